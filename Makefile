@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv, from nothing but Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-large lint bench clean
+
+demo: $(VENV)/has-core
+	$(BIN)/shuffled demo
+
+test: $(VENV)/has-test
+	$(BIN)/pytest $(ARGS)
+
+test-large: $(VENV)/has-test
+	$(BIN)/pytest -m large -s $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m bench $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist .hypothesis .*_cache
+
+$(VENV)/has-core: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shuffled needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/has-%: $(VENV)/has-core
+	$(PIP) --editable '.[arrow]' --group $*
+	@touch $@

@@ -1,0 +1,6 @@
+"""The same interface as `shuffled`, with `await`, `async with` and `async for`."""
+
+from shuffled.client.client import Client, connect
+from shuffled.client.shuffle import Shuffle
+
+__all__ = ["Client", "Shuffle", "connect"]

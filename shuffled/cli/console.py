@@ -1,0 +1,66 @@
+"""What commands show: progress, tables and errors."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import click
+
+from shuffled.config import format_size
+from shuffled.errors import ShuffledError
+
+# What a user can cause, and so gets one line for.
+EXPECTED = (ShuffledError, OSError, ValueError, TypeError, IndexError, ImportError, MemoryError)
+
+_LINE_EVERY_S = 5.0
+
+
+def printable(text: str) -> str:
+    """Users' text as one line that cannot steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    elif isinstance(error, MemoryError):
+        text = f"out of memory. {error}"
+    else:
+        text = str(error)
+    return printable(" ".join(text.strip().splitlines()))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@contextlib.contextmanager
+def progress(label: str, unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a callback for (done, total). It draws a bar on a terminal, and else writes lines."""
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        with tqdm(desc=label, unit=unit, unit_scale=unit == "B", unit_divisor=1024) as bar:
+
+            def draw(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield draw
+        return
+    written_at = time.monotonic()
+
+    def write(done: int, total: int) -> None:
+        nonlocal written_at
+        if done == total or time.monotonic() - written_at >= _LINE_EVERY_S:
+            written_at = time.monotonic()
+            if unit == "B":
+                click.echo(f"{label}: {format_size(done)} of {format_size(total)}", err=True)
+            else:
+                click.echo(f"{label}: {done} of {total} {unit}s", err=True)
+
+    yield write

@@ -1,0 +1,108 @@
+"""`shuffled serve`."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import resource
+import signal
+from typing import Any
+
+import click
+import uvloop
+
+from shuffled import config
+from shuffled.cli.console import EXPECTED, describe, printable
+from shuffled.cli.options import option, token_file
+from shuffled.config import ServeSettings
+from shuffled.server.daemon import Daemon, Started
+from shuffled.tasks import cancel
+
+
+@click.command()
+@option("--join", metavar="HOST:PORT", help="Run only a node, for the registry at this address.")
+@option("--registry-only", is_flag=True, help="Run only the registry.")
+@option(
+    "--listen",
+    metavar="HOST:PORT",
+    help=f"Port 0 is any port. By default 127.0.0.1:{config.DEFAULT_PORT}; with --join, any port, "
+    "on loopback if the registry is there and else on all interfaces.",
+)
+@option("--advertise", metavar="IP[:PORT]", help="Where peers reach this node.")
+@option("--name", help="The node's name in messages. By default HOSTNAME:PORT.")
+@option("--host-id", help="Which machine this is. By default NODE_NAME, else its boot id.")
+@option("--dir", metavar="FOLDER", help="For spill files and the registry's journal.")
+@option("--memory", metavar="SIZE", default="2GiB", help="Data past this spills to disk.")
+@option("--disk", metavar="SIZE", help="Writes past this are refused. By default no limit.")
+@option(
+    "--lease",
+    metavar="SECONDS",
+    default=config.DEFAULT_LEASE_S,
+    help="How long the registry waits for a silent node.",
+)
+@token_file
+@option("--insecure", is_flag=True, help="Listen beyond loopback without a token.")
+@click.option("--parent", type=int, hidden=True)
+@click.option("--private", is_flag=True, hidden=True)
+def serve(token_file: str | None, parent: int | None, private: bool, **flags: Any) -> int:
+    """Run the registry and a node, or one of them."""
+    logging.basicConfig(
+        level=logging.WARNING if parent else logging.INFO,
+        format="%(asctime)s shuffled %(levelname)s %(message)s",
+    )
+    _allow_descriptors(2 * config.MAX_CONNECTIONS)
+    try:
+        token = config.find_token(token_file)
+        settings = ServeSettings.from_flags(**flags, has_token=token is not None)
+        uvloop.run(_run(Daemon(settings, token, private=private), settings, parent))
+    except EXPECTED as error:
+        if parent is None:
+            raise
+        with contextlib.suppress(OSError):
+            click.echo(json.dumps({"error": describe(error)}))
+        return 1
+    return 0
+
+
+async def _run(daemon: Daemon, settings: ServeSettings, parent: int | None) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    if parent is None:
+        return await daemon.run(stop, lambda started: _announce(started, settings))
+    watcher = asyncio.create_task(_watch(parent, stop))
+    try:
+        await daemon.run(stop, _report_to_parent)
+    finally:
+        await cancel([watcher])
+
+
+async def _watch(parent: int, stop: asyncio.Event) -> None:
+    while os.getppid() == parent:  # noqa: ASYNC110 (a pipe would be kept open by forks)
+        await asyncio.sleep(config.TICK_S)
+    stop.set()
+
+
+def _announce(started: Started, settings: ServeSettings) -> None:
+    parts = [] if settings.join else ["the registry"]
+    parts += [f"node {started.node.name!r}"] if started.node else []
+    click.echo(printable(f"serving {' and '.join(parts)}, listening on {started.address}"))
+
+
+def _report_to_parent(started: Started) -> None:
+    report = {
+        "address": started.address,
+        "name": started.node and started.node.name,
+        "incarnation": started.node and started.node.incarnation,
+        "directory": started.directory and str(started.directory),
+    }
+    click.echo(json.dumps(report))
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,80 @@
+"""`shuffled shuffle`."""
+
+import secrets
+import time
+from pathlib import Path
+
+import click
+
+from shuffled import config
+from shuffled.cli import console
+
+
+@click.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--out", metavar="FOLDER", required=True, help="A new or empty folder.")
+@click.option(
+    "--partitions",
+    metavar="N",
+    type=click.IntRange(1, config.MAX_PARTITIONS),
+    help="The number of files to write. By default it follows the input's size.",
+)
+@click.option(
+    "--by",
+    metavar="COLUMN",
+    multiple=True,
+    help="Put rows with equal values into the same file. Repeat it for several columns.",
+)
+@click.option(
+    "--seed",
+    metavar="N",
+    type=click.IntRange(0, 2**64 - 1),
+    help="The same seed and input give the same output. By default a new one, which is printed.",
+)
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["parquet", "arrow", "npy", "jsonl", "text"]),
+    help="What the files are, if their names do not say.",
+)
+@click.option("--memory", metavar="SIZE", default="2GiB", help="Data past this spills to disk.")
+@click.option("--dir", metavar="FOLDER", help="For spill files. By default the temporary folder.")
+def shuffle(
+    inputs: tuple[str, ...],
+    out: str,
+    partitions: int | None,
+    by: tuple[str, ...],
+    seed: int | None,
+    format_name: str | None,
+    memory: str,
+    dir: str | None,
+) -> None:
+    """Shuffle files, also ones larger than memory, into files of the same format.
+
+    INPUT is a file, a folder or a glob: Parquet, Arrow IPC, .npy, or JSON Lines or text, which may
+    be gzipped. The order is random unless --by is given.
+    """
+    from shuffled.cli.files import job  # not needed by nodes, whose start-up time counts
+
+    if by and seed is not None:
+        raise click.UsageError("--by groups rows and --seed orders them at random: choose one.")
+    if not by and seed is None:
+        seed = secrets.randbelow(10**9)
+    began = time.perf_counter()
+    rows, files = job.run(
+        inputs,
+        Path(out),
+        format_name=format_name,
+        partitions=partitions,
+        by=list(by),
+        seed=seed,
+        memory_bytes=config.parse_size(memory, "--memory"),
+        spill_dir=dir,
+    )
+    how = f"by {', '.join(by)}" if by else f"with --seed {seed}"
+    click.echo(
+        console.printable(
+            f"shuffled {rows:,} rows {how} into {files} file{'s' * (files != 1)} in {out} "
+            f"({time.perf_counter() - began:.1f} s)"
+        )
+    )

@@ -1,0 +1,1 @@
+"""The library: an asyncio client, its blocking wrapper, and local clusters."""

@@ -1,0 +1,122 @@
+"""Starts `shuffled serve` as a child process.
+
+A node never runs in the user's process: beside a busy Python thread it would be many times slower
+and miss its heartbeats. `subprocess` works even in daemonic workers, where `multiprocessing` does
+not. The child watches its parent, and ends with it.
+"""
+
+import inspect
+import json
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from shuffled import config
+from shuffled.config import Address, ServeSettings
+from shuffled.errors import DeadlineError, ShuffledError
+
+_FLAGS = set(inspect.signature(ServeSettings.from_flags).parameters) - {"has_token"}
+
+
+def check_options(options: Mapping[str, Any], taken: Collection[str]) -> None:
+    """`taken` are the flags of `serve` that the caller sets itself."""
+    if unknown := options.keys() - (allowed := _FLAGS - set(taken)):
+        raise TypeError(f"unknown option {min(unknown)!r}; a node's options are {sorted(allowed)}")
+
+
+class Child:
+    address: Address
+    name: str
+    incarnation: str
+
+    def __init__(self, flags: Mapping[str, Any], token: str | None, private: bool = False) -> None:
+        flags = {flag: value for flag, value in flags.items() if value is not None}
+        ServeSettings.from_flags(**flags, has_token=token is not None)
+        # -P keeps files in the working directory from standing in for modules.
+        command = [sys.executable, "-P", "-m", "shuffled", "serve", f"--parent={os.getpid()}"]
+        for flag, value in {**flags, "private": private}.items():
+            if value is not False:
+                option = f"--{flag.replace('_', '-')}"
+                command.append(option if value is True else f"{option}={value}")
+        self._process = subprocess.Popen(
+            command,
+            env=_environment(token),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C in a notebook must not end the cluster
+        )
+        self.pid = self._process.pid
+        self._owner_pid = os.getpid()
+        self._leftovers: list[Path] = []
+        self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), self._leftovers)
+
+    def wait_until_ready(self) -> None:
+        output = self._process.stdout
+        assert output is not None
+        with selectors.DefaultSelector() as selector:
+            selector.register(output, selectors.EVENT_READ)
+            if not selector.select(config.CHILD_START_S):
+                raise DeadlineError(f"a child process was not ready in {config.CHILD_START_S:g} s")
+        line = output.readline()
+        if not line.startswith(b"{"):
+            raise ShuffledError("a child process ended at its start; see its output above")
+        if "error" in (report := json.loads(line)):
+            raise ShuffledError(f"a child process could not start: {report['error']}")
+        self.address = Address(*report["address"])
+        self.name, self.incarnation = report["name"], report["incarnation"]
+        if report["directory"]:
+            self._leftovers.append(Path(report["directory"]))
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def ask_to_stop(self) -> None:
+        if os.getpid() == self._owner_pid:
+            _ask_to_stop(self._process)
+
+    def stop(self) -> None:
+        """In a fork of the process that started the child, this does nothing."""
+        self._stop()
+
+
+def _environment(token: str | None) -> dict[str, str]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("SHUFFLED_")}
+    environment["PYTHONPATH"] = os.pathsep.join(_import_path())
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread per core, for nothing
+    if token is not None:
+        environment["SHUFFLED_TOKEN"] = token
+    return environment
+
+
+def _import_path() -> list[str]:
+    """Where this process finds its modules, which a notebook or an engine may have added to."""
+    ours = str(Path(config.__file__).parent.parent)
+    return [*(entry for entry in sys.path if entry and isinstance(entry, str)), ours]
+
+
+def _ask_to_stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+
+
+def _stop(process: subprocess.Popen[bytes], owner_pid: int, leftovers: list[Path]) -> None:
+    if os.getpid() != owner_pid:
+        return
+    _ask_to_stop(process)
+    try:
+        process.wait(config.CHILD_STOP_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    assert process.stdout is not None
+    process.stdout.close()
+    for path in leftovers:  # of a child that was killed
+        shutil.rmtree(path, ignore_errors=True)

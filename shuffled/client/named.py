@@ -1,0 +1,194 @@
+"""Named blocks: values and files that are put under a name, in versions."""
+
+import contextlib
+import ctypes
+import io
+import mmap
+import os
+import secrets
+import stat
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from shuffled import config
+from shuffled.client.caller import user_thread
+from shuffled.client.session import Session
+from shuffled.deadline import Deadline
+from shuffled.errors import ConflictError, DeadlineError, SchemaError
+from shuffled.registry import messages as m
+from shuffled.rows import ranges, values
+from shuffled.rows.outputs import Piece
+from shuffled.rows.ranges import Bytes, Extents
+from shuffled.tasks import in_thread, together
+from shuffled.transfer import fetch
+from shuffled.transfer.locations import Locator
+from shuffled.transfer.push import NextPiece, Push
+
+Progress = Callable[[int, int], object]  # bytes done, bytes in all
+
+
+def new_block(session: Session, name: str, overwrite: bool, ttl: float | None) -> m.NewBlock:
+    ttl_s = None if ttl is None else config.check_seconds(ttl, "ttl")
+    return m.NewBlock(session.name(name), m.Spec("block", ttl_s=ttl_s), bool(overwrite))
+
+
+async def put(
+    session: Session,
+    block: m.NewBlock,
+    write: Callable[[], Iterator[Piece]],
+    can_replay: bool = True,
+) -> int:
+    def start() -> NextPiece:
+        pieces = write()
+        return lambda: thread.run(pieces.__next__)
+
+    destination = m.Destination(secrets.token_bytes(16), 0, block=block)
+    deadline = session.deadline(f"putting block {block.name.name!r}")
+    push = Push(session.routes, session.placement, destination, secrets.randbits(32), deadline)
+    with user_thread() as thread:
+        return (await push.run(start, can_restart=can_replay)).version
+
+
+async def put_file(
+    session: Session, block: m.NewBlock, path: Path, progress: Progress | None
+) -> int:
+    with await in_thread(path.open, "rb") as file:
+        status = os.fstat(file.fileno())
+        is_regular = stat.S_ISREG(status.st_mode)
+
+        def read() -> Iterator[memoryview]:
+            if is_regular:
+                file.seek(0)
+            done_bytes = 0
+            while data := file.read(config.RUN_BYTES):
+                yield memoryview(data)
+                done_bytes += len(data)
+                if progress:
+                    progress(done_bytes, max(done_bytes, status.st_size))
+            if is_regular and status.st_size and done_bytes != status.st_size:
+                raise OSError(f"{path} changed its size while it was being read")
+
+        return await put(session, block, lambda: values.write_raw(read()), is_regular)
+
+
+class Version(NamedTuple):
+    """One version of a block, which no overwrite takes away while it is open."""
+
+    session: Session
+    locator: Locator
+    deadline: Deadline
+    number: int
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.locator.locations.sizes[0])
+
+    @property
+    def is_raw(self) -> bool:
+        return self.locator.locations.metas[0] == values.RAW
+
+    async def read(self, offset: int, into: Bytes) -> None:
+        self.deadline.progress()
+        extents = Extents.of(0, offset, len(into))
+        await fetch.fetch(self.session.routes, self.locator, extents, into, self.deadline)
+
+    async def value(self) -> Any:
+        if self.is_raw:
+            # A BytesIO hands over its bytes without a copy, once no view of them is left.
+            holder = io.BytesIO(bytes(self.size_bytes))
+            await self.read(0, _with_huge_pages(np.frombuffer(holder.getbuffer(), np.uint8)))
+            return holder.getvalue()
+        await self.read(0, data := ranges.allocate(self.size_bytes))
+        footer_bytes = int(self.locator.locations.footers[0])
+        if self.size_bytes < config.CHUNK_BYTES:
+            return values.read_value(data, footer_bytes)
+        return await in_thread(values.read_value, data, footer_bytes)
+
+    async def save(self, file: BinaryIO, progress: Progress | None) -> None:
+        if not self.is_raw:
+            raise SchemaError(f"{self.locator.label} is a Python value, not a file: use get")
+        size_bytes, step = self.size_bytes, config.READ_STEP_BYTES
+        filling, full = ranges.allocate(min(step, size_bytes)), np.empty(0, np.uint8)
+        spare = ranges.allocate(len(filling))
+        with user_thread() as thread:
+
+            def write() -> None:
+                file.write(full.data)
+                if progress and len(full):
+                    progress(min(offset, size_bytes), size_bytes)
+
+            for offset in range(0, size_bytes + step, step):  # the last round only writes
+                into = filling[: max(0, size_bytes - offset)]
+                await together([self.read(offset, into), thread.run(write)])
+                full, filling, spare = into, spare, filling
+
+
+@contextlib.asynccontextmanager
+async def newest(
+    session: Session, name: str, after: int | None, timeout: float | None
+) -> AsyncIterator[Version]:
+    """Wait for a version that is newer than `after`, and hold it."""
+    key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
+    after = 0 if after is None else config.check_int(after, "after", 0, 2**63)
+    hold = session.new_hold()
+    try:
+        while True:
+            found = await session.registry.call(m.Lookup(key, hold), deadline)
+            if found and found.located is None:
+                raise ConflictError(f"{name!r} is the name of a {found.kind}, not of a block")
+            if found and found.located and found.version > after:
+                break
+            if found:
+                session.unhold(hold)
+                hold = session.new_hold()
+            state = f"its newest version is {found.version}" if found else "it has not been put"
+            state += f" in namespace {key.namespace!r}"
+            if deadline.expired:
+                raise DeadlineError(deadline.summary(state))
+            deadline.report(state)
+            await session.registry.call(m.AwaitName(key, after, wait_s=deadline.poll_s), deadline)
+        session.keep(hold, found.collection)
+        locator = Locator(session.registry, found.collection, "block", name, 1)
+        locator.learn(found.located)
+        locator.check_not_lost()
+        yield Version(session, locator, deadline, found.version)
+    finally:
+        session.unhold(hold)
+
+
+@contextlib.asynccontextmanager
+async def replacing(path: Path) -> AsyncIterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole, and else leaves no trace."""
+    partial = path.with_name(f".shuffled-{secrets.token_hex(8)}.partial")
+
+    def create() -> BinaryIO:
+        if path.exists() and not path.is_file():
+            raise FileExistsError(f"{path} is not a regular file: name a file to write")
+        try:
+            return partial.open("xb")
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, str(path)) from None
+
+    def finish() -> None:
+        file.flush()
+        os.fsync(file.fileno())
+        partial.replace(path)
+
+    try:
+        with create() as file:
+            yield file
+            await in_thread(finish)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _with_huge_pages(data: Bytes) -> Bytes:
+    """NumPy asks for them by itself; fresh `bytes` fill three times as fast with them too."""
+    if len(data) >= 4 * config.MIB and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -data.ctypes.data % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(data.ctypes.data + skip), ctypes.c_size_t(len(data) - skip)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return data

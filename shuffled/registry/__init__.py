@@ -1,0 +1,1 @@
+"""The registry: which nodes live and which of them holds what. It holds no data."""

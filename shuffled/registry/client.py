@@ -1,0 +1,159 @@
+"""The connection to the registry, for clients and nodes: many calls at once, and redialling."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+from shuffled import config
+from shuffled.config import Address
+from shuffled.deadline import Deadline, backoff_s
+from shuffled.errors import CorruptionError, LinkError, ShuffledError, StaleError
+from shuffled.registry.messages import Wait
+from shuffled.tasks import Background, together
+from shuffled.wire.connection import Connection, Counters
+from shuffled.wire.messages import Answer, Reply, Request
+
+_PASSING = (LinkError, StaleError, CorruptionError)
+
+
+class Channel:
+    """One connection to the registry. Its calls take effect in the order in which they are made."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._numbers = itertools.count(1)
+        self._unanswered: dict[int, asyncio.Future[Answer | None]] = {}
+
+    async def call(
+        self, request: Request[Reply], patience_s: float = config.MAX_PATIENCE_S
+    ) -> Reply:
+        number, loop = next(self._numbers), asyncio.get_running_loop()
+        future = self._unanswered[number] = loop.create_future()
+        patience_s += request.wait_s if isinstance(request, Wait) else 0
+        reason = f"no answer for {patience_s:.3g} s"
+        timer = loop.call_later(patience_s, self.connection.close, reason)
+        try:
+            await self.connection.request(request, number)
+            answer = await future
+        finally:
+            timer.cancel()
+            del self._unanswered[number]
+        if answer is None:
+            raise LinkError(self.connection.stream.failure)
+        return cast(Reply, answer.result(request.reply_type))
+
+    async def receive_answers(self) -> None:
+        try:
+            while True:
+                answer = await self.connection.receive(Answer, config.MAX_REPLY_BYTES, idle=True)
+                if (future := self._unanswered.get(answer.number)) and not future.done():
+                    future.set_result(answer)
+        except ShuffledError as error:
+            self.connection.close(str(error))
+            raise LinkError(str(error)) from error
+        finally:
+            self.connection.close()
+            for future in self._unanswered.values():
+                if not future.done():
+                    future.set_result(None)
+
+
+class RegistryClient:
+    """Stays connected from `start` to `close`.
+
+    `greet` runs on each new connection before any call does. It tells the registry what that keeps
+    per connection: who a node is, or what a client holds.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        token: str | None,
+        greet: Callable[[Channel], Awaitable[None]],
+        counters: Counters,
+    ) -> None:
+        self.address = address
+        self._token = token
+        self._greet = greet
+        self._counters = counters
+        self._background = Background()
+        self._channel: Channel | None = None
+        self._failure: ShuffledError | None = None
+        self._attempted = asyncio.Event()
+        self._closed = False
+
+    def start(self) -> None:
+        self._background.start(self._stay_connected())
+
+    async def close(self) -> None:
+        self._closed = True
+        self._attempted.set()
+        await self._background.close()
+
+    @property
+    def channel(self) -> Channel | None:
+        """The connection, if there is one at the moment."""
+        return self._channel if self._channel and self._channel.connection.stream.is_open else None
+
+    async def _stay_connected(self) -> None:
+        failures = 0
+        while True:
+            try:
+                connection = await Connection.dial(
+                    self.address, "registry", self._token, config.DIAL_S
+                )
+                connection.patience_s = config.MAX_PATIENCE_S
+                channel = Channel(connection)
+                await together([channel.receive_answers(), self._open(channel)])
+            except ShuffledError as error:
+                if self._channel is None:
+                    self._end_attempt(error)
+                    failures += 1
+                else:
+                    self._channel, failures = None, 0
+            await asyncio.sleep(backoff_s(failures))
+
+    async def _open(self, channel: Channel) -> None:
+        await self._greet(channel)
+        self._channel = channel
+        self._end_attempt(None)
+
+    def _end_attempt(self, failure: ShuffledError | None) -> None:
+        self._failure = failure
+        self._attempted.set()
+        self._attempted = asyncio.Event()
+
+    async def call(self, request: Request[Reply], deadline: Deadline) -> Reply:
+        """Send a request until it is answered, over as many connections as that takes."""
+        while True:
+            channel = await self.connected(deadline)
+            try:
+                return await channel.call(request, deadline.allow_s(config.REGISTRY_PATIENCE_S))
+            except (LinkError, StaleError) as error:
+                channel.connection.close(str(error))
+                self._counters.retries += 1
+                if not self._closed:
+                    await deadline.back_off(self._explain(error))
+
+    async def connected(self, deadline: Deadline) -> Channel:
+        while not self._closed:
+            if channel := self.channel:
+                return channel
+            failure: ShuffledError | None = LinkError("no answer")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(deadline.allow_s()):
+                    await self._attempted.wait()
+                    failure = self._failure
+            if failure is not None and not self._closed:
+                if not isinstance(failure, _PASSING):
+                    raise type(failure)(f"the registry at {self.address} refused: {failure}")
+                deadline.survive(self._explain(failure))
+        raise ShuffledError("the client is closed")
+
+    def _explain(self, failure: ShuffledError) -> LinkError:
+        return LinkError(
+            f"cannot reach the registry at {self.address} ({failure}); "
+            "check that `shuffled serve` is running there"
+        )

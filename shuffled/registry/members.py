@@ -1,0 +1,131 @@
+"""Which nodes live, and which copies each of them holds. No I/O."""
+
+import itertools
+
+from shuffled import config
+from shuffled.registry.messages import NodeInfo
+from shuffled.registry.model import Collection, Member, Output, Session
+from shuffled.registry.records import Effects, NodeRecord
+
+NODES_TOPIC = "nodes"
+
+
+class Members:
+    def __init__(self, effects: Effects, lease_s: float, first_table_version: int) -> None:
+        self.all: dict[str, Member] = {}
+        self._effects = effects
+        self._lease_s = lease_s
+        self._table_versions = itertools.count(first_table_version)
+        self._awaited: set[Member] = set()
+
+    @property
+    def recovering(self) -> bool:
+        """Whether a node from before the registry's restart may still report copies."""
+        return bool(self._awaited)
+
+    def restore(self, info: NodeInfo, now: float) -> None:
+        member = Member(info, now + self._lease_s, "did not come back after the registry's restart")
+        self.all[info.incarnation] = member
+        self._awaited.add(member)
+
+    def join(self, session: Session, info: NodeInfo, now: float) -> None:
+        member = self.all.get(info.incarnation)
+        if member is None:
+            member = self.all[info.incarnation] = Member(info, now, "")
+        if member.session is not None:
+            member.session.member = None
+        self._set_live(member, False)
+        member.info, member.session, session.member = info, session, member
+        member.unreported, member.drops = set(member.copies), []
+        self.heard(member, now)
+        if not info.embedded:  # such a node ends with the registry, so it is never waited for
+            self._effects.save(NodeRecord(info))
+        for other in self.all.values():
+            if other is not member and other.info.address == info.address:
+                self._doubt(other, now, "was replaced by a new incarnation at its address")
+
+    def finish_joining(self, member: Member, now: float) -> None:
+        for copy_id in member.unreported or ():
+            self.detach(member, copy_id, f"{member.info} no longer has its copy")
+        member.unreported = None
+        self._awaited.discard(member)
+        self._effects.events.append(f"{member.info} joined as {member.info.incarnation}")
+        self.heard(member, now)
+
+    def heard(self, member: Member, now: float) -> None:
+        member.heard_at, member.dies_at = now, now + self._lease_s
+        member.cause = f"was silent for its lease of {self._lease_s:g} s"
+        self._set_live(member, member.unreported is None)
+
+    def disconnect(self, member: Member, now: float) -> None:
+        member.session = None
+        self._doubt(member, now, "closed its connection: it was stopped or killed")
+
+    def _doubt(self, member: Member, now: float, cause: str) -> None:
+        """Give a node that is probably gone a moment to show that it is not."""
+        member.dies_at = min(member.dies_at, now + config.NODE_RECONNECT_S)
+        member.cause = cause
+        self._set_live(member, False)
+
+    def tick(self, now: float) -> None:
+        for member in list(self.all.values()):
+            if now >= member.dies_at:
+                self.remove(member, member.cause)
+            elif now >= member.heard_at + config.SUSPECT_S:
+                self._set_live(member, False)
+
+    def remove(self, member: Member, cause: str) -> None:
+        self._set_live(member, False)
+        for copy_id in list(member.copies):
+            self.detach(member, copy_id, f"{member.info} {cause}")
+        if member.session is not None:
+            member.session.member = None
+        del self.all[member.info.incarnation]
+        self._awaited.discard(member)
+        self._effects.delete(NodeRecord(member.info))
+        self._effects.topics.add(member)
+        self._effects.events.append(f"{member.info} {cause}")
+
+    def _set_live(self, member: Member, live: bool) -> None:
+        if member.live == live:
+            return
+        member.live = live
+        self._effects.topics.add(NODES_TOPIC)
+        for collection in {output.collection for output in member.copies.values()}:
+            self.changed(collection)
+        if live:
+            for output in list(member.copies.values()):
+                self._trim(output)
+
+    def changed(self, collection: Collection) -> None:
+        collection.table_version = next(self._table_versions)
+        if collection.complete or collection.without_copy:
+            self._effects.topics.add(collection)
+
+    def attach(self, member: Member, copy_id: int, output: Output) -> bool:
+        """Take a copy into account, unless there are enough. Returns whether it counts."""
+        if member in output.copies:
+            return output.copies[member] == copy_id
+        if output.has_live_copy or copy_id in member.drops:
+            return False
+        output.copies[member], member.copies[copy_id] = copy_id, output
+        output.collection.without_copy.discard(output.record.number)
+        self.changed(output.collection)
+        return True
+
+    def detach(self, member: Member, copy_id: int, why: str) -> None:
+        if (output := member.copies.pop(copy_id, None)) is not None:
+            del output.copies[member]
+            if not output.copies:
+                output.collection.without_copy.add(output.record.number)
+                output.loss = why
+            self.changed(output.collection)
+
+    def drop(self, member: Member, copy_id: int) -> None:
+        self.detach(member, copy_id, "its copy was dropped")
+        member.drops.append(copy_id)
+        self._effects.topics.add(member)
+
+    def _trim(self, output: Output) -> None:
+        for member in [member for member in output.copies if member.live][1:]:
+            self.drop(member, output.copies[member])

@@ -1,0 +1,331 @@
+"""What nodes and clients ask of the registry, and what it answers.
+
+Every request may be sent again after a lost answer, to the same effect.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from shuffled import config
+from shuffled.config import Address
+from shuffled.rows.outputs import Seal
+from shuffled.wire.messages import Request
+
+Reply = TypeVar("Reply")
+
+Kind = Literal["shuffle", "block"]
+NodeState = Literal["live", "suspect"]
+
+
+@dataclass(frozen=True)
+class Name:
+    namespace: str
+    name: str
+
+    def __post_init__(self) -> None:
+        config.check_name(self.namespace, "a namespace")
+        config.check_name(self.name, "a name")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The arguments of a creating call. In a request, None is an argument that was left out."""
+
+    kind: Kind
+    outputs: int = 1
+    partitions: int = 1
+    by: list[str] | None = None
+    seed: int | None = None
+    schema: bytes | None = None
+    ttl_s: float | None = None
+
+    def __post_init__(self) -> None:
+        config.check_int(self.outputs, "maps", 1, config.MAX_MAPS)
+        config.check_int(self.partitions, "partitions", 1, config.MAX_PARTITIONS)
+        if self.ttl_s is not None:
+            config.check_seconds(self.ttl_s, "ttl")
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """What a node says of itself when it joins."""
+
+    incarnation: str
+    name: str
+    ip: str
+    port: int
+    host_id: str
+    daemon: bool = True  # else it belongs to one client
+    embedded: bool = False  # in the registry's process, and so reached at the registry's address
+
+    def __post_init__(self) -> None:
+        if not config.is_ip(self.ip):
+            raise ValueError(f"a node registers by IP address, and {self.ip!r} is none")
+        config.check_int(self.port, "a node's port", 1, 65535)
+
+    @property
+    def address(self) -> Address:
+        return Address(self.ip, self.port)
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} at {self.address}"
+
+
+@dataclass(frozen=True)
+class Usage:
+    memory_bytes: int = 0
+    memory_limit_bytes: int = 0
+    disk_bytes: int = 0
+    disk_limit_bytes: int | None = None
+    copies: int = 0
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    info: NodeInfo
+    state: NodeState
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class Wait(Request[Reply]):
+    """A request whose answer may be held back for `wait_s`, until there is news."""
+
+    wait_s: float = field(default=0.0, kw_only=True)
+
+
+# From nodes.
+
+
+@dataclass(frozen=True)
+class Welcome:
+    heartbeat_s: float
+
+
+@dataclass(frozen=True)
+class Join(Request[Welcome]):
+    """Opens a node's connection. `Report`s of all that it holds must follow."""
+
+    info: NodeInfo
+
+
+@dataclass(frozen=True)
+class Held:
+    copy_id: int
+    collection: bytes
+    output: int
+    digest: bytes
+    pending: bool = False  # its commit has had no answer, and will be sent again
+
+
+@dataclass(frozen=True)
+class Report(Request[None]):
+    copies: list[Held]
+    last: bool
+
+
+@dataclass(frozen=True)
+class Heartbeat(Request[None]):
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Orders:
+    drop: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TakeOrders(Wait[Orders]):
+    pass
+
+
+@dataclass(frozen=True)
+class NewBlock:
+    name: Name
+    spec: Spec
+    overwrite: bool
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What an output is written as. A named block comes into being with its commit."""
+
+    collection: bytes
+    output: int
+    keep_existing: bool = False
+    block: NewBlock | None = None
+
+
+@dataclass(frozen=True)
+class Committed:
+    collection: bytes
+    version: int
+    wanted: bool  # else there are enough copies, and the node drops this one
+
+
+@dataclass(frozen=True)
+class Commit(Request[Committed]):
+    copy_id: int
+    destination: Destination
+    seal: Seal
+
+
+@dataclass(frozen=True)
+class Lose(Request[None]):
+    copy_id: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Leave(Request[None]):
+    pass
+
+
+# From clients.
+
+
+@dataclass(frozen=True)
+class Opened:
+    collection: bytes
+    spec: Spec
+
+
+@dataclass(frozen=True)
+class Open(Request[Opened]):
+    name: Name
+    spec: Spec
+    nonce: bytes  # makes the collection's id, if this creates it
+    hold: int
+
+
+@dataclass(frozen=True)
+class Hold(Request[None]):
+    """Keeps a collection from expiring, until `Unhold` or the end of the connection."""
+
+    collection: bytes
+    hold: int
+
+
+@dataclass(frozen=True)
+class Unhold(Request[None]):
+    hold: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where a complete collection is. The bytes are arrays of little-endian int64."""
+
+    version: int
+    sizes: bytes  # per output
+    footers: bytes
+    meta_of: bytes
+    metas: list[bytes]
+    copy_outputs: bytes  # per copy
+    copy_nodes: bytes
+    copy_ids: bytes
+    nodes: list[NodeStatus]
+
+
+@dataclass(frozen=True)
+class Located:
+    written: int
+    idle_s: float  # since the last commit
+    lost: list[int]
+    loss: str  # what became of the first of them
+    table: Table | None  # if the collection is complete and the asker's version is out of date
+
+
+@dataclass(frozen=True)
+class Locate(Wait[Located]):
+    """Waits until the collection is complete in another version, or has lost an output."""
+
+    collection: bytes
+    known_version: int = -1
+
+
+@dataclass(frozen=True)
+class Gaps:
+    unwritten: list[int]
+    without_live_copy: list[int]
+
+
+@dataclass(frozen=True)
+class FindGaps(Request[Gaps]):
+    collection: bytes
+
+
+@dataclass(frozen=True)
+class Sample:
+    output: int
+    meta: bytes
+
+
+@dataclass(frozen=True)
+class Outlook:
+    has_live_copy: bool
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Preview(Request[Outlook]):
+    """What a writer wants to know first: whether its output is there, and what others wrote."""
+
+    collection: bytes
+    output: int
+
+
+@dataclass(frozen=True)
+class Found:
+    collection: bytes
+    kind: Kind
+    version: int
+    located: Located | None  # for a block that is now held
+
+
+@dataclass(frozen=True)
+class Lookup(Request[Found | None]):
+    name: Name
+    hold: int | None = None
+
+
+@dataclass(frozen=True)
+class AwaitName(Wait[bool]):
+    name: Name
+    after_version: int
+
+
+@dataclass(frozen=True)
+class Abort(Request[None]):
+    collection: bytes
+    reason: str
+
+
+@dataclass(frozen=True)
+class Release(Request[None]):
+    collection: bytes
+
+
+@dataclass(frozen=True)
+class ListNodes(Wait[list[NodeStatus]]):
+    """Waits until `at_least` nodes are live."""
+
+    at_least: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: Name
+    kind: Kind
+    version: int
+    outputs: int
+    partitions: int
+    written: int
+    lost: int
+    size_bytes: int
+    aborted: str | None
+
+
+@dataclass(frozen=True)
+class ListNames(Request[list[Entry]]):
+    namespace: str | None  # None for all
+    prefix: str = ""

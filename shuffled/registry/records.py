@@ -1,0 +1,111 @@
+"""What the registry must not forget, and the effects by which its state machine asks for I/O.
+
+The records are the journal's format: a field may be added with a default, but never renamed.
+Copies are not among them, because nodes report what they hold whenever they join.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from shuffled.registry.messages import Name, NodeInfo, Spec
+
+
+@dataclass(frozen=True)
+class ClusterRecord:
+    id: bytes
+
+    @property
+    def key(self) -> bytes:
+        return b""
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    """A node to wait for after a restart, before an output without copies counts as lost."""
+
+    info: NodeInfo
+
+    @property
+    def key(self) -> bytes:
+        return self.info.incarnation.encode(errors="surrogatepass")
+
+
+@dataclass(frozen=True)
+class CollectionRecord:
+    id: bytes
+    name: Name
+    spec: Spec
+    version: int
+    aborted: str | None = None
+    superseded: bool = False  # by a newer version, and kept only for reads that have begun
+
+    @property
+    def key(self) -> bytes:
+        return self.id
+
+
+@dataclass(frozen=True)
+class MetaRecord:
+    collection: bytes
+    number: int
+    meta: bytes
+
+    @property
+    def key(self) -> bytes:
+        return self.collection + self.number.to_bytes(4)
+
+
+@dataclass(frozen=True)
+class OutputRecord:
+    collection: bytes
+    number: int
+    digest: bytes
+    size_bytes: int
+    footer_bytes: int
+    meta: int
+
+    @property
+    def key(self) -> bytes:
+        return self.collection + self.number.to_bytes(4)
+
+
+@dataclass(frozen=True)
+class Tombstone:
+    """Tells old handles what happened, and lets a name's versions go on counting."""
+
+    id: bytes
+    name: Name
+    version: int
+    fate: str
+
+    @property
+    def key(self) -> bytes:
+        return self.id
+
+
+Record = ClusterRecord | NodeRecord | CollectionRecord | MetaRecord | OutputRecord | Tombstone
+Change = tuple[Record, bool]  # and whether it is saved or deleted
+
+RECORD_KINDS: dict[str, type[Record]] = {
+    "cluster": ClusterRecord,
+    "node": NodeRecord,
+    "collection": CollectionRecord,
+    "meta": MetaRecord,
+    "output": OutputRecord,
+    "tombstone": Tombstone,
+}
+
+
+@dataclass
+class Effects:
+    """Work for whoever drives the state machine. Changes must be durable before any answer."""
+
+    changes: list[Change] = field(default_factory=list)
+    topics: set[Hashable] = field(default_factory=set)  # whose waiters should look again
+    events: list[str] = field(default_factory=list)  # for the log
+
+    def save(self, record: Record) -> None:
+        self.changes.append((record, True))
+
+    def delete(self, record: Record) -> None:
+        self.changes.append((record, False))

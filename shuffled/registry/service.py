@@ -1,0 +1,144 @@
+"""Drives the registry's state machine with connections, a clock and the journal."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from shuffled import config
+from shuffled.errors import LinkError, ShuffledError
+from shuffled.registry import messages
+from shuffled.registry.journal import Journal
+from shuffled.registry.model import Session
+from shuffled.registry.records import Change
+from shuffled.registry.state import Registry
+from shuffled.tasks import Background, in_thread, together
+from shuffled.wire.connection import Connection
+from shuffled.wire.messages import Answer, Call, Request
+
+log = logging.getLogger("shuffled")
+
+_REQUESTS: dict[str, type[Request[Any]]] = {
+    name: kind
+    for name, kind in vars(messages).items()
+    if isinstance(kind, type) and issubclass(kind, Request) and kind not in (Request, messages.Wait)
+}
+_LONGEST_STEP_S = 5 * config.TICK_S
+
+
+class RunningClock:
+    """Counts only time in which this process ran, so that its own pause ends nobody's lease."""
+
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._read_at = time.monotonic()
+
+    def __call__(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._now += min(self._read_at - before, _LONGEST_STEP_S)
+        return self._now
+
+
+class RegistryService:
+    def __init__(self, journal: Journal | None, lease_s: float) -> None:
+        self._journal = journal
+        self._clock = RunningClock()
+        self.state = Registry(
+            journal.read() if journal else (),
+            lease_s=lease_s,
+            entropy=secrets.token_bytes(14),
+            now=self._clock(),
+        )
+        self._waiters: dict[Hashable, set[asyncio.Future[None]]] = {}
+        self._unwritten: list[Change] = []
+        self._has_unwritten = asyncio.Event()
+        self._next_group = asyncio.Event()
+        self._newest_group: asyncio.Event | None = None
+
+    async def run(self) -> None:
+        """Ends only if the journal fails: the registry must not go on ahead of it."""
+        await together([self._keep_time(), self._write_groups()])
+
+    async def _keep_time(self) -> None:
+        while True:
+            self.state.tick(self._clock())
+            self._carry_out()
+            await asyncio.sleep(config.TICK_S)
+
+    async def _write_groups(self) -> None:
+        while self._journal:
+            await self._has_unwritten.wait()
+            self._has_unwritten.clear()
+            changes, self._unwritten = self._unwritten, []
+            group, self._next_group = self._next_group, asyncio.Event()
+            await in_thread(self._journal.write, changes)
+            group.set()
+
+    def _carry_out(self) -> None:
+        effects = self.state.effects
+        if effects.changes and self._journal:
+            self._unwritten += effects.changes
+            self._newest_group = self._next_group
+            self._has_unwritten.set()
+        for topic in effects.topics:
+            for waiter in self._waiters.get(topic, ()):
+                if not waiter.done():
+                    waiter.set_result(None)
+        for event in effects.events:
+            log.info("%s", event)
+        effects.changes.clear()
+        effects.topics.clear()
+        effects.events.clear()
+
+    async def serve(self, connection: Connection) -> None:
+        session, calls = Session(), Background()
+        room = asyncio.Semaphore(config.MAX_CALLS)
+        try:
+            while True:
+                await room.acquire()
+                call = await connection.receive(Call, config.MAX_REQUEST_BYTES, idle=True)
+                # Tasks begin in the order of their making, so requests take effect in order.
+                task = calls.start(self._reply(connection, session, call))
+                task.add_done_callback(lambda _: room.release())
+        finally:
+            await asyncio.sleep(0)  # lets the last requests take effect
+            self.state.disconnect(session, self._clock())
+            self._carry_out()
+            await calls.close()
+
+    async def _reply(self, connection: Connection, session: Session, call: Call) -> None:
+        try:
+            self.state.heard(session, self._clock())
+            request = call.request(_REQUESTS)
+            if isinstance(request, messages.Wait):
+                await self._wait_for_news(session, request)
+            answer = Answer(call.number, self.state.answer(session, request, self._clock()))
+        except ShuffledError as error:
+            answer = Answer.failure(error, call.number)
+        self._carry_out()
+        if self._newest_group is not None:
+            await self._newest_group.wait()  # no answer may show what a crash would undo
+        with contextlib.suppress(LinkError):
+            try:
+                await connection.send(answer)
+            except ShuffledError as error:
+                await connection.send(Answer.failure(error, call.number))
+
+    async def _wait_for_news(self, session: Session, request: messages.Wait[Any]) -> None:
+        if not request.wait_s > 0:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(request.wait_s, config.POLL_S)):
+                while (topic := self.state.blocked_on(session, request)) is not None:
+                    waiters = self._waiters.setdefault(topic, set())
+                    waiters.add(waiter := asyncio.get_running_loop().create_future())
+                    self._carry_out()
+                    try:
+                        await waiter
+                    finally:
+                        waiters.discard(waiter)
+                        if not waiters:
+                            del self._waiters[topic]

@@ -1,0 +1,248 @@
+"""The registry as a state machine: requests and the time go in, answers and effects come out."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any, cast
+
+from shuffled import config
+from shuffled.errors import ProtocolError, StaleError
+from shuffled.registry import messages as m
+from shuffled.registry.collections import Collections
+from shuffled.registry.members import NODES_TOPIC, Members
+from shuffled.registry.model import Collection, Member, Session
+from shuffled.registry.records import ClusterRecord, Effects, NodeRecord, Record
+from shuffled.wire.messages import Reply, Request
+
+_SAMPLES = 4
+
+
+class Registry:
+    def __init__(
+        self, records: Iterable[Record], *, lease_s: float, entropy: bytes, now: float
+    ) -> None:
+        """`records` are the journal's, oldest first. `entropy` is 14 fresh random bytes."""
+        records = list(records)
+        self.effects = Effects()
+        cluster = next((record for record in records if isinstance(record, ClusterRecord)), None)
+        if cluster is None:
+            self.effects.save(cluster := ClusterRecord(entropy[:8]))
+        self._heartbeat_s = min(config.HEARTBEAT_S, lease_s / 4)
+        # A table's version must not repeat one that a client has from before a restart.
+        self.members = Members(self.effects, lease_s, int.from_bytes(entropy[8:14]) << 12)
+        self.collections = Collections(self.effects, self.members, cluster.id)
+        self._recovering = False
+        for record in records:
+            if isinstance(record, NodeRecord):
+                self.members.restore(record.info, now)
+                self._recovering = True
+            elif not isinstance(record, ClusterRecord):
+                self.collections.restore(record, now)
+
+    def tick(self, now: float) -> None:
+        self.members.tick(now)
+        self.collections.tick(now)
+        if self._recovering and not self.members.recovering:
+            self._recovering = False
+            self.effects.topics.update(self.collections.all.values())
+
+    def heard(self, session: Session, now: float) -> None:
+        """Note that a request has arrived, whenever it may be answered."""
+        if session.member is not None:
+            self.members.heard(session.member, now)
+
+    def disconnect(self, session: Session, now: float) -> None:
+        for hold in list(session.holds):
+            self.collections.unhold(session, hold, now, config.CLIENT_RECONNECT_S)
+        if session.member is not None:
+            self.members.disconnect(session.member, now)
+            session.member = None
+
+    def blocked_on(self, session: Session, request: m.Wait[Any]) -> Hashable | None:
+        """The topic on which news for this request will come, or None if there is news now."""
+        match request:
+            case m.TakeOrders():
+                member = _member(session)
+                return None if member.drops else member
+            case m.Locate(id, known_version):
+                collection = self.collections.get(id)
+                moved = collection.complete and collection.table_version != known_version
+                return None if moved or self._lost(collection) else collection
+            case m.AwaitName(name, after_version):
+                return None if self._has_newer(name, after_version) else name
+            case m.ListNodes(at_least):
+                live = sum(member.live for member in self.members.all.values())
+                return None if live >= at_least else NODES_TOPIC
+        raise AssertionError(request)
+
+    def answer(self, session: Session, request: Request[Reply], now: float) -> Reply:
+        return cast(Reply, self._answer(request, session, now))
+
+    @functools.singledispatchmethod
+    def _answer(self, request: object, session: Session, now: float) -> object:
+        raise AssertionError(request)
+
+    # From nodes.
+
+    @_answer.register
+    def _join(self, request: m.Join, session: Session, now: float) -> m.Welcome:
+        if session.member is not None:
+            raise ProtocolError("a node has already joined on this connection")
+        self.members.join(session, request.info, now)
+        return m.Welcome(self._heartbeat_s)
+
+    @_answer.register
+    def _report(self, request: m.Report, session: Session, now: float) -> None:
+        member = _member(session)
+        for held in request.copies:
+            collection = self.collections.all.get(held.collection)
+            output = collection.outputs.get(held.output) if collection else None
+            known = output is not None and output.record.digest == held.digest
+            if known and output and self.members.attach(member, held.copy_id, output):
+                if member.unreported is not None:
+                    member.unreported.discard(held.copy_id)
+            elif held.pending and member.unreported is not None:
+                member.unreported.discard(held.copy_id)
+            else:
+                self.members.drop(member, held.copy_id)
+        if request.last:
+            self.members.finish_joining(member, now)
+
+    @_answer.register
+    def _heartbeat(self, request: m.Heartbeat, session: Session, now: float) -> None:
+        _member(session).usage = request.usage
+
+    @_answer.register
+    def _take_orders(self, request: m.TakeOrders, session: Session, now: float) -> m.Orders:
+        # Orders that are lost with the connection are given again when the node reports.
+        member = _member(session)
+        page, member.drops = (
+            member.drops[: config.PAGE_ENTRIES],
+            member.drops[config.PAGE_ENTRIES :],
+        )
+        return m.Orders(page)
+
+    @_answer.register
+    def _commit(self, request: m.Commit, session: Session, now: float) -> m.Committed:
+        member, destination = _member(session), request.destination
+        if destination.block is None:
+            collection = self.collections.get(destination.collection)
+        elif ended := self.collections.tombstones.get(
+            self.collections.id_for(destination.collection)
+        ):
+            return m.Committed(ended.id, ended.version, wanted=False)  # a repeat, come late
+        else:
+            collection = self.collections.for_block(destination.collection, destination.block, now)
+        output = self.collections.commit(collection, destination, request.seal, now)
+        wanted = output is not None and self.members.attach(member, request.copy_id, output)
+        return m.Committed(collection.record.id, collection.record.version, wanted)
+
+    @_answer.register
+    def _lose(self, request: m.Lose, session: Session, now: float) -> None:
+        member = _member(session)
+        self.members.detach(member, request.copy_id, f"{member.info} {request.reason}")
+
+    @_answer.register
+    def _leave(self, request: m.Leave, session: Session, now: float) -> None:
+        self.members.remove(_member(session), "was stopped")
+
+    # From clients.
+
+    @_answer.register
+    def _open(self, request: m.Open, session: Session, now: float) -> m.Opened:
+        collection = self.collections.open(request.name, request.spec, request.nonce, now)
+        self.collections.hold(session, request.hold, collection, now)
+        return m.Opened(collection.record.id, collection.record.spec)
+
+    @_answer.register
+    def _hold(self, request: m.Hold, session: Session, now: float) -> None:
+        if collection := self.collections.all.get(request.collection):
+            self.collections.hold(session, request.hold, collection, now)
+
+    @_answer.register
+    def _unhold(self, request: m.Unhold, session: Session, now: float) -> None:
+        self.collections.unhold(session, request.hold, now)
+
+    @_answer.register
+    def _locate(self, request: m.Locate, session: Session, now: float) -> m.Located:
+        return self._located(self.collections.get(request.collection), request.known_version, now)
+
+    def _located(self, collection: Collection, known_version: int, now: float) -> m.Located:
+        lost = sorted(self._lost(collection))
+        is_news = collection.complete and collection.table_version != known_version
+        return m.Located(
+            written=len(collection.outputs),
+            idle_s=now - collection.progress_at,
+            lost=lost,
+            loss=collection.outputs[lost[0]].loss if lost else "",
+            table=collection.table() if is_news else None,
+        )
+
+    def _lost(self, collection: Collection) -> set[int]:
+        return set() if self.members.recovering else collection.without_copy
+
+    @_answer.register
+    def _find_gaps(self, request: m.FindGaps, session: Session, now: float) -> m.Gaps:
+        collection = self.collections.get(request.collection)
+        outputs = collection.outputs
+        return m.Gaps(
+            [number for number in range(collection.record.spec.outputs) if number not in outputs],
+            sorted(number for number, output in outputs.items() if not output.has_live_copy),
+        )
+
+    @_answer.register
+    def _preview(self, request: m.Preview, session: Session, now: float) -> m.Outlook:
+        collection = self.collections.get(request.collection)
+        output = collection.outputs.get(request.output)
+        samples = [
+            m.Sample(collection.first_with_meta[record.number], record.meta)
+            for record in itertools.islice(collection.metas.values(), _SAMPLES)
+        ]
+        return m.Outlook(output is not None and output.has_live_copy, samples)
+
+    @_answer.register
+    def _lookup(self, request: m.Lookup, session: Session, now: float) -> m.Found | None:
+        if (collection := self.collections.named.get(request.name)) is None:
+            return None
+        record, located = collection.record, None
+        if request.hold is not None and record.spec.kind == "block":
+            self.collections.hold(session, request.hold, collection, now)
+            located = self._located(collection, -1, now)
+        return m.Found(record.id, record.spec.kind, record.version, located)
+
+    @_answer.register
+    def _await_name(self, request: m.AwaitName, session: Session, now: float) -> bool:
+        return self._has_newer(request.name, request.after_version)
+
+    def _has_newer(self, name: m.Name, version: int) -> bool:
+        collection = self.collections.named.get(name)
+        return collection is not None and collection.record.version > version
+
+    @_answer.register
+    def _abort(self, request: m.Abort, session: Session, now: float) -> None:
+        if collection := self.collections.all.get(request.collection):
+            self.collections.abort(collection, request.reason[: config.MAX_REASON_CHARS])
+
+    @_answer.register
+    def _release(self, request: m.Release, session: Session, now: float) -> None:
+        if collection := self.collections.all.get(request.collection):
+            is_block = collection.record.spec.kind == "block"
+            self.collections.end(collection, "was deleted" if is_block else "was released")
+
+    @_answer.register
+    def _list_nodes(self, request: m.ListNodes, session: Session, now: float) -> list[m.NodeStatus]:
+        return [member.status for member in self.members.all.values()]
+
+    @_answer.register
+    def _list_names(self, request: m.ListNames, session: Session, now: float) -> list[m.Entry]:
+        return [
+            collection.entry(len(self._lost(collection)))
+            for name, collection in self.collections.named.items()
+            if request.namespace in (None, name.namespace) and name.name.startswith(request.prefix)
+        ]
+
+
+def _member(session: Session) -> Member:
+    if session.member is None:
+        raise StaleError("the registry does not know this node, which must join again")
+    return session.member

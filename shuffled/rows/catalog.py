@@ -1,0 +1,225 @@
+"""Reads map outputs: works out which bytes hold which rows, and makes rows of them again.
+
+A read has three steps, each one request to each node: the footers (once), the index entries of
+the wanted partitions, and the blocks. This module plans them; the client fetches.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from shuffled.rows import ranges
+from shuffled.rows.batches import unpack_schema
+from shuffled.rows.lanes import Rows
+from shuffled.rows.ranges import ALIGNMENT, Bytes, Extents, Ints
+from shuffled.rows.runs import INDEX, MapMeta, joint_schema
+from shuffled.rows.schema import Schema, decoding, unpack
+
+_INDEX_GAP = 64  # unwanted entries that are cheaper to fetch than to skip
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """The runs that have one stored schema. Each array has a row per run."""
+
+    schema: Schema
+    position: Ints  # among the runs of all groups, in the order of their rows
+    map_id: Ints
+    offset: Ints  # of its index
+    lane_offsets: Ints
+    lane_widths: Ints  # 0 for a mask that was left out
+
+    def __getitem__(self, runs: slice) -> Self:
+        arrays = (self.position, self.map_id, self.offset, self.lane_offsets, self.lane_widths)
+        return type(self)(self.schema, *(array[runs] for array in arrays))
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.schema.layout.levels * INDEX.itemsize
+
+
+class Catalog:
+    """Every run of a complete shuffle, and the schema that holds them all."""
+
+    def __init__(
+        self, metas: Sequence[bytes], meta_of: Ints, footers: Sequence[memoryview], partitions: int
+    ) -> None:
+        parsed = [MapMeta.unpack(meta) for meta in metas]
+        firsts = sorted(np.unique(meta_of, return_index=True)[1].tolist())
+        self.schema = joint_schema((map_id, parsed[meta_of[map_id]]) for map_id in firsts)
+        self.runs = 0
+        listed: dict[bytes, list[tuple[int, int, Any, Any]]] = {}
+        with decoding("an output's footer"):
+            for map_id, (meta, footer) in enumerate(zip(meta_of.tolist(), footers, strict=True)):
+                for stored, items, masked in unpack(footer):
+                    run = (self.runs, map_id, items, masked)
+                    listed.setdefault(parsed[meta].stored[stored], []).append(run)
+                    self.runs += 1
+            self.groups = self._lay_out(listed, partitions)
+
+    def _lay_out(
+        self, listed: dict[bytes, list[tuple[int, int, Any, Any]]], partitions: int
+    ) -> list[RunGroup]:
+        sizes, maps = np.zeros(self.runs, np.int64), np.zeros(self.runs, np.int64)
+        drafts = []
+        for stored, runs in listed.items():
+            schema = unpack_schema(stored)
+            layout = schema.layout
+            position, map_id, items = (np.array([r[i] for r in runs], np.int64) for i in range(3))
+            usual = np.array([0 if lane.mask else lane.width for lane in layout.lanes], np.int64)
+            widths = np.tile(usual, (len(runs), 1))
+            for row, (*_, masked) in enumerate(runs):
+                if masked:
+                    widths[row, masked] = 1
+            lane_bytes = items[:, layout.lane_levels] * widths
+            index_bytes = (partitions + 1) * layout.levels * INDEX.itemsize
+            sizes[position], maps[position] = index_bytes + lane_bytes.sum(axis=1), map_id
+            within = index_bytes + lane_bytes.cumsum(axis=1) - lane_bytes
+            drafts.append((schema, position, map_id, within, widths))
+        starts = ranges.offsets_of(sizes)[:-1]
+        starts -= starts[np.searchsorted(maps, maps)]  # from its map's first run
+        return [
+            RunGroup(schema, position, map_id, starts[position], starts[position, None] + at, width)
+            for schema, position, map_id, at, width in drafts
+        ]
+
+
+@dataclass(frozen=True)
+class GroupBlocks:
+    """Where some partitions lie in a group. The arrays are (run, partition, level), in items."""
+
+    group: RunGroup
+    starts: Ints
+    counts: Ints
+
+
+class IndexPlan:
+    """Fetch `extents` into `buffer`, then call `blocks`."""
+
+    def __init__(self, catalog: Catalog, partitions: Sequence[int]) -> None:
+        self._catalog = catalog
+        self._partitions = np.array(partitions, np.int64)
+        wanted = np.unique(self._partitions)
+        breaks = np.flatnonzero(np.diff(wanted) > _INDEX_GAP) + 1
+        firsts = wanted[np.append(0, breaks)]
+        counts = wanted[np.append(breaks - 1, -1)] + 2 - firsts
+        self._entries = ranges.expand(firsts, counts)
+        parts = [
+            Extents.of(
+                group.map_id[:, None],
+                group.offset[:, None] + firsts * group.entry_bytes,
+                counts * group.entry_bytes,
+            )
+            for group in catalog.groups
+        ]
+        self._bounds = ranges.offsets_of(np.array([part.length.sum() for part in parts], np.int64))
+        joined = Extents.join([Extents.of(0, 0, 0), *parts])
+        self.extents = Extents.of(joined.output, joined.offset, joined.length)
+        self.buffer = ranges.allocate(int(self._bounds[-1]))
+
+    def blocks(self) -> "Blocks":
+        at = np.searchsorted(self._entries, self._partitions)
+        found = []
+        for number, group in enumerate(self._catalog.groups):
+            data = self.buffer[self._bounds[number] : self._bounds[number + 1]].view(INDEX)
+            index = data.reshape(len(group.position), len(self._entries), -1)
+            starts = index[:, at].astype(np.int64)
+            found.append(GroupBlocks(group, starts, index[:, at + 1] - starts))
+        return Blocks(found, self._catalog.runs, len(self._partitions))
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Where some partitions lie in some runs."""
+
+    groups: list[GroupBlocks]
+    runs: int
+    partitions: int
+
+    def weights(self) -> Ints:
+        """About the bytes of each (run, partition)."""
+        weights = np.zeros((self.runs, self.partitions), np.int64)
+        for each in self.groups:
+            weights[each.group.position] = each.counts @ each.group.schema.layout.weights
+        return weights
+
+    def select(self, runs: range, partitions: range) -> "Blocks":
+        """Runs keep their positions."""
+        groups = []
+        for each in self.groups:
+            rows = slice(*np.searchsorted(each.group.position, (runs.start, runs.stop)))
+            which = rows, slice(partitions.start, partitions.stop)
+            groups.append(GroupBlocks(each.group[rows], each.starts[which], each.counts[which]))
+        return Blocks(groups, self.runs, len(partitions))
+
+
+class BlockPlan:
+    """Fetch `extents` into `buffer`, then call `rows`.
+
+    Each block goes straight to its place: in the buffer, a partition's lanes are whole.
+    """
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._lanes: list[tuple[Ints, Ints, Ints]] = []  # per group: offsets, items, widths
+        parts, size_bytes = [Extents.of(0, 0, 0)], 0
+        for each in blocks.groups:
+            group, levels = each.group, each.group.schema.layout.lane_levels
+            # (run, lane, partition), which is the order of the bytes in an output
+            items = each.counts[:, :, levels].transpose(0, 2, 1)
+            starts = each.starts[:, :, levels].transpose(0, 2, 1)
+            stored_widths = group.lane_widths[:, :, None]
+            widths = group.lane_widths.max(axis=0, initial=0)
+            sizes = items * widths[:, None]
+            padded = -(-sizes.sum(axis=0) // ALIGNMENT) * ALIGNMENT
+            bounds = size_bytes + ranges.offsets_of(padded.reshape(-1))
+            offsets, size_bytes = bounds[:-1].reshape(padded.shape), int(bounds[-1])
+            self._lanes.append((offsets, items.sum(axis=0), widths))
+            parts.append(
+                Extents.of(
+                    group.map_id[:, None, None],
+                    group.lane_offsets[:, :, None] + starts * stored_widths,
+                    items * stored_widths,
+                    offsets + sizes.cumsum(axis=0) - sizes,
+                )
+            )
+        self.extents = Extents.join(parts)
+        self.buffer = ranges.allocate(size_bytes)
+        for partition in range(blocks.partitions):
+            for _, rows in self._group_rows(partition):
+                for lane, data in zip(rows.layout.lanes, rows.lanes, strict=True):
+                    if lane.mask:
+                        data[:] = 0  # for the runs that left it out
+
+    def _group_rows(self, partition: int) -> Iterator[tuple[GroupBlocks, Rows]]:
+        for each, (offsets, items, widths) in zip(self._blocks.groups, self._lanes, strict=True):
+            if count := int(each.counts[:, partition, 0].sum()):
+                shapes = zip(offsets[:, partition], items[:, partition], widths, strict=True)
+                lanes: list[Bytes] = [
+                    self.buffer[at : at + n * width].reshape(n, width) for at, n, width in shapes
+                ]
+                yield each, Rows(each.group.schema.layout, count, lanes)
+
+    def rows(self, partition: int, stored: Schema) -> Rows:
+        """The rows of one of the plan's partitions, in map order and in the schema `stored`."""
+        found = list(self._group_rows(partition))
+        parts = [
+            rows
+            if each.group.schema.identity() == stored.identity()
+            else stored.convert(rows, each.group.schema)
+            for each, rows in found
+        ]
+        if len(parts) <= 1:
+            return parts[0] if parts else Rows.empty(stored.layout)
+        counts = np.concatenate([each.counts[:, partition, 0] for each, _ in found])
+        order = np.argsort(np.concatenate([each.group.position for each, _ in found]))
+        starts = ranges.offsets_of(counts)[:-1]
+        return Rows.concat(parts).take(ranges.expand(starts[order], counts[order]))
+
+    def map_ids(self, partition: int) -> Ints:
+        """The map of each row that `rows` gives."""
+        groups = self._blocks.groups
+        ids = [np.repeat(each.group.map_id, each.counts[:, partition, 0]) for each in groups]
+        return np.sort(np.concatenate(ids))

@@ -1,0 +1,143 @@
+"""Byte ranges by the million: describing, cutting and copying them without a loop per range."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+
+ALIGNMENT = 64
+
+_LONG_BYTES = 2048  # from here on, the copy costs more than the Python around it
+_WORTH_A_GROUP = 24
+
+
+def offsets_of(lengths: NDArray[Any]) -> Ints:
+    """Where each of these lengths starts when they lie end to end, and where the last ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def expand(starts: Ints, lengths: Ints) -> Ints:
+    """Every number in every range, in order."""
+    offsets = offsets_of(lengths)
+    numbers: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return numbers
+
+
+def allocate(size_bytes: int) -> Bytes:
+    """Aligned memory that is not cleared. NumPy asks for huge pages, which fill much faster."""
+    memory = np.empty(size_bytes + ALIGNMENT, np.uint8)
+    skip = -memory.ctypes.data % ALIGNMENT
+    return memory[skip : skip + size_bytes]
+
+
+def bytes_of(array: NDArray[Any]) -> Bytes:
+    """An array's bytes in C order, without a copy if it is stored so."""
+    if array.nbytes == 0:
+        return np.empty(0, np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def recut(views: Iterable[memoryview], size_bytes: int) -> Iterator[list[memoryview]]:
+    """The same bytes in groups of exactly `size_bytes`, but for the last. No view is empty."""
+    group: list[memoryview] = []
+    room = size_bytes
+    for view in views:
+        while len(view) >= room:
+            yield [*group, view[:room]]
+            group, view, room = [], view[room:], size_bytes
+        if view:
+            group.append(view)
+            room -= len(view)
+    if group:
+        yield group
+
+
+def copy_ranges(target: Bytes, to: Ints, source: Bytes, at: Ints, lengths: Ints) -> None:
+    """`target[to:to + length] = source[at:at + length]`, for each range.
+
+    Short ranges of one length are copied together, as the items of an array that has one
+    overlapping item at every byte.
+    """
+    if len(lengths) >= _WORTH_A_GROUP:
+        keys = np.minimum(lengths, _LONG_BYTES).astype(np.uint16)
+        order = np.argsort(keys, kind="stable")
+        counts = np.bincount(keys, minlength=_LONG_BYTES + 1)
+        bounds = offsets_of(counts)
+        grouped = counts >= _WORTH_A_GROUP
+        grouped[_LONG_BYTES] = False
+        for length in np.flatnonzero(grouped).tolist():
+            if length:
+                group = order[bounds[length] : bounds[length + 1]]
+                _windows(target, length)[to[group]] = _windows(source, length)[at[group]]
+        rest = np.flatnonzero(~grouped[keys])
+        to, at, lengths = to[rest], at[rest], lengths[rest]
+    into, out_of = target.data, source.data
+    for t, a, length in zip(to.tolist(), at.tolist(), lengths.tolist(), strict=True):
+        into[t : t + length] = out_of[a : a + length]
+
+
+def _windows(data: Bytes, length: int) -> NDArray[np.void]:
+    return np.ndarray((len(data) - length + 1,), f"V{length}", data, strides=(1,))
+
+
+def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
+    """These ranges of `source`, end to end."""
+    offsets = offsets_of(lengths)
+    target = np.empty(offsets[-1], np.uint8)
+    copy_ranges(target, offsets[:-1], source, at, lengths)
+    return target
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Byte ranges of outputs, each with the place in a buffer where it belongs."""
+
+    output: Ints
+    offset: Ints
+    length: Ints
+    target: Ints
+
+    @classmethod
+    def of(cls, output: Any, offset: Any, length: Any, target: Any = None) -> Self:
+        """Broadcast, flatten and drop the empty. Without `target`, they lie end to end."""
+        arrays = np.broadcast_arrays(output, offset, length, 0 if target is None else target)
+        wanted = np.atleast_1d(arrays[2]) > 0
+        outputs, offsets, lengths, targets = (
+            np.atleast_1d(array)[wanted].astype(np.int64, copy=False) for array in arrays
+        )
+        if target is None:
+            targets = offsets_of(lengths)[:-1]
+        return cls(outputs, offsets, lengths, targets)
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        columns = zip(*((p.output, p.offset, p.length, p.target) for p in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    def __len__(self) -> int:
+        return len(self.length)
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> Self:
+        return type(self)(
+            self.output[which], self.offset[which], self.length[which], self.target[which]
+        )
+
+    def after(self, done_bytes: int) -> Self:
+        """What is left once the first `done_bytes` have arrived."""
+        skip = np.clip(done_bytes - offsets_of(self.length)[:-1], 0, self.length)
+        return self.of(self.output, self.offset + skip, self.length - skip, self.target + skip)
+
+    def stretches(self) -> Ints:
+        """The positions of the extents that do not begin where the one before ends."""
+        begins = np.ones(len(self), np.bool_)
+        begins[1:] = (self.output[1:] != self.output[:-1]) | (
+            self.offset[1:] != self.offset[:-1] + self.length[:-1]
+        )
+        return np.flatnonzero(begins)

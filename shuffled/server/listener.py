@@ -1,0 +1,146 @@
+"""The one port: accepts, tells the block protocol from HTTP by the first byte, and admits."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
+
+from shuffled import config
+from shuffled.config import Address
+from shuffled.errors import AuthError, ShuffledError
+from shuffled.tasks import Background, in_thread
+from shuffled.wire import frames
+from shuffled.wire.connection import Connection
+from shuffled.wire.handshake import Service
+from shuffled.wire.stream import Stream
+
+if TYPE_CHECKING:
+    from shuffled.server.web import Web
+
+log = logging.getLogger("shuffled")
+
+Handler = Callable[[Connection], Awaitable[None]]
+
+
+def bind(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        sock = socket.create_server(
+            address,
+            family=family,
+            backlog=config.MAX_STRANGERS,
+            dualstack_ipv6=address.host == "::" and socket.has_dualstack_ipv6(),
+        )
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise ShuffledError(f"cannot listen on {address}: {reason}; try another --listen") from None
+    sock.setblocking(False)
+    return sock
+
+
+class Listener:
+    def __init__(
+        self,
+        sock: socket.socket,
+        token: str | None,
+        services: Mapping[Service, Handler],
+        why_not_ready: Callable[[], str | None],
+    ) -> None:
+        self._sock = sock
+        self._token = token
+        self._services = services
+        self._why_not_ready = why_not_ready
+        self._connections = Background()
+        self._strangers: dict[asyncio.Task[None], None] = {}  # oldest first
+        self._web: Web | None = None
+        self._web_lock = asyncio.Lock()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await _readable(self._sock)
+                await self._accept()
+        finally:
+            await self._connections.close()
+            if self._web is not None:
+                await self._web.close()
+
+    async def _accept(self) -> None:
+        try:
+            sock, _ = self._sock.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            log.warning("cannot accept a connection: %s", error)
+            self._evict_stranger()
+            await asyncio.sleep(config.TICK_S)
+            return
+        is_full = len(self._connections) >= config.MAX_CONNECTIONS
+        if is_full and not self._strangers:
+            sock.close()
+            return
+        if is_full or len(self._strangers) >= config.MAX_STRANGERS:
+            self._evict_stranger()
+        task = self._connections.start(self._serve(sock))
+        self._strangers[task] = None
+        task.add_done_callback(lambda _: self._strangers.pop(task, None))
+        task.add_done_callback(lambda _: sock.close())  # even if it was cancelled before it began
+
+    def _evict_stranger(self) -> None:
+        """The oldest goes, so that idle connections cannot lock out one that means business."""
+        if oldest := next(iter(self._strangers), None):
+            del self._strangers[oldest]
+            oldest.cancel()
+
+    async def _serve(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(config.HANDSHAKE_S) as unproved:
+                await _readable(sock)
+                first = sock.recv(1, socket.MSG_PEEK)
+                if first == bytes([frames.MAGIC]):
+                    await self._serve_frames(sock, unproved)
+                elif first.isalpha():
+                    await self._serve_http(sock)
+
+    async def _serve_frames(self, sock: socket.socket, unproved: asyncio.Timeout) -> None:
+        _, stream = await asyncio.get_running_loop().connect_accepted_socket(Stream, sock)
+        connection = Connection(stream)
+        try:
+            service = await connection.admit(self._services, self._token)
+            unproved.reschedule(None)
+            self._strangers.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
+            await self._services[service](connection)
+        except ShuffledError as error:
+            if isinstance(error, AuthError):
+                log.warning("refused %s: %s", stream.peer.host, error)
+            await connection.refuse(error)
+        finally:
+            connection.close()
+
+    async def _serve_http(self, sock: socket.socket) -> None:
+        async with self._web_lock:
+            if self._web is None:
+                module = await in_thread(importlib.import_module, "shuffled.server.web")
+                await (web := module.Web(self._why_not_ready)).start()
+                self._web = web
+        assert self._web is not None
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_accepted_socket(self._web.protocol, sock)
+        try:
+            while not transport.is_closing():  # noqa: ASYNC110 (aiohttp has no event for it)
+                await asyncio.sleep(config.TICK_S)
+        finally:
+            transport.abort()
+
+
+async def _readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor := sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -1,0 +1,70 @@
+"""Tasks that always have an owner, and work that leaves the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar, TypeVarTuple
+
+log = logging.getLogger("shuffled")
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
+    try:
+        future = asyncio.get_running_loop().run_in_executor(None, function, *args)
+    except RuntimeError:
+        # Executors take no work once the main thread has ended; other threads and atexit go on.
+        return function(*args)
+    return await future
+
+
+async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """Cancel tasks and see them end, whatever they end with."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all at once. The first failure ends the rest and is raised as it is, not in a group."""
+    coroutines = list(coroutines)
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await cancel(tasks)
+        raise
+
+
+class Background:
+    """Owns tasks that outlive the call that started them, until `close`."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+    async def wait(self) -> None:
+        """For the tasks that are running now."""
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def close(self) -> None:
+        await cancel(self._tasks)

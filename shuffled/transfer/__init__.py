@@ -1,0 +1,1 @@
+"""Moving outputs to and from nodes, with retries."""

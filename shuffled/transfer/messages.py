@@ -1,0 +1,95 @@
+"""What is asked of a node. Every request names the incarnation that it is meant for."""
+
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+
+from shuffled import config
+from shuffled.config import Compression
+from shuffled.registry.messages import Committed, Destination
+from shuffled.rows.outputs import Seal
+from shuffled.rows.ranges import Extents
+from shuffled.wire.messages import Request
+
+Reply = TypeVar("Reply")
+
+_EXTENT = np.dtype([("copy_id", "<i8"), ("offset", "<i8"), ("length", "<i8")])
+SUM = np.dtype("<i8")
+
+
+@dataclass(frozen=True)
+class NodeRequest(Request[Reply]):
+    incarnation: str
+
+
+@dataclass(frozen=True)
+class ExtentList:
+    """Byte ranges of copies, as one binary array, which costs no Python object per range."""
+
+    packed: bytes
+
+    def __post_init__(self) -> None:
+        config.check_int(len(self._array()), "the number of extents", 1, config.MAX_EXTENTS)
+
+    @classmethod
+    def of(cls, extents: Extents) -> Self:
+        """`extents.output` has copy ids. Extents that follow each other become one."""
+        firsts = extents.stretches()
+        array = np.empty(len(firsts), _EXTENT)
+        array["copy_id"], array["offset"] = extents.output[firsts], extents.offset[firsts]
+        array["length"] = np.add.reduceat(extents.length, firsts)
+        return cls(array.tobytes())
+
+    def _array(self) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
+        return np.frombuffer(self.packed, _EXTENT)
+
+    def tolist(self) -> list[tuple[int, int, int]]:
+        extents: list[tuple[int, int, int]] = self._array().tolist()
+        return extents
+
+
+@dataclass(frozen=True)
+class Read(NodeRequest[None]):
+    """Answered by the extents' bytes, end to end, in chunks."""
+
+    extents: ExtentList
+    compression: Compression
+
+
+@dataclass(frozen=True)
+class Sum(NodeRequest[bytes]):
+    """Adds up arrays of `entries` uint32 each, which the extents hold end to end."""
+
+    extents: ExtentList
+    entries: int
+
+    def __post_init__(self) -> None:
+        config.check_int(self.entries, "the length of a sum", 1, config.CHUNK_BYTES // SUM.itemsize)
+
+
+@dataclass(frozen=True)
+class Finish:
+    destination: Destination
+    seal: Seal
+
+
+@dataclass(frozen=True)
+class Append(NodeRequest[Committed | None]):
+    """Followed by `size_bytes` in chunks. With `finish`, the copy is then committed."""
+
+    copy_id: int  # random, and chosen by the writer
+    offset: int
+    size_bytes: int
+    finish: Finish | None
+
+    def __post_init__(self) -> None:
+        config.check_int(self.copy_id, "a copy's id", 0, 2**63 - 1)
+        config.check_int(self.size_bytes, "a segment's size", 0, config.MAX_SEGMENT_BYTES)
+
+
+@dataclass(frozen=True)
+class Discard(NodeRequest[None]):
+    """Gives up a copy that was not finished."""
+
+    copy_id: int

@@ -1,0 +1,171 @@
+"""A connection: messages and chunks over a stream, after the handshake."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from shuffled import config
+from shuffled.config import Address, Compression
+from shuffled.errors import LimitError, LinkError, ProtocolError, ShuffledError
+from shuffled.tasks import in_thread
+from shuffled.wire import frames, handshake, messages
+from shuffled.wire.frames import Buffer, Kind, Prefix
+from shuffled.wire.governor import Governor
+from shuffled.wire.handshake import Hello, Proofs, Service
+from shuffled.wire.messages import Answer, Call, Reply, Request
+from shuffled.wire.stream import Stream
+
+T = TypeVar("T")
+
+
+@dataclass
+class Counters:
+    """Bytes of data before compression and on the wire, and attempts made again."""
+
+    bytes_sent: int = 0
+    wire_bytes_sent: int = 0
+    bytes_received: int = 0
+    wire_bytes_received: int = 0
+    retries: int = 0
+
+
+class Connection:
+    def __init__(self, stream: Stream, counters: Counters | None = None) -> None:
+        self.stream = stream
+        self.patience_s = config.MAX_PATIENCE_S
+        self._counters = counters or Counters()
+        self._governor = None if stream.peer.is_loopback else Governor()
+        self._prefix = memoryview(bytearray(frames.PREFIX_BYTES))
+
+    @classmethod
+    async def dial(
+        cls,
+        address: Address,
+        service: Service,
+        token: str | None,
+        patience_s: float,
+        counters: Counters | None = None,
+    ) -> Self:
+        try:
+            async with asyncio.timeout(patience_s):
+                _, stream = await asyncio.get_running_loop().create_connection(Stream, *address)
+        except TimeoutError:
+            raise LinkError(f"no answer to a dial for {patience_s:.3g} s") from None
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            raise LinkError(os.strerror(number) if number > 0 else str(error)) from error
+        self = cls(stream, counters)
+        self.patience_s = patience_s
+        with self.exchange():
+            await self.send(mine := handshake.hello(service, token))
+            proofs = Proofs.of(mine, await self.answer(Hello, config.MAX_HANDSHAKE_BYTES), token)
+            await self.send(proofs.dialler)
+            handshake.check(await self.answer(bytes, config.MAX_HANDSHAKE_BYTES), proofs.listener)
+        return self
+
+    async def admit(self, services: Collection[Service], token: str | None) -> Service:
+        """The listener's side of the handshake. Returns the service that the dialler wants."""
+        theirs = await self.receive(Hello, config.MAX_HANDSHAKE_BYTES)
+        mine = handshake.challenge(theirs, token)
+        proofs = Proofs.of(theirs, mine, token)
+        await self.send(Answer(0, mine))
+        handshake.check(await self.receive(bytes, config.MAX_HANDSHAKE_BYTES), proofs.dialler)
+        if theirs.service not in services:
+            raise ProtocolError(f"it runs no {theirs.service}: check the address")
+        await self.send(Answer(0, proofs.listener))
+        return theirs.service
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        self.stream.close(reason)
+
+    @contextlib.contextmanager
+    def exchange(self) -> Iterator[None]:
+        """Close the connection if this is left half way, when nobody knows what comes next."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    async def refuse(self, error: ShuffledError) -> None:
+        """Say why the connection is about to be closed, if the peer still listens."""
+        self.patience_s = config.MIN_PATIENCE_S
+        with contextlib.suppress(LinkError):
+            await self.send(Answer.failure(error))
+
+    async def send(self, message: object, limit_bytes: int = config.MAX_REPLY_BYTES) -> None:
+        payload = messages.pack(message)
+        _check_size(len(payload), limit_bytes)
+        await self.stream.write(frames.plain_frame(Kind.MESSAGE, [payload]), self.patience_s)
+
+    async def request(self, request: Request[Reply], number: int = 0) -> None:
+        await self.send(Call.of(request, number), config.MAX_REQUEST_BYTES)
+
+    async def receive(self, kind: type[T], limit_bytes: int, *, idle: bool = False) -> T:
+        """The next message. With `idle`, the peer may take any time to begin it."""
+        prefix = await self._next_prefix(None if idle else self.patience_s)
+        if prefix.kind != Kind.MESSAGE:
+            raise LinkError("a chunk came in place of a message")
+        return await self._message(prefix, kind, limit_bytes)
+
+    async def next_answer(self) -> Answer:
+        return await self.receive(Answer, config.MAX_REQUEST_BYTES)
+
+    async def answer(self, kind: type[T], limit_bytes: int = config.MAX_REQUEST_BYTES) -> T:
+        return (await self.receive(Answer, limit_bytes)).result(kind)
+
+    async def _next_prefix(self, patience_s: float | None) -> Prefix:
+        await self.stream.read_into([self._prefix], patience_s)
+        return Prefix.unpack(self._prefix)
+
+    async def _message(self, prefix: Prefix, kind: type[T], limit_bytes: int) -> T:
+        _check_size(prefix.wire_bytes, limit_bytes)
+        payload = memoryview(bytearray(prefix.wire_bytes))
+        await self.stream.read_into([payload], self.patience_s)
+        prefix.verify([payload])
+        return messages.unpack(kind, payload)
+
+    async def send_chunk(self, views: Sequence[Buffer], compression: Compression) -> None:
+        if len(views) > config.MAX_CHUNK_VIEWS:
+            views = [b"".join(views)]
+        governor = self._governor if compression == "auto" else None
+        began = time.perf_counter()
+        if compression == "lz4" or (governor and governor.should_try):
+            frame = await in_thread(frames.smallest_frame, views)
+            lz4_s = time.perf_counter() - began
+        else:
+            frame, lz4_s = frames.plain_frame(Kind.CHUNK, views), None
+        await self.stream.write(frame, self.patience_s)
+        raw_bytes, wire_bytes = sum(map(len, views)), sum(map(len, frame))
+        self._counters.bytes_sent += raw_bytes
+        self._counters.wire_bytes_sent += wire_bytes
+        if governor:
+            send_s = time.perf_counter() - began - (lz4_s or 0)
+            governor.record(raw_bytes, wire_bytes, lz4_s, send_s)
+
+    async def receive_chunk(self, views: Sequence[memoryview]) -> None:
+        """Fill `views` with the next chunk, verified. An error sent in its place is raised."""
+        prefix = await self._next_prefix(self.patience_s)
+        if prefix.kind == Kind.MESSAGE:
+            (await self._message(prefix, Answer, config.MAX_REQUEST_BYTES)).result(type(None))
+            raise LinkError("the data ended early")
+        if prefix.raw_bytes != (size := sum(map(len, views))):
+            raise LinkError(f"a chunk of {prefix.raw_bytes} bytes came in place of one of {size}")
+        if prefix.kind == Kind.CHUNK:
+            await self.stream.read_into(views, self.patience_s)
+            prefix.verify(views)
+        else:
+            packed = memoryview(bytearray(prefix.wire_bytes))
+            await self.stream.read_into([packed], self.patience_s)
+            await in_thread(frames.expand, prefix, packed, views)
+        self._counters.bytes_received += size
+        self._counters.wire_bytes_received += frames.PREFIX_BYTES + prefix.wire_bytes
+
+
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise LimitError(f"a message has {size_bytes} bytes, and the limit is {limit_bytes}")

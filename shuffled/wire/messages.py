@@ -1,0 +1,123 @@
+"""Messages: dataclasses as msgpack maps, checked against their annotations on arrival. No I/O.
+
+Unknown fields are ignored and absent ones take their defaults, so a message can grow.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+
+import msgpack
+
+from shuffled import errors
+from shuffled.errors import ProtocolError, ShuffledError
+from shuffled.wire.frames import Buffer
+
+T = TypeVar("T")
+Reply = TypeVar("Reply")
+
+
+class Request(Generic[Reply]):
+    """The base of requests. The class's name is the operation's name on the wire."""
+
+    reply_type: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        for base in cls.__dict__.get("__orig_bases__", ()):
+            (cls.reply_type,) = typing.get_args(base)
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    operation: str
+    body: Any
+
+    @classmethod
+    def of(cls, request: Request[Any], number: int = 0) -> Self:
+        return cls(number, type(request).__name__, request)
+
+    def request(self, known: Mapping[str, type[T]]) -> T:
+        if self.operation not in known:
+            raise ProtocolError(f"unknown operation {self.operation[:64]!r}")
+        return parse(known[self.operation], self.body)
+
+
+@dataclass(frozen=True)
+class Answer:
+    number: int
+    body: Any = None
+    error: str | None = None  # its code; the body is then its message
+
+    @classmethod
+    def failure(cls, error: ShuffledError, number: int = 0) -> Self:
+        return cls(number, str(error), errors.code_of(error))
+
+    def result(self, reply_type: type[T]) -> T:
+        if self.error is not None:
+            raise errors.from_code(self.error, parse(str, self.body))
+        return parse(reply_type, self.body)
+
+
+def pack(message: object) -> bytes:
+    packed: bytes = msgpack.packb(message, default=vars, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(kind: type[T], data: Buffer) -> T:
+    try:
+        value = msgpack.unpackb(data, unicode_errors="surrogatepass")
+    except (ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a message is not valid msgpack: {error!r}") from error
+    return parse(kind, value)
+
+
+def parse(kind: type[T], value: object) -> T:
+    parsed: T = _parser(typing.cast(Any, kind))(value)
+    return parsed
+
+
+def _expect(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise ProtocolError(f"a message has {type(value).__name__} in place of {kinds[0].__name__}")
+    return value
+
+
+@functools.cache
+def _parser(kind: Any) -> Callable[[Any], Any]:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return lambda value: value
+    if kind is float:
+        return lambda value: float(_expect(value, float, int))
+    if origin in (types.UnionType, typing.Union):  # only ever `X | None`
+        present = _parser(args[0])
+        return lambda value: None if value is None else present(value)
+    if origin is list:
+        item = _parser(args[0])
+        return lambda value: [item(each) for each in _expect(value, list)]
+    if origin is Literal:
+        return functools.partial(_one_of, args)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        fields = {field.name: _parser(hints[field.name]) for field in dataclasses.fields(kind)}
+        return functools.partial(_instance, kind, fields)
+    return lambda value: _expect(value, kind)
+
+
+def _one_of(choices: tuple[object, ...], value: object) -> object:
+    if value not in choices:
+        raise ProtocolError(f"a message has something else in place of one of {choices}")
+    return value
+
+
+def _instance(kind: type, fields: dict[str, Callable[[Any], Any]], value: Any) -> object:
+    _expect(value, dict)
+    try:
+        return kind(**{name: read(value[name]) for name, read in fields.items() if name in value})
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(f"a {kind.__name__} message is not valid: {error}") from error

@@ -1,0 +1,171 @@
+"""A TCP stream that receives straight into the caller's buffers, and notices silence."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import cast
+
+from shuffled.config import KIB, Address
+from shuffled.errors import LinkError
+from shuffled.wire.frames import Buffer
+
+_STAGING_BYTES = 16 * KIB
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+_open_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+_inherited: list["Stream"] = []
+
+
+class Stream(asyncio.BufferedProtocol):
+    """Any number of writers and one reader at a time. A failed or cancelled call closes it."""
+
+    local: Address
+    peer: Address
+
+    def __init__(self) -> None:
+        self._transport: asyncio.Transport
+        self._descriptor = -1
+        self.failure: str | None = None
+        # What arrives while nobody reads waits here; when it is full, TCP holds the sender back.
+        self._staging = memoryview(bytearray(_STAGING_BYTES))
+        self._staged_from = self._staged_to = 0
+        self._targets: deque[memoryview] = deque()
+        self._received_bytes = 0
+        self._filled = asyncio.Event()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+
+    @property
+    def is_open(self) -> bool:
+        return self.failure is None
+
+    async def read_into(self, views: Sequence[memoryview], patience_s: float | None) -> None:
+        """Fill flat byte views, or fail once no byte has come for `patience_s`."""
+        for view in views:
+            if staged := min(len(view), self._staged_to - self._staged_from):
+                view[:staged] = self._staging[self._staged_from : self._staged_from + staged]
+                self._staged_from += staged
+            if staged < len(view):
+                self._targets.append(view[staged:])
+        if self._staged_to and self._staged_from == self._staged_to:
+            if self._staged_to == _STAGING_BYTES and self.is_open:
+                self._transport.resume_reading()
+            self._staged_from = self._staged_to = 0
+        if self._targets and self.is_open:
+            self._filled.clear()
+            await self._wait(self._filled, patience_s)
+        if self._targets:
+            self._targets.clear()
+            raise LinkError(self.failure)
+
+    async def write(self, buffers: Sequence[Buffer], patience_s: float) -> None:
+        """Send flat, non-empty buffers. On return the kernel has them, so they may be reused."""
+        if self.is_open and not self._transport.is_closing():
+            self._transport.writelines(buffers)
+            if self._flushed.is_set():
+                return
+            await self._wait(self._flushed, patience_s)
+            if self.is_open:
+                return
+        raise LinkError(self.failure or "the connection was closed")
+
+    async def _wait(self, event: asyncio.Event, patience_s: float | None) -> None:
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle | None = None
+
+        def watch(period_s: float, before: tuple[int, int] | None) -> None:
+            nonlocal timer
+            if not self.is_open:
+                return
+            now = self._received_bytes, self._transport.get_write_buffer_size()
+            if now == before:
+                self.close(f"no answer for {period_s:.3g} s")
+            else:
+                timer = loop.call_later(period_s, watch, period_s, now)
+
+        if patience_s is not None:
+            watch(patience_s, None)
+        try:
+            await event.wait()
+        except BaseException:
+            self.close()
+            self._targets.clear()
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        if self.is_open:
+            self._fail(reason)
+            self._transport.abort()  # `close` would wait for a peer that has stopped reading
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self._filled.set()
+        self._flushed.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=0)
+        self.local, self.peer = (
+            Address(*(transport.get_extra_info(end) or ("unknown", 0))[:2])
+            for end in ("sockname", "peername")
+        )
+        sock = transport.get_extra_info("socket")
+        self._descriptor = sock.fileno()
+        _open_streams.add(self)
+        with contextlib.suppress(OSError):  # the peer may be gone already
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                if hasattr(socket, option):
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _open_streams.discard(self)
+        self._fail(f"the connection broke ({exc})" if exc else "the peer closed the connection")
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._targets[0] if self._targets else self._staging[self._staged_to :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received_bytes += nbytes
+        if not self._targets:
+            self._staged_to += nbytes
+            if self._staged_to == _STAGING_BYTES:
+                self._transport.pause_reading()
+        elif nbytes < len(self._targets[0]):
+            self._targets[0] = self._targets[0][nbytes:]
+        else:
+            self._targets.popleft()
+            if not self._targets:
+                self._filled.set()
+
+    def pause_writing(self) -> None:
+        self._flushed.clear()
+
+    def resume_writing(self) -> None:
+        self._flushed.set()
+
+
+def _disown_after_fork() -> None:
+    """Keep a forked child from holding its parent's connections open.
+
+    Closing them through the loop would take them out of the epoll set that both share. So each
+    descriptor is pointed at /dev/null, and its stream is kept from ever being finalised.
+    """
+    if streams := list(_open_streams):
+        _open_streams.clear()
+        _inherited.extend(streams)
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in streams:
+            os.dup2(null, stream._descriptor, inheritable=False)
+        os.close(null)
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
