@@ -40,7 +40,7 @@ def layout_of(stored: pa.Schema) -> Layout:
             else:
                 lanes.append(Lane(inner, 1))
         else:
-            lanes.append(Lane(level, max(kind.bit_width // 8, pa.types.is_boolean(kind))))
+            lanes.append(Lane(level, 1 if pa.types.is_boolean(kind) else kind.byte_width))
 
     for field in stored:
         add(field.type, 0)

@@ -22,7 +22,8 @@ def is_bytes(kind: pa.DataType) -> bool:
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(
         kind,
-        pa.ListType  # maps too
+        pa.ListType
+        | pa.MapType
         | pa.LargeListType
         | pa.FixedSizeListType
         | pa.ListViewType

@@ -1,0 +1,164 @@
+"""`shuffled shuffle`, from the outside."""
+
+import gzip
+import json
+import os
+import signal
+import subprocess
+
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from vega_datasets import local_data
+
+from tests.support import COMMAND, cli, cli_error, eventually, has_ended
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def outputs(tmp_path, name="out"):
+    return sorted((tmp_path / name).iterdir())
+
+
+def test_a_real_data_set_by_key_agrees_with_pandas(tmp_path):
+    airports = local_data.airports()
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "_SUCCESS").touch()
+    airports[:2000].to_parquet("in/a.parquet", row_group_size=300, compression="zstd")
+    airports[2000:].to_parquet("in/b.parquet")
+    assert (
+        "3,376 rows by state into 5 files"
+        in cli("shuffle", "in", "--out", "out", "--by", "state", "--partitions", 5).stdout
+    )
+    parts = [pd.read_parquet(path) for path in outputs(tmp_path)]
+    for part in parts:
+        expected = airports[airports["state"].isin(part["state"])].reset_index(drop=True)
+        pd.testing.assert_frame_equal(part, expected)
+    assert sum(map(len, parts)) == len(airports)
+    assert pq.read_metadata(outputs(tmp_path)[0]).row_group(0).column(0).compression == "ZSTD"
+
+
+def test_json_lines_by_key_go_where_parquet_rows_do(tmp_path):
+    cars = pd.DataFrame(json.loads(local_data.cars.raw()))
+    cars.to_json("cars.jsonl", orient="records", lines=True)
+    cars.to_parquet("cars.parquet")
+    for name in ("jsonl", "parquet"):
+        by = ["--by", "Origin", "--by", "Horsepower"]
+        cli("shuffle", f"cars.{name}", "--out", name, *by, "--partitions", 4)
+    for lines, table in zip(outputs(tmp_path, "jsonl"), outputs(tmp_path, "parquet"), strict=True):
+        names = [json.loads(line)["Name"] for line in lines.read_bytes().splitlines()]
+        assert names == pq.read_table(table)["Name"].to_pylist()
+
+
+def test_lines_come_out_byte_for_byte_and_a_seed_repeats(tmp_path):
+    lines = [b"  spaced\t", b"caf\xe9", b"a\rb", b'"\xe2\x80\xa8', *(b"%d" % n for n in range(500))]
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines[:100]))
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"\n \n".join(lines[100:]) + b"\n"))
+    (tmp_path / "c.txt").touch()
+    seed = cli("shuffle", "*.txt*", "a.txt", "--out", "out").stdout.split("--seed ")[1].split()[0]
+    cli("shuffle", "*.txt*", "--out", "again", "--seed", seed)
+    [first], [second] = outputs(tmp_path), outputs(tmp_path, "again")
+    assert first.name == "part-00000.txt"
+    assert first.read_bytes() == second.read_bytes()
+    result = first.read_bytes().split(b"\n")
+    assert result.pop() == b""
+    assert result != lines
+    assert sorted(result) == sorted(lines)
+
+
+def test_gzip_comes_out_as_gzip_with_every_file_valid(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"a": 1}\n'))
+    cli("shuffle", "a.jsonl.gz", "--out", "deep/er/out", "--partitions", 3)
+    files = outputs(tmp_path, "deep/er/out")
+    assert [path.name for path in files] == [f"part-0000{n}.jsonl.gz" for n in range(3)]
+    assert b"".join(gzip.decompress(path.read_bytes()) for path in files) == b'{"a": 1}\n'
+
+
+def test_npy_rows_keep_their_type_and_shape(tmp_path):
+    np.save("a.npy", array := np.asfortranarray(np.arange(600, dtype=">f4").reshape(100, 2, 3)))
+    cli("shuffle", "a.npy", "--out", "out", "--partitions", 3)
+    parts = [np.load(path) for path in outputs(tmp_path)]
+    assert {part.dtype for part in parts} == {array.dtype}
+    assert sorted(np.concatenate(parts).tolist()) == array.tolist()
+
+    np.save("b.npy", np.array([(n % 2, n) for n in range(10)], [("k", "i1"), ("v", "f8")]))
+    cli("shuffle", "b.npy", "--out", "keyed", "--by", "k", "--partitions", 16)
+    groups = [np.load(path)["v"].tolist() for path in outputs(tmp_path, "keyed")]
+    assert sorted(filter(None, groups)) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream"])
+def test_arrow_ipc_keeps_its_kind(tmp_path, kind):
+    table = pa.table({"n": range(50), "c": pa.array(["x", "y"] * 25).dictionary_encode()})
+    with getattr(pa.ipc, f"new_{kind}")("a.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+    cli("shuffle", "a.arrow", "--out", "out", "--partitions", 2)
+    parts = [getattr(pa.ipc, f"open_{kind}")(p.read_bytes()).read_all() for p in outputs(tmp_path)]
+    assert pa.concat_tables(parts).sort_by("n").equals(table)
+
+
+def parquet(**columns):
+    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
+    return sink.getvalue().to_pybytes()
+
+
+NPY = b"\x93NUMPY\x01\x00v\x00" + b"{'descr': '<i8', 'fortran_order': False, 'shape': (9,)}".ljust(
+    118
+)
+BAD_INPUT = {
+    "CSV": ({"a.csv": b"x,y\n1,2\n"}, [], "is CSV, which shuffled does not read"),
+    "unknown": ({"a.xlsx": b"PK"}, [], "--format"),
+    "mixed": ({"a.txt": b"x\n", "b.parquet": parquet(v=[1])}, [], "one format"),
+    "cut Parquet": ({"a.parquet": parquet(v=[1])[:-9]}, [], "a.parquet is cut short"),
+    "cut Arrow": ({"a.arrow": b"ARROW1\0\0"}, [], "a.arrow is cut short"),
+    "cut npy": ({"a.npy": NPY + bytes(16)}, [], "a.npy is cut short"),
+    "cut gzip": ({"a.txt.gz": gzip.compress(b"x\n" * 10**6)[:-20]}, [], "a.txt.gz is cut short"),
+    "cut JSON": ({"a.jsonl": b'{"a": 1}\n\n{"a": '}, [], "line 3 of in/a.jsonl is not a whole"),
+    "indented JSON": ({"a.json": b'[\n {"a": 1}\n]\n'}, [], "is not JSON Lines"),
+    "JSON array": ({"a.json": b'[{"a": 1}]'}, [], "one JSON array"),
+    "UTF-16": ({"a.txt": "x\n".encode("utf-16")}, [], "UTF-16"),
+    "text by key": ({"a.txt": b"x\n"}, ["--by", "k"], "--by needs columns"),
+    "no such field": ({"a.jsonl": b'{"a": 1}\n'}, ["--by", "k"], "no line has a field 'k'"),
+    "no such column": ({"a.parquet": parquet(v=[1])}, ["--by", "k"], "no column 'k'"),
+    "types": ({"a.pq": parquet(v=[1]), "b.pq": parquet(v=["x"])}, [], "int64 in in/a.pq"),
+    "hive": ({"y=1/a.pq": parquet(v=[1]), "y=2/a.pq": parquet(v=[1])}, [], "'y' is only in the"),
+    "nothing": ({}, [], "in has no files"),
+}
+
+
+@pytest.mark.parametrize(("files", "flags", "message"), BAD_INPUT.values(), ids=BAD_INPUT)
+def test_bad_input_gets_one_line_and_no_output(tmp_path, files, flags, message):
+    (tmp_path / "in").mkdir()
+    for name, data in files.items():
+        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(data)
+    assert message in cli_error("shuffle", "in", "--out", "new/out", *flags)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_existing_files_are_never_replaced(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "a.txt").write_text("precious\n")
+    assert "already exists" in cli_error("shuffle", "out", "--out", "out")
+    assert [path.read_text() for path in outputs(tmp_path)] == ["precious\n"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_output_and_no_process(tmp_path, number):
+    (tmp_path / "a.txt").write_bytes(b"line\n" * 10**6)
+    command = [*COMMAND, "shuffle", "a.txt", "--out", "out", "--partitions", "100000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        eventually(lambda: len(psutil.Process(process.pid).children()) >= 4)
+        children = psutil.Process(process.pid).children()
+        os.killpg(process.pid, number)
+        errors = process.stderr.read()
+    assert process.returncode == 128 + number
+    assert "Traceback" not in errors
+    assert [path.name for path in tmp_path.iterdir()] == ["a.txt"]
+    eventually(lambda: all(has_ended(child.pid) for child in children))

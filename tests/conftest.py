@@ -1,0 +1,74 @@
+import contextlib
+import os
+import secrets
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import shuffled
+from tests.support import Daemons, Proxy, eventually, status
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+for variable in list(os.environ):
+    if variable.startswith("SHUFFLED_") or variable in ("POD_IP", "NODE_NAME"):
+        del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """For tests that harm no node."""
+    with shuffled.LocalCluster(2, memory="256MiB") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def namespace():
+    return secrets.token_hex(4)
+
+
+@pytest.fixture
+def client(cluster, namespace):
+    """Whatever a test did with it, releasing its names must leave the nodes empty."""
+    with cluster.connect(namespace=namespace, timeout=30) as client:
+        yield client
+        for name in client.list():
+            client.delete(name)
+        eventually(lambda: not any(node.usage.copies for node in status(client)), 20)
+        eventually(
+            lambda: not any(n.usage.memory_bytes + n.usage.disk_bytes for n in status(client))
+        )
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_cluster(stack, tmp_path):
+    """Gives a cluster of the test's own, and a client of it."""
+
+    def start(nodes=2, timeout=30, **options):
+        options.setdefault("dir", tmp_path / "spill")
+        cluster = stack.enter_context(shuffled.LocalCluster(nodes, **options))
+        return cluster, stack.enter_context(cluster.connect(timeout=timeout))
+
+    return start
+
+
+@pytest.fixture
+def daemons(stack, tmp_path):
+    return Daemons(stack, tmp_path)
+
+
+@pytest.fixture
+def behind_proxy(daemons, stack):
+    """A client whose only node is reached through a proxy."""
+    registry, proxy = daemons.start("--registry-only"), stack.enter_context(Proxy())
+    proxy.target = daemons.start("--join", registry.address, "--advertise", proxy.address).address
+    return daemons.connect(registry), proxy

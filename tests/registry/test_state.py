@@ -1,0 +1,145 @@
+import pytest
+
+from shuffled import AbortedError, ConflictError, ReleasedError, config
+from shuffled.errors import StaleError
+from shuffled.registry import messages as m
+from tests.registry.support import LEASE_S, Bench
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def test_the_first_digest_is_final_even_once_its_copy_is_lost(bench):
+    a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open()
+    assert bench.commit(a, shuffle, 0, b"first").wanted
+    assert not bench.commit(b, shuffle, 0, b"first").wanted
+    assert not bench.commit(b, shuffle, 0, b"other", keep_existing=True).wanted
+    bench.kill(a)
+    bench.wait(2.1)
+    assert bench.lost(shuffle) == [0]
+    for keep_existing in (False, True):
+        with pytest.raises(ConflictError, match="map 0 of shuffle 's'"):
+            bench.commit(b, shuffle, 0, b"other", keep_existing=keep_existing)
+    assert bench.commit(b, shuffle, 0, b"first").wanted
+    assert bench.lost(shuffle) == []
+
+
+def test_a_commit_that_comes_twice_counts_once(bench):
+    node, shuffle = bench.join("a"), bench.open()
+    assert [bench.commit(node, shuffle, 0, copy_id=5).wanted for _ in range(2)] == [True, True]
+    assert bench.ask(m.Locate(shuffle)).written == 1
+
+
+def test_a_put_that_comes_again_after_an_overwrite_changes_nothing(bench):
+    node = bench.join("a")
+    assert bench.put(node, "w", b"old", nonce=b"1").version == 1
+    assert bench.put(node, "w", b"new").version == 2
+    assert bench.put(node, "w", b"old", nonce=b"1").version == 1
+    assert bench.ask(m.Lookup(m.Name("ns", "w"))).version == 2
+
+
+def test_a_silent_node_is_suspect_then_dead_then_taken_back(bench):
+    node, shuffle = bench.join("a"), bench.open()
+    bench.commit(node, shuffle, 0, copy_id=5)
+    bench.freeze(node)
+    bench.wait(config.SUSPECT_S + 0.1)
+    assert (bench.states(), bench.lost(shuffle)) == ({"a": "suspect"}, [])
+    bench.wait(LEASE_S)
+    assert (bench.states(), bench.lost(shuffle)) == ({}, [0])
+    with pytest.raises(StaleError):
+        bench.ask(m.Heartbeat(m.Usage()), node)
+    bench.join("a", holding=[m.Held(5, shuffle, 0, b"d")])
+    assert (bench.states(), bench.lost(shuffle)) == ({"a": "live"}, [])
+
+
+def test_a_new_incarnation_ends_a_silent_one_at_its_address_but_not_one_that_speaks(bench):
+    silent, _ = bench.join("silent", 1), bench.join("speaks", 2)
+    bench.freeze(silent)
+    bench.join("new", 1)
+    bench.join("twin", 2)
+    bench.wait(2.1)
+    assert bench.states() == {"speaks": "live", "new": "live", "twin": "live"}
+
+
+def test_a_report_attaches_only_what_was_committed(bench):
+    first, shuffle = bench.join("a"), bench.open()
+    bench.commit(first, shuffle, 0, b"real")
+    bench.kill(first)
+    bench.wait(2.1)
+    claims = [(1, shuffle, 0, b"fake"), (2, shuffle, 1, b"real"), (3, b"gone", 0, b"real")]
+    held = [*(m.Held(*claim) for claim in claims), m.Held(4, shuffle, 1, b"x", pending=True)]
+    node = bench.join("b", 2, holding=held)
+    assert bench.ask(m.TakeOrders(), node).drop == [1, 2, 3]
+    assert (bench.lost(shuffle), bench.ask(m.FindGaps(shuffle)).unwritten) == ([0], [1])
+
+
+def test_a_copy_that_became_surplus_while_its_node_was_silent_is_dropped(bench):
+    a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open()
+    bench.commit(a, shuffle, 0)
+    bench.freeze(a)
+    bench.wait(4)
+    assert bench.commit(b, shuffle, 0).wanted
+    assert len(bench.ask(m.TakeOrders(), a).drop + bench.ask(m.TakeOrders(), b).drop) == 1
+
+
+def test_ttl_runs_from_the_end_of_the_last_hold(bench):
+    shuffle = bench.open(ttl_s=5, hold=1)
+    bench.wait(20)
+    bench.ask(m.Unhold(1))
+    bench.wait(4.8)
+    assert bench.names() == ["s"]
+    bench.wait(0.4)
+    with pytest.raises(ReleasedError, match="expired after its ttl of 5 s"):
+        bench.lost(shuffle)
+
+
+def test_an_overwritten_version_stays_for_its_reader_and_no_longer(bench):
+    node = bench.join("a")
+    old = bench.put(node, "w", b"old", copy_id=5).collection
+    bench.ask(m.Lookup(m.Name("ns", "w"), hold=9))
+    bench.put(node, "w", b"new")
+    bench.wait(10)
+    assert bench.ask(m.Locate(old)).table is not None
+    bench.ask(m.Unhold(9))
+    bench.wait(0.1)
+    assert bench.ask(m.TakeOrders(), node).drop == [5]
+
+
+def test_nothing_of_a_names_earlier_use_reaches_the_next(bench):
+    node, old = bench.join("a"), bench.open()
+    bench.ask(m.Release(old))
+    new = bench.open()
+    with pytest.raises(ReleasedError):
+        bench.commit(node, old, 0)
+    bench.ask(m.Release(old))
+    bench.ask(m.Abort(old, "late"))
+    assert bench.ask(m.FindGaps(new)).unwritten == [0, 1]
+
+
+def test_the_first_reason_for_an_abort_stays(bench):
+    shuffle = bench.open()
+    bench.ask(m.Abort(shuffle, "the cause"))
+    bench.ask(m.Abort(shuffle, "a consequence"))
+    with pytest.raises(AbortedError, match="the cause"):
+        bench.lost(shuffle)
+
+
+def test_readers_are_woken_by_completion_and_not_by_each_commit(bench):
+    node, shuffle = bench.join("a"), bench.open(maps=3)
+    topic = bench.registry.blocked_on(bench.client, m.Locate(shuffle))
+    woken = []
+    for output in range(3):
+        bench.registry.effects.topics.clear()
+        bench.commit(node, shuffle, output)
+        woken.append(topic in bench.registry.effects.topics)
+    assert woken == [False, False, True]
+
+
+def test_endless_overwrites_take_bounded_memory(bench, monkeypatch):
+    monkeypatch.setattr(config, "MAX_TOMBSTONES", 10)
+    node = bench.join("a")
+    assert [bench.put(node, "w", b"d").version for _ in range(500)] == list(range(1, 501))
+    collections = bench.registry.collections
+    assert len(collections.all) + len(collections.tombstones) + len(collections._expiries) < 100
