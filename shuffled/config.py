@@ -15,6 +15,7 @@ VERSION = "0.1.0"
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
+FilePath = str | os.PathLike[str]
 Compression = Literal["auto", "lz4", "none"]
 
 # Defaults that users can change.
@@ -23,6 +24,7 @@ DEFAULT_NAMESPACE = "default"
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_TTL_S = 3600.0
 DEFAULT_LEASE_S = 30.0
+DEFAULT_GRACE_S = 25.0
 DEFAULT_MEMORY_BYTES = 2 * GIB
 
 # What a user may ask for.
@@ -30,9 +32,12 @@ MAX_NAME_CHARS = 1024
 MAX_REASON_CHARS = 8192
 MAX_MAPS = 1 << 20
 MAX_PARTITIONS = 1 << 20
+MAX_REPLICAS = 16
 MAX_NESTING = 64
 MAX_SCHEMA_BYTES = 1536 * KIB
-MAX_CATEGORY_BYTES = 512 * KIB
+MAX_CATEGORY_BYTES = 512 * KIB  # in one map
+MAX_SHUFFLE_CATEGORY_BYTES = 64 * MIB
+MAX_SHUFFLE_SCHEMA_BYTES = 192 * MIB
 MAX_FOOTER_BYTES = 64 * MIB
 MAX_ITEMS = (1 << 32) - 1  # bytes of one string, items of one list, and of each in one run
 MAX_ARROW_OFFSET = (1 << 31) - 1
@@ -59,20 +64,26 @@ READ_INDEX_ENTRIES = 1 << 20
 MAX_FETCHES = 32
 MAX_IDLE_CONNECTIONS = 64
 NODE_LIST_AGE_S = 1.0
+MAX_RECOMPUTES = 3  # of one map, by one read
 
 # Nodes and the registry.
 DISK_PAGE_BYTES = 8 * KIB
-MAX_CHUNKS_IN_TRANSIT = 24
+MAX_CHUNKS_IN_TRANSIT = 16  # each way
 MAX_CONNECTIONS = 8192
 MAX_STRANGERS = 1024  # connections that have not proved the token
 MAX_CALLS = 4096  # unanswered, per connection to the registry
 MAX_TOMBSTONES = 16384
+MAX_PULLS = 4  # copies that one node fetches at once
+PULL_STEP_BYTES = 4 * MIB
+MAX_TUNNELS = 2048  # two connections each, which leaves half of all for heartbeats and clients
+RELAY_BUFFERS = 32
+RELAY_BUFFER_BYTES = 1 * MIB
 
 # Time.
 DIAL_S = 3.0
 HANDSHAKE_S = 10.0
 MIN_PATIENCE_S = 2.0  # what a peer gets to answer, however short the timeout
-FIRST_PATIENCE_S = 3.0
+FIRST_PATIENCE_S = 2.5
 MAX_PATIENCE_S = 30.0
 REGISTRY_PATIENCE_S = 10.0
 FIRST_BACKOFF_S = 0.02
@@ -85,6 +96,16 @@ SUSPECT_S = 3.0
 NODE_RECONNECT_S = 2.0
 CLIENT_RECONNECT_S = 1.0
 UPLOAD_RECONNECT_S = 10.0
+HEAD_START_S = 0.5  # of the preferred route over the other
+FIRST_RELAY_S = 5.0  # before a direct dial is tried again
+MAX_RELAY_S = 300.0
+SHUN_S = 30.0  # other copies are preferred to those of a node that failed
+PULL_TIMEOUT_S = 15.0
+PULL_REST_S = 3.0  # a node that failed to fetch a copy is given no other
+RESTART_SETTLE_S = 3.0  # for nodes and clients to find a restarted registry
+CLAIM_S = 15.0  # unless it is renewed
+DRAIN_ALONE_S = 5.0  # a stopping node waits for somewhere to put its copies
+STALL_S = 1.0  # a peer may keep a buffer idle while others wait for one
 DISCARD_S = 0.5
 TICK_S = 0.1
 CHILD_START_S = 60.0
@@ -149,6 +170,10 @@ def check_name(value: Any, what: str, least: int = 1) -> str:
     return value
 
 
+def check_replicas(value: Any) -> int | None:
+    return None if value is None else check_int(value, "replicas", 1, MAX_REPLICAS)
+
+
 def check_compression(value: Compression) -> Compression:
     if value not in get_args(Compression):
         raise ValueError(f"compression must be 'auto', 'lz4' or 'none', not {value!r}")
@@ -207,7 +232,7 @@ def default_dir() -> Path:
     return Path(tempfile.gettempdir()) / f"shuffled-{os.getuid()}"
 
 
-def find_token(token_file: str | os.PathLike[str] | None = None) -> str | None:
+def find_token(token_file: FilePath | None = None) -> str | None:
     """The token in `token_file`, else in SHUFFLED_TOKEN, else in SHUFFLED_TOKEN_FILE."""
     if token_file is None and (token := os.environ.get("SHUFFLED_TOKEN", "").strip()):
         return token
@@ -216,6 +241,12 @@ def find_token(token_file: str | os.PathLike[str] | None = None) -> str | None:
     if not (token := Path(path).read_text("utf-8-sig", "surrogateescape").strip()):
         raise ValueError(f"the token file {os.fspath(path)!r} is empty")
     return token
+
+
+class TlsFiles(NamedTuple):
+    cert: str
+    key: str
+    ca: str
 
 
 @dataclass(frozen=True)
@@ -232,6 +263,8 @@ class ServeSettings:
     memory_bytes: int
     disk_bytes: int | None
     lease_s: float
+    grace_s: float
+    tls: TlsFiles | None
 
     @classmethod
     def from_flags(
@@ -243,11 +276,15 @@ class ServeSettings:
         advertise: str | None = None,
         name: str | None = None,
         host_id: str | None = None,
-        dir: str | os.PathLike[str] | None = None,
+        dir: FilePath | None = None,
         memory: int | str = DEFAULT_MEMORY_BYTES,
         disk: int | str | None = None,
         lease: float = DEFAULT_LEASE_S,
+        grace: float = DEFAULT_GRACE_S,
         insecure: bool = False,
+        tls_cert: FilePath | None = None,
+        tls_key: FilePath | None = None,
+        tls_ca: FilePath | None = None,
         has_token: bool,
     ) -> Self:
         if join and registry_only:
@@ -273,6 +310,11 @@ class ServeSettings:
             )
         if (lease_s := check_seconds(lease, "--lease")) < 1:
             raise ValueError(f"--lease must be at least 1 second, not {lease}")
+        tls = None
+        if tls_cert and tls_key and tls_ca:
+            tls = TlsFiles(*(str(Path(path).absolute()) for path in (tls_cert, tls_key, tls_ca)))
+        elif tls_cert or tls_key or tls_ca:
+            raise ValueError("TLS needs all three of --tls-cert, --tls-key and --tls-ca")
         return cls(
             listen=address,
             join=registry,
@@ -284,4 +326,6 @@ class ServeSettings:
             memory_bytes=parse_size(memory, "--memory"),
             disk_bytes=None if disk is None else parse_size(disk, "--disk"),
             lease_s=lease_s,
+            grace_s=check_seconds(grace, "--grace"),
+            tls=tls,
         )

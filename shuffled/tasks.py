@@ -35,7 +35,12 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return [await coroutines[0]]
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        return await asyncio.gather(*tasks)
+        if tasks:  # not `gather`, which loses a cancellation that comes together with a failure
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        for task in tasks:
+            if task.done():
+                task.result()
+        return [task.result() for task in tasks]
     except BaseException:
         await cancel(tasks)
         raise
@@ -45,26 +50,26 @@ class Background:
     """Owns tasks that outlive the call that started them, until `close`."""
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], None] = {}  # ordered, so that runs can be replayed
 
     def __len__(self) -> int:
         return len(self._tasks)
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
+        self._tasks[task] = None
         task.add_done_callback(self._ended)
         return task
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
+        del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
 
     async def wait(self) -> None:
         """For the tasks that are running now."""
         if self._tasks:
-            await asyncio.wait(self._tasks)
+            await asyncio.wait(list(self._tasks))
 
     async def close(self) -> None:
         await cancel(self._tasks)

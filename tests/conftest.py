@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shuffled
+from shuffled.errors import LinkError
+from shuffled.transfer.routes import Routes
 from tests.support import Daemons, Proxy, eventually, status
 
 settings.register_profile(
@@ -67,8 +69,13 @@ def daemons(stack, tmp_path):
 
 
 @pytest.fixture
-def behind_proxy(daemons, stack):
-    """A client whose only node is reached through a proxy."""
+def behind_proxy(daemons, stack, monkeypatch):
+    """A client whose only node is reached through a proxy, and in no other way."""
+
+    async def no_relay(*_):
+        raise LinkError("the test has no relay")
+
+    monkeypatch.setattr(Routes, "dial_relayed", no_relay)
     registry, proxy = daemons.start("--registry-only"), stack.enter_context(Proxy())
     proxy.target = daemons.start("--join", registry.address, "--advertise", proxy.address).address
     return daemons.connect(registry), proxy

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from shuffled import config
-from shuffled.cli import blocks, demo, serve, shuffle, status
+from shuffled.cli import blocks, demo, doctor, drain, serve, shuffle, status
 from shuffled.cli.console import EXPECTED, describe
 
 
@@ -21,6 +21,8 @@ def commands() -> None:
 for command in (
     serve.serve,
     status.status,
+    doctor.doctor,
+    drain.drain,
     blocks.put,
     blocks.get,
     blocks.ls,

@@ -1,5 +1,7 @@
 """`shuffled put`, `get`, `ls` and `rm`."""
 
+from typing import Any
+
 import click
 
 from shuffled.cli import console
@@ -14,11 +16,12 @@ from shuffled.client.blocking import Client
 @click.argument("file")
 @click.option("--overwrite", is_flag=True, help="Make a new version if the name is taken.")
 @click.option("--ttl", type=float, metavar="SECONDS", help="How long it stays. By default an hour.")
+@click.option("--replicas", type=int, metavar="N", help="How many nodes keep a copy. By default 1.")
 @with_client
-def put(client: Client, name: str, file: str, overwrite: bool, ttl: float | None) -> None:
+def put(client: Client, name: str, file: str, **options: Any) -> None:
     """Store FILE under NAME."""
     with console.progress("put", "B") as progress:
-        version = client.put_file(name, file, overwrite=overwrite, ttl=ttl, progress=progress)
+        version = client.put_file(name, file, progress=progress, **options)
     click.echo(console.printable(f"stored {file} as {name!r}, version {version}"))
 
 

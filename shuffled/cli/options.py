@@ -1,13 +1,14 @@
 """The options that every command for a running cluster shares."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from shuffled import config
-from shuffled.client.blocking import connect
+from shuffled.client.blocking import Client, connect
 
 _TIMEOUT_S = 10.0
 
@@ -24,29 +25,43 @@ def option(flag: str, **settings: Any) -> Callable[[Callable[..., Any]], Callabl
     return click.option(flag, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
-def with_client(command: Callable[..., int | None]) -> Callable[..., int | None]:
+def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the arguments of `connect_with`."""
+    for add in (
+        option("--tls-ca", metavar="FILE", help="The cluster's CA, if it uses TLS."),
+        token_file,
+        option(
+            "--timeout",
+            metavar="SECONDS",
+            default=_TIMEOUT_S,
+            help="How long to wait without progress.",
+        ),
+        option("--namespace", default=config.DEFAULT_NAMESPACE, help="Where names live."),
+        option(
+            "--registry",
+            metavar="HOST:PORT",
+            default=f"127.0.0.1:{config.DEFAULT_PORT}",
+            help="The registry's address.",
+        ),
+    ):
+        command = add(command)
+    return command
+
+
+def connect_with(
+    registry: str, namespace: str, timeout: float, token_file: str | None, tls_ca: str | None
+) -> Client:
+    token = config.find_token(token_file)
+    return connect(registry, token=token, namespace=namespace, timeout=timeout, tls_ca=tls_ca)
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options for connecting, and passes a client as the first argument."""
 
-    @option(
-        "--registry",
-        metavar="HOST:PORT",
-        default=f"127.0.0.1:{config.DEFAULT_PORT}",
-        help="The registry's address.",
-    )
-    @option("--namespace", default=config.DEFAULT_NAMESPACE, help="Where names live.")
-    @option(
-        "--timeout",
-        metavar="SECONDS",
-        default=_TIMEOUT_S,
-        help="How long to wait without progress.",
-    )
-    @token_file
     @functools.wraps(command)
-    def connected(
-        registry: str, namespace: str, timeout: float, token_file: str | None, **arguments: Any
-    ) -> int | None:
-        token = config.find_token(token_file)
-        with connect(registry, token=token, namespace=namespace, timeout=timeout) as client:
-            return command(client, **arguments)
+    def connected(**arguments: Any) -> None:
+        options = {name: arguments.pop(name) for name in inspect.signature(connect_with).parameters}
+        with connect_with(**options) as client:
+            command(client, **arguments)
 
-    return connected
+    return connection_options(connected)

@@ -16,7 +16,7 @@ from shuffled import config
 from shuffled.cli.console import EXPECTED, describe, printable
 from shuffled.cli.options import option, token_file
 from shuffled.config import ServeSettings
-from shuffled.server.daemon import Daemon, Started
+from shuffled.server.daemon import Daemon, Signals, Started
 from shuffled.tasks import cancel
 
 
@@ -41,8 +41,17 @@ from shuffled.tasks import cancel
     default=config.DEFAULT_LEASE_S,
     help="How long the registry waits for a silent node.",
 )
+@option(
+    "--grace",
+    metavar="SECONDS",
+    default=config.DEFAULT_GRACE_S,
+    help="How long the node may take to hand over its data after SIGTERM.",
+)
 @token_file
 @option("--insecure", is_flag=True, help="Listen beyond loopback without a token.")
+@option("--tls-cert", metavar="FILE", help="This process's certificate, in PEM.")
+@option("--tls-key", metavar="FILE", help="Its private key.")
+@option("--tls-ca", metavar="FILE", help="The CA that signed the cluster's certificates.")
 @click.option("--parent", type=int, hidden=True)
 @click.option("--private", is_flag=True, hidden=True)
 def serve(token_file: str | None, parent: int | None, private: bool, **flags: Any) -> int:
@@ -62,18 +71,21 @@ def serve(token_file: str | None, parent: int | None, private: bool, **flags: An
         with contextlib.suppress(OSError):
             click.echo(json.dumps({"error": describe(error)}))
         return 1
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not spoil a clean exit
+            signal.signal(number, signal.SIG_IGN)
     return 0
 
 
 async def _run(daemon: Daemon, settings: ServeSettings, parent: int | None) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    signals, loop = Signals(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, signals.stop.set)
+    loop.add_signal_handler(signal.SIGTERM, signals.drain.set)
     if parent is None:
-        return await daemon.run(stop, lambda started: _announce(started, settings))
-    watcher = asyncio.create_task(_watch(parent, stop))
+        return await daemon.run(signals, lambda started: _announce(started, settings))
+    watcher = asyncio.create_task(_watch(parent, signals.stop))
     try:
-        await daemon.run(stop, _report_to_parent)
+        await daemon.run(signals, _report_to_parent)
     finally:
         await cancel([watcher])
 

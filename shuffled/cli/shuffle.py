@@ -29,7 +29,7 @@ from shuffled.cli import console
     "--seed",
     metavar="N",
     type=click.IntRange(0, 2**64 - 1),
-    help="The same seed and input give the same output. By default a new one, which is printed.",
+    help="Makes the order repeatable. By default a new one, which is printed.",
 )
 @click.option(
     "--format",
@@ -61,7 +61,7 @@ def shuffle(
     if not by and seed is None:
         seed = secrets.randbelow(10**9)
     began = time.perf_counter()
-    rows, files = job.run(
+    rows, read, files = job.run(
         inputs,
         Path(out),
         format_name=format_name,
@@ -74,7 +74,8 @@ def shuffle(
     how = f"by {', '.join(by)}" if by else f"with --seed {seed}"
     click.echo(
         console.printable(
-            f"shuffled {rows:,} rows {how} into {files} file{'s' * (files != 1)} in {out} "
+            f"shuffled {rows:,} rows of {read} file{'s' * (read != 1)} {how} "
+            f"into {files} file{'s' * (files != 1)} in {out} "
             f"({time.perf_counter() - began:.1f} s)"
         )
     )

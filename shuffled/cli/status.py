@@ -50,6 +50,7 @@ def entry_row(entry: m.Entry) -> list[str]:
     else:
         state = f"{entry.written} of {entry.outputs} maps written"
         state += f", {entry.lost} lost" if entry.lost else ""
+    state += f", {entry.short} short of {entry.replicas} replicas" if entry.short else ""
     return [entry.name.name, entry.kind, format_size(entry.size_bytes), state]
 
 
@@ -93,6 +94,8 @@ def _shuffle_fields(entry: m.Entry) -> dict[str, Any]:
         "partitions": entry.partitions,
         "maps_written": entry.written,
         "maps_lost": entry.lost,
+        "replicas": entry.replicas,
+        "maps_short_of_replicas": entry.short,
         "aborted": entry.aborted,
     }
 
@@ -104,4 +107,6 @@ def _block_fields(entry: m.Entry) -> dict[str, Any]:
         "bytes": entry.size_bytes,
         "version": entry.version,
         "lost": bool(entry.lost),
+        "replicas": entry.replicas,
+        "short_of_replicas": bool(entry.short),
     }

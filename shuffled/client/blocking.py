@@ -107,8 +107,8 @@ class Client(_Wrapper[client.Client]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        portal.run(self._inner.__aexit__(kind))
 
 
 connect = _wrapping(_run(client.connect), Client)

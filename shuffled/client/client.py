@@ -11,17 +11,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from shuffled import config
-from shuffled.client import launcher, named
+from shuffled.client import draining, launcher, named
 from shuffled.client.named import Progress
 from shuffled.client.session import Options, Session
 from shuffled.client.shuffle import Shuffle, make_spec
-from shuffled.config import Address, Compression
+from shuffled.config import Address, Compression, FilePath
 from shuffled.errors import DeadlineError, ShuffledError
 from shuffled.registry import messages as m
 from shuffled.rows import values
 from shuffled.tasks import in_thread
-
-FilePath = str | os.PathLike[str]
+from shuffled.wire.tls import Credentials
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ async def connect(
     namespace: str | None = None,
     timeout: float = config.DEFAULT_TIMEOUT_S,
     compression: Compression = "auto",
+    tls_ca: FilePath | None = None,
     node: str | None = None,
     serve: bool = False,
     **node_options: Any,
@@ -65,9 +65,14 @@ async def connect(
         raise TypeError(f"{min(node_options)!r} is an option of a node: it needs serve=True")
     if namespace is None:
         namespace = os.environ.get("SHUFFLED_NAMESPACE") or config.DEFAULT_NAMESPACE
+    tls_ca = tls_ca or os.environ.get("SHUFFLED_TLS_CA") or None
+    if serve and tls_ca:
+        node_options["tls_ca"] = tls_ca
+        for option in ("tls_cert", "tls_key"):
+            node_options.setdefault(option, os.environ.get(f"SHUFFLED_{option.upper()}"))
     options = Options(
         address=Address.parse(address, "the registry's address"),
-        token=(token and token.strip()) or None,
+        credentials=Credentials.load((token or "").strip() or None, tls_ca),
         namespace=config.check_name(namespace, "namespace"),
         timeout_s=config.check_seconds(timeout, "timeout"),
         compression=config.check_compression(compression),
@@ -80,7 +85,7 @@ async def connect(
         if serve:
             await client._start_node(node_options)
     except BaseException:
-        await client.close()
+        await client._end()
         raise
     return client
 
@@ -114,18 +119,38 @@ class Client:
     async def _start_node(self, node_options: dict[str, Any]) -> None:
         flags = {"host_id": config.default_host_id(), **node_options}
         flags["join"] = str(self._options.address)
-        self._child = child = launcher.Child(flags, self._options.token, private=True)
+        self._child = child = launcher.Child(flags, self._options.credentials.token, private=True)
         await in_thread(child.wait_until_ready)
-        self._session().placement.own_incarnation = child.incarnation
+        self._session().placement.adopt(child.incarnation)
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.close()
+        elif issubclass(kind, Exception):
+            await self._close(linger=False)  # others may be waiting for what will now never come
+        else:
+            await self._end()
 
     async def close(self) -> None:
-        """End this client's connections and its own node, if it has one."""
+        """End this client's connections, and its own node if it has one.
+
+        That node first hands its last copies to another. If there is none, it stays until the other
+        clients of the namespace are closing too, or the timeout ends.
+        """
+        await self._close(linger=True)
+
+    async def _close(self, linger: bool) -> None:
+        try:
+            if self._child is not None and self._child.is_ours and not self._closed:
+                session, self._closed = self._session(), True
+                await draining.hand_over(session, self._child.incarnation, linger=linger)
+        finally:
+            await self._end()
+
+    async def _end(self) -> None:
         self._closed = True
         if self._current is not None and self._current.is_here:
             await self._current.close()
@@ -135,8 +160,8 @@ class Client:
             await in_thread(self._child.stop)
 
     async def nodes(self) -> builtins.list[Node]:
-        """The live nodes."""
-        return await self.wait_for_nodes(0)
+        """The nodes that answer the registry, whether they are live or draining."""
+        return [_public(each) for each in await self._statuses() if each.state != "suspect"]
 
     async def wait_for_nodes(self, n: int, timeout: float | None = None) -> builtins.list[Node]:
         """Wait until at least `n` nodes are live, and return them."""
@@ -166,10 +191,14 @@ class Client:
         by: str | Sequence[str] | None = None,
         seed: int | None = None,
         schema: Any = None,
+        replicas: int | None = None,
         ttl: float | None = None,
     ) -> Shuffle:
         """Create a shuffle, or open it. What an opener leaves out is inherited."""
-        session, spec = self._session(), make_spec(maps, partitions, by, seed, schema, ttl)
+        session, spec = (
+            self._session(),
+            make_spec(maps, partitions, by, seed, schema, replicas, ttl),
+        )
         request = m.Open(session.name(name), spec, secrets.token_bytes(16), session.new_hold())
         try:
             opened = await session.registry.call(request, session.deadline(f"opening {name!r}"))
@@ -181,10 +210,16 @@ class Client:
         return shuffle
 
     async def put(
-        self, name: str, value: Any, *, overwrite: bool = False, ttl: float | None = None
+        self,
+        name: str,
+        value: Any,
+        *,
+        overwrite: bool = False,
+        replicas: int | None = None,
+        ttl: float | None = None,
     ) -> int:
         """Store a value under a name, and return its version."""
-        block = named.new_block(session := self._session(), name, overwrite, ttl)
+        block = named.new_block(session := self._session(), name, overwrite, replicas, ttl)
         return await named.put(session, block, lambda: values.write_value(value))
 
     async def get(self, name: str, timeout: float | None = None) -> Any:
@@ -204,11 +239,12 @@ class Client:
         path: FilePath,
         *,
         overwrite: bool = False,
+        replicas: int | None = None,
         ttl: float | None = None,
         progress: Progress | None = None,
     ) -> int:
         """Store a file's bytes, and return their version. `progress` gets (done, total) bytes."""
-        block = named.new_block(session := self._session(), name, overwrite, ttl)
+        block = named.new_block(session := self._session(), name, overwrite, replicas, ttl)
         return await named.put_file(session, block, Path(path), progress)
 
     async def get_file(

@@ -56,7 +56,8 @@ class LocalCluster:
         prefix = node_options.pop("name", None) or "node"
         self.token = secrets.token_urlsafe(24)
         self.nodes: list[LocalNode] = []
-        flags = {"listen": _ANY_PORT, "registry_only": True, "lease": lease}
+        self._tls = {flag: node_options.get(flag) for flag in ("tls_cert", "tls_key", "tls_ca")}
+        flags = {"listen": _ANY_PORT, "registry_only": True, "lease": lease, **self._tls}
         self._registry = Child(flags, self.token)
         try:
             self._registry.wait_until_ready()
@@ -76,7 +77,8 @@ class LocalCluster:
 
     def connect(self, **options: Any) -> blocking.Client:
         """A client of this cluster. `options` are those of `shuffled.connect`."""
-        client = blocking.connect(self.address, **{"token": self.token, **options})
+        tls = self._tls if options.get("serve") else {"tls_ca": self._tls["tls_ca"]}
+        client = blocking.connect(self.address, **{"token": self.token, **tls, **options})
         client._inner._cluster = self  # else `LocalCluster().connect()` would end the cluster
         return client
 

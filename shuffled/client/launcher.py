@@ -38,7 +38,7 @@ class Child:
 
     def __init__(self, flags: Mapping[str, Any], token: str | None, private: bool = False) -> None:
         flags = {flag: value for flag, value in flags.items() if value is not None}
-        ServeSettings.from_flags(**flags, has_token=token is not None)
+        settings = ServeSettings.from_flags(**flags, has_token=token is not None)
         # -P keeps files in the working directory from standing in for modules.
         command = [sys.executable, "-P", "-m", "shuffled", "serve", f"--parent={os.getpid()}"]
         for flag, value in {**flags, "private": private}.items():
@@ -55,7 +55,11 @@ class Child:
         self.pid = self._process.pid
         self._owner_pid = os.getpid()
         self._leftovers: list[Path] = []
-        self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), self._leftovers)
+        # The node of a client that was never closed still gets to hand over its copies.
+        grace_s = settings.grace_s if private else None
+        self._stop = weakref.finalize(
+            self, _stop, self._process, self._owner_pid, self._leftovers, grace_s
+        )
 
     def wait_until_ready(self) -> None:
         output = self._process.stdout
@@ -78,12 +82,18 @@ class Child:
         self._process.kill()
         self._process.wait()
 
+    @property
+    def is_ours(self) -> bool:
+        """False in a fork of the process that started it, which must leave it alone."""
+        return os.getpid() == self._owner_pid
+
     def ask_to_stop(self) -> None:
-        if os.getpid() == self._owner_pid:
-            _ask_to_stop(self._process)
+        if self.is_ours:
+            _signal(self._process, signal.SIGINT)
 
     def stop(self) -> None:
-        """In a fork of the process that started the child, this does nothing."""
+        """At once, without a drain."""
+        self.ask_to_stop()
         self._stop()
 
 
@@ -102,17 +112,19 @@ def _import_path() -> list[str]:
     return [*(entry for entry in sys.path if entry and isinstance(entry, str)), ours]
 
 
-def _ask_to_stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
+def _signal(process: subprocess.Popen[bytes], number: int) -> None:
+    process.send_signal(number)
     process.send_signal(signal.SIGCONT)
 
 
-def _stop(process: subprocess.Popen[bytes], owner_pid: int, leftovers: list[Path]) -> None:
+def _stop(
+    process: subprocess.Popen[bytes], owner_pid: int, leftovers: list[Path], grace_s: float | None
+) -> None:
     if os.getpid() != owner_pid:
         return
-    _ask_to_stop(process)
+    _signal(process, signal.SIGINT if grace_s is None else signal.SIGTERM)
     try:
-        process.wait(config.CHILD_STOP_S)
+        process.wait(config.CHILD_STOP_S + (grace_s or 0))
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

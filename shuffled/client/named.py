@@ -23,16 +23,21 @@ from shuffled.rows import ranges, values
 from shuffled.rows.outputs import Piece
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.tasks import in_thread, together
-from shuffled.transfer import fetch
+from shuffled.transfer.fetch import Fetcher
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.push import NextPiece, Push
 
 Progress = Callable[[int, int], object]  # bytes done, bytes in all
 
 
-def new_block(session: Session, name: str, overwrite: bool, ttl: float | None) -> m.NewBlock:
+def new_block(
+    session: Session, name: str, overwrite: bool, replicas: int | None, ttl: float | None
+) -> m.NewBlock:
     ttl_s = None if ttl is None else config.check_seconds(ttl, "ttl")
-    return m.NewBlock(session.name(name), m.Spec("block", ttl_s=ttl_s), bool(overwrite))
+    if ttl_s == 0:
+        raise ValueError("a block's ttl counts from its put, so it must be more than 0")
+    spec = m.Spec("block", ttl_s=ttl_s, replicas=config.check_replicas(replicas))
+    return m.NewBlock(session.name(name), spec, bool(overwrite))
 
 
 async def put(
@@ -45,11 +50,15 @@ async def put(
         pieces = write()
         return lambda: thread.run(pieces.__next__)
 
-    destination = m.Destination(secrets.token_bytes(16), 0, block=block)
     deadline = session.deadline(f"putting block {block.name.name!r}")
+    destination = m.Destination(secrets.token_bytes(16), 0, block=block)
     push = Push(session.routes, session.placement, destination, secrets.randbits(32), deadline)
     with user_thread() as thread:
-        return (await push.run(start, can_restart=can_replay)).version
+        try:
+            return (await push.run(start, can_restart=can_replay)).version
+        except BaseException:
+            session.tell(m.Abandon(block.name, destination.collection))
+            raise
 
 
 async def put_file(
@@ -93,7 +102,7 @@ class Version(NamedTuple):
     async def read(self, offset: int, into: Bytes) -> None:
         self.deadline.progress()
         extents = Extents.of(0, offset, len(into))
-        await fetch.fetch(self.session.routes, self.locator, extents, into, self.deadline)
+        await Fetcher(self.session.routes, self.locator).fetch(extents, into, self.deadline)
 
     async def value(self) -> Any:
         if self.is_raw:
@@ -151,9 +160,10 @@ async def newest(
             deadline.report(state)
             await session.registry.call(m.AwaitName(key, after, wait_s=deadline.poll_s), deadline)
         session.keep(hold, found.collection)
-        locator = Locator(session.registry, found.collection, "block", name, 1)
+        locator = Locator(session.registry, found.collection, f"block {name!r}")
         locator.learn(found.located)
-        locator.check_not_lost()
+        if loss := locator.loss():
+            raise loss
         yield Version(session, locator, deadline, found.version)
     finally:
         session.unhold(hold)
@@ -162,20 +172,22 @@ async def newest(
 @contextlib.asynccontextmanager
 async def replacing(path: Path) -> AsyncIterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, and else leaves no trace."""
-    partial = path.with_name(f".shuffled-{secrets.token_hex(8)}.partial")
+    target = await in_thread(path.resolve)  # a link stays a link
+    partial = target.with_name(f".shuffled-{secrets.token_hex(8)}.partial")
 
     def create() -> BinaryIO:
         if path.exists() and not path.is_file():
             raise FileExistsError(f"{path} is not a regular file: name a file to write")
         try:
-            return partial.open("xb")
+            partial.touch(stat.S_IMODE(target.stat().st_mode) | 0o200 if target.exists() else 0o666)
+            return partial.open("wb")
         except OSError as error:
             raise type(error)(error.errno, error.strerror, str(path)) from None
 
     def finish() -> None:
         file.flush()
         os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
 
     try:
         with create() as file:

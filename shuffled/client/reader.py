@@ -11,7 +11,6 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from shuffled import config
-from shuffled.client.session import Session
 from shuffled.deadline import Deadline
 from shuffled.errors import SchemaError
 from shuffled.rows import ranges
@@ -23,8 +22,7 @@ from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.rows.schema import Batch, Schema
 from shuffled.rows.strings import BlockSchema
 from shuffled.tasks import cancel, in_thread
-from shuffled.transfer import fetch
-from shuffled.transfer.locations import Locator
+from shuffled.transfer.fetch import Fetcher
 
 T = TypeVar("T")
 
@@ -40,15 +38,14 @@ class PartitionSize(NamedTuple):
 class Source(NamedTuple):
     """One read's way to the bytes of a shuffle."""
 
-    session: Session
-    locator: Locator
+    fetcher: Fetcher
     new_deadline: Callable[[], Deadline]  # one per fetch, as the consumer's time does not count
 
     async def fetch(self, extents: Extents, into: Bytes) -> None:
-        await fetch.fetch(self.session.routes, self.locator, extents, into, self.new_deadline())
+        await self.fetcher.fetch(extents, into, self.new_deadline())
 
     async def catalog(self, partitions: int) -> Catalog:
-        at = self.locator.locations
+        at = self.fetcher.locator.locations
         extents = Extents.of(np.arange(len(at.sizes)), at.sizes - at.footers, at.footers)
         bounds = ranges.offsets_of(at.footers).tolist()
         await self.fetch(extents, data := ranges.allocate(bounds[-1]))
@@ -61,13 +58,14 @@ class Reader:
         self, source: Source, catalog: Catalog, declared: Schema | None, seed: int | None
     ) -> None:
         self._source = source
+        self._label = source.fetcher.locator.label
         self._catalog = catalog
         self._schema = catalog.schema or declared or ArraySchema({})
         self._seed = seed
 
     def of_rows(self) -> Self:
         if isinstance(self._schema, BlockSchema):
-            raise SchemaError(f"{self._source.locator.label} holds raw blocks: use read_blocks")
+            raise SchemaError(f"{self._label} holds raw blocks: use read_blocks")
         return self
 
     async def stream(self, partition: int) -> AsyncGenerator[Batch]:
@@ -92,7 +90,7 @@ class Reader:
         if not self._catalog.runs:
             return
         if not isinstance(self._schema, BlockSchema):
-            raise SchemaError(f"{self._source.locator.label} holds rows: use read or read_all")
+            raise SchemaError(f"{self._label} holds rows: use read or read_all")
         steps = _steps_over_runs(await self._index([partition]), self._pieces_of_blocks)
         current, pieces = -1, list[memoryview]()
         async with contextlib.aclosing(self._ahead(steps)) as arrivals:
@@ -106,7 +104,6 @@ class Reader:
 
     async def sizes(self, partitions: int) -> list[PartitionSize]:
         rows, size_bytes = np.zeros((2, partitions), np.int64)
-        source = self._source
         for group in self._catalog.groups:
             layout = group.schema.layout
             step = max(1, _SUM_ENTRIES // layout.levels)
@@ -114,8 +111,7 @@ class Reader:
                 count = min(step, partitions - start)
                 at = group.offset + start * group.entry_bytes
                 extents = Extents.of(group.map_id, at, (count + 1) * group.entry_bytes)
-                routes, deadline = source.session.routes, source.new_deadline()
-                total = await fetch.add_up(routes, source.locator, extents, deadline)
+                total = await self._source.fetcher.add_up(extents, self._source.new_deadline())
                 items = np.diff(total.reshape(count + 1, layout.levels), axis=0)
                 rows[start : start + count] += items[:, 0]
                 if isinstance(group.schema, BlockSchema):

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from shuffled import config
 from shuffled.config import Address, Compression
@@ -17,6 +17,8 @@ from shuffled.tasks import Background, together
 from shuffled.transfer.placement import Placement
 from shuffled.transfer.routes import Routes
 from shuffled.wire.connection import Counters
+from shuffled.wire.messages import Request
+from shuffled.wire.tls import Credentials
 
 # Owns the sessions' tasks. In a forked child it also keeps the parent's from being finalised.
 _running = Background()
@@ -27,7 +29,7 @@ class Options:
     """All that a copy of a client needs, in another process."""
 
     address: Address
-    token: str | None = field(repr=False)
+    credentials: Credentials
     namespace: str
     timeout_s: float
     compression: Compression
@@ -38,9 +40,14 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.counters = Counters()
-        self.registry = RegistryClient(options.address, options.token, self._greet, self.counters)
-        self.routes = Routes(options.address, options.token, options.compression, self.counters)
-        self.placement = Placement(self.registry, config.default_host_id(), options.node)
+        address, credentials, host_id = (
+            options.address,
+            options.credentials,
+            config.default_host_id(),
+        )
+        self.registry = RegistryClient(address, credentials, self._greet, self.counters)
+        self.routes = Routes(address, credentials, host_id, options.compression, self.counters)
+        self.placement = Placement(self.registry, host_id, options.node)
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
         self._holds: dict[int, bytes] = {}
@@ -84,6 +91,7 @@ class Session:
         return m.Name(self.options.namespace, name)
 
     async def _greet(self, channel: Channel) -> None:
+        await channel.call(m.Introduce(self.options.namespace))
         holds = list(self._holds.items())
         for start in range(0, len(holds), config.MAX_CALLS):
             page = holds[start : start + config.MAX_CALLS]
@@ -102,13 +110,17 @@ class Session:
 
     def unhold(self, hold: int) -> None:
         self._holds.pop(hold, None)
-        if (channel := self.registry.channel) and not self._closing.is_set():
-            self._errands.start(_tell(channel, m.Unhold(hold)))
+        if self.registry.channel:  # else the hold has ended with its connection
+            self.tell(m.Unhold(hold))
+
+    def tell(self, request: Request[None]) -> None:
+        """Send a request in the background, ahead of those that are made after it."""
+        if not self._closing.is_set():
+            self._errands.start(self._tell(request))
+
+    async def _tell(self, request: Request[None]) -> None:
+        with contextlib.suppress(ShuffledError):
+            await self.registry.call(request, self.deadline("telling the registry"))
 
     def unhold_soon(self, hold: int) -> None:
         self._soon(lambda: self.unhold(hold))
-
-
-async def _tell(channel: Channel, request: m.Unhold) -> None:
-    with contextlib.suppress(ShuffledError):  # holds end with their connection anyway
-        await channel.call(request)

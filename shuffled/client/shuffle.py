@@ -3,14 +3,24 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from shuffled import config
 from shuffled.client.caller import from_any_thread, user_thread
 from shuffled.client.reader import PartitionSize, Reader, Source
+from shuffled.client.recovery import Recompute, Recovery
 from shuffled.client.session import Session
 from shuffled.deadline import Deadline
+from shuffled.errors import OutOfSpaceError
 from shuffled.registry import messages as m
 from shuffled.rows import batches, routing
 from shuffled.rows.catalog import Catalog
@@ -19,18 +29,22 @@ from shuffled.rows.routing import Routed
 from shuffled.rows.runs import MapMeta, joint_schema, write_map
 from shuffled.rows.schema import Batch
 from shuffled.tasks import in_thread
+from shuffled.transfer.fetch import Fetcher
 from shuffled.transfer.locations import Locator
-from shuffled.transfer.push import NextPiece, Push
+from shuffled.transfer.push import NextPiece, Push, UploadLostError
 from shuffled.wire.messages import Reply, Request
 
 if TYPE_CHECKING:
     from shuffled.client.client import Client
 
 T = TypeVar("T")
+U = TypeVar("U")
 IfExists = Literal["check", "keep"]
 
 
-def make_spec(maps: int, partitions: int, by: Any, seed: Any, schema: Any, ttl: Any) -> m.Spec:
+def make_spec(
+    maps: int, partitions: int, by: Any, seed: Any, schema: Any, replicas: Any, ttl: Any
+) -> m.Spec:
     if by is not None and seed is not None:
         raise ValueError("rows go to partitions either by key or by seed: pass one of by and seed")
     if by is not None:
@@ -45,6 +59,7 @@ def make_spec(maps: int, partitions: int, by: Any, seed: Any, schema: Any, ttl: 
         seed=None if seed is None else config.check_int(seed, "seed", 0, 2**64 - 1),
         schema=None if schema is None else batches.declare_schema(schema).pack(),
         ttl_s=None if ttl is None else config.check_seconds(ttl, "ttl"),
+        replicas=config.check_replicas(replicas),
     )
 
 
@@ -83,11 +98,13 @@ class Shuffle:
     def _bind(self, session: Session, hold: int) -> tuple[Session, Locator]:
         session.keep(hold, self._id)
         weakref.finalize(self, session.unhold_soon, hold).atexit = False
-        locator = Locator(session.registry, self._id, "shuffle", self._name, self.maps)
+        locator = Locator(session.registry, self._id, self._label, self.maps)
         self._bound = session, locator
         return self._bound
 
-    async def _enter(self, verb: str, timeout: float | None = None) -> tuple[Source, Deadline]:
+    async def _enter(
+        self, verb: str, timeout: float | None = None
+    ) -> tuple[Session, Locator, Callable[[], Deadline]]:
         """Begin a call. The first one in a process takes a hold for this handle."""
         session = self._client._session()
         new_deadline = functools.partial(session.deadline, f"{verb} {self._label}", timeout)
@@ -95,7 +112,7 @@ class Shuffle:
         if bound is None or bound[0] is not session:
             bound = self._bind(session, hold := session.new_hold())
             await session.registry.call(m.Hold(self._id, hold), deadline)
-        return Source(*bound, new_deadline), deadline
+        return *bound, new_deadline
 
     async def write(
         self, map_id: int, data: Any, *, partition_ids: Any = None, if_exists: IfExists = "check"
@@ -138,13 +155,20 @@ class Shuffle:
     ) -> None:
         if if_exists not in ("check", "keep"):
             raise ValueError(f"if_exists must be 'check' or 'keep', not {if_exists!r}")
-        (session, *_), deadline = await self._enter(f"writing map {map_id} of")
-        preview = m.Preview(self._id, map_id)
-        if if_exists == "keep" and (await session.registry.call(preview, deadline)).has_live_copy:
-            return
+        session, _, new_deadline = await self._enter(f"writing map {map_id} of")
+        deadline, preview = new_deadline(), m.Preview(self._id, map_id)
+        destination = m.Destination(self._id, map_id, keep_existing=if_exists == "keep")
+        push = Push(session.routes, session.placement, destination, map_id, deadline)
+        if if_exists == "keep" and (await session.registry.call(preview, deadline)).live_digest:
+            with contextlib.suppress(UploadLostError):
+                return await push.wait_for_replicas(self._id)
+
+        def own_digest() -> bytes:
+            pieces = write_map(route(), self.partitions, self.maps, volatile=False)
+            return next(piece.seal.digest for piece in pieces if piece.seal)
 
         def start() -> NextPiece:
-            pieces = write_map(route(), self.partitions, volatile=not can_replay)
+            pieces = write_map(route(), self.partitions, self.maps, volatile=not can_replay)
 
             async def next_piece() -> Piece:
                 piece = await thread.run(pieces.__next__)
@@ -159,14 +183,18 @@ class Shuffle:
 
             return next_piece
 
-        destination = m.Destination(self._id, map_id, keep_existing=if_exists == "keep")
-        push = Push(session.routes, session.placement, destination, map_id, deadline)
         with user_thread() as thread:
-            await push.run(start, can_restart=can_replay)
+            try:
+                await push.run(start, can_restart=can_replay)
+            except OutOfSpaceError:
+                # It needs no room if it is there already.
+                digest = (await session.registry.call(preview, deadline)).live_digest
+                if not (digest and can_replay and digest == await thread.run(own_digest)):
+                    raise
 
-    async def _reader(self, timeout: float | None, verb: str = "reading") -> Reader:
-        source, deadline = await self._enter(verb, timeout)
-        await source.locator.wait_until_complete(deadline)
+    async def _reader(self, fetcher: Fetcher, new_deadline: Callable[[], Deadline]) -> Reader:
+        source = Source(fetcher, new_deadline)
+        await fetcher.locator.wait_until_complete(new_deadline(), fetcher.mend)
         if self._catalog is None:
             self._catalog = await source.catalog(self.partitions)
         return Reader(source, self._catalog, self._declared, self._spec.seed)
@@ -175,43 +203,73 @@ class Shuffle:
         return config.check_id(partition, "partition", self.partitions)
 
     async def _iterate(
-        self, timeout: float | None, items: Callable[[Reader], AsyncGenerator[T]]
+        self,
+        items: Callable[[Reader], AsyncGenerator[T]],
+        timeout: float | None,
+        recompute: Recompute | None,
     ) -> AsyncGenerator[T]:
-        async with contextlib.aclosing(items(await self._reader(timeout))) as iterator:
-            async for item in iterator:
-                yield item
+        session, locator, new_deadline = await self._enter("reading", timeout)
+        recovery = None
+        if recompute is not None:
+            if not callable(recompute):
+                raise TypeError(f"recompute must be a function of a map id, not {recompute!r}")
+            recovery = Recovery(session, self._id, recompute, new_deadline)
 
-    def read(self, partition: int, *, timeout: float | None = None) -> AsyncGenerator[Batch]:
-        """A partition's batches, in bounded memory unless there is a seed. Waits for all maps."""
+        def attend(step: Awaitable[U]) -> Awaitable[U]:
+            return recovery.attend(step) if recovery else step
+
+        fetcher = Fetcher(session.routes, locator, recovery.mend if recovery else None)
+        reader = await attend(self._reader(fetcher, new_deadline))
+        async with contextlib.aclosing(items(reader)) as iterator:
+            with contextlib.suppress(StopAsyncIteration):
+                while True:
+                    yield await attend(anext(iterator))
+
+    def read(
+        self, partition: int, *, timeout: float | None = None, recompute: Recompute | None = None
+    ) -> AsyncGenerator[Batch]:
+        """A partition's batches, in bounded memory unless there is a seed. Waits for all maps.
+
+        `recompute(map_id)` is called to write a lost map again, and the read then carries on.
+        """
         partition = self._check_partition(partition)
-        return self._iterate(timeout, lambda reader: reader.of_rows().stream(partition))
+        return self._iterate(lambda r: r.of_rows().stream(partition), timeout, recompute)
 
-    async def read_all(self, partition: int, *, timeout: float | None = None) -> Batch:
+    async def read_all(
+        self, partition: int, *, timeout: float | None = None, recompute: Recompute | None = None
+    ) -> Batch:
         """A partition as one batch. Waits for all maps."""
-        [(_, batch)] = [pair async for pair in self.read_many([partition], timeout=timeout)]
+        pairs = self.read_many([partition], timeout=timeout, recompute=recompute)
+        [(_, batch)] = [pair async for pair in pairs]
         return batch
 
     def read_many(
-        self, partitions: Iterable[int], *, timeout: float | None = None
+        self,
+        partitions: Iterable[int],
+        *,
+        timeout: float | None = None,
+        recompute: Recompute | None = None,
     ) -> AsyncGenerator[tuple[int, Batch]]:
         """`(partition, batch)` pairs in the order asked, fetched together and ahead."""
         listed = [self._check_partition(partition) for partition in partitions]
-        return self._iterate(timeout, lambda reader: reader.of_rows().whole(listed))
+        return self._iterate(lambda reader: reader.of_rows().whole(listed), timeout, recompute)
 
     def read_blocks(
-        self, partition: int, *, timeout: float | None = None
+        self, partition: int, *, timeout: float | None = None, recompute: Recompute | None = None
     ) -> AsyncGenerator[tuple[int, bytes]]:
         """`(map_id, block)` for each block that was written to a partition, in map order."""
         partition = self._check_partition(partition)
-        return self._iterate(timeout, lambda reader: reader.blocks(partition))
+        return self._iterate(lambda reader: reader.blocks(partition), timeout, recompute)
 
     async def sizes(self, *, timeout: float | None = None) -> list[PartitionSize]:
         """The rows and bytes of each partition. Waits for all maps."""
-        return await (await self._reader(timeout, "measuring")).sizes(self.partitions)
+        session, locator, new_deadline = await self._enter("measuring", timeout)
+        reader = await self._reader(Fetcher(session.routes, locator), new_deadline)
+        return await reader.sizes(self.partitions)
 
     async def _call(self, verb: str, request: Request[Reply]) -> Reply:
-        source, deadline = await self._enter(verb)
-        return await source.session.registry.call(request, deadline)
+        session, _, new_deadline = await self._enter(verb)
+        return await session.registry.call(request, new_deadline())
 
     async def missing(self) -> list[int]:
         """The ids of the maps that have no live copy: not yet written, or lost."""

@@ -14,6 +14,7 @@ from shuffled.registry.messages import Wait
 from shuffled.tasks import Background, together
 from shuffled.wire.connection import Connection, Counters
 from shuffled.wire.messages import Answer, Reply, Request
+from shuffled.wire.tls import Credentials
 
 _PASSING = (LinkError, StaleError, CorruptionError)
 
@@ -70,12 +71,12 @@ class RegistryClient:
     def __init__(
         self,
         address: Address,
-        token: str | None,
+        credentials: Credentials,
         greet: Callable[[Channel], Awaitable[None]],
         counters: Counters,
     ) -> None:
         self.address = address
-        self._token = token
+        self._credentials = credentials
         self._greet = greet
         self._counters = counters
         self._background = Background()
@@ -102,7 +103,7 @@ class RegistryClient:
         while True:
             try:
                 connection = await Connection.dial(
-                    self.address, "registry", self._token, config.DIAL_S
+                    self.address, "registry", self._credentials, config.DIAL_S
                 )
                 connection.patience_s = config.MAX_PATIENCE_S
                 channel = Channel(connection)

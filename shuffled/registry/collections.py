@@ -6,7 +6,7 @@ import math
 from collections import OrderedDict
 
 from shuffled import config
-from shuffled.errors import AbortedError, ConflictError, ProtocolError, ReleasedError
+from shuffled.errors import AbortedError, ConflictError, LimitError, ProtocolError, ReleasedError
 from shuffled.registry.members import Members
 from shuffled.registry.messages import Destination, Name, NewBlock, Spec
 from shuffled.registry.model import Collection, Output, Session
@@ -40,7 +40,7 @@ class Collections:
             # Its holders need time to find the restarted registry.
             self._add(record, now, at_least_s=config.MAX_BACKOFF_S + config.SUSPECT_S)
         elif isinstance(record, MetaRecord):
-            self.all[record.collection].metas[record.meta] = record
+            self.all[record.collection].add_meta(record)
         elif isinstance(record, OutputRecord):
             self.all[record.collection].add(record)
         else:
@@ -68,9 +68,17 @@ class Collections:
         if (collection := self.named.get(name)) is not None:
             _check_same(collection, spec)
             return collection
-        if (id := self.id_for(nonce)) in self.tombstones:
-            raise ReleasedError(self.tombstones[id].fate)
-        return self._create(id, name, spec, now)
+        if past := self.ended(nonce):
+            raise ReleasedError(past.fate)
+        return self._create(self.id_for(nonce), name, spec, now)
+
+    def ended(self, nonce: bytes) -> Tombstone | None:
+        return self.tombstones.get(self.id_for(nonce))
+
+    def abandon(self, nonce: bytes, name: Name) -> None:
+        if (id := self.id_for(nonce)) not in self.all and id not in self.tombstones:
+            self._effects.save(tombstone := Tombstone(id, name, 0, "the put was given up"))
+            self._bury(tombstone)
 
     def for_block(self, nonce: bytes, block: NewBlock, now: float) -> Collection:
         """The collection that a named block's output belongs to, made now if it is new."""
@@ -95,7 +103,7 @@ class Collections:
         earlier = self.named[name].record if name in self.named else self._last_ended.get(name)
         record = CollectionRecord(id, name, spec, earlier.version + 1 if earlier else 1)
         self._effects.save(record)
-        self._effects.topics.add(name)
+        self._effects.wake(name)
         return self._add(record, now)
 
     def _add(self, record: CollectionRecord, now: float, at_least_s: float = 0) -> Collection:
@@ -119,7 +127,8 @@ class Collections:
             raise ProtocolError(f"{collection} has no output {number}")
         if (output := collection.outputs.get(number)) is None:
             if seal.meta not in collection.metas:
-                collection.metas[seal.meta] = MetaRecord(id, len(collection.metas), seal.meta)
+                _check_room(collection, seal.meta)
+                collection.add_meta(MetaRecord(id, len(collection.metas), seal.meta))
                 self._effects.save(collection.metas[seal.meta])
             meta = collection.metas[seal.meta].number
             record = OutputRecord(id, number, seal.digest, seal.size_bytes, seal.footer_bytes, meta)
@@ -193,7 +202,7 @@ class Collections:
         collection.outputs.clear()
         collection.metas.clear()
         collection.without_copy.clear()
-        self._effects.topics.add(collection)
+        self._effects.wake(collection)
 
     def _bury(self, tombstone: Tombstone) -> None:
         self.tombstones[tombstone.id] = tombstone
@@ -208,7 +217,9 @@ class Collections:
 
 def _check_same(collection: Collection, spec: Spec) -> None:
     for key, stated in vars(spec).items():
-        existing = getattr(collection.record.spec, key)
+        existing = (
+            collection.replicas if key == "replicas" else getattr(collection.record.spec, key)
+        )
         if stated is None or stated == existing:
             continue
         if key == "kind":
@@ -220,11 +231,20 @@ def _check_same(collection: Collection, spec: Spec) -> None:
         raise ConflictError(f"{collection} {difference}: release it first, or use another name")
 
 
+def _check_room(collection: Collection, meta: bytes) -> None:
+    """Every reader is sent all of them."""
+    if collection.meta_bytes + len(meta) > config.MAX_SHUFFLE_SCHEMA_BYTES:
+        raise LimitError(
+            f"the differing schemas of the maps of {collection} take more than "
+            f"{config.MAX_SHUFFLE_SCHEMA_BYTES} bytes: give the shuffle a schema to cast to"
+        )
+
+
 def _conflict(output: Output) -> str:
     collection = output.collection
     if collection.record.spec.kind == "block":
-        return f"{collection} exists with other content: overwrite it, or use another name"
+        return f"{collection} exists with other content: pass overwrite=True or --overwrite"
     return (
-        f"map {output.record.number} of {collection} was committed with other rows, or the same "
-        "rows in another order: make its producer deterministic, or release the shuffle"
+        f"map {output.record.number} of {collection} was committed with other rows, other types "
+        "or in another order: make its producer deterministic, or release the shuffle"
     )

@@ -13,6 +13,9 @@ NODES_TOPIC = "nodes"
 class Members:
     def __init__(self, effects: Effects, lease_s: float, first_table_version: int) -> None:
         self.all: dict[str, Member] = {}
+        # What `Replicas.review` has yet to look at.
+        self.unreviewed: dict[Output, None] = {}
+        self.roster_changed = False
         self._effects = effects
         self._lease_s = lease_s
         self._table_versions = itertools.count(first_table_version)
@@ -36,16 +39,16 @@ class Members:
             member.session.member = None
         self._set_live(member, False)
         member.info, member.session, session.member = info, session, member
-        member.unreported, member.drops = set(member.copies), []
+        member.unreported, member.drops, member.knows_draining = set(member.copies), {}, False
         self.heard(member, now)
         if not info.embedded:  # such a node ends with the registry, so it is never waited for
             self._effects.save(NodeRecord(info))
         for other in self.all.values():
-            if other is not member and other.info.address == info.address:
+            if other.info.port == info.port and other.info.ip == info.ip and other is not member:
                 self._doubt(other, now, "was replaced by a new incarnation at its address")
 
     def finish_joining(self, member: Member, now: float) -> None:
-        for copy_id in member.unreported or ():
+        for copy_id in sorted(member.unreported or ()):
             self.detach(member, copy_id, f"{member.info} no longer has its copy")
         member.unreported = None
         self._awaited.discard(member)
@@ -83,33 +86,58 @@ class Members:
         del self.all[member.info.incarnation]
         self._awaited.discard(member)
         self._effects.delete(NodeRecord(member.info))
-        self._effects.topics.add(member)
+        self._effects.wake(member)
         self._effects.events.append(f"{member.info} {cause}")
 
+    def drain(self, member: Member) -> None:
+        if not member.draining:
+            member.draining = True
+            self._effects.wake(member)
+            self._effects.events.append(f"{member.info} is draining")
+            self._state_changed(member)
+
     def _set_live(self, member: Member, live: bool) -> None:
-        if member.live == live:
-            return
-        member.live = live
-        self._effects.topics.add(NODES_TOPIC)
-        for collection in {output.collection for output in member.copies.values()}:
+        if member.live != live:
+            member.live = live
+            self._state_changed(member)
+
+    def _state_changed(self, member: Member) -> None:
+        self.roster_changed = True
+        self._effects.wake(NODES_TOPIC)
+        for collection in dict.fromkeys(output.collection for output in member.copies.values()):
             self.changed(collection)
-        if live:
-            for output in list(member.copies.values()):
-                self._trim(output)
+        self.unreviewed |= dict.fromkeys(member.copies.values())
+        if not member.is_settled:
+            self.cancel_pulls(member)
+
+    def cancel_pulls(self, member: Member) -> None:
+        for output in [*member.to_pull, *member.pulling]:
+            self.end_pull(member, output)
+
+    def end_pull(self, member: Member, output: Output) -> None:
+        if member in output.pullers:
+            output.pullers = tuple(other for other in output.pullers if other is not member)
+            member.to_pull.pop(output, None)
+            member.pulling.pop(output, None)
+            self.unreviewed[output] = None
+            self._effects.wake(member)
 
     def changed(self, collection: Collection) -> None:
         collection.table_version = next(self._table_versions)
         if collection.complete or collection.without_copy:
-            self._effects.topics.add(collection)
+            self._effects.wake(collection)
 
     def attach(self, member: Member, copy_id: int, output: Output) -> bool:
-        """Take a copy into account, unless there are enough. Returns whether it counts."""
-        if member in output.copies:
-            return output.copies[member] == copy_id
-        if output.has_live_copy or copy_id in member.drops:
-            return False
+        """Take a copy into account. Returns False if its node has another, or must drop it."""
+        self.end_pull(member, output)
+        if member in output.copies or copy_id in member.drops or copy_id in member.copies:
+            return output.copies.get(member) == copy_id
+        if not output.copies and output.claimant:
+            self._effects.wake(output.collection)
         output.copies[member], member.copies[copy_id] = copy_id, output
         output.collection.without_copy.discard(output.record.number)
+        output.pull_failure = output.claimant = None
+        self.unreviewed[output] = None
         self.changed(output.collection)
         return True
 
@@ -119,13 +147,10 @@ class Members:
             if not output.copies:
                 output.collection.without_copy.add(output.record.number)
                 output.loss = why
+            self.unreviewed[output] = None
             self.changed(output.collection)
 
     def drop(self, member: Member, copy_id: int) -> None:
         self.detach(member, copy_id, "its copy was dropped")
-        member.drops.append(copy_id)
-        self._effects.topics.add(member)
-
-    def _trim(self, output: Output) -> None:
-        for member in [member for member in output.copies if member.live][1:]:
-            self.drop(member, output.copies[member])
+        member.drops[copy_id] = None
+        self._effects.wake(member)

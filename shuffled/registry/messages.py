@@ -14,7 +14,7 @@ from shuffled.wire.messages import Request
 Reply = TypeVar("Reply")
 
 Kind = Literal["shuffle", "block"]
-NodeState = Literal["live", "suspect"]
+NodeState = Literal["live", "draining", "suspect"]
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,15 @@ class Spec:
     seed: int | None = None
     schema: bytes | None = None
     ttl_s: float | None = None
+    replicas: int | None = None
 
     def __post_init__(self) -> None:
         config.check_int(self.outputs, "maps", 1, config.MAX_MAPS)
         config.check_int(self.partitions, "partitions", 1, config.MAX_PARTITIONS)
         if self.ttl_s is not None:
             config.check_seconds(self.ttl_s, "ttl")
+        if self.replicas is not None:
+            config.check_int(self.replicas, "replicas", 1, config.MAX_REPLICAS)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,30 @@ class NodeStatus:
 
 
 @dataclass(frozen=True)
+class Table:
+    """Where a complete collection is. The bytes are arrays of little-endian int64."""
+
+    version: int
+    sizes: bytes  # per output
+    footers: bytes
+    meta_of: bytes
+    metas: list[bytes]
+    copy_outputs: bytes  # per copy
+    copy_nodes: bytes
+    copy_ids: bytes
+    nodes: list[NodeStatus]
+
+
+@dataclass(frozen=True)
+class Located:
+    written: int
+    idle_s: float  # since the last commit
+    lost: list[int]
+    loss: str  # what became of the first of them
+    table: Table | None  # if the collection is complete and the asker's version is out of date
+
+
+@dataclass(frozen=True)
 class Wait(Request[Reply]):
     """A request whose answer may be held back for `wait_s`, until there is news."""
 
@@ -107,6 +134,7 @@ class Join(Request[Welcome]):
     """Opens a node's connection. `Report`s of all that it holds must follow."""
 
     info: NodeInfo
+    draining: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,8 +158,28 @@ class Heartbeat(Request[None]):
 
 
 @dataclass(frozen=True)
+class Pull:
+    """An order to fetch a copy, which ends in a `Commit` or a `PullFailed`."""
+
+    collection: bytes
+    output: int
+    digest: bytes
+    located: Located
+
+
+@dataclass(frozen=True)
+class PullFailed(Request[None]):
+    collection: bytes
+    output: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Orders:
     drop: list[int] = field(default_factory=list)
+    pull: list[Pull] = field(default_factory=list)
+    tunnels: list[bytes] = field(default_factory=list)  # tickets, to dial the relay with
+    draining: bool = False
 
 
 @dataclass(frozen=True)
@@ -160,7 +208,8 @@ class Destination:
 class Committed:
     collection: bytes
     version: int
-    wanted: bool  # else there are enough copies, and the node drops this one
+    wanted: bool  # else the node drops this copy
+    replicas: int = 1
 
 
 @dataclass(frozen=True)
@@ -182,6 +231,13 @@ class Leave(Request[None]):
 
 
 # From clients.
+
+
+@dataclass(frozen=True)
+class Introduce(Request[None]):
+    """Opens a client's connection."""
+
+    namespace: str
 
 
 @dataclass(frozen=True)
@@ -212,35 +268,62 @@ class Unhold(Request[None]):
 
 
 @dataclass(frozen=True)
-class Table:
-    """Where a complete collection is. The bytes are arrays of little-endian int64."""
-
-    version: int
-    sizes: bytes  # per output
-    footers: bytes
-    meta_of: bytes
-    metas: list[bytes]
-    copy_outputs: bytes  # per copy
-    copy_nodes: bytes
-    copy_ids: bytes
-    nodes: list[NodeStatus]
-
-
-@dataclass(frozen=True)
-class Located:
-    written: int
-    idle_s: float  # since the last commit
-    lost: list[int]
-    loss: str  # what became of the first of them
-    table: Table | None  # if the collection is complete and the asker's version is out of date
-
-
-@dataclass(frozen=True)
 class Locate(Wait[Located]):
     """Waits until the collection is complete in another version, or has lost an output."""
 
     collection: bytes
     known_version: int = -1
+    only: int | None = None  # treat this one output as the whole collection
+
+
+@dataclass(frozen=True)
+class Copies:
+    settled: int  # on live nodes that are not draining
+    wanted: int
+    lost: bool
+    is_growing: bool  # more are being fetched, and none of that has failed
+    obstacle: str
+
+
+@dataclass(frozen=True)
+class AwaitCopies(Wait[Copies]):
+    """Waits until an output has all its replicas, or none."""
+
+    collection: bytes
+    output: int
+
+
+@dataclass(frozen=True)
+class Claimed:
+    output: int | None  # None if the others have claimed all that is lost
+    lost: list[int]
+    idle_s: float
+
+
+@dataclass(frozen=True)
+class Claim(Wait[Claimed]):
+    """Takes or renews the right to write a lost output again. It ends like a hold."""
+
+    collection: bytes
+    hold: int
+    renew: int | None = None
+
+
+@dataclass(frozen=True)
+class Draining:
+    state: NodeState | None  # None for a node that is gone
+    copies: int
+    is_moving: bool
+    obstacle: str
+    other_clients: int  # of that namespace, which are not closing
+
+
+@dataclass(frozen=True)
+class Drain(Request[Draining]):
+    """Has a node's copies moved to others, and tells how far that has come."""
+
+    incarnation: str
+    closing: str | None = None  # the namespace of the asker, if that is a client on its way out
 
 
 @dataclass(frozen=True)
@@ -262,7 +345,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Outlook:
-    has_live_copy: bool
+    live_digest: bytes | None  # if the output has a live copy
     samples: list[Sample]
 
 
@@ -313,6 +396,19 @@ class ListNodes(Wait[list[NodeStatus]]):
 
 
 @dataclass(frozen=True)
+class Abandon(Request[None]):
+    """A put has failed. Should its commit still come, it must not overwrite a later one."""
+
+    name: Name
+    nonce: bytes
+
+
+@dataclass(frozen=True)
+class AskVersion(Request[str]):
+    pass
+
+
+@dataclass(frozen=True)
 class Entry:
     name: Name
     kind: Kind
@@ -323,6 +419,8 @@ class Entry:
     lost: int
     size_bytes: int
     aborted: str | None
+    replicas: int = 1
+    short: int = 0  # outputs that have a copy, but fewer than `replicas`
 
 
 @dataclass(frozen=True)

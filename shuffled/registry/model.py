@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shuffled.registry.messages import Entry, NodeInfo, NodeStatus, Table, Usage
+from shuffled import config
+from shuffled.registry.messages import Entry, NodeInfo, NodeState, NodeStatus, Table, Usage
 from shuffled.registry.records import CollectionRecord, MetaRecord, OutputRecord
 
 
@@ -15,7 +16,9 @@ class Session:
     """One connection to the registry."""
 
     member: "Member | None" = None
+    namespace: str | None = None  # of a client that is not closing
     holds: dict[int, "Collection"] = field(default_factory=dict)
+    claims: dict[int, "Output"] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -31,11 +34,36 @@ class Member:
     unreported: set[int] | None = None  # while it joins: copies that it has yet to confirm
     usage: Usage = field(default_factory=Usage)
     copies: dict[int, "Output"] = field(default_factory=dict)
-    drops: list[int] = field(default_factory=list)
+    draining: bool = False
+    rests_until: float = 0.0
+    # Its orders.
+    drops: dict[int, None] = field(default_factory=dict)
+    to_pull: dict["Output", None] = field(default_factory=dict)
+    pulling: dict["Output", None] = field(default_factory=dict)
+    tickets: list[bytes] = field(default_factory=list)
+    knows_draining: bool = False
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its copies count as replicas, and it may be given more."""
+        return self.live and not self.draining
 
     @property
     def status(self) -> NodeStatus:
-        return NodeStatus(self.info, "live" if self.live else "suspect", self.usage)
+        state: NodeState = "live" if self.is_settled else "draining" if self.live else "suspect"
+        return NodeStatus(self.info, state, self.usage)
+
+    @property
+    def has_orders(self) -> bool:
+        can_pull = self.to_pull and len(self.pulling) < config.MAX_PULLS
+        return bool(self.drops or can_pull or self.tickets or self.draining > self.knows_draining)
+
+
+@dataclass(frozen=True)
+class Claimant:
+    session: Session
+    hold: int
+    until: float
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +72,13 @@ class Output:
     record: OutputRecord
     copies: dict[Member, int] = field(default_factory=dict)
     loss: str = "no node reported a copy after the registry's restart"
+    pullers: tuple[Member, ...] = ()
+    pull_failure: str | None = None
+    claimant: Claimant | None = None
+
+    @property
+    def settled(self) -> list[Member]:
+        return [member for member in self.copies if member.is_settled]
 
     @property
     def has_live_copy(self) -> bool:
@@ -60,6 +95,7 @@ class Collection:
     holds: int = 0
     outputs: dict[int, Output] = field(default_factory=dict)
     metas: dict[bytes, MetaRecord] = field(default_factory=dict)
+    meta_bytes: int = 0
     first_with_meta: dict[int, int] = field(default_factory=dict)
     without_copy: set[int] = field(default_factory=set)
     table_version: int = 0
@@ -72,29 +108,42 @@ class Collection:
     def complete(self) -> bool:
         return len(self.outputs) == self.record.spec.outputs
 
+    @property
+    def replicas(self) -> int:
+        return self.record.spec.replicas or 1
+
+    def add_meta(self, record: MetaRecord) -> None:
+        self.metas[record.meta] = record
+        self.meta_bytes += len(record.meta)
+
     def add(self, record: OutputRecord) -> Output:
         output = self.outputs[record.number] = Output(self, record)
         self.first_with_meta.setdefault(record.meta, record.number)
         self.without_copy.add(record.number)
         return output
 
-    def table(self) -> Table:
+    def table(self, only: int | None = None) -> Table:
+        if only is not None:
+            return self._table_of([self.outputs[only]], metas=[])
         if self._table is None or self._table.version != self.table_version:
             outputs = [self.outputs[number] for number in range(len(self.outputs))]
-            copies = [(o.record.number, m, id) for o in outputs for m, id in o.copies.items()]
-            places = {member: n for n, member in enumerate({c[1]: None for c in copies})}
-            self._table = Table(
-                version=self.table_version,
-                sizes=_array(output.record.size_bytes for output in outputs),
-                footers=_array(output.record.footer_bytes for output in outputs),
-                meta_of=_array(output.record.meta for output in outputs),
-                metas=list(self.metas),
-                copy_outputs=_array(number for number, _, _ in copies),
-                copy_nodes=_array(places[member] for _, member, _ in copies),
-                copy_ids=_array(id for _, _, id in copies),
-                nodes=[member.status for member in places],
-            )
+            self._table = self._table_of(outputs, list(self.metas))
         return self._table
+
+    def _table_of(self, outputs: list[Output], metas: list[bytes]) -> Table:
+        places = dict.fromkeys(member for output in outputs for member in output.copies)
+        numbers = {member: number for number, member in enumerate(places)}
+        return Table(
+            version=self.table_version,
+            sizes=_array(output.record.size_bytes for output in outputs),
+            footers=_array(output.record.footer_bytes for output in outputs),
+            meta_of=_array(output.record.meta for output in outputs),
+            metas=metas,
+            copy_outputs=_array(n for n, output in enumerate(outputs) for _ in output.copies),
+            copy_nodes=_array(numbers[member] for output in outputs for member in output.copies),
+            copy_ids=_array(id for output in outputs for id in output.copies.values()),
+            nodes=[member.status for member in numbers],
+        )
 
     def entry(self, lost: int) -> Entry:
         record = self.record
@@ -108,6 +157,8 @@ class Collection:
             lost=lost,
             size_bytes=sum(output.record.size_bytes for output in self.outputs.values()),
             aborted=record.aborted,
+            replicas=self.replicas,
+            short=sum(0 < len(each.copies) < self.replicas for each in self.outputs.values()),
         )
 
 

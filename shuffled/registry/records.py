@@ -101,8 +101,11 @@ class Effects:
     """Work for whoever drives the state machine. Changes must be durable before any answer."""
 
     changes: list[Change] = field(default_factory=list)
-    topics: set[Hashable] = field(default_factory=set)  # whose waiters should look again
+    topics: dict[Hashable, None] = field(default_factory=dict)  # whose waiters should look again
     events: list[str] = field(default_factory=list)  # for the log
+
+    def wake(self, topic: Hashable) -> None:
+        self.topics[topic] = None
 
     def save(self, record: Record) -> None:
         self.changes.append((record, True))

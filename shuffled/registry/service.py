@@ -12,7 +12,7 @@ from shuffled import config
 from shuffled.errors import LinkError, ShuffledError
 from shuffled.registry import messages
 from shuffled.registry.journal import Journal
-from shuffled.registry.model import Session
+from shuffled.registry.model import Member, Session
 from shuffled.registry.records import Change
 from shuffled.registry.state import Registry
 from shuffled.tasks import Background, in_thread, together
@@ -52,7 +52,7 @@ class RegistryService:
             entropy=secrets.token_bytes(14),
             now=self._clock(),
         )
-        self._waiters: dict[Hashable, set[asyncio.Future[None]]] = {}
+        self._waiters: dict[Hashable, list[asyncio.Future[None]]] = {}
         self._unwritten: list[Change] = []
         self._has_unwritten = asyncio.Event()
         self._next_group = asyncio.Event()
@@ -93,6 +93,11 @@ class RegistryService:
         effects.topics.clear()
         effects.events.clear()
 
+    def ask_for_tunnel(self, incarnation: str, ticket: bytes) -> Member:
+        member = self.state.ask_for_tunnel(incarnation, ticket)
+        self._carry_out()
+        return member
+
     async def serve(self, connection: Connection) -> None:
         session, calls = Session(), Background()
         room = asyncio.Semaphore(config.MAX_CALLS)
@@ -132,13 +137,13 @@ class RegistryService:
             return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(request.wait_s, config.POLL_S)):
-                while (topic := self.state.blocked_on(session, request)) is not None:
-                    waiters = self._waiters.setdefault(topic, set())
-                    waiters.add(waiter := asyncio.get_running_loop().create_future())
+                while (topic := self.state.blocked_on(session, request, self._clock())) is not None:
+                    waiters = self._waiters.setdefault(topic, [])
+                    waiters.append(waiter := asyncio.get_running_loop().create_future())
                     self._carry_out()
                     try:
                         await waiter
                     finally:
-                        waiters.discard(waiter)
+                        waiters.remove(waiter)
                         if not waiters:
                             del self._waiters[topic]

@@ -1,17 +1,20 @@
 """The registry as a state machine: requests and the time go in, answers and effects come out."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, cast
 
 from shuffled import config
 from shuffled.errors import ProtocolError, StaleError
+from shuffled.registry import claims
 from shuffled.registry import messages as m
 from shuffled.registry.collections import Collections
 from shuffled.registry.members import NODES_TOPIC, Members
-from shuffled.registry.model import Collection, Member, Session
+from shuffled.registry.model import Collection, Member, Output, Session
 from shuffled.registry.records import ClusterRecord, Effects, NodeRecord, Record
+from shuffled.registry.replicas import Replicas
 from shuffled.wire.messages import Reply, Request
 
 _SAMPLES = 4
@@ -24,13 +27,16 @@ class Registry:
         """`records` are the journal's, oldest first. `entropy` is 14 fresh random bytes."""
         records = list(records)
         self.effects = Effects()
-        cluster = next((record for record in records if isinstance(record, ClusterRecord)), None)
-        if cluster is None:
-            self.effects.save(cluster := ClusterRecord(entropy[:8]))
+        clusters = (record for record in records if isinstance(record, ClusterRecord))
+        cluster = next(clusters, ClusterRecord(entropy[:8]))
+        self.effects.save(cluster)
         self._heartbeat_s = min(config.HEARTBEAT_S, lease_s / 4)
         # A table's version must not repeat one that a client has from before a restart.
         self.members = Members(self.effects, lease_s, int.from_bytes(entropy[8:14]) << 12)
         self.collections = Collections(self.effects, self.members, cluster.id)
+        self._replicas = Replicas(self.effects, self.members)
+        self._clients = collections.Counter[str]()  # by namespace
+        self._settles_at = now + (config.RESTART_SETTLE_S if records else 0)
         self._recovering = False
         for record in records:
             if isinstance(record, NodeRecord):
@@ -44,39 +50,83 @@ class Registry:
         self.collections.tick(now)
         if self._recovering and not self.members.recovering:
             self._recovering = False
-            self.effects.topics.update(self.collections.all.values())
+            for collection in self.collections.all.values():
+                self.members.changed(collection)
+        self._review(now)
+
+    def _review(self, now: float) -> None:
+        # After a restart, most outputs are short of copies only until their nodes have reported.
+        if not (self.members.recovering and now < self._settles_at):
+            self._replicas.review(now)
+
+    def ask_for_tunnel(self, incarnation: str, ticket: bytes) -> Member:
+        """Have a registered node, and nothing else, dial the relay with this ticket."""
+        member = self.members.all.get(incarnation)
+        if member is None or not member.live:
+            raise StaleError("the registry has no such live node")
+        member.tickets = [*member.tickets[-config.MAX_TUNNELS :], ticket]
+        self.effects.wake(member)
+        return member
 
     def heard(self, session: Session, now: float) -> None:
         """Note that a request has arrived, whenever it may be answered."""
         if session.member is not None:
             self.members.heard(session.member, now)
+            self._review(now)
 
     def disconnect(self, session: Session, now: float) -> None:
         for hold in list(session.holds):
             self.collections.unhold(session, hold, now, config.CLIENT_RECONNECT_S)
+        for hold in list(session.claims):
+            claims.give_up(self.effects, session, hold)
+        self._set_namespace(session, None)
         if session.member is not None:
             self.members.disconnect(session.member, now)
             session.member = None
+        self._review(now)
 
-    def blocked_on(self, session: Session, request: m.Wait[Any]) -> Hashable | None:
+    def _set_namespace(self, session: Session, namespace: str | None) -> None:
+        if session.namespace is not None:
+            self._clients[session.namespace] -= 1
+            if not self._clients[session.namespace]:
+                del self._clients[session.namespace]
+        if namespace is not None:
+            self._clients[namespace] += 1
+        session.namespace = namespace
+
+    def blocked_on(self, session: Session, request: m.Wait[Any], now: float) -> Hashable | None:
         """The topic on which news for this request will come, or None if there is news now."""
         match request:
             case m.TakeOrders():
                 member = _member(session)
-                return None if member.drops else member
-            case m.Locate(id, known_version):
+                return None if member.has_orders else member
+            case m.Locate(id, known_version, None):
                 collection = self.collections.get(id)
-                moved = collection.complete and collection.table_version != known_version
-                return None if moved or self._lost(collection) else collection
+                if collection.complete:
+                    return collection if collection.table_version == known_version else None
+                return None if self._lost(collection) else collection
+            case m.Locate(id, known_version, int(only)):
+                output = self._output(id, only)
+                return output if output.collection.table_version == known_version else None
+            case m.AwaitCopies(id, number):
+                copies = self._copies(output := self._output(id, number))
+                return None if copies.lost or copies.settled >= copies.wanted else output
+            case m.Claim(id, hold):
+                collection = self.collections.get(id)
+                free = claims.first_free(self._lost_outputs(collection), session, hold, now)
+                return collection if self._lost(collection) and not free else None
             case m.AwaitName(name, after_version):
                 return None if self._has_newer(name, after_version) else name
             case m.ListNodes(at_least):
-                live = sum(member.live for member in self.members.all.values())
+                live = sum(member.is_settled for member in self.members.all.values())
                 return None if live >= at_least else NODES_TOPIC
         raise AssertionError(request)
 
     def answer(self, session: Session, request: Request[Reply], now: float) -> Reply:
-        return cast(Reply, self._answer(request, session, now))
+        try:
+            return cast(Reply, self._answer(request, session, now))
+        finally:
+            self._review(now)
 
     @functools.singledispatchmethod
     def _answer(self, request: object, session: Session, now: float) -> object:
@@ -89,6 +139,8 @@ class Registry:
         if session.member is not None:
             raise ProtocolError("a node has already joined on this connection")
         self.members.join(session, request.info, now)
+        if request.draining:
+            self.members.drain(_member(session))
         return m.Welcome(self._heartbeat_s)
 
     @_answer.register
@@ -116,26 +168,34 @@ class Registry:
     def _take_orders(self, request: m.TakeOrders, session: Session, now: float) -> m.Orders:
         # Orders that are lost with the connection are given again when the node reports.
         member = _member(session)
-        page, member.drops = (
-            member.drops[: config.PAGE_ENTRIES],
-            member.drops[config.PAGE_ENTRIES :],
-        )
-        return m.Orders(page)
+        drops = list(itertools.islice(member.drops, config.PAGE_ENTRIES))
+        for copy_id in drops:
+            del member.drops[copy_id]
+        pulls = [
+            m.Pull(o.record.collection, o.record.number, o.record.digest, self._located_alone(o))
+            for o in self._replicas.start_pulls(member)
+        ]
+        tickets, member.tickets, member.knows_draining = member.tickets, [], member.draining
+        return m.Orders(drops, pulls, tickets, member.draining)
 
     @_answer.register
     def _commit(self, request: m.Commit, session: Session, now: float) -> m.Committed:
         member, destination = _member(session), request.destination
         if destination.block is None:
             collection = self.collections.get(destination.collection)
-        elif ended := self.collections.tombstones.get(
-            self.collections.id_for(destination.collection)
-        ):
-            return m.Committed(ended.id, ended.version, wanted=False)  # a repeat, come late
+        elif past := self.collections.ended(destination.collection):  # the commit comes late
+            return m.Committed(past.id, past.version, wanted=False)
         else:
             collection = self.collections.for_block(destination.collection, destination.block, now)
         output = self.collections.commit(collection, destination, request.seal, now)
         wanted = output is not None and self.members.attach(member, request.copy_id, output)
-        return m.Committed(collection.record.id, collection.record.version, wanted)
+        record = collection.record
+        return m.Committed(record.id, record.version, wanted, collection.replicas)
+
+    @_answer.register
+    def _pull_failed(self, request: m.PullFailed, session: Session, now: float) -> None:
+        output = self._output(request.collection, request.output)
+        self._replicas.pull_failed(_member(session), output, request.reason, now)
 
     @_answer.register
     def _lose(self, request: m.Lose, session: Session, now: float) -> None:
@@ -147,6 +207,10 @@ class Registry:
         self.members.remove(_member(session), "was stopped")
 
     # From clients.
+
+    @_answer.register
+    def _introduce(self, request: m.Introduce, session: Session, now: float) -> None:
+        self._set_namespace(session, request.namespace)
 
     @_answer.register
     def _open(self, request: m.Open, session: Session, now: float) -> m.Opened:
@@ -162,10 +226,24 @@ class Registry:
     @_answer.register
     def _unhold(self, request: m.Unhold, session: Session, now: float) -> None:
         self.collections.unhold(session, request.hold, now)
+        claims.give_up(self.effects, session, request.hold)
 
     @_answer.register
     def _locate(self, request: m.Locate, session: Session, now: float) -> m.Located:
+        if request.only is not None:
+            return self._located_alone(self._output(request.collection, request.only))
         return self._located(self.collections.get(request.collection), request.known_version, now)
+
+    def _located_alone(self, output: Output) -> m.Located:
+        collection, number = output.collection, output.record.number
+        lost = [0] if number in self._lost(collection) else []
+        return m.Located(1, 0.0, lost, output.loss, collection.table(number))
+
+    def _output(self, id: bytes, number: int) -> Output:
+        collection = self.collections.get(id)
+        if number not in collection.outputs:
+            raise ProtocolError(f"output {number} of {collection} is not written")
+        return collection.outputs[number]
 
     def _located(self, collection: Collection, known_version: int, now: float) -> m.Located:
         lost = sorted(self._lost(collection))
@@ -180,6 +258,47 @@ class Registry:
 
     def _lost(self, collection: Collection) -> set[int]:
         return set() if self.members.recovering else collection.without_copy
+
+    def _lost_outputs(self, collection: Collection) -> Iterator[Output]:
+        return (collection.outputs[number] for number in sorted(self._lost(collection)))
+
+    @_answer.register
+    def _await_copies(self, request: m.AwaitCopies, session: Session, now: float) -> m.Copies:
+        return self._copies(self._output(request.collection, request.output))
+
+    def _copies(self, output: Output) -> m.Copies:
+        return m.Copies(
+            settled=len(output.settled),
+            wanted=output.collection.replicas,
+            lost=output.record.number in self._lost(output.collection),
+            is_growing=self._replicas.is_growing([output]),
+            obstacle=self._replicas.obstacle([output]),
+        )
+
+    @_answer.register
+    def _claim(self, request: m.Claim, session: Session, now: float) -> m.Claimed:
+        collection = self.collections.get(request.collection)
+        lost = list(self._lost_outputs(collection))
+        wanted = [output for output in lost if request.renew in (None, output.record.number)]
+        if output := claims.first_free(wanted, session, request.hold, now):
+            claims.take(self.effects, output, session, request.hold, now)
+        numbers = [each.record.number for each in lost]
+        granted = output.record.number if output else None
+        return m.Claimed(granted, numbers, now - collection.progress_at)
+
+    @_answer.register
+    def _drain(self, request: m.Drain, session: Session, now: float) -> m.Draining:
+        others = 0
+        if request.closing is not None:
+            self._set_namespace(session, None)
+            others = self._clients[request.closing] + (now < self._settles_at)
+        if (member := self.members.all.get(request.incarnation)) is None:
+            return m.Draining(None, 0, False, "", others)
+        self.members.drain(member)
+        self._review(now)
+        outputs = member.copies.values()
+        is_moving, obstacle = self._replicas.is_growing(outputs), self._replicas.obstacle(outputs)
+        return m.Draining(member.status.state, len(outputs), is_moving, obstacle, others)
 
     @_answer.register
     def _find_gaps(self, request: m.FindGaps, session: Session, now: float) -> m.Gaps:
@@ -198,7 +317,7 @@ class Registry:
             m.Sample(collection.first_with_meta[record.number], record.meta)
             for record in itertools.islice(collection.metas.values(), _SAMPLES)
         ]
-        return m.Outlook(output is not None and output.has_live_copy, samples)
+        return m.Outlook(output.record.digest if output and output.has_live_copy else None, samples)
 
     @_answer.register
     def _lookup(self, request: m.Lookup, session: Session, now: float) -> m.Found | None:
@@ -232,6 +351,14 @@ class Registry:
     @_answer.register
     def _list_nodes(self, request: m.ListNodes, session: Session, now: float) -> list[m.NodeStatus]:
         return [member.status for member in self.members.all.values()]
+
+    @_answer.register
+    def _abandon(self, request: m.Abandon, session: Session, now: float) -> None:
+        self.collections.abandon(request.nonce, request.name)
+
+    @_answer.register
+    def _ask_version(self, request: m.AskVersion, session: Session, now: float) -> str:
+        return config.VERSION
 
     @_answer.register
     def _list_names(self, request: m.ListNames, session: Session, now: float) -> list[m.Entry]:

@@ -135,8 +135,11 @@ class ArraySchema(Schema):
             theirs = other.columns[name]
             if mine == theirs:
                 merged[name] = mine
-            elif mine.shape == theirs.shape and _related(mine.dtype, theirs.dtype):
-                merged[name] = Column(np.promote_types(mine.dtype, theirs.dtype), mine.shape)
+            elif (
+                mine.shape == theirs.shape
+                and (wider := _wider(mine.dtype, theirs.dtype)) is not None
+            ):
+                merged[name] = Column(wider, mine.shape)
             else:
                 raise MismatchError(f"column {name!r} is", mine, theirs)
         return type(self)(merged)
@@ -189,6 +192,13 @@ def _related(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
     if not any(a.kind in family and b.kind in family for family in _FAMILIES):
         return False
     return np.can_cast(a, b, "same_kind") or np.can_cast(b, a, "same_kind")
+
+
+def _wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any] | None:
+    if not _related(a, b):
+        return None
+    wider = np.promote_types(a, b)
+    return None if wider.kind == "f" and "f" not in (a.kind, b.kind) else wider  # uint64 and signed
 
 
 def _cast(

@@ -5,8 +5,6 @@ categories travel with the schema, which keeps their order and the unused ones.
 """
 
 import functools
-import json
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -15,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shuffled import config
-from shuffled.errors import LimitError, SchemaError
-from shuffled.rows import arrow_lanes, schema
+from shuffled.errors import LimitError
+from shuffled.rows import arrow_lanes, pandas_notes, schema
 from shuffled.rows import arrow_types as kinds
+from shuffled.rows.arrow_tables import cast_column, read_table, record_batches, write_table
 from shuffled.rows.arrow_types import Path
 from shuffled.rows.keys import Words
 from shuffled.rows.lanes import Layout, Rows
@@ -26,68 +25,49 @@ from shuffled.rows.schema import Batch, MismatchError, Schema, check_key, check_
 Categories = dict[Path, pa.Array | None]  # None: too many to keep
 
 
-def open_stream(data: Any) -> pa.RecordBatchReader:
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(data, pandas.DataFrame):
-        # An index without a name only numbers the rows, and would be a column in some maps only.
-        named = any(name is not None for name in data.index.names)
-        try:
-            data = pa.Table.from_pandas(data, preserve_index=named, nthreads=1)
-        except pa.ArrowException as error:
-            raise TypeError("; ".join(map(str, reversed(error.args)))) from error
-    if isinstance(data, pa.Table):
-        return data.to_reader()
-    if isinstance(data, pa.RecordBatchReader):
-        return data
-    try:
-        return pa.RecordBatchReader.from_stream(data)
-    except pa.ArrowInvalid as error:
-        raise TypeError(f"a {type(data).__name__} is not a table of columns: {error}") from error
-
-
-def record_batches(data: Any) -> Iterator[pa.RecordBatch]:
-    """At least one, so that an empty table still shows its schema."""
-    stream, empty = open_stream(data), True
-    for batch in stream:
-        empty = False
-        yield batch
-    if empty:
-        columns = [pa.nulls(0, field.type) for field in stream.schema]
-        yield pa.RecordBatch.from_arrays(columns, schema=stream.schema)
-
-
 class ArrowSchema(Schema):
     kind = "arrow"
     noun = "an Arrow table"
 
-    def __init__(self, fields: pa.Schema, categories: Categories | None = None) -> None:
+    def __init__(
+        self,
+        fields: pa.Schema,
+        categories: Categories | None = None,
+        blank: frozenset[str] = frozenset(),
+    ) -> None:
+        """`blank` names the columns that hold nothing but nulls."""
+        self.blank = blank
         self.fields = fields
-        self.categories = _bounded(categories or {})
+        self.categories = _bounded(categories or {}, config.MAX_CATEGORY_BYTES)
         self._stored_fields, self.layout = _storage(fields.serialize().to_pybytes())
 
     @classmethod
     def of(cls, batch: pa.RecordBatch) -> Self:
         categories: Categories = {}
+        blank = set()
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             kinds.stored_type(column.type)  # refuses what `_dictionaries` could not read
             categories.update(_dictionaries(column, (name,)))
-        return cls(_without_row_numbers(batch.schema), categories)
+            if column.null_count == len(column):
+                blank.add(name)
+        fields = kinds.with_plain_values(pandas_notes.without_row_numbers(batch.schema))
+        return cls(fields, categories, frozenset(blank))
 
     @classmethod
     def build(cls, described: Any) -> Self:
-        fields, listed = described
+        fields, listed, blank = described
         categories = {
             tuple(path): None if values is None else read_table(values).column(0).combine_chunks()
             for path, values in listed
         }
-        return cls(pa.ipc.read_schema(pa.py_buffer(fields)), categories)
+        return cls(pa.ipc.read_schema(pa.py_buffer(fields)), categories, frozenset(blank))
 
     def describe(self) -> Any:
         listed = [
             [path, None if values is None else write_table(pa.table({"": values})).to_pybytes()]
             for path, values in self.categories.items()
         ]
-        return [self.fields.serialize().to_pybytes(), listed]
+        return [self.fields.serialize().to_pybytes(), listed, sorted(self.blank)]
 
     @functools.cached_property
     def stored(self) -> "ArrowSchema":
@@ -96,49 +76,55 @@ class ArrowSchema(Schema):
     def identity(self) -> bytes:
         return schema.pack([[field.name, str(field.type)] for field in self.fields])
 
+    def with_less(self, category_bytes: int) -> "ArrowSchema":
+        return ArrowSchema(self.fields, _bounded(self.categories, category_bytes), self.blank)
+
     def _merge(self, other: Self) -> Self:
-        if self.fields == other.fields and not (self.categories or other.categories):
+        is_alike = self.fields.equals(other.fields, check_metadata=True)
+        if is_alike and self.blank <= other.blank and not (self.categories or other.categories):
             return self
         check_same_columns(self.fields.names, other.fields.names)
-        categories, unordered = dict(self.categories), set()
-        for path, theirs in other.categories.items():
-            categories[path], in_order = _union(categories.get(path, theirs), theirs)
-            if not in_order:
-                unordered.add(path)
+        fields, categories = [], Categories()
+        for name in self.fields.names:
+            field, of_column = self._merge_column(other, name)
+            fields.append(field)
+            categories |= of_column
+        merged = pandas_notes.merge(self.fields, other.fields, pa.schema(fields))
+        return type(self)(merged, categories, self.blank & other.blank)
+
+    def _merge_column(self, other: Self, name: str) -> tuple[pa.Field, Categories]:
+        sides = [(s, s.fields.field(name)) for s in (self, other)]
+        (_, mine), (_, theirs) = sides
+        # A column without a value has whatever type its library falls back on, and so no say.
+        if mine.type != theirs.type and (name in self.blank) != (name in other.blank):
+            sides = [sides[name in self.blank]]
+            field = sides[0][1].with_nullable(True)
+        elif (field := kinds.common_field(mine, theirs)) is None:
+            if name not in self.blank:
+                raise MismatchError(f"column {name!r} is", mine.type, theirs.type)
+            sides, field = sides[:1], mine
+        categories: Categories = {}
+        unordered = set()
+        for side, _ in sides:
+            for path, values in side.categories.items():
+                if path[0] == name:
+                    categories[path], in_order = _union(categories.get(path, values), values)
+                    unordered |= set() if in_order else {path}
 
         def settle(kind: pa.DataType, path: Path) -> pa.DataType:
             ordered = kind.ordered and path not in unordered
             return pa.dictionary(kind.index_type, kind.value_type, ordered)
 
-        fields = []
-        for mine in self.fields:
-            theirs = other.fields.field(mine.name)
-            if (field := kinds.common_field(mine, theirs)) is None:
-                raise MismatchError(f"column {mine.name!r} is", mine.type, theirs.type)
-            fields.append(field.with_type(kinds.map_dictionaries(field.type, (mine.name,), settle)))
-        # pandas keeps dtypes in the metadata, so it is right only for the types that it came with.
-        merged = pa.schema(fields)
-        origins = (s.fields for s in (self, other) if s._stored_fields == _stored_fields(merged))
-        return type(self)(pa.schema(fields, next((s.metadata for s in origins), None)), categories)
+        return field.with_type(kinds.map_dictionaries(field.type, (name,), settle)), categories
 
     def convert(self, rows: Rows, source: Schema) -> Rows:
-        table = source.decode(rows)
-        return Rows.concat([self.encode(batch) for batch in record_batches(self.cast(table))])
+        table = self.cast(source.decode(rows))
+        return Rows.concat([self.encode(batch) for batch in record_batches(table)])
 
     def cast(self, batch: Batch) -> pa.Table:
         table = pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
         check_same_columns(self.fields.names, table.column_names)
-        columns = []
-        for field in self.fields:
-            column = table.column(field.name)
-            try:
-                columns.append(column.cast(field.type))
-            except pa.ArrowException as error:
-                raise SchemaError(
-                    f"column {field.name!r} cannot go from {column.type} to {field.type}: {error}"
-                ) from error
-            if column.null_count and not field.nullable:
-                raise SchemaError(f"column {field.name!r} has nulls, which the schema forbids")
+        columns = [cast_column(table.column(field.name), field) for field in self.fields]
         return pa.Table.from_arrays(columns, schema=self.fields)
 
     def slices(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -187,26 +173,25 @@ class ArrowSchema(Schema):
         yield pa.RecordBatch.from_arrays(columns, schema=fields)
 
 
-def write_table(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-def read_table(data: Any) -> pa.Table:
-    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
-    table.validate(full=True)
-    return table
-
-
 def compact(table: pa.Table) -> pa.Table:
-    """Cut string views loose from their parent's buffers, which IPC would write whole."""
-    for number, field in enumerate(table.schema):
-        if kinds.is_view(field.type) and kinds.is_bytes(field.type):
-            column = table.column(number).cast(kinds.stored_type(field.type)).cast(field.type)
-            table = table.set_column(number, field, column)
-    return table
+    """One chunk, cut loose from the parent's buffers that IPC would write whole for a slice."""
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+        if any(map(_shares_buffers, column.chunks)):
+            alone = pa.table([column], schema=pa.schema([field]))
+            typed = [(ArrowSchema.of(batch), batch) for batch in alone.to_batches()]
+            tables = [schema.decode(schema.encode(batch)) for schema, batch in typed]
+            table = table.set_column(number, field, pa.concat_tables(tables)[0].cast(field.type))
+    return table.combine_chunks()
+
+
+def _shares_buffers(array: pa.Array) -> bool:
+    kind = array.type
+    if pa.types.is_dictionary(kind) and not kind.ordered and kinds.has_categories(kind):
+        size_bytes = array.dictionary.get_total_buffer_size()
+        return bool(size_bytes > config.MAX_CATEGORY_BYTES and len(array.dictionary) > len(array))
+    if pa.types.is_struct(kind):
+        return any(_shares_buffers(array.field(number)) for number in range(kind.num_fields))
+    return kinds.is_view(kind) or (kinds.is_list(kind) and _shares_buffers(array.values))
 
 
 def _stored_fields(fields: pa.Schema) -> pa.Schema:
@@ -226,15 +211,6 @@ def _storage(serialized: bytes) -> tuple[pa.Schema, Layout]:
     return stored, arrow_lanes.layout_of(stored)
 
 
-def _without_row_numbers(fields: pa.Schema) -> pa.Schema:
-    """Drop pandas' note of a RangeIndex, which would number shuffled rows wrongly."""
-    notes = fields.pandas_metadata
-    if notes and any(isinstance(index, dict) for index in notes.get("index_columns", ())):
-        pandas = json.dumps({**notes, "index_columns": []})
-        return fields.with_metadata({**fields.metadata, b"pandas": pandas})
-    return fields
-
-
 def _decoded_bytes(array: pa.Array) -> int:
     if pa.types.is_dictionary(array.type):
         values = array.dictionary
@@ -244,7 +220,7 @@ def _decoded_bytes(array: pa.Array) -> int:
 
 def _dictionaries(array: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Array | None]]:
     kind = array.type
-    if pa.types.is_dictionary(kind):
+    if pa.types.is_dictionary(kind) and kinds.has_categories(kind):
         if array.dictionary.get_total_buffer_size() > 8 * config.MAX_CATEGORY_BYTES:
             yield path, None
         else:
@@ -271,9 +247,8 @@ def _union(first: pa.Array | None, second: pa.Array | None) -> tuple[pa.Array | 
     return both, bool((np.diff(places) > 0).all())
 
 
-def _bounded(categories: Categories) -> Categories:
+def _bounded(categories: Categories, room: int) -> Categories:
     kept: Categories = {}
-    room = config.MAX_CATEGORY_BYTES
     for path, values in categories.items():
         fits = values is not None and values.nbytes <= room
         kept[path] = values if fits else None

@@ -48,7 +48,7 @@ def layout_of(stored: pa.Schema) -> Layout:
 
 
 def encode(array: pa.Array) -> Iterator[Bytes]:
-    array = _plain(array)
+    array = plain(array)
     kind, count = array.type, len(array)
     if pa.types.is_null(kind):
         return
@@ -71,7 +71,7 @@ def encode(array: pa.Array) -> Iterator[Bytes]:
 
 def words_of(array: pa.Array) -> Words | None:
     """The key hash's words for a column, or None if its type cannot be a key."""
-    array = _plain(array)
+    array = plain(array)
     kind = array.type
     if pa.types.is_null(kind):
         return np.full(len(array), keys.NULL)
@@ -90,13 +90,14 @@ def words_of(array: pa.Array) -> Words | None:
     return words if nulls is None else np.where(nulls, keys.NULL, words)
 
 
-def _plain(array: pa.Array) -> pa.Array:
+def plain(array: pa.Array) -> pa.Array:
     """The same values without an extension, a dictionary, views or a map around them."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain(array.storage)
+        return plain(array.storage)
     if pa.types.is_dictionary(kind):
-        return array.dictionary.cast(kinds.stored_type(kind)).take(array.indices)
+        values = plain(array.dictionary)
+        return plain(values.cast(kinds.stored_type(kind)).take(array.indices))
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return array.cast(kinds.stored_type(kind))
     if pa.types.is_map(kind):
@@ -192,13 +193,23 @@ def _list(kind: pa.DataType, valid: pa.Buffer | None, offsets: Ints, items: pa.A
     if pa.types.is_fixed_size_list(kind):
         buffers = []
         if len(items) != len(lengths) * kind.list_size:  # Arrow keeps slots under a null list
-            stored = np.repeat(lengths > 0, kind.list_size)
-            slots = np.maximum(np.cumsum(stored) - 1, 0)
-            items = items.take(slots) if len(items) else pa.nulls(len(slots), items.type)
+            items = _with_gaps(items, np.repeat(lengths > 0, kind.list_size))
     else:
         arrays = [offsets[:-1], lengths] if kinds.is_view(kind) else [offsets]
         buffers = [_buffer(array.astype(kinds.offset_type(kind))) for array in arrays]
     return pa.Array.from_buffers(kind, len(lengths), [valid, *buffers], children=[items])
+
+
+def _with_gaps(items: pa.Array, is_item: NDArray[np.bool_]) -> pa.Array:
+    """The items in their slots. What is in the others does not matter."""
+    if len(items) == 0:
+        return pa.nulls(len(is_item), items.type)
+    slots = np.maximum(np.cumsum(is_item) - 1, 0)
+    try:
+        return items.take(slots)
+    except pa.ArrowNotImplementedError:  # for views
+        stretches = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
+        return pa.concat_arrays([items.slice(each[0], len(each)) for each in stretches])
 
 
 def _categorical(values: pa.Array, kind: pa.DataType, categories: pa.Array | None) -> pa.Array:

@@ -76,7 +76,7 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
         raise LimitError(f"a column is nested more than {config.MAX_NESTING} deep")
     if isinstance(kind, pa.BaseExtensionType):
         return stored_type(kind.storage_type, depth + 1)
-    if types.is_dictionary(kind) and not types.is_nested(kind.value_type):
+    if types.is_dictionary(kind):
         return stored_type(kind.value_type, depth + 1)
     if is_bytes(kind):
         return pa.large_string() if is_text(kind) else pa.large_binary()
@@ -84,9 +84,19 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
         return pa.large_list(stored_type(item_field(kind).type, depth + 1))
     if types.is_struct(kind):
         return pa.struct([(field.name, stored_type(field.type, depth + 1)) for field in kind])
-    if types.is_dictionary(kind) or types.is_union(kind) or types.is_run_end_encoded(kind):
+    if types.is_union(kind) or types.is_run_end_encoded(kind):
         raise TypeError(f"the type {kind} is not supported: convert it to a plain one")
     return kind
+
+
+def has_categories(kind: pa.DataType) -> bool:
+    """Whether Arrow can look up a dictionary's values. If not, it is read back as plain values."""
+    values = kind.value_type
+    return not (
+        isinstance(values, pa.BaseExtensionType)
+        or types.is_nested(values)
+        or types.is_float16(values)
+    )
 
 
 def map_dictionaries(
@@ -103,6 +113,16 @@ def map_dictionaries(
         items = item_field(kind)
         return with_items(kind, items.with_type(map_dictionaries(items.type, (*path, ""), change)))
     return kind
+
+
+def with_plain_values(fields: pa.Schema) -> pa.Schema:
+    """Plain values in place of the dictionaries that have no categories."""
+
+    def change(kind: pa.DataType, _: Path) -> pa.DataType:
+        return kind if has_categories(kind) else kind.value_type
+
+    changed = [field.with_type(map_dictionaries(field.type, (), change)) for field in fields]
+    return pa.schema(changed, fields.metadata)
 
 
 def common_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
@@ -139,6 +159,10 @@ def _common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return None if any(field is None for field in fields) else pa.struct(fields)
     if is_bytes(a) or is_bytes(b) or types.is_nested(a) or types.is_nested(b):
         return None
+    if types.is_decimal(a) != types.is_decimal(b) or (
+        pa.uint64() in (a, b) and any(map(types.is_signed_integer, (a, b)))
+    ):
+        return None  # Arrow's answer would not hold all values
     try:
         both = [pa.schema([("", kind)]) for kind in (a, b)]
         return pa.unify_schemas(both, promote_options="permissive").field(0).type

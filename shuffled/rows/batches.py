@@ -53,7 +53,8 @@ def _typed(item: Any, as_arrow: bool) -> Iterator[Typed]:
         need_arrow(f"a batch of type {type(item).__name__}")
         import pyarrow
 
-        from shuffled.rows.arrow import ArrowSchema, record_batches
+        from shuffled.rows.arrow import ArrowSchema
+        from shuffled.rows.arrow_tables import record_batches
 
         table = pyarrow.table(dict(item)) if isinstance(item, Mapping) else item
         for batch in record_batches(table):

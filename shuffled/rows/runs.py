@@ -62,12 +62,14 @@ def joint_schema(metas: Iterable[tuple[int, MapMeta]]) -> Schema | None:
     return joint
 
 
-def write_map(routed: Iterable[Routed], partitions: int, *, volatile: bool) -> Iterator[Piece]:
+def write_map(
+    routed: Iterable[Routed], partitions: int, maps: int, *, volatile: bool
+) -> Iterator[Piece]:
     """`volatile` says that a batch's memory may be reused once the next one is asked for."""
     writer = _MapWriter(partitions)
     for schema, rows, ids in routed:
         yield from writer.add(schema, rows, ids, volatile)
-    yield writer.finish()
+    yield writer.finish(config.MAX_SHUFFLE_CATEGORY_BYTES // maps)
 
 
 class _MapWriter:
@@ -138,10 +140,13 @@ class _MapWriter:
             self._stored.append(self._schema.stored)
         self._footer.append([len(self._stored) - 1, index[-1].tolist(), masked])
 
-    def finish(self) -> Piece:
+    def finish(self, category_bytes: int) -> Piece:
         if self._waiting:
             self._write_run()
-        meta = MapMeta(self._schema or self._schema_if_empty, [s.pack() for s in self._stored])
+        schema = self._schema or self._schema_if_empty
+        meta = MapMeta(
+            schema and schema.with_less(category_bytes), [s.pack() for s in self._stored]
+        )
         identity = [schema.identity() for schema in self._stored]
         return self._sealer.last_piece(pack(self._footer), meta.pack(), identity)
 

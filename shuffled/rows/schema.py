@@ -50,6 +50,10 @@ class Schema(abc.ABC):
     def pack(self) -> bytes:
         return pack([self.kind, self.describe()])
 
+    def with_less(self, category_bytes: int) -> "Schema":
+        """This schema with no more than so many bytes of categories."""
+        return self
+
     def merge(self, other: "Schema") -> Self:
         """The schema that holds the values of both. Raises `MismatchError` if there is none."""
         if not isinstance(other, type(self)) or other.kind != self.kind:

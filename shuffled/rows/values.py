@@ -84,10 +84,10 @@ class _Flattener:
             return node
         if hasattr(value, "__arrow_c_stream__"):
             need_arrow(f"a value of type {type(value).__name__}")
-            from shuffled.rows import arrow
+            from shuffled.rows import arrow, arrow_tables
 
-            table = arrow.compact(arrow.open_stream(value).read_all())
-            data = np.frombuffer(arrow.write_table(table), np.uint8)
+            table = arrow.compact(arrow_tables.open_stream(value).read_all())
+            data = np.frombuffer(arrow_tables.write_table(table), np.uint8)
             return ["table", self._place(data, ALIGNMENT), len(data)]
         raise TypeError(
             f"{where} is a {type(value).__name__}, and nothing is pickled: put bytes, arrays, "
@@ -141,9 +141,9 @@ def _build(node: Any, body: Bytes, depth: int) -> Any:
             return _within(body, offset, size).tobytes()
         case ["table", offset, size]:
             need_arrow("a value that holds an Arrow table")
-            from shuffled.rows import arrow
+            from shuffled.rows import arrow_tables
 
-            return arrow.read_table(_within(body, offset, size))
+            return arrow_tables.read_table(_within(body, offset, size))
         case ["int", digits]:
             return int(digits, 16)
         case ["complex", real, imaginary]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -23,24 +23,45 @@ from shuffled.rows.runs import INDEX
 from shuffled.server.membership import Membership
 from shuffled.server.segments import DiskFaultError, DiskSegment, MemorySegment, Segment
 from shuffled.server.store import Copy, Store, UnknownCopyError, load
+from shuffled.server.turns import Turns
 from shuffled.tasks import in_thread
-from shuffled.transfer.messages import SUM, Append, Discard, NodeRequest, Read, Sum
+from shuffled.transfer.messages import (
+    SUM,
+    Append,
+    Discard,
+    Examination,
+    Examine,
+    NodeRequest,
+    Ping,
+    Read,
+    Sum,
+)
 from shuffled.wire.connection import Connection
 from shuffled.wire.messages import Answer, Call
 
 log = logging.getLogger("shuffled")
 
 _REQUESTS: dict[str, type[NodeRequest[Any]]] = {
-    kind.__name__: kind for kind in (Read, Sum, Append, Discard)
+    kind.__name__: kind for kind in (Read, Sum, Append, Discard, Ping, Examine)
 }
 
 
 class BlockService:
-    def __init__(self, incarnation: str, store: Store, membership: Membership) -> None:
+    def __init__(
+        self,
+        incarnation: str,
+        store: Store,
+        membership: Membership,
+        examine: Callable[[list[str]], Awaitable[Examination]],
+    ) -> None:
+        self._examine = examine
         self._incarnation = incarnation
         self._store = store
         self._membership = membership
-        self._transit = asyncio.Semaphore(config.MAX_CHUNKS_IN_TRANSIT)
+        self._outgoing = Turns(config.MAX_CHUNKS_IN_TRANSIT)
+        self._incoming = Turns(
+            config.MAX_CHUNKS_IN_TRANSIT
+        )  # apart, so writers never wait for readers
         self._writers: dict[int, Connection] = {}  # of the copies that are not finished
 
     async def serve(self, connection: Connection) -> None:
@@ -78,20 +99,23 @@ class BlockService:
         async with self._reporting_losses():
             if isinstance(request, Read):
                 for chunk in self._store.chunks(request.extents.tolist(), CHUNK_BYTES):
-                    async with self._transit:
+                    async with self._outgoing.take(connection.stream):
                         await connection.send_chunk(await load(chunk), request.compression)
                     await asyncio.sleep(0)  # a reader that keeps up must not keep the others out
             elif isinstance(request, Sum):
-                await connection.send(Answer(0, await self._sum(request)))
-            elif isinstance(request, Discard):
-                self._discard(request.copy_id)
+                await connection.send(Answer(0, await self._sum(connection, request)))
+            elif isinstance(request, Examine):
+                await connection.send(Answer(0, await self._examine(request.peers)))
+            else:
+                if isinstance(request, Discard):
+                    self._discard(request.copy_id)
                 await connection.send(Answer(0))
 
-    async def _sum(self, request: Sum) -> bytes:
+    async def _sum(self, connection: Connection, request: Sum) -> bytes:
         total, array_bytes = np.zeros(request.entries, SUM), request.entries * INDEX.itemsize
         step_bytes = CHUNK_BYTES - CHUNK_BYTES % array_bytes
         for chunk in self._store.chunks(request.extents.tolist(), step_bytes):
-            async with self._transit:
+            async with self._outgoing.take(connection.stream):
                 if len(data := b"".join(await load(chunk))) % array_bytes:
                     raise ProtocolError("the extents of a sum do not hold whole arrays")
                 total += np.frombuffer(data, INDEX).reshape(-1, request.entries).sum(0, dtype=SUM)
@@ -121,6 +145,8 @@ class BlockService:
             self._check_incarnation(request)
             copy = self._continue(connection, request)
             is_new = copy.size_bytes == request.offset and request.size_bytes > 0
+            if self._membership.draining and copy.held is None:
+                raise OutOfSpaceError("it is draining")  # the writer moves what it has sent
             segment = await self._store.reserve(copy.id, request.size_bytes) if is_new else None
         except (StaleError, OutOfSpaceError) as refusal:
             await self._receive(connection, request.size_bytes, None)
@@ -171,7 +197,7 @@ class BlockService:
             if isinstance(segment, MemorySegment):
                 await connection.receive_chunk([segment.view[start : start + CHUNK_BYTES]])
                 continue
-            async with self._transit:
+            async with self._incoming.take(connection.stream):
                 chunk = np.empty(min(CHUNK_BYTES, size_bytes - start), np.uint8).data
                 await connection.receive_chunk([chunk])
                 if isinstance(segment, DiskSegment) and refusal is None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from shuffled.registry.journal import Journal
 from shuffled.registry.messages import NodeInfo
 from shuffled.registry.service import RegistryService
 from shuffled.server import directory
-from shuffled.server.blocks import BlockService
 from shuffled.server.listener import Handler, Listener, bind
-from shuffled.server.membership import Membership
-from shuffled.server.store import Store
+from shuffled.server.node import Node
+from shuffled.server.relay import Relay
 from shuffled.tasks import cancel
+from shuffled.wire import tls
 from shuffled.wire.handshake import Service
+from shuffled.wire.tls import Credentials
 
 log = logging.getLogger("shuffled")
 
@@ -35,37 +37,54 @@ class Started:
     directory: Path | None = None
 
 
+@dataclass(frozen=True)
+class Signals:
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+    drain: asyncio.Event = field(default_factory=asyncio.Event)  # and then stop
+
+
 class Daemon:
     def __init__(self, settings: ServeSettings, token: str | None, *, private: bool) -> None:
         """A `private` node belongs to one client, and is the last resort for others' writes."""
         self._settings = settings
-        self._token = token
+        self._credentials = Credentials.load(token, settings.tls.ca if settings.tls else None)
+        self._tls = tls.listening_context(settings.tls) if settings.tls else None
         self._private = private
         self._incarnation = secrets.token_hex(8)
         self._services: dict[Service, Handler] = {}
-        self._membership: Membership | None = None
+        self._node: Node | None = None
         self._parts: list[asyncio.Task[None]] = []
 
-    async def run(self, stop: asyncio.Event, announce: Callable[[Started], None]) -> None:
-        """Serve until `stop` is set or a part fails. `announce` is called once it is ready."""
-        settings = self._settings
+    async def run(self, signals: Signals, announce: Callable[[Started], None]) -> None:
+        """Serve until a signal comes or a part fails. `announce` is called once it is ready."""
+        settings, token = self._settings, self._credentials.token
         async with contextlib.AsyncExitStack() as stack:
             sock = stack.enter_context(bind(settings.listen))
             address = Address(*sock.getsockname()[:2])
             if settings.join is None:
                 self._add_registry(stack, address)
-            self._start(stack, Listener(sock, self._token, self._services, self._not_ready).run())
+            listener = Listener(sock, token, self._tls, self._services, self._not_ready)
+            self._start(stack, listener.run())
             if settings.registry_only:
                 announce(Started(address))
             else:
                 self._add_node(stack, address, announce)
-            self._start(stack, stop.wait())
+            self._start(stack, signals.stop.wait())
+            self._start(stack, self._drain_on(signals.drain))
             done, _ = await asyncio.wait(self._parts, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            for part in done:
+                part.result()
 
     def _start(self, stack: contextlib.AsyncExitStack, part: Coroutine[Any, Any, Any]) -> None:
         self._parts.append(task := asyncio.create_task(part))
         stack.push_async_callback(cancel, [task])
+
+    async def _drain_on(self, signal: asyncio.Event) -> None:
+        await signal.wait()
+        settings = self._settings
+        # A registry without a journal takes all knowledge of the copies with it.
+        if self._node and (settings.join or settings.dir):
+            await self._node.drain(settings.grace_s, 0 if self._private else config.DRAIN_ALONE_S)
 
     def _add_registry(self, stack: contextlib.AsyncExitStack, address: Address) -> None:
         journal = None
@@ -75,7 +94,12 @@ class Daemon:
             journal = _open_journal(directory.prepare(self._settings.dir), address.port)
             stack.callback(journal.close)
         registry = RegistryService(journal, self._settings.lease_s)
-        self._services["registry"] = registry.serve
+        relay = Relay(registry)
+        self._services |= {
+            "registry": registry.serve,
+            "relay": relay.serve_dialler,
+            "tunnel": relay.serve_node,
+        }
         self._start(stack, registry.run())
 
     def _add_node(
@@ -87,21 +111,11 @@ class Daemon:
         settings = self._settings
         parent = directory.prepare(settings.dir)
         own = stack.enter_context(directory.own_directory(parent, self._incarnation))
-        store = Store(own, settings.memory_bytes, settings.disk_bytes)
-        stack.push_async_callback(store.close)
         registry = settings.join or _dialable(address)
-        self._membership = membership = Membership(
-            store, registry, self._token, lambda local: self._describe(address, local)
-        )
-        stack.push_async_callback(membership.close)
-        self._services["node"] = BlockService(self._incarnation, store, membership).serve
-
-        async def take_part() -> None:
-            await membership.start()
-            announce(Started(address, membership.info, own))
-            await membership.run()
-
-        self._start(stack, take_part())
+        describe = functools.partial(self._describe, address)
+        node = Node(self._incarnation, own, settings, registry, self._credentials, describe)
+        self._node, self._services["node"] = node, node.serve
+        self._start(stack, node.run(lambda: announce(Started(address, node.membership.info, own))))
 
     def _describe(self, listening: Address, towards_registry: Address) -> NodeInfo:
         settings, pod_ip = self._settings, os.environ.get("POD_IP", "")
@@ -123,9 +137,11 @@ class Daemon:
         )
 
     def _not_ready(self) -> str | None:
-        if self._membership is None or self._membership.registry.channel:
-            return None
-        return "not connected to the registry"
+        if self._node and not self._node.membership.registry.channel:
+            return "not connected to the registry"
+        # A process that also runs the registry must stay in its Service while its node drains.
+        is_draining = self._node and self._node.membership.draining and self._settings.join
+        return "draining" if is_draining else None
 
 
 def _dialable(listening: Address) -> Address:

@@ -17,7 +17,10 @@ _NAME = re.compile(r"incarnation-[0-9a-f]{16}")
 def prepare(parent: Path | None) -> Path:
     """Make --dir, or the default one, which must not be another user's to tamper with."""
     path = parent or config.default_dir()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(f"--dir {path} cannot be made a folder: {error.strerror}") from None
     if parent is None and path.lstat().st_uid != os.getuid():
         raise PermissionError(f"{path} belongs to another user: pass --dir")
     return path

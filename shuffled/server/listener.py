@@ -1,10 +1,11 @@
-"""The one port: accepts, tells the block protocol from HTTP by the first byte, and admits."""
+"""The one port: accepts, tells frames, HTTP and TLS apart by the first byte, and admits."""
 
 import asyncio
 import contextlib
 import importlib
 import logging
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,9 @@ from shuffled import config
 from shuffled.config import Address
 from shuffled.errors import AuthError, ShuffledError
 from shuffled.tasks import Background, in_thread
-from shuffled.wire import frames
+from shuffled.wire import frames, tls
 from shuffled.wire.connection import Connection
-from shuffled.wire.handshake import Service
+from shuffled.wire.handshake import Hello, Service
 from shuffled.wire.stream import Stream
 
 if TYPE_CHECKING:
@@ -46,11 +47,13 @@ class Listener:
         self,
         sock: socket.socket,
         token: str | None,
+        tls_context: ssl.SSLContext | None,
         services: Mapping[Service, Handler],
         why_not_ready: Callable[[], str | None],
     ) -> None:
         self._sock = sock
         self._token = token
+        self._tls = tls_context
         self._services = services
         self._why_not_ready = why_not_ready
         self._connections = Background()
@@ -101,40 +104,42 @@ class Listener:
             async with asyncio.timeout(config.HANDSHAKE_S) as unproved:
                 await _readable(sock)
                 first = sock.recv(1, socket.MSG_PEEK)
-                if first == bytes([frames.MAGIC]):
-                    await self._serve_frames(sock, unproved)
-                elif first.isalpha():
-                    await self._serve_http(sock)
+                if not (first.isalpha() or first in (tls.FIRST_BYTE, bytes([frames.MAGIC]))):
+                    return
+                context = self._tls if first == tls.FIRST_BYTE else None
+                loop = asyncio.get_running_loop()
+                _, stream = await loop.connect_accepted_socket(Stream, sock, ssl=context)
+                if stream.tls:
+                    is_http = stream.tls.selected_alpn_protocol() != tls.PROTOCOL_NAME
+                else:
+                    is_http = first.isalpha()
+                async with (connection := Connection(stream)).serving():
+                    if is_http:
+                        await self._serve_http(stream)
+                    else:
+                        await self._serve_frames(connection, unproved)
 
-    async def _serve_frames(self, sock: socket.socket, unproved: asyncio.Timeout) -> None:
-        _, stream = await asyncio.get_running_loop().connect_accepted_socket(Stream, sock)
-        connection = Connection(stream)
-        try:
-            service = await connection.admit(self._services, self._token)
-            unproved.reschedule(None)
-            self._strangers.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
-            await self._services[service](connection)
-        except ShuffledError as error:
-            if isinstance(error, AuthError):
-                log.warning("refused %s: %s", stream.peer.host, error)
-            await connection.refuse(error)
-        finally:
-            connection.close()
+    async def _serve_frames(self, connection: Connection, unproved: asyncio.Timeout) -> None:
+        if self._tls and not connection.stream.tls:
+            await connection.receive(Hello, config.MAX_HANDSHAKE_BYTES)
+            raise AuthError("it needs TLS: pass the cluster's CA as --tls-ca or tls_ca=")
+        service = await connection.admit(self._services, self._token)
+        unproved.reschedule(None)
+        self._strangers.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
+        await self._services[service](connection)
 
-    async def _serve_http(self, sock: socket.socket) -> None:
+    async def _serve_http(self, stream: Stream) -> None:
         async with self._web_lock:
             if self._web is None:
                 module = await in_thread(importlib.import_module, "shuffled.server.web")
                 await (web := module.Web(self._why_not_ready)).start()
                 self._web = web
         assert self._web is not None
-        loop = asyncio.get_running_loop()
-        transport, _ = await loop.connect_accepted_socket(self._web.protocol, sock)
-        try:
+        if stream.is_open:
+            transport = stream.hand_over(self._web.protocol())
             while not transport.is_closing():  # noqa: ASYNC110 (aiohttp has no event for it)
                 await asyncio.sleep(config.TICK_S)
-        finally:
-            transport.abort()
+            await asyncio.sleep(config.TICK_S)  # for the last bytes to leave
 
 
 async def _readable(sock: socket.socket) -> None:

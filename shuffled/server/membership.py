@@ -1,4 +1,4 @@
-"""A node's side of its connection to the registry: joining, heartbeats, commits and orders."""
+"""A node's side of its connection to the registry: joining, heartbeats and commits."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,11 @@ from shuffled.errors import AuthError, LinkError, ProtocolError, ShuffledError, 
 from shuffled.registry import messages as m
 from shuffled.registry.client import Channel, RegistryClient
 from shuffled.server.store import Copy, Store
-from shuffled.tasks import Background, together
+from shuffled.tasks import Background
 from shuffled.transfer.messages import Finish
 from shuffled.wire.connection import Counters
 from shuffled.wire.messages import Reply, Request
+from shuffled.wire.tls import Credentials
 
 log = logging.getLogger("shuffled")
 
@@ -29,12 +30,13 @@ class Membership:
         self,
         store: Store,
         registry: Address,
-        token: str | None,
+        credentials: Credentials,
         describe: Callable[[Address], m.NodeInfo],
     ) -> None:
         """`describe` is given the local end of the connection to the registry."""
-        self.registry = RegistryClient(registry, token, self._join, Counters())
+        self.registry = RegistryClient(registry, credentials, self._join, Counters())
         self.info: m.NodeInfo | None = None
+        self.draining = False
         self._store = store
         self._describe = describe
         self._heartbeat_s = config.HEARTBEAT_S
@@ -46,9 +48,6 @@ class Membership:
         self.registry.start()
         await self.registry.connected(Deadline(math.inf, "joining the cluster"))
 
-    async def run(self) -> None:
-        await together([self._send_heartbeats(), self._follow_orders()])
-
     async def close(self) -> None:
         await self._background.close()
         if channel := self.registry.channel:
@@ -58,14 +57,14 @@ class Membership:
 
     async def _join(self, channel: Channel) -> None:
         self.info = self._describe(channel.connection.stream.local)
-        self._heartbeat_s = (await channel.call(m.Join(self.info))).heartbeat_s
+        self._heartbeat_s = (await channel.call(m.Join(self.info, self.draining))).heartbeat_s
         held = [copy.held for copy in self._store.copies.values() if copy.held]
         await channel.call(m.Heartbeat(self._store.usage))
         for start in range(0, max(len(held), 1), config.PAGE_ENTRIES):
             end = start + config.PAGE_ENTRIES
             await channel.call(m.Report(held[start:end], last=end >= len(held)))
 
-    async def _call(self, request: Request[Reply]) -> Reply:
+    async def call(self, request: Request[Reply]) -> Reply:
         """A node outlasts any absence of the registry."""
         deadline = Deadline(math.inf, "rejoining the cluster")
         while True:
@@ -76,19 +75,14 @@ class Membership:
                     raise
                 await deadline.back_off(error)
 
-    async def _send_heartbeats(self) -> None:
+    async def send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(_USAGE_EVERY_S)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._heartbeat_s):
                     await self._store.changed.wait()
             self._store.changed.clear()
-            await self._call(m.Heartbeat(self._store.usage))
-
-    async def _follow_orders(self) -> None:
-        while True:
-            orders = await self._call(m.TakeOrders(wait_s=config.POLL_S))
-            self._store.drop(orders.drop)
+            await self.call(m.Heartbeat(self._store.usage))
 
     async def commit(self, copy: Copy, finish: Finish) -> m.Committed:
         """Have a copy committed, or drop it and raise the refusal.
@@ -112,7 +106,7 @@ class Membership:
     async def _commit(self, copy: Copy, finish: Finish) -> m.Committed | ShuffledError:
         assert copy.held is not None
         try:
-            committed = await self._call(m.Commit(copy.id, finish.destination, finish.seal))
+            committed = await self.call(m.Commit(copy.id, finish.destination, finish.seal))
         except ShuffledError as refusal:
             self._store.drop([copy.id])
             return refusal

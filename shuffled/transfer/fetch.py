@@ -14,7 +14,7 @@ from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.rows.runs import INDEX
 from shuffled.tasks import together
-from shuffled.transfer.locations import NOWHERE, Locator
+from shuffled.transfer.locations import NOWHERE, Locator, Mend
 from shuffled.transfer.messages import SUM, ExtentList, Read, Sum
 from shuffled.transfer.routes import PASSING, Routes
 from shuffled.wire.connection import Connection
@@ -23,33 +23,100 @@ from shuffled.wire.connection import Connection
 _Exchange = Callable[[Connection, NodeInfo, Extents, Callable[[int], None]], Awaitable[None]]
 
 
-async def fetch(
-    routes: Routes, locator: Locator, extents: Extents, into: Bytes, deadline: Deadline
-) -> None:
-    async def read(
-        connection: Connection, node: NodeInfo, wanted: Extents, done: Callable[[int], None]
+class Fetcher:
+    """Fetches from one collection. Without `mend`, the loss of a wanted output is an error."""
+
+    def __init__(self, routes: Routes, locator: Locator, mend: Mend | None = None) -> None:
+        self.locator = locator
+        self.mend = mend
+        self._routes = routes
+
+    async def fetch(self, extents: Extents, into: Bytes, deadline: Deadline) -> None:
+        async def read(
+            connection: Connection, node: NodeInfo, wanted: Extents, done: Callable[[int], None]
+        ) -> None:
+            compression = self._routes.compression
+            await connection.request(Read(node.incarnation, ExtentList.of(wanted), compression))
+            await receive(connection, wanted, into, done)
+
+        await self._from_holders(extents, deadline, read)
+
+    async def add_up(self, extents: Extents, deadline: Deadline) -> Ints:
+        """The sum of extents of equal length, as arrays of uint32. The nodes do the adding."""
+        total = np.zeros(extents.length[0] // INDEX.itemsize, np.int64)
+
+        async def add(
+            connection: Connection, node: NodeInfo, wanted: Extents, done: Callable[[int], None]
+        ) -> None:
+            part = await connection.call(Sum(node.incarnation, ExtentList.of(wanted), len(total)))
+            np.add(total, np.frombuffer(part, SUM), out=total)
+            done(int(wanted.length.sum()))
+
+        most = max(1, config.READ_STEP_BYTES // int(extents.length[0]))
+        for start in range(0, len(extents), most):  # so that no node is silent for long
+            await self._from_holders(extents[start : start + most], deadline, add)
+        return total
+
+    async def _from_holders(
+        self, extents: Extents, deadline: Deadline, exchange: _Exchange
     ) -> None:
-        await connection.request(Read(node.incarnation, ExtentList.of(wanted), routes.compression))
-        await receive(connection, wanted, into, done)
+        locator = self.locator
+        while len(extents):
+            locations = locator.locations
+            if (extents.offset + extents.length > locations.sizes[extents.output]).any():
+                raise CorruptionError(f"an index of {locator.label} points outside its output")
+            holders, copy_ids = locations.choose(self._routes.distance)
+            shares = dict(_by_holder(extents, holders))
+            absent = shares.pop(NOWHERE, extents[:0])
+            if loss := locator.loss(absent.output):
+                await locator.recover(loss, self.mend, deadline)
+                continue
+            outcomes = await together(
+                self._from_node(locations.nodes[holder].info, share, copy_ids, deadline, exchange)
+                for holder, share in shares.items()
+            )
+            failures = [outcome for outcome in outcomes if outcome]
+            extents = Extents.join([absent, *(left for left, _ in failures)])
+            if failures:
+                self._routes.counters.retries += 1
+                if locator.registry.channel:  # without it, another copy may still be had
+                    await locator.refresh(deadline)
+                if not locator.loss(extents.output):
+                    await deadline.back_off(failures[0][1])
+            elif len(absent):
+                await locator.refresh(deadline, deadline.poll_s)
+                if not locator.loss(absent.output):
+                    await self._check_still_absent(absent, deadline)
 
-    await _from_holders(routes, locator, extents, deadline, read)
+    async def _check_still_absent(self, absent: Extents, deadline: Deadline) -> None:
+        locations = self.locator.locations
+        is_absent = locations.choose(self._routes.distance)[0][absent.output] == NOWHERE
+        if is_absent.any():
+            await deadline.back_off(locations.explain_absence(int(absent.output[is_absent][0])))
 
+    async def _from_node(
+        self,
+        node: NodeInfo,
+        wanted: Extents,
+        copy_ids: Ints,
+        deadline: Deadline,
+        exchange: _Exchange,
+    ) -> tuple[Extents, ShuffledError] | None:
+        """If it fails: what is left, and why."""
+        routes, done_bytes = self._routes, 0
 
-async def add_up(routes: Routes, locator: Locator, extents: Extents, deadline: Deadline) -> Ints:
-    """The sum of extents of equal length, as arrays of uint32. The nodes do the adding."""
-    total = np.zeros(extents.length[0] // INDEX.itemsize, np.int64)
+        def done(size_bytes: int) -> None:
+            nonlocal done_bytes
+            done_bytes += size_bytes
+            deadline.progress()
 
-    async def add(
-        connection: Connection, node: NodeInfo, wanted: Extents, done: Callable[[int], None]
-    ) -> None:
-        await connection.request(Sum(node.incarnation, ExtentList.of(wanted), len(total)))
-        total[:] += np.frombuffer(await connection.answer(bytes), SUM)
-        done(int(wanted.length.sum()))
-
-    most = max(1, config.READ_STEP_BYTES // int(extents.length[0]))
-    for start in range(0, len(extents), most):  # so that no node is silent for long
-        await _from_holders(routes, locator, extents[start : start + most], deadline, add)
-    return total
+        try:
+            async with routes.fetches, routes.connection(node, deadline.patience_s) as connection:
+                for part in _requests(dataclasses.replace(wanted, output=copy_ids[wanted.output])):
+                    await exchange(connection, node, part, done)
+        except PASSING as error:
+            return wanted.after(done_bytes), error
+        return None
 
 
 async def receive(
@@ -75,55 +142,6 @@ async def receive(
             await connection.receive_chunk([scratch.data[: end - begin]])
             ranges.copy_ranges(into, to, scratch, edges[:-1] - begin, lengths)
         done(end - begin)
-
-
-async def _from_holders(
-    routes: Routes, locator: Locator, extents: Extents, deadline: Deadline, exchange: _Exchange
-) -> None:
-    async def from_node(node: NodeInfo, wanted: Extents, copy_ids: Ints) -> None:
-        done_bytes = 0
-
-        def done(size_bytes: int) -> None:
-            nonlocal done_bytes
-            done_bytes += size_bytes
-            deadline.progress()
-
-        try:
-            async with routes.fetches, routes.connection(node, deadline.patience_s) as connection:
-                of_copies = dataclasses.replace(wanted, output=copy_ids[wanted.output])
-                for request in _requests(of_copies):
-                    await exchange(connection, node, request, done)
-        except PASSING as error:
-            failures.append(error)
-            left.append(wanted.after(done_bytes))
-
-    while len(extents):
-        locations = locator.locations
-        if (extents.offset + extents.length > locations.sizes[extents.output]).any():
-            raise CorruptionError(f"an index of {locator.label} points outside its output")
-        holders, copy_ids = locations.choose()
-        shares = dict(_by_holder(extents, holders))
-        left = [shares.pop(NOWHERE)] if NOWHERE in shares else []
-        failures: list[ShuffledError] = []
-        if left:
-            locator.check_not_lost(left[0].output)
-        await together(
-            from_node(locations.nodes[holder].info, share, copy_ids)
-            for holder, share in shares.items()
-        )
-        if not left:
-            return
-        extents = Extents.join(left)
-        await locator.refresh(deadline)
-        if not failures and locator.locations.version == locations.version:
-            # Nothing can be done until the holder is heard from or given up.
-            locator.check_not_lost(extents.output)
-            deadline.survive(locations.explain_absence(int(extents.output[0])))
-            await locator.refresh(deadline, deadline.poll_s)
-        elif failures:
-            routes.counters.retries += 1
-            if locator.locations.version == locations.version:
-                await deadline.back_off(failures[0])
 
 
 def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]:

@@ -1,5 +1,8 @@
 """One reader's knowledge of where a collection's outputs are, kept fresh from the registry."""
 
+import secrets
+from collections.abc import Awaitable, Callable
+
 import numpy as np
 
 from shuffled.deadline import Deadline
@@ -9,6 +12,8 @@ from shuffled.registry.client import RegistryClient
 from shuffled.rows.ranges import Ints
 
 NOWHERE = -1
+
+Mend = Callable[[DataLostError], Awaitable[None]]  # has the lost outputs written again, or raises
 
 
 def _array(packed: bytes) -> Ints:
@@ -28,13 +33,21 @@ class Locations:
         self._outputs = _array(table.copy_outputs)
         self._holders = _array(table.copy_nodes)
         self._copy_ids = _array(table.copy_ids)
+        self._taste = secrets.randbits(10)
 
-    def choose(self) -> tuple[Ints, Ints]:
-        """For each output, a live node that holds it, or NOWHERE, and its copy's id there."""
-        live = np.array([node.state == "live" for node in self.nodes], np.bool_)[self._holders]
+    def choose(self, distance: Callable[[m.NodeInfo], int]) -> tuple[Ints, Ints]:
+        """For each output, the nearest live node with a copy, or NOWHERE, and the copy's id."""
+        live = np.array([node.state != "suspect" for node in self.nodes], np.bool_)
+        copies = np.flatnonzero(live[self._holders])
+        if (np.diff(self._outputs) == 0).any():
+            distances = np.array([distance(node.info) for node in self.nodes])[self._holders]
+            # Among equals each reader has its own taste, which spreads the load.
+            tastes = (self._copy_ids ^ self._taste) % 1024
+            copies = copies[np.lexsort((tastes[copies], distances[copies], self._outputs[copies]))]
+            copies = copies[np.diff(self._outputs[copies], prepend=-1) != 0]
         holders, copy_ids = np.full((2, len(self.sizes)), NOWHERE)
-        holders[self._outputs[live]] = self._holders[live]
-        copy_ids[self._outputs[live]] = self._copy_ids[live]
+        holders[self._outputs[copies]] = self._holders[copies]
+        copy_ids[self._outputs[copies]] = self._copy_ids[copies]
         return holders, copy_ids
 
     def explain_absence(self, output: int) -> LinkError:
@@ -46,13 +59,19 @@ class Locations:
 
 class Locator:
     def __init__(
-        self, registry: RegistryClient, collection: bytes, kind: m.Kind, name: str, outputs: int
+        self,
+        registry: RegistryClient,
+        collection: bytes,
+        label: str,
+        maps: int | None = None,
+        only: int | None = None,
     ) -> None:
-        self.label = f"{kind} {name!r}"
-        self._registry = registry
-        self._collection = collection
-        self._kind = kind
-        self._outputs = outputs
+        """Without `maps` there is one output: a block, or the `only` one that is of interest."""
+        self.label = label
+        self.registry = registry
+        self.collection = collection
+        self._maps = maps
+        self._only = only
         self._locations: Locations | None = None
         self._located: m.Located | None = None
 
@@ -68,32 +87,46 @@ class Locator:
 
     async def refresh(self, deadline: Deadline, wait_s: float = 0.0) -> m.Located:
         known = -1 if self._locations is None else self._locations.version
-        request = m.Locate(self._collection, known, wait_s=wait_s)
-        self.learn(located := await self._registry.call(request, deadline))
+        request = m.Locate(self.collection, known, self._only, wait_s=wait_s)
+        self.learn(located := await self.registry.call(request, deadline))
         return located
 
-    def check_not_lost(self, outputs: Ints | None = None) -> None:
-        """Raise if the registry last said that one of these outputs, or any, is lost."""
+    def loss(self, outputs: Ints | None = None) -> DataLostError | None:
+        """The error, if the registry last said that one of these outputs, or any, is lost."""
         lost = self._located.lost if self._located else []
-        if self._located and lost and (outputs is None or np.isin(outputs, lost).any()):
-            if self._kind == "block":
-                what, remedy = "is lost", "put it again"
-            else:
-                what, remedy = f"has lost {list_ids('map', lost)}", "write them again"
-            raise DataLostError(f"{self.label} {what}, as {self._located.loss}: {remedy}", lost)
+        if not (self._located and lost and (outputs is None or np.isin(outputs, lost).any())):
+            return None
+        if self._maps is None:
+            what, remedy = "is lost", "put it again"
+        else:
+            what, remedy = (
+                f"has lost {list_ids('map', lost)}",
+                "write them again, or pass recompute",
+            )
+        return DataLostError(f"{self.label} {what}, as {self._located.loss}: {remedy}", lost)
 
-    async def wait_until_complete(self, deadline: Deadline) -> None:
+    async def recover(self, loss: DataLostError, mend: Mend | None, deadline: Deadline) -> None:
+        if mend is None:
+            raise loss
+        await mend(loss)
+        deadline.progress()
+        await self.refresh(deadline)
+
+    async def wait_until_complete(self, deadline: Deadline, mend: Mend | None) -> None:
         wait_s = deadline.poll_s if self._locations is None else 0.0
         while True:
             located = await self.refresh(deadline, wait_s)
-            self.check_not_lost()
-            if located.written == self._outputs:
+            if loss := self.loss():
+                await self.recover(loss, mend, deadline)
+                wait_s = 0.0
+                continue
+            if located.written == self._maps:
                 return deadline.progress()
             deadline.progress(located.idle_s)
             if deadline.expired or deadline.report_due:
-                gaps = await self._registry.call(m.FindGaps(self._collection), deadline)
+                gaps = await self.registry.call(m.FindGaps(self.collection), deadline)
                 if unwritten := gaps.unwritten:
-                    state = f"{list_ids('map', unwritten)} of {self._outputs} not yet written"
+                    state = f"{list_ids('map', unwritten)} of {self._maps} not yet written"
                     if deadline.expired:
                         advice = "look at their writers, or pass a longer timeout"
                         raise DeadlineError(f"{deadline.summary(state)}; {advice}", unwritten)

@@ -24,6 +24,32 @@ class NodeRequest(Request[Reply]):
 
 
 @dataclass(frozen=True)
+class Ping(NodeRequest[None]):
+    """Follows each dial, which has failed if another incarnation has the address."""
+
+
+@dataclass(frozen=True)
+class OpenTunnel(NodeRequest[None]):
+    """Asked of the relay. After its answer, the connection leads to the node."""
+
+
+@dataclass(frozen=True)
+class Examination:
+    version: str
+    disk_fault: str | None
+    disk_free_bytes: int
+    route_faults: list[str | None]  # for each peer
+    tasks: int
+
+
+@dataclass(frozen=True)
+class Examine(NodeRequest[Examination]):
+    """Has a node try its disk, and dial other registered nodes."""
+
+    peers: list[str]  # their incarnations
+
+
+@dataclass(frozen=True)
 class ExtentList:
     """Byte ranges of copies, as one binary array, which costs no Python object per range."""
 

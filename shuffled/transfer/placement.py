@@ -12,51 +12,56 @@ from shuffled.registry.messages import ListNodes, NodeInfo, NodeStatus
 
 class Placement:
     def __init__(self, registry: RegistryClient, host_id: str, preferred_name: str | None) -> None:
-        self.own_incarnation: str | None = None
-        self._registry = registry
+        self._own_incarnation: str | None = None
+        self.registry = registry
         self._host_id = host_id
         self._preferred_name = preferred_name
         self._nodes: list[NodeStatus] = []
-        self._listed_at = -config.NODE_LIST_AGE_S
+        self._live: list[NodeInfo] = []
+        self._usual: list[NodeInfo] = []
+        self._listed_at = 0.0
+
+    def adopt(self, incarnation: str) -> None:
+        """Make this node the client's own."""
+        self._own_incarnation, self._live = incarnation, []
 
     async def refresh(self, deadline: Deadline, wait_s: float = 0.0) -> list[NodeStatus]:
-        nodes = await self._registry.call(ListNodes(1, wait_s=wait_s), deadline)
+        nodes = await self.registry.call(ListNodes(1, wait_s=wait_s), deadline)
         self._nodes = sorted(nodes, key=lambda node: (node.info.name, node.info.incarnation))
         self._listed_at = time.monotonic()
+        self._live = [node.info for node in self._nodes if node.state == "live"]
+        self._usual = self._best((), ())
         return self._nodes
-
-    def forget(self) -> None:
-        self._listed_at -= config.NODE_LIST_AGE_S
 
     async def choose(
         self, turn: int, deadline: Deadline, *, full: Collection[str], failed: Collection[str]
     ) -> NodeInfo | None:
         """The node whose `turn` it is among the best, or None if every live one is `full`."""
-        if time.monotonic() - self._listed_at >= config.NODE_LIST_AGE_S or full or not self._live():
+        if time.monotonic() - self._listed_at >= config.NODE_LIST_AGE_S or full or not self._live:
             await self.refresh(deadline)
-        while not self._live():
+        while not self._live:
             state = "the cluster has no live node; start one with `shuffled serve --join`"
             if deadline.expired:
                 raise DeadlineError(deadline.summary(state))
             deadline.report(state)
             await self.refresh(deadline, deadline.poll_s)
+        best = self._best(full, failed) if full or failed else self._usual
+        return best[turn % len(best)] if best else None
+
+    def _best(self, full: Collection[str], failed: Collection[str]) -> list[NodeInfo]:
         ranks = {
             node: (node.incarnation in failed, *self._rank(node))
-            for node in self._live()
+            for node in self._live
             if node.incarnation not in full
         }
         best_rank = min(ranks.values(), default=None)
-        best = [node for node, rank in ranks.items() if rank == best_rank]
-        return best[turn % len(best)] if best else None
-
-    def _live(self) -> list[NodeInfo]:
-        return [node.info for node in self._nodes if node.state == "live"]
+        return [node for node, rank in ranks.items() if rank == best_rank]
 
     def _rank(self, node: NodeInfo) -> tuple[bool, ...]:
         """Lower is better. Another client's own node is the last resort, as it dies with it."""
         return (
             node.name != self._preferred_name,
-            node.incarnation != self.own_incarnation,
+            node.incarnation != self._own_incarnation,
             not node.daemon,
             node.host_id != self._host_id,
         )

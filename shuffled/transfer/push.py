@@ -8,8 +8,15 @@ from typing import cast
 
 from shuffled import config
 from shuffled.deadline import Deadline
-from shuffled.errors import DataLostError, OutOfSpaceError, ShuffledError, StaleError
-from shuffled.registry.messages import Committed, Destination, NodeInfo
+from shuffled.errors import (
+    DataLostError,
+    DeadlineError,
+    OutOfSpaceError,
+    ReleasedError,
+    ShuffledError,
+    StaleError,
+)
+from shuffled.registry.messages import AwaitCopies, Committed, Destination, NodeInfo
 from shuffled.rows import ranges
 from shuffled.rows.outputs import Piece
 from shuffled.rows.ranges import Extents
@@ -71,8 +78,7 @@ class _Upload:
                     contextlib.suppress(ShuffledError),
                     (connection := await self._connected(config.DISCARD_S)).exchange(),
                 ):
-                    await connection.request(Discard(self.node.incarnation, self._copy_id))
-                    await connection.answer(type(None))
+                    await connection.call(Discard(self.node.incarnation, self._copy_id))
         finally:
             self.release()
 
@@ -82,7 +88,7 @@ class _Upload:
             self._connection = None
 
 
-class _UploadLostError(Exception):
+class UploadLostError(Exception):
     """What was sent so far is gone with its node."""
 
 
@@ -110,8 +116,11 @@ class Push:
         """`start` begins the output. Only with `can_restart` is it called more than once."""
         while True:
             try:
-                return await self._send_all(start(), can_restart)
-            except _UploadLostError as lost:
+                committed = await self._send_all(start(), can_restart)
+                if committed.replicas > 1:
+                    await self.wait_for_replicas(committed.collection)
+                return committed
+            except UploadLostError as lost:
                 if not can_restart:
                     raise DataLostError(
                         f"while {self._deadline.doing}, what was sent so far was lost ({lost}), "
@@ -122,6 +131,32 @@ class Push:
                 if self._upload is not None:
                     upload, self._upload = self._upload, None
                     await upload.discard()
+
+    async def wait_for_replicas(self, collection: bytes) -> None:
+        """The registry has other nodes fetch them."""
+        deadline = self._deadline
+        while True:
+            request = AwaitCopies(collection, self._destination.output, wait_s=deadline.poll_s)
+            try:
+                copies = await self._placement.registry.call(request, deadline)
+            except ReleasedError:
+                if self._destination.block is None:
+                    raise
+                return  # it was put, and has been overwritten or deleted since
+            if copies.settled >= copies.wanted:
+                return
+            if copies.lost:
+                raise UploadLostError("its node failed before a replica was made")
+            if copies.is_growing:
+                deadline.progress()
+                deadline.report(copies.obstacle)
+                if not request.wait_s:
+                    await asyncio.sleep(config.FIRST_BACKOFF_S)
+                continue
+            state = f"it has {copies.settled} of {copies.wanted} replicas: {copies.obstacle}"
+            if deadline.expired:
+                raise DeadlineError(deadline.summary(state))
+            deadline.report(state)
 
     async def _send_all(self, next_piece: NextPiece, can_restart: bool) -> Committed:
         piece = await next_piece()
@@ -214,8 +249,8 @@ class Push:
             upload.release()
             return
         states = [node.state for node in nodes if node.info == upload.node]
-        if isinstance(error, StaleError) or not states or (can_restart and states != ["live"]):
-            raise _UploadLostError(error) from error
+        if isinstance(error, StaleError) or not states or (can_restart and states == ["suspect"]):
+            raise UploadLostError(error) from error
 
 
 class _RefusedError(Exception):

@@ -2,22 +2,27 @@
 
 import asyncio
 import contextlib
+import logging
 import os
+import ssl
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from shuffled import config
 from shuffled.config import Address, Compression
-from shuffled.errors import LimitError, LinkError, ProtocolError, ShuffledError
+from shuffled.errors import AuthError, LimitError, LinkError, ProtocolError, ShuffledError
 from shuffled.tasks import in_thread
-from shuffled.wire import frames, handshake, messages
+from shuffled.wire import frames, handshake, messages, tls
 from shuffled.wire.frames import Buffer, Kind, Prefix
 from shuffled.wire.governor import Governor
 from shuffled.wire.handshake import Hello, Proofs, Service
 from shuffled.wire.messages import Answer, Call, Reply, Request
 from shuffled.wire.stream import Stream
+from shuffled.wire.tls import Credentials
+
+log = logging.getLogger("shuffled")
 
 T = TypeVar("T")
 
@@ -37,6 +42,7 @@ class Connection:
     def __init__(self, stream: Stream, counters: Counters | None = None) -> None:
         self.stream = stream
         self.patience_s = config.MAX_PATIENCE_S
+        self.relayed = False
         self._counters = counters or Counters()
         self._governor = None if stream.peer.is_loopback else Governor()
         self._prefix = memoryview(bytearray(frames.PREFIX_BYTES))
@@ -46,26 +52,38 @@ class Connection:
         cls,
         address: Address,
         service: Service,
-        token: str | None,
+        credentials: Credentials,
         patience_s: float,
         counters: Counters | None = None,
     ) -> Self:
+        loop, context = asyncio.get_running_loop(), credentials.tls_context()
         try:
             async with asyncio.timeout(patience_s):
-                _, stream = await asyncio.get_running_loop().create_connection(Stream, *address)
+                _, stream = await loop.create_connection(Stream, *address, ssl=context)
         except TimeoutError:
             raise LinkError(f"no answer to a dial for {patience_s:.3g} s") from None
+        except ssl.SSLError as error:
+            raise tls.explain(error) from error
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
-            raise LinkError(os.strerror(number) if number > 0 else str(error)) from error
+            raise LinkError(os.strerror(number) if number > 0 else repr(error)) from error
         self = cls(stream, counters)
         self.patience_s = patience_s
+        await self.introduce(service, credentials.token)
+        return self
+
+    async def introduce(self, service: Service, token: str | None) -> None:
+        """The dialler's side of the handshake."""
         with self.exchange():
             await self.send(mine := handshake.hello(service, token))
             proofs = Proofs.of(mine, await self.answer(Hello, config.MAX_HANDSHAKE_BYTES), token)
             await self.send(proofs.dialler)
             handshake.check(await self.answer(bytes, config.MAX_HANDSHAKE_BYTES), proofs.listener)
-        return self
+
+    def note_relayed(self) -> None:
+        """The peer's address says nothing of the link's speed: it may be a port-forward."""
+        self.relayed = True
+        self._governor = Governor()
 
     async def admit(self, services: Collection[Service], token: str | None) -> Service:
         """The listener's side of the handshake. Returns the service that the dialler wants."""
@@ -91,11 +109,19 @@ class Connection:
             self.close()
             raise
 
-    async def refuse(self, error: ShuffledError) -> None:
-        """Say why the connection is about to be closed, if the peer still listens."""
-        self.patience_s = config.MIN_PATIENCE_S
-        with contextlib.suppress(LinkError):
-            await self.send(Answer.failure(error))
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Close the connection in the end. If an error ends it, tell the peer which."""
+        try:
+            yield
+        except ShuffledError as error:
+            if isinstance(error, AuthError):
+                log.warning("refused %s: %s", self.stream.peer.host, error)
+            self.patience_s = config.MIN_PATIENCE_S
+            with contextlib.suppress(LinkError):
+                await self.send(Answer.failure(error))
+        finally:
+            self.close()
 
     async def send(self, message: object, limit_bytes: int = config.MAX_REPLY_BYTES) -> None:
         payload = messages.pack(message)
@@ -111,6 +137,10 @@ class Connection:
         if prefix.kind != Kind.MESSAGE:
             raise LinkError("a chunk came in place of a message")
         return await self._message(prefix, kind, limit_bytes)
+
+    async def call(self, request: Request[Reply]) -> Reply:
+        await self.request(request)
+        return cast(Reply, await self.answer(request.reply_type))
 
     async def next_answer(self) -> Answer:
         return await self.receive(Answer, config.MAX_REQUEST_BYTES)

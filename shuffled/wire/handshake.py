@@ -14,7 +14,7 @@ PROTOCOL_VERSION = 1
 _NONCE_BYTES = 16
 _HINT = "give both the same one, with SHUFFLED_TOKEN, --token-file or token="
 
-Service = Literal["registry", "node"]
+Service = Literal["registry", "node", "relay", "tunnel"]
 
 
 @dataclass(frozen=True)

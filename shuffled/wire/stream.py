@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import ssl
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from shuffled.errors import LinkError
 from shuffled.wire.frames import Buffer
 
 _STAGING_BYTES = 16 * KIB
+_LOOK_EVERY_S = 0.25  # Looks are counted, so a pause of this process is not taken for the peer's.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 _open_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
@@ -25,11 +27,14 @@ class Stream(asyncio.BufferedProtocol):
 
     local: Address
     peer: Address
+    tls: ssl.SSLObject | None
 
     def __init__(self) -> None:
         self._transport: asyncio.Transport
         self._descriptor = -1
         self.failure: str | None = None
+        self.fell_silent = False
+        self.stalled_s = 0.0
         # What arrives while nobody reads waits here; when it is full, TCP holds the sender back.
         self._staging = memoryview(bytearray(_STAGING_BYTES))
         self._staged_from = self._staged_to = 0
@@ -45,6 +50,33 @@ class Stream(asyncio.BufferedProtocol):
 
     async def read_into(self, views: Sequence[memoryview], patience_s: float | None) -> None:
         """Fill flat byte views, or fail once no byte has come for `patience_s`."""
+        self._aim_at(views)
+        if self._targets and self.is_open:
+            self._filled.clear()
+            await self._wait(self._filled, patience_s)
+        if self._targets:
+            self._targets.clear()
+            raise LinkError(self.failure)
+
+    async def wait_for_data(self) -> None:
+        if self._staged_from == self._staged_to and self.is_open:
+            self._filled.clear()
+            await self._wait(self._filled, None)
+        if self._staged_from == self._staged_to:
+            raise LinkError(self.failure)
+
+    async def read_some(self, view: memoryview) -> int:
+        """Take what has arrived, without waiting for more. Returns the number of bytes."""
+        is_streaming = self._staged_to == _STAGING_BYTES
+        self._aim_at([view])
+        try:
+            for _ in range(2 * is_streaming):  # the loop polls its sockets between two turns
+                await asyncio.sleep(0)
+            return len(view) - sum(map(len, self._targets))
+        finally:
+            self._targets.clear()
+
+    def _aim_at(self, views: Sequence[memoryview]) -> None:
         for view in views:
             if staged := min(len(view), self._staged_to - self._staged_from):
                 view[:staged] = self._staging[self._staged_from : self._staged_from + staged]
@@ -52,15 +84,10 @@ class Stream(asyncio.BufferedProtocol):
             if staged < len(view):
                 self._targets.append(view[staged:])
         if self._staged_to and self._staged_from == self._staged_to:
-            if self._staged_to == _STAGING_BYTES and self.is_open:
-                self._transport.resume_reading()
+            was_paused = self._staged_to == _STAGING_BYTES
             self._staged_from = self._staged_to = 0
-        if self._targets and self.is_open:
-            self._filled.clear()
-            await self._wait(self._filled, patience_s)
-        if self._targets:
-            self._targets.clear()
-            raise LinkError(self.failure)
+            if was_paused and self.is_open:
+                self._transport.resume_reading()
 
     async def write(self, buffers: Sequence[Buffer], patience_s: float) -> None:
         """Send flat, non-empty buffers. On return the kernel has them, so they may be reused."""
@@ -77,18 +104,20 @@ class Stream(asyncio.BufferedProtocol):
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle | None = None
 
-        def watch(period_s: float, before: tuple[int, int] | None) -> None:
+        def watch(limit_s: float, before: tuple[int, int] | None, still_s: float) -> None:
             nonlocal timer
             if not self.is_open:
                 return
             now = self._received_bytes, self._transport.get_write_buffer_size()
-            if now == before:
-                self.close(f"no answer for {period_s:.3g} s")
+            self.stalled_s = still_s = still_s + _LOOK_EVERY_S if now == before else 0.0
+            if still_s >= limit_s:
+                self.fell_silent = True
+                self.close(f"no answer for {limit_s:.3g} s")
             else:
-                timer = loop.call_later(period_s, watch, period_s, now)
+                timer = loop.call_later(_LOOK_EVERY_S, watch, limit_s, now, still_s)
 
         if patience_s is not None:
-            watch(patience_s, None)
+            watch(patience_s, None, 0)
         try:
             await event.wait()
         except BaseException:
@@ -98,11 +127,23 @@ class Stream(asyncio.BufferedProtocol):
         finally:
             if timer is not None:
                 timer.cancel()
+                self.stalled_s = 0.0
 
     def close(self, reason: str = "the connection was closed") -> None:
         if self.is_open:
             self._fail(reason)
             self._transport.abort()  # `close` would wait for a peer that has stopped reading
+
+    def hand_over(self, protocol: asyncio.Protocol) -> asyncio.Transport:
+        """Give the transport, and what has arrived on it, to another protocol."""
+        _open_streams.discard(self)
+        arrived = bytes(self._staging[self._staged_from : self._staged_to])
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        self._transport.resume_reading()
+        if arrived:
+            protocol.data_received(arrived)
+        return self._transport
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -111,7 +152,9 @@ class Stream(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(high=0)
+        self.tls = transport.get_extra_info("ssl_object")
+        # Writing pauses while any byte is unsent. The TLS layer pauses at its limit, not above it.
+        self._transport.set_write_buffer_limits(high=1 if self.tls else 0, low=0)
         self.local, self.peer = (
             Address(*(transport.get_extra_info(end) or ("unknown", 0))[:2])
             for end in ("sockname", "peername")
@@ -137,6 +180,7 @@ class Stream(asyncio.BufferedProtocol):
         self._received_bytes += nbytes
         if not self._targets:
             self._staged_to += nbytes
+            self._filled.set()
             if self._staged_to == _STAGING_BYTES:
                 self._transport.pause_reading()
         elif nbytes < len(self._targets[0]):

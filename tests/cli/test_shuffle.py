@@ -1,5 +1,6 @@
 """`shuffled shuffle`, from the outside."""
 
+import datetime
 import gzip
 import json
 import os
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from vega_datasets import local_data
 
+from shuffled.rows.arrow_tables import write_table
 from tests.support import COMMAND, cli, cli_error, eventually, has_ended
 
 
@@ -33,7 +35,7 @@ def test_a_real_data_set_by_key_agrees_with_pandas(tmp_path):
     airports[:2000].to_parquet("in/a.parquet", row_group_size=300, compression="zstd")
     airports[2000:].to_parquet("in/b.parquet")
     assert (
-        "3,376 rows by state into 5 files"
+        "3,376 rows of 2 files by state into 5 files"
         in cli("shuffle", "in", "--out", "out", "--by", "state", "--partitions", 5).stdout
     )
     parts = [pd.read_parquet(path) for path in outputs(tmp_path)]
@@ -103,6 +105,31 @@ def test_arrow_ipc_keeps_its_kind(tmp_path, kind):
     assert pa.concat_tables(parts).sort_by("n").equals(table)
 
 
+def test_an_index_that_pandas_keeps_only_as_a_note_is_not_lost():
+    frame = pd.DataFrame({"v": list("abcdef")}, pd.RangeIndex(100, 112, 2, name="id"))
+    frame.to_parquet("a.parquet", row_group_size=2)
+    cli("shuffle", "a.parquet", "--out", "out", "--by", "id", "--partitions", 2)
+    pd.testing.assert_frame_equal(pd.read_parquet("out").sort_index(), frame)
+
+
+def test_sparks_timestamps_keep_their_years_and_their_nanoseconds():
+    wide = pa.array([datetime.datetime(9999, 12, 31), None, datetime.datetime(1, 1, 1)])
+    for name, times in {"wide": wide, "fine": pa.array([1, 2], pa.timestamp("ns"))}.items():
+        table = pa.table({"n": range(len(times)), "t": times})
+        pq.write_table(
+            table, f"{name}.pq", use_deprecated_int96_timestamps=True, store_schema=False
+        )
+        cli("shuffle", f"{name}.pq", "--out", name)
+        assert pq.read_table(name).sort_by("n").equals(table)
+
+
+def test_a_glob_skips_what_a_folder_would(tmp_path):
+    (tmp_path / "in" / "_temporary").mkdir(parents=True)
+    for name in ("a.txt", "_temporary/a.txt"):
+        (tmp_path / "in" / name).write_text("x\n")
+    assert "1 rows of 1 file" in cli("shuffle", "in/**/*.txt", "--out", "out").stdout
+
+
 def parquet(**columns):
     pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
     return sink.getvalue().to_pybytes()
@@ -111,6 +138,7 @@ def parquet(**columns):
 NPY = b"\x93NUMPY\x01\x00v\x00" + b"{'descr': '<i8', 'fortran_order': False, 'shape': (9,)}".ljust(
     118
 )
+STREAM = write_table(pa.table({"v": [1]})).to_pybytes()
 BAD_INPUT = {
     "CSV": ({"a.csv": b"x,y\n1,2\n"}, [], "is CSV, which shuffled does not read"),
     "unknown": ({"a.xlsx": b"PK"}, [], "--format"),
@@ -120,7 +148,7 @@ BAD_INPUT = {
     "cut npy": ({"a.npy": NPY + bytes(16)}, [], "a.npy is cut short"),
     "cut gzip": ({"a.txt.gz": gzip.compress(b"x\n" * 10**6)[:-20]}, [], "a.txt.gz is cut short"),
     "cut JSON": ({"a.jsonl": b'{"a": 1}\n\n{"a": '}, [], "line 3 of in/a.jsonl is not a whole"),
-    "indented JSON": ({"a.json": b'[\n {"a": 1}\n]\n'}, [], "is not JSON Lines"),
+    "indented JSON": ({"a.json": b'[\n {"a": 1}\n]\n'}, [], "one JSON array"),
     "JSON array": ({"a.json": b'[{"a": 1}]'}, [], "one JSON array"),
     "UTF-16": ({"a.txt": "x\n".encode("utf-16")}, [], "UTF-16"),
     "text by key": ({"a.txt": b"x\n"}, ["--by", "k"], "--by needs columns"),
@@ -128,6 +156,12 @@ BAD_INPUT = {
     "no such column": ({"a.parquet": parquet(v=[1])}, ["--by", "k"], "no column 'k'"),
     "types": ({"a.pq": parquet(v=[1]), "b.pq": parquet(v=["x"])}, [], "int64 in in/a.pq"),
     "hive": ({"y=1/a.pq": parquet(v=[1]), "y=2/a.pq": parquet(v=[1])}, [], "'y' is only in the"),
+    "Delta": ({"_delta_log/0.json": b"{}", "a.pq": parquet(v=[1])}, [], "is a Delta or Hudi table"),
+    "two arrays": ({"a.npy": NPY + bytes(200)}, [], "goes on after its first array"),
+    "two streams": ({"a.arrows": STREAM * 2}, [], "goes on after its first Arrow stream"),
+    "cut stream": ({"a.arrows": STREAM[:-8]}, [], "lacks the end marker"),
+    "xz": ({"a.txt.xz": b"\xfd7zXZ\0"}, [], "packed with xz"),
+    "stray file": ({"a.txt": b"x\n", "LICENSE": b"y\n"}, [], "LICENSE has no suffix"),
     "nothing": ({}, [], "in has no files"),
 }
 

@@ -14,9 +14,11 @@ def bench():
 def test_the_first_digest_is_final_even_once_its_copy_is_lost(bench):
     a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open()
     assert bench.commit(a, shuffle, 0, b"first").wanted
-    assert not bench.commit(b, shuffle, 0, b"first").wanted
+    bench.commit(b, shuffle, 0, b"first", copy_id=9)
+    assert bench.ask(m.TakeOrders(), a).drop + bench.ask(m.TakeOrders(), b).drop != []
     assert not bench.commit(b, shuffle, 0, b"other", keep_existing=True).wanted
     bench.kill(a)
+    bench.ask(m.Lose(9, "has lost it too"), b)
     bench.wait(2.1)
     assert bench.lost(shuffle) == [0]
     for keep_existing in (False, True):
@@ -38,6 +40,14 @@ def test_a_put_that_comes_again_after_an_overwrite_changes_nothing(bench):
     assert bench.put(node, "w", b"new").version == 2
     assert bench.put(node, "w", b"old", nonce=b"1").version == 1
     assert bench.ask(m.Lookup(m.Name("ns", "w"))).version == 2
+
+
+def test_a_put_that_was_given_up_does_not_overwrite_a_later_one(bench):
+    node = bench.join("a")
+    bench.ask(m.Abandon(m.Name("ns", "w"), b"held up"))
+    newer = bench.put(node, "w", b"newer")
+    assert not bench.put(node, "w", b"older", nonce=b"held up").wanted
+    assert bench.ask(m.Lookup(m.Name("ns", "w"))) == m.Found(newer.collection, "block", 1, None)
 
 
 def test_a_silent_node_is_suspect_then_dead_then_taken_back(bench):
@@ -128,7 +138,7 @@ def test_the_first_reason_for_an_abort_stays(bench):
 
 def test_readers_are_woken_by_completion_and_not_by_each_commit(bench):
     node, shuffle = bench.join("a"), bench.open(maps=3)
-    topic = bench.registry.blocked_on(bench.client, m.Locate(shuffle))
+    topic = bench.registry.blocked_on(bench.client, m.Locate(shuffle), 0)
     woken = []
     for output in range(3):
         bench.registry.effects.topics.clear()

@@ -9,7 +9,7 @@ from shuffled.rows.runs import write_map
 
 def write(data, ids, partitions):
     routed = routing.by_ids(batches.typed_batches(data), ids, partitions)
-    pieces = list(write_map(routed, partitions, volatile=True))
+    pieces = list(write_map(routed, partitions, 1, volatile=True))
     return b"".join(view for piece in pieces for view in piece.views), pieces[-1].seal
 
 

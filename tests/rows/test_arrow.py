@@ -13,6 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shuffled import SchemaError, config
+from shuffled.rows.arrow import compact
+from shuffled.rows.arrow_tables import write_table
+from shuffled.rows.batches import declare_schema
 from tests.rows.support import read, through, write
 
 TEXT = st.text(max_size=6)
@@ -186,6 +189,7 @@ def test_polars_frames_survive():
             "l": [["x"], []],
             "c": pl.Series(["u", "v"], dtype=pl.Categorical),
             "e": pl.Series(["hi", None], dtype=pl.Enum(["lo", "hi"])),
+            "a": pl.Series([None, ["x", "y"]], dtype=pl.Array(pl.String, 2)),
             "d": [datetime.date(2020, 1, 1), None],
         }
     )
@@ -212,3 +216,58 @@ def test_unions_and_repeated_names_are_refused():
         through(pa.table({"u": union}))
     with pytest.raises(ValueError, match="a name of its own"):
         through(pa.table([[1], [2]], names=["a", "a"]))
+
+
+def test_a_pandas_column_without_a_value_has_no_say_in_its_type():
+    blank, text = (pd.read_csv(io.StringIO(f"k,x\n1,{x}\n")) for x in ("", "word"))
+    for result in (through(blank, text, blank), through([blank, text, blank])):
+        assert result["x"].to_pylist() == [None, "word", None]
+        assert result.to_pandas()["x"][1] == "word"
+
+
+def test_nullable_integers_stay_exact_for_pandas_when_only_one_map_has_them():
+    exact = pd.DataFrame({"n": pd.array([2**60 + 1, None], "Int64")})
+    assert through(pd.DataFrame({"n": [1]}), exact).to_pandas()["n"][1] == 2**60 + 1
+
+
+def test_an_index_of_dates_is_data_and_intervals_come_back_as_values():
+    frame = pd.DataFrame({"bin": pd.cut([1, 9], [0, 5, 10])}, pd.date_range("2020", periods=2))
+    result = through(frame).to_pandas()
+    assert (list(result.index), list(result["bin"])) == (list(frame.index), list(frame["bin"]))
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        (5, pa.bool_()),
+        (1e300, pa.float32()),
+        (1.239, pa.decimal128(5, 2)),
+        ("007", pa.int64()),
+        (datetime.datetime(2020, 1, 1, 5), pa.date32()),
+        ({"a": 1, "b": 2}, pa.struct([("a", pa.int64())])),
+        ([decimal.Decimal("0.1234567890123456789012")], pa.list_(pa.float64())),
+    ],
+)
+def test_a_cast_that_would_change_a_value_is_refused(value, kind):
+    with pytest.raises(SchemaError, match="column 'v' cannot go from"):
+        declare_schema(pa.schema({"v": kind})).cast(pa.table({"v": [value]}))
+
+
+def test_a_cast_may_round_floats_at_any_depth():
+    schema = pa.schema({"v": pa.list_(pa.float32())})
+    assert declare_schema(schema).cast(pa.table({"v": [[0.1, np.nan], None]})).schema == schema
+
+
+@pytest.mark.parametrize("other", [pa.array([decimal.Decimal("1.5")]), pa.array([1], pa.uint64())])
+def test_types_that_no_one_type_holds_are_refused(other):
+    with pytest.raises(SchemaError, match="int64 in map 0"):
+        through(pa.table({"v": [1]}), pa.table({"v": other}))
+
+
+def test_a_compacted_slice_has_nothing_of_its_parent():
+    words = pa.array([f"{n:040}" for n in range(50_000)])
+    views = pa.StructArray.from_arrays([words.cast(pa.string_view())], ["s"])
+    table = pa.table({"views": views, "codes": words.dictionary_encode()}).slice(7, 10)
+    assert compact(table).to_pylist() == table.to_pylist()
+    assert compact(table).schema == table.schema
+    assert write_table(compact(table)).size < 5000

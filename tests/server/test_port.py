@@ -15,6 +15,7 @@ from shuffled.transfer.messages import Append, ExtentList, Read
 from shuffled.wire.connection import Connection
 from shuffled.wire.frames import Kind, Prefix
 from shuffled.wire.messages import Call
+from shuffled.wire.tls import Credentials
 from tests.support import TOKEN, Proxy, assert_whole, cli_error, eventually, fill, free_port, noise
 
 
@@ -78,7 +79,9 @@ def test_garbage_is_shown_the_door_and_the_node_keeps_serving(daemons):
 @pytest.fixture
 async def dial(cluster, client):
     node = client.nodes()[0]
-    connection = await Connection.dial(Address(node.ip, node.port), "node", cluster.token, 10)
+    connection = await Connection.dial(
+        Address(node.ip, node.port), "node", Credentials(cluster.token), 10
+    )
     yield connection, node.incarnation
     connection.close()
     assert_whole(fill(client))

@@ -18,6 +18,8 @@ _BY_SUFFIX = {
     **dict.fromkeys([".txt", ".text", ".log", ""], "text"),
 }
 _BY_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\x93NUMPY": "npy"}
+_PACKERS = {b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\3\4": "zip"}
+_TABLE_LOGS = ("_delta_log", ".hoodie")
 _READS = "it reads Parquet, Arrow IPC, .npy, JSON Lines and text"
 
 
@@ -29,7 +31,12 @@ def find_files(arguments: Sequence[str]) -> list[Path]:
             matches = [Path(argument)]
         else:
             matches = sorted(map(Path, glob.glob(argument, recursive=True)))  # noqa: PTH207
-            matches = [match for match in matches if not _is_bookkeeping(match.name)]
+            named = Path(argument).parts  # what the user has spelled out is wanted
+            matches = [
+                match
+                for match in matches
+                if not any(_is_bookkeeping(part) and part not in named for part in match.parts)
+            ]
         if not (found := [file for match in matches for file in _files_in(match)]):
             problem = "has no files" if matches else "is no file or folder, and matches none"
             raise FileNotFoundError(f"{argument} {problem}")
@@ -45,6 +52,11 @@ def _is_bookkeeping(name: str) -> bool:
 
 def _files_in(path: Path) -> Iterator[Path]:
     if path.is_dir():
+        if any((path / log).is_dir() for log in _TABLE_LOGS):
+            raise ValueError(
+                f"{path} is a Delta or Hudi table, whose files also hold deleted rows: "
+                "export it to plain Parquet first"
+            )
         for child in sorted(path.iterdir()):
             if not _is_bookkeeping(child.name):
                 yield from _files_in(child)
@@ -59,6 +71,10 @@ def _identify(path: Path, forced: str | None) -> tuple[str, str]:
     """A file's format, and the suffix for files like it."""
     with path.open("rb") as file:
         head = file.read(8)
+    if packer := next((name for magic, name in _PACKERS.items() if head.startswith(magic)), None):
+        raise ValueError(f"{path} is packed with {packer}; {_READS}, the last two also gzipped")
+    if head.startswith(b"FEA1"):
+        raise ValueError(f"{path} is Feather V1: save it again as V2, which is Arrow IPC")
     plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
     suffix = plain.suffix.lower()
     by_magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
@@ -83,7 +99,13 @@ def _identify(path: Path, forced: str | None) -> tuple[str, str]:
 def choose_format(files: Sequence[Path], forced: str | None, by: list[str]) -> Format:
     name, suffix = _identify(files[0], forced)
     for file in files[1:]:
-        if (other := _identify(file, forced)[0]) != name:
+        other, other_suffix = _identify(file, forced)
+        if name == other == "text" and not forced and bool(suffix) != bool(other_suffix):
+            raise ValueError(
+                f"{file if suffix else files[0]} has no suffix, unlike other inputs: leave it out "
+                "with a glob, or pass --format text if it is data"
+            )
+        if other != name:
             raise ValueError(
                 f"the inputs must have one format, but {files[0]} is {name} and {file} is {other}"
             )

@@ -37,8 +37,8 @@ def run(
     seed: int | None,
     memory_bytes: int,
     spill_dir: str | None,
-) -> tuple[int, int]:
-    """Returns the numbers of rows and of files written."""
+) -> tuple[int, int, int]:
+    """Returns the numbers of rows, of files read and of files written."""
     files = inputs.find_files(arguments)
     format = inputs.choose_format(files, format_name, by)
     splits = [split for file in files for split in format.splits(file, _SPLIT_BYTES)]
@@ -62,7 +62,7 @@ def run(
         unseen = set.intersection(*workers.run_all(pool, reads, "read"))
         rows = [partition.rows for partition in shuffle.sizes()]
         if unseen and any(rows):
-            raise ValueError(f"no line has a field {min(unseen)!r} for --by")
+            raise ValueError(f"no line has a field {min(unseen)!r} at its top level, for --by")
         digits = max(5, len(str(partitions - 1)))
         paths = [folder / f"part-{p:0{digits}}{format.suffix}" for p in range(partitions)]
         writes = [
@@ -70,7 +70,7 @@ def run(
             for partition, path in enumerate(paths)
         ]
         workers.run_all(pool, writes, "write")
-    return sum(rows), partitions
+    return sum(rows), len(files), partitions
 
 
 def choose_partitions(size_bytes: int) -> int:

@@ -139,9 +139,14 @@ class JsonLines(Lines):
     def splits(self, path: Path, size_bytes: int) -> Iterator[Split]:
         splits = list(super().splits(path, size_bytes))
         head = next(self._blocks(Split(path, 0, _HEAD_BYTES, 0)))
-        first = _parse(path, head[0]) if head else None
-        if path.suffix.lower() == ".json" and len(head) == 1 and isinstance(first, list):
+        first = head[0].strip() if head else b""
+        is_alone = len(head) == 1 and ".json" in path.suffixes
+        if first.startswith(b"[") and (is_alone or not first.endswith(b"]")):
             raise ValueError(f"{path} is one JSON array: convert it with `jq -c '.[]'`")
+        if first == b"{":
+            raise ValueError(f"{path} is JSON that is spread over lines: convert it with `jq -c`")
+        if first:
+            _parse(path, head[0])
         return iter(splits)
 
     def _words(self, path: Path, lines: list[bytes]) -> keys.Words:

@@ -16,7 +16,9 @@ _ROWS = "array"
 
 def _load(path: Path) -> NDArray[Any]:
     with reading(path, "an .npy file without Python objects", ValueError, EOFError):
-        array: NDArray[Any] = np.lib.format.open_memmap(path, mode="r")
+        array: np.memmap[Any, Any] = np.lib.format.open_memmap(path, mode="r")
+    if array.offset + array.nbytes < path.stat().st_size:
+        raise ValueError(f"{path} goes on after its first array: save each to a file of its own")
     return array
 
 

@@ -1,0 +1,39 @@
+"""`shuffled drain`."""
+
+import click
+
+from shuffled.cli import console
+from shuffled.cli.options import with_client
+from shuffled.client import draining, portal
+from shuffled.client.blocking import Client
+from shuffled.client.session import Session
+
+
+@click.command()
+@click.argument("node")
+@with_client
+def drain(client: Client, node: str) -> None:
+    """Move all data off NODE, which then takes no more until it is restarted.
+
+    NODE is a name, an IP:PORT or an incarnation.
+    """
+    nodes = [each for each in portal.run(client._inner._statuses()) if each.state != "suspect"]
+    found = [
+        n.info for n in nodes if node in (n.info.name, str(n.info.address), n.info.incarnation)
+    ]
+    if not found:
+        raise ValueError(f"no live node is called {node!r}; `shuffled status` lists them")
+    if len(found) > 1:
+        raise ValueError(f"{len(found)} nodes are called {node!r}: give the incarnation")
+    if not any(each.state == "live" and each.info != found[0] for each in nodes):
+        raise ValueError(f"{found[0]} is the only one that takes data: start another one first")
+
+    async def session() -> Session:
+        return client._inner._session()
+
+    most, last = 0, None
+    with console.progress("drain", "output") as progress:
+        for left in portal.iterate(draining.drain(portal.run(session()), found[0])):
+            if (most := max(most, left)) and left != last:
+                progress(most - (last := left), most)
+    click.echo(console.printable(f"{found[0]} is empty, and can be stopped"))

@@ -1,0 +1,66 @@
+"""Waiting for a node to hand over its copies: for `shuffled drain`, and for a closing client."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+from collections.abc import AsyncGenerator
+
+from shuffled import config
+from shuffled.client.session import Session
+from shuffled.deadline import Deadline, backoff_s
+from shuffled.errors import DataLostError, DeadlineError, UnreachableError
+from shuffled.registry import messages as m
+
+log = logging.getLogger("shuffled")
+
+
+async def _watch(
+    session: Session, request: m.Drain, deadline: Deadline
+) -> AsyncGenerator[m.Draining]:
+    """The drain's state, now and then, until the node is empty or the deadline has passed."""
+    fewest = math.inf
+    for looks in itertools.count():
+        # An absent registry ends this early, or a job's clean-up would wait for the whole timeout.
+        patience = Deadline(min(deadline.timeout_s, config.REGISTRY_PATIENCE_S), deadline.doing)
+        state = await session.registry.call(request, patience)
+        yield state
+        if state.state != "suspect" and not state.copies:
+            return
+        if state.is_moving or state.copies < fewest:
+            fewest = min(fewest, state.copies)
+            deadline.progress()
+        left = f"{state.copies} copies are left: {state.obstacle}"
+        if deadline.expired and not state.is_moving:
+            raise DeadlineError(deadline.summary(left))
+        deadline.report(left)
+        await asyncio.sleep(min(backoff_s(looks), config.TICK_S if state.is_moving else math.inf))
+
+
+async def drain(session: Session, node: m.NodeInfo) -> AsyncGenerator[int]:
+    """Yields the number of copies that are left."""
+    deadline = session.deadline(f"draining {node}")
+    async with contextlib.aclosing(_watch(session, m.Drain(node.incarnation), deadline)) as states:
+        async for state in states:
+            if state.state is None:
+                raise DataLostError(f"{node} ended before it was empty: see `shuffled status`")
+            yield state.copies
+
+
+async def hand_over(session: Session, incarnation: str, *, linger: bool) -> None:
+    """Returns when a client's own node may stop.
+
+    If its copies have nowhere to go, then with `linger` it serves them to the namespace's other
+    clients for as long as they may want them.
+    """
+    request = m.Drain(incarnation, closing=session.options.namespace)
+    deadline = session.deadline("closing a client whose node has the last copy of some data")
+    try:
+        async with contextlib.aclosing(_watch(session, request, deadline)) as states:
+            async for state in states:
+                is_wanted = linger and state.other_clients
+                if not (state.is_moving or is_wanted or state.state == "suspect"):
+                    return
+    except (DeadlineError, UnreachableError) as error:
+        log.warning("%s", error)

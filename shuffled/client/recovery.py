@@ -1,0 +1,107 @@
+"""`recompute`: a reader has lost maps written again, and then reads on."""
+
+import asyncio
+import collections
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from shuffled import config
+from shuffled.client.caller import user_thread
+from shuffled.client.session import Session
+from shuffled.deadline import Deadline
+from shuffled.errors import DataLostError, ShuffledError, list_ids
+from shuffled.registry import messages as m
+from shuffled.tasks import cancel
+
+T = TypeVar("T")
+
+Recompute = Callable[[int], object]  # writes one map; under asyncio it may return an awaitable
+
+
+class Recovery:
+    """One read's. Losses are met by fetches in the background, but user code runs only while the
+    reader is inside a call, on its own thread: `mend` waits for the next `attend`.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        collection: bytes,
+        recompute: Recompute,
+        new_deadline: Callable[[], Deadline],
+    ) -> None:
+        self._session = session
+        self._collection = collection
+        self._recompute = recompute
+        self._new_deadline = new_deadline
+        self._attempts = collections.Counter[int]()
+        self._needed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._mended = asyncio.Event()
+
+    async def mend(self, loss: DataLostError) -> None:
+        if not self._needed.done():
+            self._needed.set_result(None)
+        await self._mended.wait()
+
+    async def attend(self, step: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(step)
+        try:
+            while not task.done():
+                either: list[asyncio.Future[Any]] = [task, self._needed]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                if not task.done():
+                    await self._restore_all()
+                    self._mended.set()
+                    self._needed, self._mended = task.get_loop().create_future(), asyncio.Event()
+        finally:
+            if not task.done():
+                await cancel([task])
+        return task.result()
+
+    async def _restore_all(self) -> None:
+        """One map at a time, so that readers who miss the same maps share the work."""
+        deadline, wait_s, hold = self._new_deadline(), 0.0, self._session.new_hold()
+        try:
+            while True:
+                request = m.Claim(self._collection, hold, wait_s=wait_s)
+                claimed = await self._session.registry.call(request, deadline)
+                if not claimed.lost:
+                    return
+                deadline.progress(claimed.idle_s)
+                if claimed.output is not None:
+                    await self._restore(claimed.output, hold, claimed.lost)
+                    deadline.progress()
+                    continue
+                state = f"other readers are writing {list_ids('map', claimed.lost)} again"
+                if deadline.expired:
+                    raise DataLostError(deadline.summary(state), claimed.lost)
+                deadline.report(state)
+                wait_s = deadline.poll_s
+        finally:
+            self._session.unhold(hold)
+
+    async def _restore(self, map_id: int, hold: int, lost: list[int]) -> None:
+        if self._attempts[map_id] == config.MAX_RECOMPUTES:
+            raise DataLostError(
+                f"gave up {self._new_deadline().doing}: map {map_id} is lost after "
+                f"{config.MAX_RECOMPUTES} calls of recompute, which must write it",
+                lost,
+            )
+        self._attempts[map_id] += 1
+        renewal = asyncio.create_task(self._renew(map_id, hold))
+        try:
+            with user_thread() as thread, contextlib.suppress(DataLostError):
+                outcome = await thread.run(lambda: self._recompute(map_id))
+                if inspect.isawaitable(outcome):
+                    await outcome
+        finally:
+            await cancel([renewal])
+
+    async def _renew(self, map_id: int, hold: int) -> None:
+        while True:
+            await asyncio.sleep(config.HEARTBEAT_S)
+            with contextlib.suppress(ShuffledError):  # the write will meet the same trouble
+                claim = m.Claim(self._collection, hold, renew=map_id)
+                await self._session.registry.call(claim, self._new_deadline())

@@ -1,0 +1,78 @@
+"""The relay in the registry's process, for those who cannot dial a node.
+
+The registry never dials. It hands the node a ticket, the node dials in with it, and the two
+connections are joined. The relay's connections and buffers are bounded apart from the registry's,
+and each turn of the loop moves a bounded number of bytes, so heartbeats always get through.
+"""
+
+import asyncio
+import secrets
+
+from shuffled import config
+from shuffled.config import RELAY_BUFFER_BYTES
+from shuffled.errors import LinkError
+from shuffled.registry.model import Member
+from shuffled.registry.service import RegistryService
+from shuffled.rows.ranges import allocate
+from shuffled.server.turns import Turns
+from shuffled.tasks import together
+from shuffled.transfer.messages import OpenTunnel
+from shuffled.wire.connection import Connection
+from shuffled.wire.messages import Answer, Call
+from shuffled.wire.stream import Stream
+
+_Arrival = tuple[Connection, asyncio.Event]  # the node's end, and the signal that it is done with
+
+
+class Relay:
+    def __init__(self, registry: RegistryService) -> None:
+        self._registry = registry
+        self._expected: dict[bytes, asyncio.Future[_Arrival]] = {}
+        self._turns = Turns(config.RELAY_BUFFERS)
+        self._spare: list[memoryview] = []
+
+    async def serve_dialler(self, connection: Connection) -> None:
+        call = await connection.receive(Call, config.MAX_HANDSHAKE_BYTES)
+        request = call.request({OpenTunnel.__name__: OpenTunnel})
+        if len(self._expected) >= config.MAX_TUNNELS:
+            raise LinkError(f"the relay is at its limit of {config.MAX_TUNNELS} connections")
+        ticket = secrets.token_bytes(16)
+        arrival = self._expected[ticket] = asyncio.get_running_loop().create_future()
+        try:
+            member = self._registry.ask_for_tunnel(request.incarnation, ticket)
+            node = await _arrived(arrival, member)
+            await connection.send(Answer(0))
+            try:
+                ends = connection.stream, node.stream
+                await together([self._pump(*ends), self._pump(*reversed(ends))])
+            finally:
+                connection.close()  # a refusal would land in the middle of a frame
+        finally:
+            del self._expected[ticket]
+            if arrival.done():
+                arrival.result()[1].set()
+
+    async def serve_node(self, connection: Connection) -> None:
+        ticket = await connection.receive(bytes, config.MAX_HANDSHAKE_BYTES)
+        if (arrival := self._expected.get(ticket)) and not arrival.done():
+            arrival.set_result((connection, done := asyncio.Event()))
+            await done.wait()
+
+    async def _pump(self, source: Stream, sink: Stream) -> None:
+        while True:
+            await source.wait_for_data()  # an idle tunnel has no buffer
+            async with self._turns.take(sink):
+                buffer = self._spare.pop() if self._spare else allocate(RELAY_BUFFER_BYTES).data
+                size_bytes = await source.read_some(buffer)
+                await sink.write([buffer[:size_bytes]], config.MAX_PATIENCE_S)
+                self._spare.append(buffer)
+
+
+async def _arrived(arrival: asyncio.Future[_Arrival], member: Member) -> Connection:
+    for _ in range(round(config.HANDSHAKE_S / config.FIRST_BACKOFF_S)):
+        await asyncio.wait([arrival], timeout=config.FIRST_BACKOFF_S)
+        if arrival.done():
+            return arrival.result()[0]
+        if not member.live:
+            break
+    raise LinkError("the node did not dial the relay")

@@ -1,0 +1,256 @@
+"""One run: a seed picks a cluster, a workload and its faults, and invariants watch every step."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import random
+from unittest import mock
+
+import numpy as np
+
+from shuffled import DataLostError, config
+from shuffled.transfer.routes import Routes
+from tests.simulation import world
+from tests.simulation.cluster import Cluster
+
+MAPS, PARTITIONS, ROWS = 3, 2, 120
+STORMY_S = 5
+LIMIT_S = 300
+
+
+def rows_of(map_id):
+    ids = np.arange(ROWS) + map_id * ROWS
+    return {"id": ids, "x": np.sqrt(ids)}
+
+
+class Scenario:
+    def __init__(self, seed, log=lambda _: None):
+        self.rng = rng = random.Random(seed)
+        self.loop = world.Loop(random.Random(seed), latency_s=rng.choice([0.002, 0.02, 0.06]))
+        self.cluster = Cluster(self.loop, lease_s=rng.choice([2, 4, 8]))
+        self.replicas = rng.choice([1, 2])
+        self.ips = [f"10.0.1.{n}" for n in range(rng.randint(self.replicas + 1, 4))]
+        self.hosts = {ip: f"host-{rng.randrange(3)}" for ip in self.ips}
+        self.busy = set()  # the IPs that a fault is at work on
+        self.acknowledged = {}  # map id: its collection
+        self.digests = {}
+        self.versions = {}
+        self.transcript = hashlib.sha1()
+        self._log = log
+
+    def note(self, text):
+        self.transcript.update(line := f"{self.loop.now:9.4f} {text}".encode())
+        self._log(line.decode())
+
+    def run(self):
+        """Returns a digest of all that happened, which the same seed gives again."""
+        take, errors = Routes.take, []
+
+        async def checked_take(routes, node, patience_s):
+            connection = await take(routes, node, patience_s)
+            reached = getattr(connection.stream._transport.remote, "info", node)
+            if reached.incarnation != node.incarnation:
+                errors.append(f"another incarnation was taken for {node}")
+            return connection
+
+        def check():
+            assert not errors, errors[0]
+            self.check_invariants()
+
+        class Listener(logging.Handler):
+            def emit(_, record):  # noqa: N805
+                self.note(record.getMessage())
+                if record.levelno >= logging.ERROR:
+                    errors.append(logging.Formatter().format(record))
+
+        logger = logging.getLogger("shuffled")
+        logger.setLevel(logging.INFO)
+        self.loop.after_step = check
+        with (
+            mock.patch.object(Routes, "take", checked_take),
+            mock.patch.object(config, "RUN_BYTES", 1024),  # so that a write has several segments
+            mock.patch.object(logger, "handlers", [Listener()]),
+        ):
+            world.run(self.loop, asyncio.wait_for(self.play(), LIMIT_S))
+        return self.transcript.hexdigest()
+
+    # What must hold after every step.
+
+    def check_invariants(self):
+        if self.cluster.registry is None:
+            return
+        state = self.cluster.registry.service.state
+        for collection in state.collections.all.values():
+            for number, output in collection.outputs.items():
+                assert (number in collection.without_copy) == (not output.copies)
+                for member, copy_id in output.copies.items():
+                    assert member.copies[copy_id] is output
+                    assert state.members.all[member.info.incarnation] is member
+                assert all(member.is_settled for member in output.pullers), "a copy on a leaver"
+        for number, id in self.acknowledged.items():
+            output = state.collections.all[id].outputs.get(number)
+            assert output, "an acknowledged commit was forgotten"
+            assert self.digests.setdefault(number, output.record.digest) == output.record.digest
+            assert self.exists(id, number), "the last copy of an output was dropped on purpose"
+
+    def exists(self, id, number):
+        stores = (process.node.store for process in self.cluster.nodes.values())
+        alive = [copy.held for store in stores for copy in store.copies.values()]
+        everything = alive + self.cluster.graveyard
+        return any(held and held.collection == id and held.output == number for held in everything)
+
+    # The workload.
+
+    async def play(self):
+        cluster = self.cluster
+        cluster.start_registry()
+        for ip in self.ips:
+            cluster.start_node(ip, self.hosts[ip])
+        clients = [cluster.client(f"10.0.2.{rank}") for rank in range(2)]
+        works = [p.start(self.work(client, rank)) for rank, (p, client) in enumerate(clients)]
+        menu = self.rng.sample(self.FAULTS, self.rng.randint(1, 4))
+        faults = [self.strike(self.rng.choice(menu)) for _ in range(self.rng.randint(2, 10))]
+        shuffles = (await asyncio.gather(*works, *faults))[:2]
+        self.loop.flips.clear()
+        await clients[0][0].start(self.finish(clients[0][1], shuffles[0]))
+        for process, client in clients:
+            await process.start(client.close())
+
+    async def work(self, client, rank):
+        spec = {"maps": MAPS, "partitions": PARTITIONS, "replicas": self.replicas}
+        shuffle, newest = await client.shuffle("s", **spec), 0
+        for map_id in range(MAPS):
+            if map_id % 2 == rank or self.rng.random() < 0.3:  # as a speculative task would
+                await self.pause(0.5)
+                await self.write(shuffle, map_id)
+        while self.loop.now < STORMY_S:
+            await self.read(shuffle, self.rng.randrange(PARTITIONS))
+            await self.pause(1)
+            value = self.rng.randbytes(1500)
+            version = await client.put("block", value, overwrite=True, replicas=self.replicas)
+            assert self.versions.setdefault(version, value) == value, "one version was given twice"
+            assert version > newest, "versions went backwards"
+            with contextlib.suppress(DataLostError):
+                newest, got = await client.latest("block")
+                assert newest >= version, "an acknowledged put was forgotten"
+                assert self.versions.setdefault(newest, got) == got, "wrong rows in a block"
+        return shuffle
+
+    async def write(self, shuffle, map_id):
+        while True:
+            data = rows_of(map_id) if self.rng.random() < 0.5 else iter([rows_of(map_id)])
+            with contextlib.suppress(DataLostError):
+                await shuffle.write(map_id, data, partition_ids=np.arange(ROWS) % PARTITIONS)
+                self.acknowledged[map_id] = shuffle._id
+                return self.note(f"wrote map {map_id}")
+
+    async def read(self, shuffle, partition):
+        try:
+            batch = await shuffle.read_all(partition, recompute=lambda n: self.write(shuffle, n))
+        except DataLostError:
+            assert self.loop.now < self.calm_from, "recompute failed without a fault"
+            return
+        expected = np.arange(partition, MAPS * ROWS, PARTITIONS)
+        assert np.array_equal(batch["id"], expected), "wrong rows"
+        assert np.array_equal(batch["x"], np.sqrt(expected)), "wrong rows"
+        self.note(f"read partition {partition}")
+
+    calm_from = float("inf")
+
+    async def finish(self, client, shuffle):
+        """Once the faults are over, all must mend, and a release must leave nothing."""
+        stores = [process.node.store for process in self.cluster.nodes.values()]
+        state = self.cluster.registry.service.state
+        await self.until(
+            lambda: [m.live for m in state.members.all.values()] == [True] * len(stores)
+        )
+        self.calm_from = self.loop.now
+        for partition in range(PARTITIONS):
+            await self.read(shuffle, partition)
+        outputs = state.collections.all[shuffle._id].outputs.values()
+        await self.until(
+            lambda: all(len(o.settled) == len(o.copies) == self.replicas for o in outputs)
+        )
+        self.acknowledged.clear()
+        await shuffle.release()
+        await client.delete("block")
+        await self.until(lambda: not any(s.copies or s.usage.memory_bytes for s in stores))
+
+    async def until(self, condition):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+
+    async def pause(self, most_s):
+        await asyncio.sleep(self.rng.uniform(0, most_s))
+
+    # The faults.
+
+    async def strike(self, fault):
+        await self.pause(STORMY_S)
+        ip = self.rng.choice(self.ips) if "registry" not in fault.__name__ else "registry"
+        if ip not in self.busy:
+            self.busy.add(ip)
+            self.note(f"{fault.__name__} at {ip}")
+            await fault(self, ip)
+            self.busy.remove(ip)
+
+    async def crash(self, ip):
+        """The address is used again: by the same machine, or by another."""
+        await self.cluster.kill(self.cluster.nodes[ip], silently=self.rng.random() < 0.5)
+        await self.pause(self.rng.choice([0.01, 3]))
+        self.cluster.start_node(ip, self.rng.choice([self.hosts[ip], "another host"]))
+
+    async def drain(self, ip):
+        process = self.cluster.nodes[ip]
+        await process.start(process.node.drain(config.DEFAULT_GRACE_S, config.DRAIN_ALONE_S))
+        await self.crash(ip)
+
+    async def freeze(self, ip):
+        process = self.cluster.nodes.get(ip) or self.cluster.registry
+        process.paused = True
+        await self.pause(1.5 * self.cluster.lease_s)
+        self.loop.resume(process)
+
+    async def freeze_registry(self, ip):
+        await self.freeze(ip)
+
+    async def restart_registry(self, _):
+        await self.cluster.kill(self.cluster.registry, silently=self.rng.random() < 0.2)
+        await self.pause(2)
+        self.cluster.start_registry()
+
+    async def cut(self, _):
+        """A request or its answer is lost, so the request is repeated."""
+        for end in list(self.loop.ends):
+            if self.rng.random() < 0.3:
+                end.cut()
+
+    async def swallow(self, _):
+        """One direction of a connection loses all that it is given, without a sign."""
+        if ends := list(self.loop.ends):
+            (end := self.rng.choice(ends)).swallows = True
+            await asyncio.sleep(STORMY_S)
+            end.cut()  # as keepalive would
+
+    async def flip(self, _):
+        self.loop.flips.append(self.rng.choice([0, 700]))
+
+    async def lose_route(self, ip):
+        """For good, and for all but the node's own connections: the relay must step in."""
+        self.loop.no_route |= {(source, ip) for source in (*self.ips, "10.0.2.0", "10.0.2.1")}
+        for end in list(self.loop.ends):
+            if (end.process.ip, end.remote.ip) in self.loop.no_route:
+                end.cut()
+
+    FAULTS = (
+        crash,
+        drain,
+        freeze,
+        freeze_registry,
+        restart_registry,
+        cut,
+        swallow,
+        flip,
+        lose_route,
+    )
