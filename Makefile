@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-large lint bench clean
+.PHONY: demo test test-large simulate chaos fuzz lint bench clean
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -14,6 +14,15 @@ test: $(VENV)/has-test
 
 test-large: $(VENV)/has-test
 	$(BIN)/pytest -m large -s $(ARGS)
+
+simulate: $(VENV)/has-test
+	$(BIN)/python -m tests.simulation $(ARGS)
+
+chaos: $(VENV)/has-test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: $(VENV)/has-fuzz
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

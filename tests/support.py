@@ -109,8 +109,9 @@ def noise(size_bytes, seed=0):
 
 
 class Daemon:
-    def __init__(self, arguments, env, log, prefix=()):
-        self.arguments, self.env, self.log, self.prefix = arguments, env, log, prefix
+    def __init__(self, arguments, env, log, prefix=(), command=COMMAND):
+        self.command = [*prefix, *command, "serve", *arguments]
+        self.env, self.log = env, log
         self.address = None
         self.launch()
 
@@ -118,7 +119,7 @@ class Daemon:
         same_port = ["--listen", self.address] if self.address else []
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*self.prefix, *COMMAND, "serve", *self.arguments, *same_port],
+                [*self.command, *same_port],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=self.env,
@@ -151,12 +152,12 @@ class Daemons:
         self.stack, self.folder, self.started = stack, folder, []
         stack.callback(self._check_logs)
 
-    def launch(self, *arguments, env=None, prefix=()):
+    def launch(self, *arguments, env=None, prefix=(), command=COMMAND):
         defaults = ["--listen", "127.0.0.1:0", "--dir", self.folder / "dir"]
         env = {**os.environ, "SHUFFLED_TOKEN": TOKEN, **(env or {})}
         log = self.folder / f"daemon-{len(self.started)}.log"
         self.started.append(
-            daemon := Daemon([*map(str, defaults + list(arguments))], env, log, prefix)
+            daemon := Daemon([*map(str, defaults + list(arguments))], env, log, prefix, command)
         )
         self.stack.callback(daemon.kill)
         return daemon
@@ -181,8 +182,9 @@ class Proxy:
         self.target = target
         self.passed = {"up": 0, "down": 0}
         self.faults = []
+        self.recording = None
         self._lock = threading.Lock()
-        self._sockets, self._threads = [], []
+        self._sockets, self._threads = set(), []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._stopped = threading.Event()
@@ -198,8 +200,7 @@ class Proxy:
         self.cut_all()
         for thread in self._threads:
             thread.join()
-        for sock in (self._listener, *self._sockets):
-            sock.close()
+        self._listener.close()
 
     def spoil(self, direction, after_bytes, fault):
         """Once that many more bytes have gone "up" or "down", "cut", "flip" or "stall" the next."""
@@ -207,7 +208,7 @@ class Proxy:
             self.faults.append((direction, self.passed[direction] + after_bytes, fault))
 
     def cut_all(self):
-        self._cut(*self._sockets)
+        self._cut(*self._sockets.copy())
 
     def _cut(self, *sockets):
         for sock in sockets:
@@ -222,20 +223,30 @@ class Proxy:
                     self._join(self._listener.accept()[0])
 
     def _join(self, near):
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
         try:
             far = socket.create_connection(Address.parse(self.target, "target"))
         except (OSError, TypeError):
             near.close()
             return
-        self._sockets += [near, far]
-        for arguments in ((near, far, "up"), (far, near, "down")):
-            arguments[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._threads.append(thread := threading.Thread(target=self._pump, args=arguments))
-            thread.start()
+        self._sockets.update((near, far))
+        self._threads.append(thread := threading.Thread(target=self._forward, args=(near, far)))
+        thread.start()
+
+    def _forward(self, near, far):
+        with near, far:
+            for sock in (near, far):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            (back := threading.Thread(target=self._pump, args=(far, near, "down"))).start()
+            self._pump(near, far, "up")
+            back.join()
+            self._sockets -= {near, far}
 
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 18)):
+                if self.recording is not None:
+                    self.recording += data
                 fault, at = self._next_fault(direction, len(data))
                 if fault == "flip":
                     data[at] ^= 0x10

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ def blocks(language, *, several_machines=False):
         for number, code in enumerate(
             re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
         )
-        if (EXAMPLE_HOST in code) == several_machines and not code.startswith("make")
+        if (EXAMPLE_HOST in code) == several_machines
+        and not code.startswith(("make", "pip", "openssl"))
     ]
     assert found
     return found
@@ -66,6 +68,15 @@ def test_the_example_for_three_machines_runs_on_three_ports(daemons, tmp_path, m
         for rank in range(3)
     ]
     assert [rank.wait() for rank in ranks] == [0, 0, 0]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_recipe_for_certificates_makes_ones_that_work(new_cluster, tmp_path):
+    [recipe] = re.findall(r"```sh\n(openssl.*?)```", (ROOT / "docs" / "cli.md").read_text(), re.S)
+    subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, check=True, capture_output=True)
+    files = {"tls_ca": "ca.pem", "tls_cert": "node.pem", "tls_key": "node.key"}
+    _, client = new_cluster(**{option: tmp_path / name for option, name in files.items()})
+    assert client.put("v", 1, replicas=2) == 1
 
 
 def test_every_flag_is_in_the_docs():

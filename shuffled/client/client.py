@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import functools
 import os
 import secrets
 import weakref
@@ -230,8 +231,7 @@ class Client:
         self, name: str, after: int | None = None, timeout: float | None = None
     ) -> tuple[int, Any]:
         """`(version, value)`. Waits until there is a version newer than `after`."""
-        async with named.newest(self._session(), name, after, timeout) as version:
-            return version.number, await version.value()
+        return await named.read_newest(self._session(), name, after, timeout, named.Version.value)
 
     async def put_file(
         self,
@@ -256,12 +256,8 @@ class Client:
         progress: Progress | None = None,
     ) -> int:
         """Write the newest bytes of a name to `path`, whole or not at all. Returns the version."""
-        async with (
-            named.newest(self._session(), name, None, timeout) as version,
-            named.replacing(Path(path)) as file,
-        ):
-            await version.save(file, progress)
-            return version.number
+        save = functools.partial(named.Version.save, path=Path(path), progress=progress)
+        return (await named.read_newest(self._session(), name, None, timeout, save))[0]
 
     async def _statuses(self) -> builtins.list[m.NodeStatus]:
         session = self._session()

@@ -7,9 +7,9 @@ import mmap
 import os
 import secrets
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from shuffled import config
 from shuffled.client.caller import user_thread
 from shuffled.client.session import Session
 from shuffled.deadline import Deadline
-from shuffled.errors import ConflictError, DeadlineError, SchemaError
+from shuffled.errors import ConflictError, DeadlineError, ReleasedError, SchemaError
 from shuffled.registry import messages as m
 from shuffled.rows import ranges, values
 from shuffled.rows.outputs import Piece
@@ -27,6 +27,7 @@ from shuffled.transfer.fetch import Fetcher
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.push import NextPiece, Push
 
+T = TypeVar("T")
 Progress = Callable[[int, int], object]  # bytes done, bytes in all
 
 
@@ -116,9 +117,13 @@ class Version(NamedTuple):
             return values.read_value(data, footer_bytes)
         return await in_thread(values.read_value, data, footer_bytes)
 
-    async def save(self, file: BinaryIO, progress: Progress | None) -> None:
-        if not self.is_raw:
-            raise SchemaError(f"{self.locator.label} is a Python value, not a file: use get")
+    async def save(self, path: Path, progress: Progress | None) -> None:
+        async with _replacing(path) as file:
+            if not self.is_raw:
+                raise SchemaError(f"{self.locator.label} is a Python value, not a file: use get")
+            await self._copy_to(file, progress)
+
+    async def _copy_to(self, file: BinaryIO, progress: Progress | None) -> None:
         size_bytes, step = self.size_bytes, config.READ_STEP_BYTES
         filling, full = ranges.allocate(min(step, size_bytes)), np.empty(0, np.uint8)
         spare = ranges.allocate(len(filling))
@@ -135,14 +140,32 @@ class Version(NamedTuple):
                 full, filling, spare = into, spare, filling
 
 
-@contextlib.asynccontextmanager
-async def newest(
-    session: Session, name: str, after: int | None, timeout: float | None
-) -> AsyncIterator[Version]:
-    """Wait for a version that is newer than `after`, and hold it."""
+async def read_newest(
+    session: Session,
+    name: str,
+    after: int | None,
+    timeout: float | None,
+    read: Callable[[Version], Awaitable[T]],
+) -> tuple[int, T]:
+    """Wait for a version that is newer than `after`, and read it."""
     key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
     after = 0 if after is None else config.check_int(after, "after", 0, 2**63)
-    hold = session.new_hold()
+    while True:
+        async with _holding(session, key, after, deadline) as version:
+            try:
+                return version.number, await read(version)
+            except ReleasedError:
+                # A hold ends with its connection, and an overwrite may come before the next one.
+                found = await session.registry.call(m.Lookup(key), deadline)
+                if found is None or found.version <= version.number:
+                    raise
+
+
+@contextlib.asynccontextmanager
+async def _holding(
+    session: Session, key: m.Name, after: int, deadline: Deadline
+) -> AsyncIterator[Version]:
+    name, hold = key.name, session.new_hold()
     try:
         while True:
             found = await session.registry.call(m.Lookup(key, hold), deadline)
@@ -170,7 +193,7 @@ async def newest(
 
 
 @contextlib.asynccontextmanager
-async def replacing(path: Path) -> AsyncIterator[BinaryIO]:
+async def _replacing(path: Path) -> AsyncIterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, and else leaves no trace."""
     target = await in_thread(path.resolve)  # a link stays a link
     partial = target.with_name(f".shuffled-{secrets.token_hex(8)}.partial")

@@ -107,8 +107,7 @@ class Listener:
                 if not (first.isalpha() or first in (tls.FIRST_BYTE, bytes([frames.MAGIC]))):
                     return
                 context = self._tls if first == tls.FIRST_BYTE else None
-                loop = asyncio.get_running_loop()
-                _, stream = await loop.connect_accepted_socket(Stream, sock, ssl=context)
+                stream = await _take_over(sock, context)
                 if stream.tls:
                     is_http = stream.tls.selected_alpn_protocol() != tls.PROTOCOL_NAME
                 else:
@@ -140,6 +139,12 @@ class Listener:
             while not transport.is_closing():  # noqa: ASYNC110 (aiohttp has no event for it)
                 await asyncio.sleep(config.TICK_S)
             await asyncio.sleep(config.TICK_S)  # for the last bytes to leave
+
+
+async def _take_over(sock: socket.socket, context: ssl.SSLContext | None) -> Stream:
+    stream = Stream()  # not taken from the result, where uvloop puts its own TLS layer
+    await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock, ssl=context)
+    return stream
 
 
 async def _readable(sock: socket.socket) -> None:

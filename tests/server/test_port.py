@@ -2,13 +2,14 @@
 
 import contextlib
 import http.client
+import resource
 import socket
 
 import pytest
 
 import shuffled
 from shuffled import config
-from shuffled.config import Address
+from shuffled.config import MIB, Address
 from shuffled.errors import ProtocolError, StaleError
 from shuffled.rows.ranges import Extents
 from shuffled.transfer.messages import Append, ExtentList, Read
@@ -40,13 +41,12 @@ def test_a_server_that_cannot_prove_the_token_is_not_trusted(daemons):
         daemons.connect(daemons.start(env={"SHUFFLED_TOKEN": ""}))
 
 
-def test_the_token_never_crosses_the_wire(daemons, stack, monkeypatch):
-    seen, send = [], socket.socket.sendall
-    monkeypatch.setattr(socket.socket, "sendall", lambda s, d: (seen.append(bytes(d)), send(s, d)))
+def test_the_token_never_crosses_the_wire(daemons, stack):
     proxy = stack.enter_context(Proxy(daemons.start().address))
+    proxy.recording = bytearray()
     daemons.connect(proxy).put("v", b"the payload")
-    assert b"the payload" in b"".join(seen)  # so the registry's own node is reached through it too
-    assert TOKEN.encode() not in b"".join(seen)
+    assert b"the payload" in proxy.recording  # so the registry's own node is reached through it too
+    assert TOKEN.encode() not in proxy.recording
 
 
 def test_a_node_is_not_taken_for_a_registry(cluster, client):
@@ -169,3 +169,28 @@ def test_a_node_registers_by_ip_and_never_by_name(daemons):
     daemons.start(*join, "c")
     ips = [node.ip for node in daemons.connect(registry).nodes()]
     assert ips == ["127.0.0.3", "127.0.0.2", "127.0.0.1"]
+
+
+async def test_a_thousand_idle_or_slow_connections_starve_no_real_client(daemons, stack):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+    stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+    daemon = daemons.start("--memory", 0)
+    address = Address("127.0.0.1", daemon.port)
+    for number in range(1200):
+        sock = stack.enter_context(socket.create_connection(address))
+        sock.sendall([b"", b"\xd5\x01", b"GET / HT"][number % 3])
+    incarnation = daemons.connect(daemon).nodes()[0].incarnation
+    stalled = [await Connection.dial(address, "node", Credentials(TOKEN), 10) for _ in range(40)]
+    try:
+        await stalled[0].request(Append(incarnation, 1, 0, 16 * MIB, None))
+        for _ in range(16):
+            await stalled[0].send_chunk([bytes(MIB)], "none")
+        await stalled[0].answer(type(None))
+        for number, connection in enumerate(stalled[1:], 2):  # half never read, half never send
+            writes = Append(incarnation, number, 0, MIB, None)
+            await connection.request(writes if number % 2 else read(incarnation, 1, 0, 16 * MIB))
+        assert_whole(fill(daemons.connect(daemon, timeout=8)))
+    finally:
+        for connection in stalled:
+            connection.close()

@@ -10,6 +10,8 @@ from unittest import mock
 
 from shuffled.wire import stream
 
+KEEPALIVE_S = 60
+
 _running = contextvars.ContextVar("process", default=None)
 
 
@@ -77,6 +79,7 @@ class Loop(asyncio.BaseEventLoop):
         for end in list(process.ends):
             end.swallows = silently
             end.abort()
+            self.call_later(KEEPALIVE_S, end.cut)
         self.resume(process)
 
     def run_in_executor(self, executor, function, *arguments):

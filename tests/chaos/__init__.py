@@ -1,0 +1,1 @@
+"""Real processes under continuous shuffles and random faults. See docs/testing.md."""

@@ -1,0 +1,188 @@
+"""Shuffles without pause on real processes while faults strike, and then looks for leaks.
+
+A seed fixes the faults and their order. The timing is the machine's.
+"""
+
+import argparse
+import asyncio
+import collections
+import concurrent.futures
+import contextlib
+import gc
+import itertools
+import logging
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import shuffled
+from shuffled.client import portal
+from shuffled.config import MIB
+from shuffled.transfer.messages import Examine
+from tests import sabotage
+from tests.chaos.faults import FATAL, NODES, WEIGHTS, Cluster
+from tests.support import Daemons, eventually, spill_files, status
+
+MAPS, PARTITIONS, ROWS = 4, 3, 24_000
+WORKERS = 2
+HANG_S = 120
+
+
+def rows_of(ids, salt):
+    return {"id": ids, "x": np.sqrt(ids + salt), "y": ids * salt}
+
+
+def one_round(client, name, salt):
+    replicas = 1 + salt % 2
+    shuffle = client.shuffle(name, maps=MAPS, partitions=PARTITIONS, replicas=replicas)
+
+    def write(map_id):
+        ids = np.arange(ROWS) + map_id * ROWS
+        shuffle.write(map_id, rows_of(ids, salt), partition_ids=ids % PARTITIONS)
+
+    try:
+        for map_id in range(MAPS):
+            write(map_id)
+        for partition, batch in shuffle.read_many(range(PARTITIONS), recompute=write):
+            expected = rows_of(np.arange(partition, MAPS * ROWS, PARTITIONS), salt)
+            assert all(np.array_equal(batch[k], v) for k, v in expected.items()), "wrong rows"
+        client.put("block", expected, overwrite=True, replicas=2)
+        block = client.get("block")
+        assert all(np.array_equal(block[k], v) for k, v in expected.items()), "wrong rows"
+    finally:
+        shuffle.release()
+
+
+class Workload:
+    def __init__(self, clients):
+        self.outcomes = collections.Counter()
+        self.failures = []
+        self._stop = threading.Event()
+        self._alive_at = dict.fromkeys(clients, time.monotonic())
+        self._threads = [
+            threading.Thread(target=self._work, args=[c], daemon=True) for c in clients
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _work(self, client):
+        for salt in itertools.takewhile(lambda _: not self._stop.is_set(), itertools.count(1)):
+            try:
+                one_round(client, f"round {salt}", salt)
+                self.outcomes["rounds verified"] += 1
+            except (shuffled.DataLostError, shuffled.OutOfSpaceError) as error:
+                self.outcomes[f"rounds ended by {type(error).__name__}"] += 1  # two faults at once
+            except Exception:
+                self.failures.append(traceback.format_exc())
+                return
+            self._alive_at[client] = time.monotonic()
+
+    def check(self):
+        assert not self.failures, self.failures[0]
+        assert time.monotonic() - min(self._alive_at.values()) < HANG_S, "a worker hangs"
+
+    def stop(self):
+        self._stop.set()
+        for thread in self._threads:
+            thread.join(HANG_S)
+        self.check()
+
+
+def strike(cluster, rng, count, workload):
+    """One fault at a time on each node, and on up to two nodes at once."""
+    struck, running = collections.Counter(), {}
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for fault in rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count):
+            number = rng.randrange(fault in FATAL, NODES)
+            target = "registry" if fault is Cluster.kill_registry else number
+            if target in running:
+                running.pop(target).result()
+            running[target] = pool.submit(fault, cluster, number)
+            struck[fault.__name__] += 1
+            time.sleep(rng.uniform(0, 0.3))
+            workload.check()
+    for future in running.values():
+        future.result()
+    return struck
+
+
+def resources(cluster):
+    """With nothing stored and no worker connected."""
+
+    async def count_tasks():
+        session = cluster.observer._inner._session()
+        node = (await cluster.observer._inner._statuses())[0].info
+        connection = await session.routes.dial_direct(node, 10)
+        tasks = (await connection.call(Examine(node.incarnation, []))).tasks
+        connection.close()
+        return len(asyncio.all_tasks()), tasks
+
+    cluster.observer.wait_for_nodes(NODES)
+    for proxy in cluster.proxies:
+        proxy.cut_all()  # idle connections between nodes are no leak
+    gc.collect()
+    found = dict(zip(("client tasks", "node tasks"), portal.run(count_tasks()), strict=True))
+    for name, pid in {"node": cluster.nodes[0].pid, "registry": cluster.registry.pid}.items():
+        found[f"{name} descriptors"] = psutil.Process(pid).num_fds()
+        found[f"{name} MiB"] = psutil.Process(pid).memory_info().rss // MIB
+    found["client MiB"] = psutil.Process().memory_info().rss // MIB
+    found["stored bytes"] = sum(
+        n.usage.memory_bytes + n.usage.disk_bytes for n in status(cluster.observer)
+    )
+    found["spill files"] = len(spill_files(cluster.daemons.folder))
+    return found
+
+
+def run(stack, folder, seed, count, without):
+    rng, daemons = random.Random(seed), Daemons(stack, folder)
+    cluster = Cluster(daemons, random.Random(seed), without)
+    before = resources(cluster)
+    clients = [daemons.connect(cluster.front, namespace=f"{n}", timeout=60) for n in range(WORKERS)]
+    stack.callback((workload := Workload(clients))._stop.set)
+    struck = strike(cluster, rng, count, workload)
+    cluster.calm()
+    workload.stop()
+    for client in clients:
+        client.delete("block")
+        client.close()
+    for name, number in (struck + workload.outcomes).items():
+        print(f"{number:8}  {name}")
+    assert workload.outcomes["rounds verified"] >= count / 10, "the workload hardly ran"
+
+    def leaks():
+        room = {name: 64 if "MiB" in name else 0 for name in before}
+        after.update(resources(cluster))
+        return [name for name in before if after[name] > before[name] + room[name]]
+
+    after = {}
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not leaks(), 40)
+    for name in before:
+        print(f"{after[name]:8}  {name} (at the start {before[name]})")
+    assert not leaks(), f"left behind: {leaks()}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1200)
+    parser.add_argument("--seed", type=int, default=int.from_bytes(os.urandom(3)))
+    parser.add_argument("--without", choices=sabotage.SAFEGUARDS)
+    arguments = parser.parse_args()
+    sabotage.turn_off(arguments.without)
+    logging.getLogger("shuffled").setLevel(logging.ERROR)
+    print(f"seed {arguments.seed}", flush=True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        run(stack, Path(folder), arguments.seed, arguments.faults, arguments.without)
+    print(f"{arguments.faults} faults: no wrong row, no hang, nothing left behind")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,130 @@
+"""A cluster of real processes, each behind a proxy, and the harm that can be done to it."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import time
+
+from shuffled.client import portal
+from shuffled.config import MIB, Address
+from shuffled.errors import StaleError
+from shuffled.transfer.messages import Append
+from shuffled.wire.connection import Connection
+from shuffled.wire.tls import Credentials
+from tests import sabotage
+from tests.support import TOKEN, Proxy, eventually, spill_files
+
+NODES = 4
+
+
+class Cluster:
+    """Node 0 suffers all faults but death, so that whatever it leaks adds up."""
+
+    def __init__(self, daemons, rng, without):
+        self.rng, self.daemons = rng, daemons
+        harmed = {
+            "command": [sys.executable, "-m", sabotage.__name__],
+            "env": {sabotage.VARIABLE: without},
+        }
+        self.options = harmed if without else {}
+        self.registry = daemons.start("--registry-only", "--lease", 3, **self.options)
+        self.front = daemons.stack.enter_context(Proxy(self.registry.address))
+        self.proxies = [daemons.stack.enter_context(Proxy()) for _ in range(NODES)]
+        self.nodes = [self._start_node(number) for number in range(NODES)]
+        self.observer = daemons.connect(self.registry, timeout=60)
+
+    def _start_node(self, number):
+        proxy = self.proxies[number]
+        flags = ["--join", self.front.address, "--advertise", proxy.address, "--name", number]
+        node = self.daemons.start(*flags, "--memory", "2MiB", "--grace", 3, **self.options)
+        proxy.target = node.address
+        return node
+
+    def incarnation(self, number):
+        def find():
+            return [node for node in self.observer.nodes() if node.name == str(number)]
+
+        return eventually(find, 60)[-1].incarnation
+
+    def pause(self, most_s):
+        time.sleep(self.rng.uniform(0, most_s))
+
+    def kill(self, number):
+        old, node = self.incarnation(number), self.nodes[number]
+        node.restart()
+        portal.run(_check_refusal(Address("127.0.0.1", node.port), old))
+
+    def drain(self, number):
+        node = self.nodes[number]
+        node.process.terminate()
+        assert node.process.wait(20) == 0, "a node did not stop cleanly"
+        node.restart()
+
+    def kill_registry(self, _):
+        self.registry.restart()
+
+    def freeze(self, number):
+        pid = self.registry.pid if self.rng.random() < 0.1 else self.nodes[number].pid
+        os.kill(pid, signal.SIGSTOP)
+        self.pause(self.rng.choice([0.3, 0.3, 5]))
+        with contextlib.suppress(ProcessLookupError):  # the registry may have been killed since
+            os.kill(pid, signal.SIGCONT)
+
+    def _proxy(self, number):
+        return self.front if self.rng.random() < 0.2 else self.proxies[number]
+
+    def cut(self, number):
+        if self.rng.random() < 0.3:
+            self._proxy(number).cut_all()
+        else:
+            self._proxy(number).spoil(
+                self.rng.choice(["up", "down"]), self.rng.randrange(MIB), "cut"
+            )
+
+    def flip_on_link(self, number):
+        self._proxy(number).spoil(self.rng.choice(["up", "down"]), self.rng.randrange(MIB), "flip")
+
+    def flip_on_disk(self, _):
+        with (
+            contextlib.suppress(OSError, IndexError, ValueError),  # files come and go
+            self.rng.choice(spill_files(self.daemons.folder)).open("r+b") as file,
+        ):
+            at = self.rng.randrange(os.fstat(file.fileno()).st_size)
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
+
+    def fill_disk(self, number):
+        """No file may grow past a size that is below a map's, and above that of the log."""
+        limit, unlimited = resource.RLIMIT_FSIZE, resource.RLIM_INFINITY
+        resource.prlimit(self.nodes[number].pid, limit, (MIB // 4, unlimited))
+        self.pause(1)
+        resource.prlimit(self.nodes[number].pid, limit, (unlimited, unlimited))
+
+    def calm(self):
+        for proxy in (self.front, *self.proxies):
+            proxy.faults.clear()
+
+
+WEIGHTS = {
+    Cluster.kill: 8,
+    Cluster.drain: 4,
+    Cluster.kill_registry: 2,
+    Cluster.freeze: 12,
+    Cluster.cut: 26,
+    Cluster.flip_on_link: 26,
+    Cluster.flip_on_disk: 12,
+    Cluster.fill_disk: 10,
+}
+FATAL = (Cluster.kill, Cluster.drain)
+
+
+async def _check_refusal(address, old_incarnation):
+    connection = await Connection.dial(address, "node", Credentials(TOKEN), 30)
+    try:
+        await connection.call(Append(old_incarnation, 1, 0, 0, None))
+    except StaleError:
+        return
+    finally:
+        connection.close()
+    raise AssertionError("a node took a write that was meant for another incarnation")

@@ -1,0 +1,42 @@
+import shutil
+import sys
+
+from tests.support import TOKEN, cli, free_port
+
+
+def doctor(address, token=TOKEN):
+    done = cli(
+        "doctor", "--registry", address, "--timeout", 1, check=False, env={"SHUFFLED_TOKEN": token}
+    )
+    assert done.returncode == ("FAULT" in done.stdout)
+    return done.stdout
+
+
+def test_a_healthy_cluster_has_no_faults(cluster):
+    report = doctor(cluster.address, cluster.token)
+    subjects = [line.split()[1] for line in report.splitlines()]
+    assert subjects == ["registry", "access", "version", "nodes", "disk", "disk", "route", "faults"]
+
+
+def test_an_absent_registry_a_wrong_token_and_a_lack_of_nodes_are_named(daemons):
+    assert "--registry" in doctor(f"127.0.0.1:{free_port()}")
+    registry = daemons.start("--registry-only")
+    assert "SHUFFLED_TOKEN" in doctor(registry.address, "wrong")
+    assert f"shuffled serve --join {registry.address}" in doctor(registry.address)
+
+
+def test_a_bad_disk_a_bad_route_and_another_release_are_named(daemons, tmp_path):
+    registry = daemons.start("--name", "sound")
+    join = ["--join", registry.address, "--name"]
+    daemons.start(*join, "diskless", "--dir", tmp_path / "gone")
+    shutil.rmtree(tmp_path / "gone")
+    daemons.start(*join, "hidden", "--advertise", f"127.0.0.1:{free_port()}")
+    older = "import shuffled.cli as c; c.config.VERSION = '0.0.1'; c.main()"
+    daemons.start(*join, "older", command=[sys.executable, "-c", older])
+    faults = [line for line in doctor(registry.address).splitlines() if line.startswith("FAULT")]
+    assert [line.split()[1] for line in faults if "'diskless' at" in line.split("to node")[-1]] == [
+        "disk"
+    ]
+    assert sum("to node 'hidden'" in line for line in faults) == 4
+    assert sum("runs 0.0.1" in line for line in faults) == 1
+    assert len(faults) == 6

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+from shuffled import ShuffledError
+from tests.fuzz.targets import TARGETS
+
+FINDINGS = sorted((Path(__file__).parent / "findings").glob("*"))
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if name != "frame"])
+def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
+    target, seeds = TARGETS[name]
+    for seed in seeds:
+        target(seed)
+        with pytest.raises(ShuffledError):
+            target(seed[: len(seed) // 2])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("path", FINDINGS, ids=[path.name for path in FINDINGS])
+def test_what_the_fuzzer_found_is_refused(path):
+    with pytest.raises(ShuffledError):
+        TARGETS[path.name.partition("-")[0]][0](path.read_bytes())

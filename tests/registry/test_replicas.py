@@ -1,0 +1,95 @@
+import pytest
+
+from shuffled import config
+from shuffled.registry import messages as m
+from shuffled.registry.model import Session
+from tests.registry.support import Bench
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def obey(bench, *nodes):
+    """Have the nodes carry out their orders to fetch, until there are none."""
+    while pulls := [(n, pull) for n in nodes for pull in bench.ask(m.TakeOrders(), n).pull]:
+        for node, pull in pulls:
+            bench.commit(node, pull.collection, pull.output, pull.digest)
+
+
+def holders(bench, collection, output=0):
+    table = bench.ask(m.Locate(collection, only=output)).table
+    return sorted(node.info.name for node in table.nodes)
+
+
+def test_copies_go_to_other_hosts_and_to_daemons_first(bench):
+    places = {"a1": "a", "a2": "a", "b": "b", "c": "c"}
+    nodes = [
+        bench.join(name, port, host_id=host, daemon=name != "c")
+        for port, (name, host) in enumerate(places.items(), 1)
+    ]
+    expected = {2: ["a1", "b"], 3: ["a1", "b", "c"], 4: list(places)}
+    for replicas, names in expected.items():
+        shuffle = bench.open(str(replicas), maps=9, replicas=replicas)
+        for output in range(9):
+            bench.commit(nodes[0], shuffle, output)
+        obey(bench, *nodes)
+        assert [holders(bench, shuffle, output) for output in range(9)] == [names] * 9
+
+
+def test_a_node_fetches_a_few_copies_at_a_time(bench):
+    a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open(maps=20, replicas=2)
+    for output in range(20):
+        bench.commit(a, shuffle, output)
+    assert len(bench.ask(m.TakeOrders(), b).pull) == config.MAX_PULLS
+    assert bench.ask(m.TakeOrders(), b).pull == []
+
+
+def test_a_missing_replica_is_made_when_a_node_comes(bench):
+    a, shuffle = bench.join("a"), bench.open(replicas=2)
+    bench.commit(a, shuffle, 0)
+    assert "no other live node" in bench.ask(m.AwaitCopies(shuffle, 0)).obstacle
+    obey(bench, bench.join("b", 2))
+    assert bench.ask(m.AwaitCopies(shuffle, 0)).settled == 2
+
+
+def test_a_node_that_fails_to_fetch_is_passed_over_for_a_while(bench):
+    a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open(replicas=2)
+    bench.commit(a, shuffle, 0)
+    bench.ask(m.TakeOrders(), b)
+    bench.ask(m.PullFailed(shuffle, 0, "its disk is full"), b)
+    assert "its disk is full" in bench.ask(m.AwaitCopies(shuffle, 0)).obstacle
+    assert bench.ask(m.TakeOrders(), b).pull == []
+    bench.wait(config.PULL_REST_S + 0.2)
+    assert len(bench.ask(m.TakeOrders(), b).pull) == 1
+
+
+def test_a_draining_node_gets_no_copy_and_keeps_its_own_until_they_are_elsewhere(bench):
+    a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open()
+    bench.commit(a, shuffle, 0, copy_id=5)
+    for name in "ab":
+        bench.ask(m.Drain(name))
+    assert [bench.ask(m.TakeOrders(), node) for node in (a, b)] == [m.Orders(draining=True)] * 2
+    obey(bench, bench.join("c", 3))
+    assert (holders(bench, shuffle), bench.ask(m.TakeOrders(), a).drop) == (["c"], [5])
+
+
+def test_a_lost_output_has_one_claimant_until_it_gives_up_leaves_or_goes_silent(bench):
+    node, shuffle = bench.join("a"), bench.open()
+    for output in range(2):
+        bench.commit(node, shuffle, output)
+    bench.ask(m.Leave(), node)
+    readers = [Session() for _ in range(5)]
+
+    def claim(reader, **options):
+        return bench.ask(m.Claim(shuffle, 1, **options), readers[reader]).output
+
+    assert [claim(0), claim(0), claim(1), claim(2)] == [0, 0, 1, None]
+    bench.ask(m.Unhold(1), readers[0])
+    bench.registry.disconnect(readers[1], bench.now)
+    assert [claim(2), claim(3), claim(4)] == [0, 1, None]
+    for _ in range(2):
+        bench.wait(config.CLAIM_S * 0.6)
+        assert claim(2, renew=0) == 0
+    assert claim(4) == 1

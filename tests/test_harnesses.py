@@ -1,0 +1,46 @@
+"""A sample of the simulation and of the chaos run, and the proof that each can fail."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"tests.{module}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_simulated_clusters_keep_their_invariants():
+    assert run("simulation", "--runs", 60) == (0, "60 passed, 0 failed\n")
+
+
+def test_a_seed_replays_the_same_run():
+    first = run("simulation", "--seed", 6)
+    assert first[0] == 0
+    assert run("simulation", "--seed", 6) == first
+
+
+def test_the_simulation_runs_at_scale():
+    status, report = run("simulation", "--scale", 20, 200)
+    assert status == 0, report
+    assert "its state in memory" in report
+
+
+SAFEGUARDS = [("incarnation", "another incarnation"), ("checksum", "wrong rows")]
+
+
+@pytest.mark.parametrize(("safeguard", "symptom"), SAFEGUARDS)
+def test_the_simulation_notices_a_missing_safeguard(safeguard, symptom):
+    status, report = run("simulation", "--runs", 60, "--without", safeguard)
+    assert (status, symptom in report) == (1, True), report
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fills disks with prlimit")
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(("safeguard", "symptom"), [(None, "no wrong row"), *SAFEGUARDS])
+def test_real_processes_survive_chaos_but_not_without_a_safeguard(safeguard, symptom):
+    arguments = ["--faults", 1000, "--without", safeguard] if safeguard else ["--faults", 50]
+    status, report = run("chaos", "--seed", 1, *arguments)
+    assert (status, symptom in report) == (int(bool(safeguard)), True), report
