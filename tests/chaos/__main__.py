@@ -8,6 +8,7 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import ctypes
 import gc
 import itertools
 import logging
@@ -129,6 +130,8 @@ def resources(cluster):
     for proxy in cluster.proxies:
         proxy.cut_all()  # idle connections between nodes are no leak
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # what the allocator keeps for the proxies' threads is not the client's
     found = dict(zip(("client tasks", "node tasks"), portal.run(count_tasks()), strict=True))
     for name, pid in {"node": cluster.nodes[0].pid, "registry": cluster.registry.pid}.items():
         found[f"{name} descriptors"] = psutil.Process(pid).num_fds()
