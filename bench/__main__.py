@@ -2,10 +2,16 @@
 
 import argparse
 import dataclasses
+import signal
 import statistics
+
+import numpy as np
+import psutil
 
 from bench import contenders
 from bench.workloads import WORKLOADS
+
+WARM_BYTES = 4 << 30
 
 
 def _beside_socket(name):
@@ -18,6 +24,10 @@ def _tenfold(**node_options):
     return lambda: tuple(contenders.shuffle(each, **node_options) for each in (large, small))
 
 
+def _failover(number):
+    return lambda: (contenders.replicated_read(number), contenders.replicated_read(None))
+
+
 def _cold():
     return tuple(map(contenders.cold_start, (contenders.COLD_SHUFFLED, contenders.COLD_DASK)))
 
@@ -25,15 +35,24 @@ def _cold():
 CASES = {
     **{name: (_beside_socket(name), "raw socket, 1 GiB") for name in WORKLOADS},
     "bulk": (lambda: (contenders.bulk(), contenders.raw_socket()), "raw socket, 1 GiB"),
+    "relayed": (lambda: (contenders.relayed(), contenders.bulk()), "bulk, direct"),
+    "node-killed": (_failover(signal.SIGKILL), "the same read, undisturbed"),
+    "node-frozen": (_failover(signal.SIGSTOP), "the same read, undisturbed"),
     "tenfold-memory": (_tenfold(), "a tenth of the data"),
     "tenfold-disk": (_tenfold(memory=0), "a tenth of the data"),
     "cold": (_cold, "Dask"),
 }
 
 
+def _warmed(run):
+    """A virtual machine gives idle memory back to its host, and is slow to get it again."""
+    np.ones(min(WARM_BYTES, psutil.virtual_memory().available // 2), np.uint8)
+    return run()
+
+
 def compare(case, baseline, repeats):
     with case as run_case, baseline as run_baseline:
-        rounds = [(run_case(), run_baseline()) for _ in range(1 + repeats)]
+        rounds = [(_warmed(run_case), _warmed(run_baseline)) for _ in range(1 + repeats)]
     return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 

@@ -1,7 +1,10 @@
 """What is timed. Each contender is a context manager that gives a function for one verified run."""
 
 import contextlib
+import functools
+import logging
 import multiprocessing
+import os
 import secrets
 import socket
 import subprocess
@@ -97,13 +100,50 @@ def _timed_copy(copy, expected_sum):
     return seconds
 
 
+def _getter(client):
+    client.put("bulk", words := _bulk_words())
+    return functools.partial(_timed_copy, lambda: client.get("bulk"), words.sum())
+
+
 @contextlib.contextmanager
 def bulk():
     with shuffled.LocalCluster(NODES) as cluster, cluster.connect() as client:
-        client.put("bulk", words := _bulk_words())
-        expected_sum = words.sum()
-        del words
-        yield lambda: _timed_copy(lambda: client.get("bulk"), expected_sum)
+        yield _getter(client)
+
+
+@contextlib.contextmanager
+def relayed():
+    """Bulk, from a node that advertises a port on which nothing listens."""
+    logging.getLogger("shuffled").setLevel(logging.ERROR)
+    with shuffled.LocalCluster(0) as cluster, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with cluster.connect(
+            serve=True, advertise=f"127.0.0.1:{closed.getsockname()[1]}"
+        ) as client:
+            yield _getter(client)
+
+
+@contextlib.contextmanager
+def replicated_read(signal_number):
+    """Streams 512 MiB that has two copies. After the first batch, a node gets the signal."""
+    workload = workloads.Workload(rows=1 << 19, row_bytes=1024, maps=16, keyed=False)
+    inputs = [workload.batch(map_id) for map_id in range(workload.maps)]
+
+    def run():
+        with shuffled.LocalCluster(NODES) as cluster, cluster.connect() as client:
+            shuffle = client.shuffle("s", maps=workload.maps, partitions=1, by="id", replicas=2)
+            for map_id, batch in enumerate(inputs):
+                shuffle.write(map_id, batch)
+            began = time.perf_counter()
+            outputs = [next(batches := shuffle.read(0))]
+            if signal_number:
+                os.kill(cluster.nodes[0].pid, signal_number)
+            outputs += batches
+            seconds = time.perf_counter() - began
+        assert workloads.fingerprint(outputs) == workloads.fingerprint(inputs)
+        return seconds
+
+    yield run
 
 
 def _socket_sender(pipe, address):

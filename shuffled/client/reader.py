@@ -62,6 +62,7 @@ class Reader:
         self._catalog = catalog
         self._schema = catalog.schema or declared or ArraySchema({})
         self._seed = seed
+        self._spare = deque[Bytes](maxlen=2)  # fresh memory costs as much as receiving into it
 
     def of_rows(self) -> Self:
         if isinstance(self._schema, BlockSchema):
@@ -126,9 +127,15 @@ class Reader:
         return plan.blocks()
 
     async def _load(self, blocks: Blocks, make: Callable[[BlockPlan], list[T]]) -> list[T]:
-        plan = await in_thread(BlockPlan, blocks)
+        plan = await in_thread(BlockPlan, blocks, self._allocate)
         await self._source.fetch(plan.extents, plan.buffer)
         return await in_thread(make, plan)
+
+    def _allocate(self, size_bytes: int) -> Bytes:
+        with contextlib.suppress(IndexError):
+            if size_bytes <= len(spare := self._spare.pop()) <= 2 * size_bytes:
+                return spare
+        return ranges.allocate(size_bytes + size_bytes // 32)  # so that the next step fits too
 
     async def _steps_over_partitions(
         self, partitions: Sequence[int]
@@ -169,7 +176,10 @@ class Reader:
 
     def _decode_all(self, partitions: Sequence[int], plan: BlockPlan) -> list[tuple[int, Batch]]:
         shared = len(partitions) > 1
-        return [(p, self._decode(plan, i, p, shared)) for i, p in enumerate(partitions)]
+        pairs = [(p, self._decode(plan, i, p, shared)) for i, p in enumerate(partitions)]
+        if shared or self._seed is not None:  # then the batches are copies
+            self._spare.append(plan.buffer)
+        return pairs
 
     def _decode(self, plan: BlockPlan, place: int, partition: int, shared: bool = False) -> Batch:
         rows = plan.rows(place, self._schema.stored)

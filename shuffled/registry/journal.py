@@ -54,7 +54,7 @@ class Journal:
             for query in (
                 "PRAGMA application_id",
                 "PRAGMA user_version",
-                "SELECT count(*) FROM sqlite_schema",
+                "SELECT count(*) FROM sqlite_master",
             )
         )
         if tables and application != _APPLICATION_ID:

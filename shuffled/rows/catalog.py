@@ -4,7 +4,7 @@ A read has three steps, each one request to each node: the footers (once), the i
 the wanted partitions, and the blocks. This module plans them; the client fetches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -161,7 +161,7 @@ class BlockPlan:
     Each block goes straight to its place: in the buffer, a partition's lanes are whole.
     """
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, allocate: Callable[[int], Bytes] = ranges.allocate) -> None:
         self._blocks = blocks
         self._lanes: list[tuple[Ints, Ints, Ints]] = []  # per group: offsets, items, widths
         parts, size_bytes = [Extents.of(0, 0, 0)], 0
@@ -186,7 +186,7 @@ class BlockPlan:
                 )
             )
         self.extents = Extents.join(parts)
-        self.buffer = ranges.allocate(size_bytes)
+        self.buffer = allocate(size_bytes)
         for partition in range(blocks.partitions):
             for _, rows in self._group_rows(partition):
                 for lane, data in zip(rows.layout.lanes, rows.lanes, strict=True):
