@@ -64,6 +64,7 @@ READ_INDEX_ENTRIES = 1 << 20
 MAX_FETCHES = 32
 MAX_IDLE_CONNECTIONS = 64
 NODE_LIST_AGE_S = 1.0
+MAX_RESTARTS = 4  # of one write, after losing all that it had sent
 MAX_RECOMPUTES = 3  # of one map, by one read
 
 # Nodes and the registry.
@@ -101,7 +102,10 @@ FIRST_RELAY_S = 5.0  # before a direct dial is tried again
 MAX_RELAY_S = 300.0
 SHUN_S = 30.0  # other copies are preferred to those of a node that failed
 PULL_TIMEOUT_S = 15.0
-PULL_REST_S = 3.0  # a node that failed to fetch a copy is given no other
+FIRST_REST_S = 3.0  # a node that failed to fetch a copy is given no other
+MAX_REST_S = 30.0
+DRAIN_SHORT_S = 4.0  # before a drain makes do with fewer replicas; longer than SUSPECT_S
+STAGED_S = 60.0  # a new version waits this long for its silent writer to publish it
 RESTART_SETTLE_S = 3.0  # for nodes and clients to find a restarted registry
 CLAIM_S = 15.0  # unless it is renewed
 DRAIN_ALONE_S = 5.0  # a stopping node waits for somewhere to put its copies

@@ -101,8 +101,7 @@ def test_doctor_names_the_pair_with_no_route(network, pods):
     pods[0].ip("route", "add", "blackhole", "10.77.0.11/32")
     status, report = network.host("laptop", "10.77.9.2").cli("doctor", "--registry", "10.77.9.1")
     assert status == 1
-    assert "no route from this machine to node 'executor-0' at 10.77.0.10:7733" in report
-    assert "from node 'executor-1' at 10.77.0.11:7733 to node 'executor-0'" in report
+    assert "to node 'executor-0' at 10.77.0.10:7733 from node 'executor-1', this machine" in report
     assert "--advertise" in report
 
 

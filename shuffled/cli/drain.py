@@ -32,7 +32,7 @@ def drain(client: Client, node: str) -> None:
         return client._inner._session()
 
     most, last = 0, None
-    with console.progress("drain", "output") as progress:
+    with console.progress("drain", "move") as progress:
         for left in portal.iterate(draining.drain(portal.run(session()), found[0])):
             if (most := max(most, left)) and left != last:
                 progress(most - (last := left), most)

@@ -71,6 +71,8 @@ async def connect(
         node_options["tls_ca"] = tls_ca
         for option in ("tls_cert", "tls_key"):
             node_options.setdefault(option, os.environ.get(f"SHUFFLED_{option.upper()}"))
+            if not node_options[option]:
+                raise ValueError("under TLS, a node of its own needs tls_cert= and tls_key= too")
     options = Options(
         address=Address.parse(address, "the registry's address"),
         credentials=Credentials.load((token or "").strip() or None, tls_ca),

@@ -28,11 +28,11 @@ async def _watch(
         yield state
         if state.state != "suspect" and not state.copies:
             return
-        if state.is_moving or state.copies < fewest:
+        if state.is_growing or state.copies < fewest:
             fewest = min(fewest, state.copies)
             deadline.progress()
-        left = f"{state.copies} copies are left: {state.obstacle}"
-        if deadline.expired and not state.is_moving:
+        left = f"{state.copies} copies are left, and will move when they can: {state.obstacle}"
+        if deadline.expired and not state.is_growing:
             raise DeadlineError(deadline.summary(left))
         deadline.report(left)
         await asyncio.sleep(min(backoff_s(looks), config.TICK_S if state.is_moving else math.inf))

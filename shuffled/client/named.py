@@ -56,7 +56,7 @@ async def put(
     push = Push(session.routes, session.placement, destination, secrets.randbits(32), deadline)
     with user_thread() as thread:
         try:
-            return (await push.run(start, can_restart=can_replay)).version
+            return await push.run(start, can_restart=can_replay)
         except BaseException:
             session.tell(m.Abandon(block.name, destination.collection))
             raise

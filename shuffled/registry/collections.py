@@ -50,11 +50,14 @@ class Collections:
         """Ids begin with the cluster's, so one from before a lost journal can be told apart."""
         return self._cluster_id + nonce
 
+    def is_ours(self, id: bytes) -> bool:
+        return id.startswith(self._cluster_id)
+
     def get(self, id: bytes) -> Collection:
         if (collection := self.all.get(id)) is None:
             if tombstone := self.tombstones.get(id):
                 raise ReleasedError(tombstone.fate)
-            if id.startswith(self._cluster_id):
+            if self.is_ours(id):
                 raise ReleasedError("the data of this handle was released or has expired")
             raise ReleasedError(
                 "this handle is from another registry, or the registry was restarted without its "
@@ -76,7 +79,10 @@ class Collections:
         return self.tombstones.get(self.id_for(nonce))
 
     def abandon(self, nonce: bytes, name: Name) -> None:
-        if (id := self.id_for(nonce)) not in self.all and id not in self.tombstones:
+        if collection := self.all.get(id := self.id_for(nonce)):
+            if not collection.record.version:
+                self.end(collection, "was given up by its writer")
+        elif id not in self.tombstones:
             self._effects.save(tombstone := Tombstone(id, name, 0, "the put was given up"))
             self._bury(tombstone)
 
@@ -91,24 +97,47 @@ class Collections:
             return current
         stated = {key: value for key, value in vars(block.spec).items() if value is not None}
         spec = dataclasses.replace(current.record.spec, **stated)
-        newer = self._create(id, block.name, spec, now)
-        self._update(current, superseded=True)
-        if not current.holds:
-            self.end(current, "was overwritten")
-        return newer
+        staged = self._create(id, block.name, spec, now, version=0)
+        if staged.replicas == 1:  # else the old version stays until the new one is as safe
+            self.publish(staged, now)
+        return staged
 
-    def _create(self, id: bytes, name: Name, spec: Spec, now: float) -> Collection:
+    def publish(self, collection: Collection, now: float) -> int:
+        if not collection.record.version:
+            name = collection.record.name
+            if (current := self.named.get(name)) and current.record.spec.kind != "block":
+                _check_same(current, collection.record.spec)
+            self._update(collection, version=self._next_version(name))
+            self.named[name], collection.expires_at = collection, math.inf
+            self._start_ttl(collection, now, 0)
+            self._effects.wake(name)
+            if current:
+                self._update(current, superseded=True)
+                if not current.holds:
+                    self.end(current, "was overwritten")
+        return collection.record.version
+
+    def keep_staged(self, collection: Collection, now: float) -> None:
+        if not collection.record.version:
+            self._start_ttl(collection, now, 0)
+
+    def _next_version(self, name: Name) -> int:
+        earlier = self.named[name].record if name in self.named else self._last_ended.get(name)
+        return earlier.version + 1 if earlier else 1
+
+    def _create(
+        self, id: bytes, name: Name, spec: Spec, now: float, version: int | None = None
+    ) -> Collection:
         if spec.ttl_s is None:
             spec = dataclasses.replace(spec, ttl_s=config.DEFAULT_TTL_S)
-        earlier = self.named[name].record if name in self.named else self._last_ended.get(name)
-        record = CollectionRecord(id, name, spec, earlier.version + 1 if earlier else 1)
-        self._effects.save(record)
+        version = self._next_version(name) if version is None else version
+        self._effects.save(record := CollectionRecord(id, name, spec, version))
         self._effects.wake(name)
         return self._add(record, now)
 
     def _add(self, record: CollectionRecord, now: float, at_least_s: float = 0) -> Collection:
         collection = self.all[record.id] = Collection(record, progress_at=now)
-        if not record.superseded:
+        if record.version and not record.superseded:
             self.named[record.name] = collection
         self._members.changed(collection)
         self._start_ttl(collection, now, at_least_s)
@@ -158,6 +187,8 @@ class Collections:
         record = collection.record
         if record.superseded:
             ends_at = now
+        elif not record.version:
+            ends_at = now + config.STAGED_S
         elif record.spec.kind == "block" and collection.expires_at < math.inf:
             ends_at = collection.expires_at  # a read puts a block's end off only while it lasts
         else:
@@ -172,6 +203,8 @@ class Collections:
             collection = self.all.get(heapq.heappop(self._expiries)[1])
             if collection and not collection.holds and collection.expires_at <= now:
                 expired = f"expired after its ttl of {collection.record.spec.ttl_s:g} s"
+                if not collection.record.version:
+                    expired = "was dropped unpublished, as its writer fell silent"
                 self.end(collection, "was overwritten" if collection.record.superseded else expired)
 
     def abort(self, collection: Collection, reason: str) -> None:
@@ -183,7 +216,7 @@ class Collections:
         record = collection.record
         self._free(collection)
         del self.all[record.id]
-        if not record.superseded:
+        if self.named.get(record.name) is collection:
             del self.named[record.name]
         if record.aborted is not None:
             fate += f", after it was aborted: {record.aborted[: config.MAX_NAME_CHARS]}"

@@ -1,13 +1,16 @@
 """The journal: the registry's records in a SQLite file, which one process has at a time."""
 
 import contextlib
+import logging
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from shuffled.errors import ConflictError, CorruptionError, OutOfSpaceError, ProtocolError
 from shuffled.registry.records import RECORD_KINDS, Change, Record
 from shuffled.wire import messages
+
+log = logging.getLogger("shuffled")
 
 FORMAT_VERSION = 1
 
@@ -35,11 +38,11 @@ _SAVE = """
 class Journal:
     """Its calls block, and may come from any thread, but from one at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, wait_s: float = 0) -> None:
         """Raises `ConflictError` if another registry has the file open."""
         self.path = path
         with self._explained():
-            self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+            self._db = sqlite3.connect(path, timeout=wait_s, check_same_thread=False)
             try:
                 self._prepare()
             except BaseException:
@@ -102,3 +105,21 @@ class Journal:
                 f"the journal {self.path} cannot be used ({error}): mend its disk, "
                 "or move the file away to start with an empty cluster"
             ) from error
+
+
+def open_for_port(folder: Path, port: int) -> Journal:
+    """Registries may share a folder, so each port has its own file.
+
+    One that has none yet may have changed its port. It starts from a copy of the newest journal
+    that is not in use, which stays as it is in case its owner comes back.
+    """
+    path, records = folder / f"registry-{port}.sqlite", []
+    others: Iterable[Path] = [] if path.exists() else folder.glob("registry-*.sqlite")
+    for other in sorted(others, key=lambda each: each.stat().st_mtime, reverse=True):
+        with contextlib.suppress(ConflictError), contextlib.closing(Journal(other)) as idle:
+            records = idle.read()
+            log.warning("port %d has no journal yet, and starts from a copy of %s", port, other)
+            break
+    journal = Journal(path, wait_s=2)  # another may be copying it
+    journal.write([(record, True) for record in records])
+    return journal

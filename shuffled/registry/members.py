@@ -89,9 +89,9 @@ class Members:
         self._effects.wake(member)
         self._effects.events.append(f"{member.info} {cause}")
 
-    def drain(self, member: Member) -> None:
+    def drain(self, member: Member, now: float) -> None:
         if not member.draining:
-            member.draining = True
+            member.draining_since = now
             self._effects.wake(member)
             self._effects.events.append(f"{member.info} is draining")
             self._state_changed(member)
@@ -129,7 +129,9 @@ class Members:
 
     def attach(self, member: Member, copy_id: int, output: Output) -> bool:
         """Take a copy into account. Returns False if its node has another, or must drop it."""
-        self.end_pull(member, output)
+        if member in output.pullers:
+            member.rest_s = 0.0
+            self.end_pull(member, output)
         if member in output.copies or copy_id in member.drops or copy_id in member.copies:
             return output.copies.get(member) == copy_id
         if not output.copies and output.claimant:

@@ -171,7 +171,7 @@ class Pull:
 class PullFailed(Request[None]):
     collection: bytes
     output: int
-    reason: str
+    reason: str | None  # None if the fault was not this node's: the last copy was lost
 
 
 @dataclass(frozen=True)
@@ -210,6 +210,7 @@ class Committed:
     version: int
     wanted: bool  # else the node drops this copy
     replicas: int = 1
+    staged: bool = False  # a block that overwrites once it has its replicas, and gets `Publish`
 
 
 @dataclass(frozen=True)
@@ -281,7 +282,7 @@ class Copies:
     settled: int  # on live nodes that are not draining
     wanted: int
     lost: bool
-    is_growing: bool  # more are being fetched, and none of that has failed
+    is_growing: bool  # more are being fetched, by nodes that have not just failed at it
     obstacle: str
 
 
@@ -313,7 +314,8 @@ class Claim(Wait[Claimed]):
 class Draining:
     state: NodeState | None  # None for a node that is gone
     copies: int
-    is_moving: bool
+    is_moving: bool  # some node is trying to fetch one
+    is_growing: bool
     obstacle: str
     other_clients: int  # of that namespace, which are not closing
 
@@ -393,6 +395,13 @@ class ListNodes(Wait[list[NodeStatus]]):
     """Waits until `at_least` nodes are live."""
 
     at_least: int = 0
+
+
+@dataclass(frozen=True)
+class Publish(Request[int]):
+    """Makes a staged block the newest version of its name, and returns its number."""
+
+    collection: bytes
 
 
 @dataclass(frozen=True)

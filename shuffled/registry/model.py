@@ -34,14 +34,19 @@ class Member:
     unreported: set[int] | None = None  # while it joins: copies that it has yet to confirm
     usage: Usage = field(default_factory=Usage)
     copies: dict[int, "Output"] = field(default_factory=dict)
-    draining: bool = False
+    draining_since: float | None = None
     rests_until: float = 0.0
+    rest_s: float = 0.0  # not zero if its last attempt to fetch a copy failed
     # Its orders.
     drops: dict[int, None] = field(default_factory=dict)
     to_pull: dict["Output", None] = field(default_factory=dict)
     pulling: dict["Output", None] = field(default_factory=dict)
     tickets: list[bytes] = field(default_factory=list)
     knows_draining: bool = False
+
+    @property
+    def draining(self) -> bool:
+        return self.draining_since is not None
 
     @property
     def is_settled(self) -> bool:

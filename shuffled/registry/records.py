@@ -35,7 +35,7 @@ class CollectionRecord:
     id: bytes
     name: Name
     spec: Spec
-    version: int
+    version: int  # 0 while it is staged
     aborted: str | None = None
     superseded: bool = False  # by a newer version, and kept only for reads that have begun
 
@@ -103,6 +103,7 @@ class Effects:
     changes: list[Change] = field(default_factory=list)
     topics: dict[Hashable, None] = field(default_factory=dict)  # whose waiters should look again
     events: list[str] = field(default_factory=list)  # for the log
+    warnings: list[str] = field(default_factory=list)
 
     def wake(self, topic: Hashable) -> None:
         self.topics[topic] = None

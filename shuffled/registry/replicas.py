@@ -13,12 +13,16 @@ from shuffled.registry.model import Member, Output
 from shuffled.registry.records import Effects
 
 
+def _hosts(members: list[Member]) -> set[str]:
+    return {member.info.host_id for member in members}
+
+
 class _Ring:
     """Nodes that take turns."""
 
     def __init__(self, members: list[Member]) -> None:
         self._members = members
-        self._hosts = {member.info.host_id for member in members}
+        self._hosts = _hosts(members)
 
     def pick(self, turn: int, taken: list[Member], hosts_taken: set[str]) -> Member | None:
         if self._hosts <= hosts_taken:
@@ -35,14 +39,16 @@ class Replicas:
         self._effects = effects
         self._members = members
         self._rings: list[_Ring] = []
-        self._next_rested_at = math.inf
+        self._look_again_at = math.inf
         self._turn = 0
-        self._stranded: dict[Output, None] = {}  # short of copies, with no node to take one
+        self._stranded: dict[
+            Output, None
+        ] = {}  # short of copies or hosts, with no node to take one
 
     def review(self, now: float) -> None:
         members = self._members
-        if members.roster_changed or now >= self._next_rested_at:
-            members.roster_changed, self._rings, self._next_rested_at = False, [], math.inf
+        if members.roster_changed or now >= self._look_again_at:
+            members.roster_changed, self._rings, self._look_again_at = False, [], math.inf
             members.unreviewed |= self._stranded
         while members.unreviewed:
             outputs, members.unreviewed = members.unreviewed, {}
@@ -57,35 +63,46 @@ class Replicas:
         while len(settled) > wanted:
             settled.remove(surplus := _most_dispensable(settled))
             members.drop(surplus, output.copies[surplus])
-        if len(settled) == wanted or not output.has_live_copy:
+        if not output.has_live_copy or len(_hosts(settled)) == wanted:
             for member in output.pullers:
                 members.end_pull(member, output)
-        while output.has_live_copy and len(settled) + len(output.pullers) < wanted:
-            if (target := self._pick([*settled, *output.pullers], now)) is None:
+        else:
+            self._order_pulls(output, settled, now)
+        for member, copy_id in list(output.copies.items()):
+            if member.draining_since is None or not settled:
+                continue
+            # By then a replacement has had time to come, and a holder that is silent has shown it.
+            makes_do_at = member.draining_since + config.DRAIN_SHORT_S
+            if len(settled) == wanted or (now >= makes_do_at and not output.pullers):
+                members.drop(member, copy_id)
+            elif now < makes_do_at:
+                self._look_again_at = min(self._look_again_at, makes_do_at)
+
+    def _order_pulls(self, output: Output, settled: list[Member], now: float) -> None:
+        """Up to the number of replicas, and one more if that puts a copy on another host."""
+        wanted = output.collection.replicas
+        while len(taken := [*settled, *output.pullers]) < wanted or not output.pullers:
+            target = self._pick(taken, _hosts(taken), now)
+            if target is None and len(taken) < wanted:
+                target = self._pick(taken, set(), now)
+            if target is None:
                 self._stranded[output] = None
-                break
+                return
             output.pullers += (target,)
             target.to_pull[output] = None
             self._effects.wake(target)
-        if settled and not output.pullers:  # as many as there can be
-            for member, copy_id in list(output.copies.items()):
-                if member.draining:
-                    members.drop(member, copy_id)
 
-    def _pick(self, taken: list[Member], now: float) -> Member | None:
-        """Another host if there is one, and a daemon before a client's own node."""
+    def _pick(self, taken: list[Member], hosts_taken: set[str], now: float) -> Member | None:
+        """A daemon before a client's own node."""
         if not self._rings:
             settled = [member for member in self._members.all.values() if member.is_settled]
             ready = [member for member in settled if member.rests_until <= now]
             rests = (member.rests_until for member in settled if member.rests_until > now)
-            self._next_rested_at = min(rests, default=math.inf)
+            self._look_again_at = min([self._look_again_at, *rests])
             self._rings = [_Ring([member for member in ready if member.info.daemon]), _Ring(ready)]
         self._turn += 1
-        for hosts_taken in ({member.info.host_id for member in taken}, set()):
-            for ring in self._rings:
-                if member := ring.pick(self._turn, taken, hosts_taken):
-                    return member
-        return None
+        picks = (ring.pick(self._turn, taken, hosts_taken) for ring in self._rings)
+        return next(filter(None, picks), None)
 
     def start_pulls(self, member: Member) -> list[Output]:
         started = []
@@ -95,17 +112,20 @@ class Replicas:
             started.append(output)
         return started
 
-    def pull_failed(self, member: Member, output: Output, reason: str, now: float) -> None:
-        if member in output.pullers:
+    def pull_failed(self, member: Member, output: Output, reason: str | None, now: float) -> None:
+        if reason is None:
+            self._members.end_pull(member, output)
+        elif member in output.pullers:
             output.pull_failure = f"{member.info} could not take a copy: {reason}"
             self._effects.events.append(output.pull_failure)
-            member.rests_until = now + config.PULL_REST_S
+            member.rest_s = min(max(2 * member.rest_s, config.FIRST_REST_S), config.MAX_REST_S)
+            member.rests_until = now + member.rest_s
             self._members.roster_changed = True
             self._members.cancel_pulls(member)
 
     def is_growing(self, outputs: Iterable[Output]) -> bool:
-        """A node gives up a fetch that stalls, so one that has not failed is progress."""
-        return any(output.pullers and not output.pull_failure for output in outputs)
+        """A node gives up a fetch that stalls, so the work of a sound one is progress."""
+        return any(not member.rest_s for output in outputs for member in output.pullers)
 
     def obstacle(self, outputs: Iterable[Output]) -> str:
         """Why these outputs do not have their copies yet."""

@@ -89,6 +89,9 @@ class RegistryService:
                     waiter.set_result(None)
         for event in effects.events:
             log.info("%s", event)
+        for warning in effects.warnings:
+            log.warning("%s", warning)
+        effects.warnings.clear()
         effects.changes.clear()
         effects.topics.clear()
         effects.events.clear()

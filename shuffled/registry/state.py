@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, cast
 
 from shuffled import config
-from shuffled.errors import ProtocolError, StaleError
+from shuffled.errors import ProtocolError, ReleasedError, StaleError
 from shuffled.registry import claims
 from shuffled.registry import messages as m
 from shuffled.registry.collections import Collections
@@ -140,13 +140,14 @@ class Registry:
             raise ProtocolError("a node has already joined on this connection")
         self.members.join(session, request.info, now)
         if request.draining:
-            self.members.drain(_member(session))
+            self.members.drain(_member(session), now)
         return m.Welcome(self._heartbeat_s)
 
     @_answer.register
     def _report(self, request: m.Report, session: Session, now: float) -> None:
-        member = _member(session)
+        member, foreign = _member(session), 0
         for held in request.copies:
+            foreign += not (held.pending or self.collections.is_ours(held.collection))
             collection = self.collections.all.get(held.collection)
             output = collection.outputs.get(held.output) if collection else None
             known = output is not None and output.record.digest == held.digest
@@ -157,6 +158,10 @@ class Registry:
                 member.unreported.discard(held.copy_id)
             else:
                 self.members.drop(member, held.copy_id)
+        if foreign:
+            self.effects.warnings.append(
+                f"{member.info} must drop {foreign} copies from a registry with another journal"
+            )
         if request.last:
             self.members.finish_joining(member, now)
 
@@ -184,13 +189,17 @@ class Registry:
         if destination.block is None:
             collection = self.collections.get(destination.collection)
         elif past := self.collections.ended(destination.collection):  # the commit comes late
+            if not past.version:
+                raise ReleasedError(past.fate)
             return m.Committed(past.id, past.version, wanted=False)
         else:
             collection = self.collections.for_block(destination.collection, destination.block, now)
         output = self.collections.commit(collection, destination, request.seal, now)
         wanted = output is not None and self.members.attach(member, request.copy_id, output)
         record = collection.record
-        return m.Committed(record.id, record.version, wanted, collection.replicas)
+        return m.Committed(
+            record.id, record.version, wanted, collection.replicas, not record.version
+        )
 
     @_answer.register
     def _pull_failed(self, request: m.PullFailed, session: Session, now: float) -> None:
@@ -264,7 +273,9 @@ class Registry:
 
     @_answer.register
     def _await_copies(self, request: m.AwaitCopies, session: Session, now: float) -> m.Copies:
-        return self._copies(self._output(request.collection, request.output))
+        output = self._output(request.collection, request.output)
+        self.collections.keep_staged(output.collection, now)
+        return self._copies(output)
 
     def _copies(self, output: Output) -> m.Copies:
         return m.Copies(
@@ -293,12 +304,18 @@ class Registry:
             self._set_namespace(session, None)
             others = self._clients[request.closing] + (now < self._settles_at)
         if (member := self.members.all.get(request.incarnation)) is None:
-            return m.Draining(None, 0, False, "", others)
-        self.members.drain(member)
+            return m.Draining(None, 0, False, False, "", others)
+        self.members.drain(member, now)
         self._review(now)
         outputs = member.copies.values()
-        is_moving, obstacle = self._replicas.is_growing(outputs), self._replicas.obstacle(outputs)
-        return m.Draining(member.status.state, len(outputs), is_moving, obstacle, others)
+        return m.Draining(
+            state=member.status.state,
+            copies=len(outputs),
+            is_moving=any(output.pullers for output in outputs),
+            is_growing=self._replicas.is_growing(outputs),
+            obstacle=self._replicas.obstacle(outputs),
+            other_clients=others,
+        )
 
     @_answer.register
     def _find_gaps(self, request: m.FindGaps, session: Session, now: float) -> m.Gaps:
@@ -351,6 +368,12 @@ class Registry:
     @_answer.register
     def _list_nodes(self, request: m.ListNodes, session: Session, now: float) -> list[m.NodeStatus]:
         return [member.status for member in self.members.all.values()]
+
+    @_answer.register
+    def _publish(self, request: m.Publish, session: Session, now: float) -> int:
+        if (past := self.collections.tombstones.get(request.collection)) and past.version:
+            return past.version  # a repeat, come late
+        return self.collections.publish(self.collections.get(request.collection), now)
 
     @_answer.register
     def _abandon(self, request: m.Abandon, session: Session, now: float) -> None:

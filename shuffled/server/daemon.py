@@ -14,8 +14,7 @@ from typing import Any
 
 from shuffled import config
 from shuffled.config import Address, ServeSettings
-from shuffled.errors import ConflictError
-from shuffled.registry.journal import Journal
+from shuffled.registry.journal import open_for_port
 from shuffled.registry.messages import NodeInfo
 from shuffled.registry.service import RegistryService
 from shuffled.server import directory
@@ -48,7 +47,7 @@ class Daemon:
         """A `private` node belongs to one client, and is the last resort for others' writes."""
         self._settings = settings
         self._credentials = Credentials.load(token, settings.tls.ca if settings.tls else None)
-        self._tls = tls.listening_context(settings.tls) if settings.tls else None
+        self._tls = tls.listening_context(settings.tls, self._credentials) if settings.tls else None
         self._private = private
         self._incarnation = secrets.token_hex(8)
         self._services: dict[Service, Handler] = {}
@@ -83,15 +82,19 @@ class Daemon:
         await signal.wait()
         settings = self._settings
         # A registry without a journal takes all knowledge of the copies with it.
-        if self._node and (settings.join or settings.dir):
-            await self._node.drain(settings.grace_s, 0 if self._private else config.DRAIN_ALONE_S)
+        if self._node is None or not (settings.join or settings.dir):
+            return
+        if not self._private:
+            await self._node.drain(settings.grace_s, config.DRAIN_ALONE_S)
+        elif self._node.membership.registry.channel:  # a program is waiting to exit
+            await self._node.drain(settings.grace_s, 0)
 
     def _add_registry(self, stack: contextlib.AsyncExitStack, address: Address) -> None:
         journal = None
         if self._settings.dir is None:
             log.info("without --dir the registry keeps no journal: a restart empties the cluster")
         else:
-            journal = _open_journal(directory.prepare(self._settings.dir), address.port)
+            journal = open_for_port(directory.prepare(self._settings.dir), address.port)
             stack.callback(journal.close)
         registry = RegistryService(journal, self._settings.lease_s)
         relay = Relay(registry)
@@ -148,14 +151,3 @@ def _dialable(listening: Address) -> Address:
     if listening.is_wildcard:
         return Address("::1" if ":" in listening.host else "127.0.0.1", listening.port)
     return listening
-
-
-def _open_journal(folder: Path, port: int) -> Journal:
-    """The folder's journal. A second registry in the same folder gets one for its port."""
-    of_port = folder / f"registry-{port}.sqlite"
-    if not of_port.exists():
-        try:
-            return Journal(folder / "registry.sqlite")
-        except ConflictError as taken:
-            log.warning("%s, so this one keeps its journal in %s", taken, of_port.name)
-    return Journal(of_port)

@@ -80,26 +80,17 @@ class Node:
                 await self.serve(connection)
 
     async def drain(self, grace_s: float, alone_s: float) -> None:
-        """Move all copies away. Gives up after `alone_s` in which none could be moved."""
-        deadline = Deadline(alone_s, "draining")
-        obstacle = f"--grace of {grace_s:g} s is over"
-        try:
+        """Move all copies away. Gives up after `alone_s` in which no node would take one."""
+        obstacle = "the registry did not answer"
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
-                while self.store.copies:
-                    state = await self.membership.registry.call(
-                        m.Drain(self._incarnation), deadline
-                    )
-                    self.membership.draining = True
-                    if state.is_moving or (state.state == "draining" and not state.copies):
-                        deadline.progress()
-                    elif deadline.expired:
-                        obstacle = state.obstacle
-                        break
+                idle_s = 0.0
+                while self.store.copies and idle_s <= alone_s:
+                    state = await self.membership.call(m.Drain(self._incarnation))
+                    self.membership.draining, obstacle = True, state.obstacle
+                    is_stuck = state.copies and not state.is_moving
+                    idle_s = idle_s + config.TICK_S if is_stuck else 0.0
                     await asyncio.sleep(config.TICK_S)
-        except TimeoutError:
-            pass
-        except ShuffledError as error:
-            obstacle = str(error)
         if self.store.copies and alone_s:
             log.warning("stopping with %d copies not moved: %s", len(self.store.copies), obstacle)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shuffled import config
 from shuffled.deadline import Deadline
-from shuffled.errors import ShuffledError
+from shuffled.errors import DataLostError, ShuffledError
 from shuffled.registry import messages as m
 from shuffled.rows.outputs import Seal
 from shuffled.rows.ranges import Extents
@@ -40,8 +40,8 @@ class Puller:
                 async with self._turns:
                     copy = await self._fetch(Fetcher(self._routes, locator), seal.size_bytes)
             except (ShuffledError, OSError) as error:
-                failed = m.PullFailed(order.collection, order.output, str(error))
-                await self._membership.call(failed)
+                reason = None if isinstance(error, DataLostError) else str(error)
+                await self._membership.call(m.PullFailed(order.collection, order.output, reason))
             else:
                 self._store.copies[copy.id] = copy
                 destination = m.Destination(order.collection, order.output)

@@ -7,6 +7,7 @@ and each turn of the loop moves a bounded number of bytes, so heartbeats always 
 
 import asyncio
 import secrets
+import time
 
 from shuffled import config
 from shuffled.config import RELAY_BUFFER_BYTES
@@ -28,6 +29,7 @@ class Relay:
     def __init__(self, registry: RegistryService) -> None:
         self._registry = registry
         self._expected: dict[bytes, asyncio.Future[_Arrival]] = {}
+        self._used_at: dict[Connection, float] = {}  # each tunnel, by its dialler's end
         self._turns = Turns(config.RELAY_BUFFERS)
         self._spare: list[memoryview] = []
 
@@ -35,7 +37,7 @@ class Relay:
         call = await connection.receive(Call, config.MAX_HANDSHAKE_BYTES)
         request = call.request({OpenTunnel.__name__: OpenTunnel})
         if len(self._expected) >= config.MAX_TUNNELS:
-            raise LinkError(f"the relay is at its limit of {config.MAX_TUNNELS} connections")
+            self._close_idlest()
         ticket = secrets.token_bytes(16)
         arrival = self._expected[ticket] = asyncio.get_running_loop().create_future()
         try:
@@ -43,14 +45,24 @@ class Relay:
             node = await _arrived(arrival, member)
             await connection.send(Answer(0))
             try:
+                self._used_at[connection] = time.monotonic()
                 ends = connection.stream, node.stream
-                await together([self._pump(*ends), self._pump(*reversed(ends))])
+                await together(self._pump(connection, *pair) for pair in (ends, ends[::-1]))
             finally:
+                self._used_at.pop(connection, None)
                 connection.close()  # a refusal would land in the middle of a frame
         finally:
             del self._expected[ticket]
             if arrival.done():
                 arrival.result()[1].set()
+
+    def _close_idlest(self) -> None:
+        """Diallers keep idle connections in their pools, which must not lock others out."""
+        tunnels = [connection for connection in self._used_at if connection.stream.is_open]
+        idlest = min(tunnels, key=self._used_at.__getitem__, default=None)
+        if idlest is None or time.monotonic() - self._used_at[idlest] < config.STALL_S:
+            raise LinkError(f"the relay is at its limit of {config.MAX_TUNNELS} connections")
+        idlest.close()
 
     async def serve_node(self, connection: Connection) -> None:
         ticket = await connection.receive(bytes, config.MAX_HANDSHAKE_BYTES)
@@ -58,9 +70,10 @@ class Relay:
             arrival.set_result((connection, done := asyncio.Event()))
             await done.wait()
 
-    async def _pump(self, source: Stream, sink: Stream) -> None:
+    async def _pump(self, dialler: Connection, source: Stream, sink: Stream) -> None:
         while True:
             await source.wait_for_data()  # an idle tunnel has no buffer
+            self._used_at[dialler] = time.monotonic()
             async with self._turns.take(sink):
                 buffer = self._spare.pop() if self._spare else allocate(RELAY_BUFFER_BYTES).data
                 size_bytes = await source.read_some(buffer)

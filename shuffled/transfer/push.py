@@ -16,7 +16,7 @@ from shuffled.errors import (
     ShuffledError,
     StaleError,
 )
-from shuffled.registry.messages import AwaitCopies, Committed, Destination, NodeInfo
+from shuffled.registry.messages import AwaitCopies, Committed, Destination, NodeInfo, Publish
 from shuffled.rows import ranges
 from shuffled.rows.outputs import Piece
 from shuffled.rows.ranges import Extents
@@ -111,38 +111,47 @@ class Push:
         self._upload: _Upload | None = None
         self._refusals: dict[str, OutOfSpaceError] = {}
         self._failed: set[str] = set()
+        self._last_node = ""
 
-    async def run(self, start: Callable[[], NextPiece], *, can_restart: bool) -> Committed:
-        """`start` begins the output. Only with `can_restart` is it called more than once."""
+    async def run(self, start: Callable[[], NextPiece], *, can_restart: bool) -> int:
+        """Returns the collection's version. Only with `can_restart` is `start` called again."""
+        restarts = 0
         while True:
             try:
-                committed = await self._send_all(start(), can_restart)
-                if committed.replicas > 1:
-                    await self.wait_for_replicas(committed.collection)
-                return committed
+                return await self._settle(await self._send_all(start(), can_restart))
             except UploadLostError as lost:
-                if not can_restart:
+                if not can_restart or restarts == config.MAX_RESTARTS:
+                    why = f"{restarts + 1} times" if can_restart else "and can be read only once"
                     raise DataLostError(
-                        f"while {self._deadline.doing}, what was sent so far was lost ({lost}), "
-                        "and the input can be read only once: write it again",
+                        f"while {self._deadline.doing}, the data was lost after it was sent "
+                        f"({lost}) {why}: write it again",
                         [self._destination.output],
                     ) from lost.__cause__
+                restarts += 1
+                self._routes.counters.retries += 1
+                self._failed.add(self._last_node)
             finally:
                 if self._upload is not None:
                     upload, self._upload = self._upload, None
                     await upload.discard()
+
+    async def _settle(self, committed: Committed) -> int:
+        try:
+            if committed.replicas > 1:
+                await self.wait_for_replicas(committed.collection)
+        except ReleasedError:
+            if self._destination.block is None or committed.staged:
+                raise  # else it was put, and has been overwritten or deleted since
+        if not committed.staged:
+            return committed.version
+        return await self._placement.registry.call(Publish(committed.collection), self._deadline)
 
     async def wait_for_replicas(self, collection: bytes) -> None:
         """The registry has other nodes fetch them."""
         deadline = self._deadline
         while True:
             request = AwaitCopies(collection, self._destination.output, wait_s=deadline.poll_s)
-            try:
-                copies = await self._placement.registry.call(request, deadline)
-            except ReleasedError:
-                if self._destination.block is None:
-                    raise
-                return  # it was put, and has been overwritten or deleted since
+            copies = await self._placement.registry.call(request, deadline)
             if copies.settled >= copies.wanted:
                 return
             if copies.lost:
@@ -210,7 +219,7 @@ class Push:
             reasons = "; ".join(map(str, list(self._refusals.values())[:3]))
             raise OutOfSpaceError(
                 f"no node has room for {self._deadline.doing} ({reasons}): release data that is "
-                "no longer needed, add nodes, or raise --memory or --disk"
+                "no longer needed, add nodes, raise --memory or --disk, or run `shuffled doctor`"
             )
         old, new = self._upload, _Upload(self._routes, node)
         try:
@@ -222,7 +231,7 @@ class Push:
         except BaseException:
             await new.discard()
             raise
-        self._upload = new
+        self._upload, self._last_node = new, node.incarnation
         if old is not None:
             await old.discard()
 

@@ -46,12 +46,23 @@ def _dialling_context(ca_pem: str) -> ssl.SSLContext:
     return context
 
 
-def listening_context(files: TlsFiles) -> ssl.SSLContext:
+def listening_context(files: TlsFiles, credentials: Credentials) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     with _reading(f"--tls-cert {files.cert} with --tls-key {files.key}"):
         context.load_cert_chain(files.cert, files.key, password="")  # never prompt for one
     context.set_alpn_protocols([PROTOCOL_NAME, "http/1.1"])
+    with _reading(f"--tls-cert {files.cert} with --tls-ca {files.ca}"):
+        _shake_hands(_dialling_context(credentials.ca_pem or ""), context)
     return context
+
+
+def _shake_hands(dialler: ssl.SSLContext, listener: ssl.SSLContext) -> None:
+    """In memory. A node never dials itself, so it would not notice that nobody trusts it."""
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = dialler.wrap_bio(back, there), listener.wrap_bio(there, back, server_side=True)
+    for end in ends * 3:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()
 
 
 @contextlib.contextmanager
@@ -59,7 +70,7 @@ def _reading(what: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:
-        reason = error.reason or "not PEM, or encrypted"
+        reason = getattr(error, "verify_message", None) or error.reason or "not PEM, or encrypted"
         raise ValueError(f"{what} cannot be used: {reason}") from error
     except OSError as error:
         raise ValueError(f"{what} cannot be read: {error.strerror}") from error

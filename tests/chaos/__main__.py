@@ -101,7 +101,9 @@ def strike(cluster, rng, count, workload):
     """One fault at a time on each node, and on up to two nodes at once."""
     struck, running = collections.Counter(), {}
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        for fault in rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count):
+        for turn, fault in enumerate(rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)):
+            if fault is Cluster.kill_registry and turn > count // 2:
+                fault = Cluster.cut  # so that its leaks add up too
             number = rng.randrange(fault in FATAL, NODES)
             target = "registry" if fault is Cluster.kill_registry else number
             if target in running:
@@ -136,6 +138,7 @@ def resources(cluster):
     for name, pid in {"node": cluster.nodes[0].pid, "registry": cluster.registry.pid}.items():
         found[f"{name} descriptors"] = psutil.Process(pid).num_fds()
         found[f"{name} MiB"] = psutil.Process(pid).memory_info().rss // MIB
+    found["client descriptors"] = psutil.Process().num_fds()
     found["client MiB"] = psutil.Process().memory_info().rss // MIB
     found["stored bytes"] = sum(
         n.usage.memory_bytes + n.usage.disk_bytes for n in status(cluster.observer)
@@ -159,15 +162,15 @@ def run(stack, folder, seed, count, without):
     for name, number in (struck + workload.outcomes).items():
         print(f"{number:8}  {name}")
     assert workload.outcomes["rounds verified"] >= count / 10, "the workload hardly ran"
+    assert workload.outcomes["rounds verified"] >= 0.9 * workload.outcomes.total(), "many errors"
 
     def leaks():
         room = {name: 64 if "MiB" in name else 0 for name in before}
-        after.update(resources(cluster))
         return [name for name in before if after[name] > before[name] + room[name]]
 
     after = {}
     with contextlib.suppress(AssertionError):
-        eventually(lambda: not leaks(), 40)
+        eventually(lambda: after.update(resources(cluster)) or not leaks(), 40)
     for name in before:
         print(f"{after[name]:8}  {name} (at the start {before[name]})")
     assert not leaks(), f"left behind: {leaks()}"

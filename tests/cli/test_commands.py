@@ -87,4 +87,6 @@ def test_a_daemon_stops_cleanly(daemons, tmp_path, number):
     fill(daemons.connect(daemon)).release()
     daemon.process.send_signal(number)
     assert daemon.process.wait(20) == 0
-    assert [path.name for path in (tmp_path / "dir").iterdir()] == ["registry.sqlite"]
+    assert [path.name for path in (tmp_path / "dir").iterdir()] == [
+        f"registry-{daemon.port}.sqlite"
+    ]

@@ -1,4 +1,5 @@
 import shutil
+import signal
 import sys
 
 from tests.support import TOKEN, cli, free_port
@@ -33,10 +34,13 @@ def test_a_bad_disk_a_bad_route_and_another_release_are_named(daemons, tmp_path)
     daemons.start(*join, "hidden", "--advertise", f"127.0.0.1:{free_port()}")
     older = "import shuffled.cli as c; c.config.VERSION = '0.0.1'; c.main()"
     daemons.start(*join, "older", command=[sys.executable, "-c", older])
+    lost = daemons.start(*join, "lost")
+    daemons.connect(registry, node="lost").put("model", 1)
+    lost.process.send_signal(signal.SIGINT)
+    lost.process.wait()
     faults = [line for line in doctor(registry.address).splitlines() if line.startswith("FAULT")]
-    assert [line.split()[1] for line in faults if "'diskless' at" in line.split("to node")[-1]] == [
-        "disk"
-    ]
-    assert sum("to node 'hidden'" in line for line in faults) == 4
-    assert sum("runs 0.0.1" in line for line in faults) == 1
-    assert len(faults) == 6
+    assert [line.split()[1] for line in faults] == ["disk", "version", "route", "data"]
+    assert "'diskless'" in faults[0]
+    assert "runs 0.0.1" in faults[1]
+    assert "from node 'diskless', node 'older', node 'sound', this machine" in faults[2]
+    assert "block 'model'" in faults[3]

@@ -1,6 +1,6 @@
 import pytest
 
-from shuffled import config
+from shuffled import ReleasedError, config
 from shuffled.registry import messages as m
 from shuffled.registry.model import Session
 from tests.registry.support import Bench
@@ -61,7 +61,7 @@ def test_a_node_that_fails_to_fetch_is_passed_over_for_a_while(bench):
     bench.ask(m.PullFailed(shuffle, 0, "its disk is full"), b)
     assert "its disk is full" in bench.ask(m.AwaitCopies(shuffle, 0)).obstacle
     assert bench.ask(m.TakeOrders(), b).pull == []
-    bench.wait(config.PULL_REST_S + 0.2)
+    bench.wait(config.FIRST_REST_S + 0.2)
     assert len(bench.ask(m.TakeOrders(), b).pull) == 1
 
 
@@ -93,3 +93,48 @@ def test_a_lost_output_has_one_claimant_until_it_gives_up_leaves_or_goes_silent(
         bench.wait(config.CLAIM_S * 0.6)
         assert claim(2, renew=0) == 0
     assert claim(4) == 1
+
+
+def test_a_refusal_by_one_node_does_not_hide_the_progress_of_another(bench):
+    a, full, shuffle = bench.join("a"), bench.join("full", 2), bench.open()
+    bench.commit(a, shuffle, 0)
+    bench.ask(m.Drain("a"))
+    bench.ask(m.PullFailed(shuffle, 0, "its disk is full"), full)
+    assert not bench.ask(m.Drain("a")).is_moving
+    bench.join("roomy", 3)
+    assert bench.ask(m.Drain("a")).is_growing
+
+
+@pytest.mark.parametrize("other_is_silent", [False, True])
+def test_a_drain_makes_do_with_fewer_replicas_only_beside_a_holder_that_speaks(
+    bench, other_is_silent
+):
+    a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open(replicas=2)
+    bench.commit(a, shuffle, 0)
+    obey(bench, b)
+    if other_is_silent:
+        bench.freeze(a)
+    assert bench.ask(m.Drain("b")).copies == 1
+    bench.wait(config.DRAIN_SHORT_S + 0.2)
+    assert bench.ask(m.Drain("b")).copies == other_is_silent
+
+
+def test_copies_that_share_a_host_part_when_another_host_comes(bench):
+    a1, a2, shuffle = bench.join("a1"), bench.join("a2", 2), bench.open(replicas=2)
+    bench.commit(a1, shuffle, 0)
+    obey(bench, a2)
+    obey(bench, bench.join("b", 3, host_id="another"))
+    assert [name[0] for name in holders(bench, shuffle)] == ["a", "b"]
+
+
+def test_a_replicated_block_is_overwritten_only_by_one_that_has_its_replicas(bench):
+    a, b, name = bench.join("a"), bench.join("b", 2), m.Name("ns", "w")
+    old = bench.put(a, "w", b"old", replicas=2).collection
+    orphan, new = (bench.put(a, "w", digest) for digest in (b"orphan", b"new"))
+    obey(bench, b)
+    assert (new.staged, bench.ask(m.Lookup(name)).collection) == (True, old)
+    assert [bench.ask(m.Publish(new.collection)) for _ in range(2)] == [2, 2]
+    bench.wait(config.STAGED_S + 1)
+    assert list(bench.registry.collections.all) == [new.collection]
+    with pytest.raises(ReleasedError, match="unpublished"):
+        bench.ask(m.Publish(orphan.collection))

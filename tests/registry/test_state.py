@@ -46,7 +46,8 @@ def test_a_put_that_was_given_up_does_not_overwrite_a_later_one(bench):
     node = bench.join("a")
     bench.ask(m.Abandon(m.Name("ns", "w"), b"held up"))
     newer = bench.put(node, "w", b"newer")
-    assert not bench.put(node, "w", b"older", nonce=b"held up").wanted
+    with pytest.raises(ReleasedError, match="given up"):
+        bench.put(node, "w", b"older", nonce=b"held up")
     assert bench.ask(m.Lookup(m.Name("ns", "w"))) == m.Found(newer.collection, "block", 1, None)
 
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import signal
+import sys
 
 import pytest
 
@@ -59,6 +60,13 @@ def test_a_busy_relay_starves_no_heartbeat(daemons, registry):
             assert len(client.nodes()) == 2
         assert all(read.result() for read in reads)
     assert registry.log.read_text().count(" joined as ") == 2
+
+
+def test_idle_tunnels_make_way_at_the_limit(daemons):
+    lowered = "import shuffled.cli as c; c.config.MAX_TUNNELS = 2; c.main()"
+    registry = daemons.start("--registry-only", command=[sys.executable, "-c", lowered])
+    daemons.start("--join", registry.address, "--advertise", f"127.0.0.1:{free_port()}")
+    assert [daemons.connect(registry).put("v", n, overwrite=True) for n in range(4)] == [1, 2, 3, 4]
 
 
 async def test_the_relay_reaches_registered_nodes_only(registry):

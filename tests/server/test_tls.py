@@ -75,6 +75,8 @@ def test_each_way_of_getting_tls_wrong_is_named(daemons, files, tmp_path):
     assert "all three" in cli_error("serve", f"--tls-cert={files['tls_cert']}")
     mismatched = flags({**files, "tls_key": theirs["tls_key"]})
     assert "--tls-key" in cli_error("serve", "--listen", "127.0.0.1:0", *mismatched)
+    foreign = flags({**theirs, "tls_ca": files["tls_ca"]})
+    assert "with --tls-ca" in cli_error("serve", "--listen", "127.0.0.1:0", *foreign)
     assert "cannot be used" in cli_error("ls", "--tls-ca", files["tls_key"])
     report = cli("doctor", "--registry", secure.address, check=False).stdout
     assert "FAULT access" in report

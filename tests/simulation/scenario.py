@@ -34,6 +34,8 @@ class Scenario:
         self.hosts = {ip: f"host-{rng.randrange(3)}" for ip in self.ips}
         self.busy = set()  # the IPs that a fault is at work on
         self.acknowledged = {}  # map id: its collection
+        self.may_lose = True
+        self.calm_from = float("inf")
         self.digests = {}
         self.versions = {}
         self.transcript = hashlib.sha1()
@@ -110,7 +112,12 @@ class Scenario:
         clients = [cluster.client(f"10.0.2.{rank}") for rank in range(2)]
         works = [p.start(self.work(client, rank)) for rank, (p, client) in enumerate(clients)]
         menu = self.rng.sample(self.FAULTS, self.rng.randint(1, 4))
-        faults = [self.strike(self.rng.choice(menu)) for _ in range(self.rng.randint(2, 10))]
+        plan = [self.rng.choice(menu) for _ in range(self.rng.choice([1, 2, 4, 10]))]
+        names = [fault.__name__ for fault in plan]
+        harms = sum(name in ("crash", "freeze", "swallow") for name in names)
+        has_room = harms + names.count("drain") < len(self.ips)
+        self.may_lose = harms >= self.replicas or not has_room or "lose_registry" in names
+        faults = map(self.strike, plan)
         shuffles = (await asyncio.gather(*works, *faults))[:2]
         self.loop.flips.clear()
         await clients[0][0].start(self.finish(clients[0][1], shuffles[0]))
@@ -131,7 +138,7 @@ class Scenario:
             version = await client.put("block", value, overwrite=True, replicas=self.replicas)
             assert self.versions.setdefault(version, value) == value, "one version was given twice"
             assert version > newest, "versions went backwards"
-            with contextlib.suppress(DataLostError):
+            with self.excusing_loss():
                 newest, got = await client.latest("block")
                 assert newest >= version, "an acknowledged put was forgotten"
                 assert self.versions.setdefault(newest, got) == got, "wrong rows in a block"
@@ -140,14 +147,18 @@ class Scenario:
     async def write(self, shuffle, map_id):
         while True:
             data = rows_of(map_id) if self.rng.random() < 0.5 else iter([rows_of(map_id)])
-            with contextlib.suppress(DataLostError):
+            with contextlib.suppress(DataLostError):  # an iterator is lost with any one node
                 await shuffle.write(map_id, data, partition_ids=np.arange(ROWS) % PARTITIONS)
                 self.acknowledged[map_id] = shuffle._id
                 return self.note(f"wrote map {map_id}")
 
     async def read(self, shuffle, partition):
+        def recompute(map_id):
+            assert self.may_lose, "a map was lost to fewer faults than it had replicas"
+            return self.write(shuffle, map_id)
+
         try:
-            batch = await shuffle.read_all(partition, recompute=lambda n: self.write(shuffle, n))
+            batch = await shuffle.read_all(partition, recompute=recompute)
         except DataLostError:
             assert self.loop.now < self.calm_from, "recompute failed without a fault"
             return
@@ -156,7 +167,12 @@ class Scenario:
         assert np.array_equal(batch["x"], np.sqrt(expected)), "wrong rows"
         self.note(f"read partition {partition}")
 
-    calm_from = float("inf")
+    @contextlib.contextmanager
+    def excusing_loss(self):
+        try:
+            yield
+        except DataLostError:
+            assert self.may_lose, "a block was lost to fewer faults than it had replicas"
 
     async def finish(self, client, shuffle):
         """Once the faults are over, all must mend, and a release must leave nothing."""
@@ -171,6 +187,10 @@ class Scenario:
         outputs = state.collections.all[shuffle._id].outputs.values()
         await self.until(
             lambda: all(len(o.settled) == len(o.copies) == self.replicas for o in outputs)
+        )
+        hosts = min(self.replicas, len({p.info.host_id for p in self.cluster.nodes.values()}))
+        await self.until(
+            lambda: all(len({m.info.host_id for m in o.copies}) == hosts for o in outputs)
         )
         self.acknowledged.clear()
         await shuffle.release()
@@ -215,8 +235,12 @@ class Scenario:
     async def freeze_registry(self, ip):
         await self.freeze(ip)
 
-    async def restart_registry(self, _):
-        await self.cluster.kill(self.cluster.registry, silently=self.rng.random() < 0.2)
+    async def lose_registry(self, ip):
+        """Nodes take longer than these short leases to notice."""
+        await self.restart_registry(ip, silently=True)
+
+    async def restart_registry(self, _, silently=False):
+        await self.cluster.kill(self.cluster.registry, silently)
         await self.pause(2)
         self.cluster.start_registry()
 
@@ -249,6 +273,7 @@ class Scenario:
         freeze,
         freeze_registry,
         restart_registry,
+        lose_registry,
         cut,
         swallow,
         flip,

@@ -4,6 +4,7 @@ import concurrent.futures
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 
 import shuffled
+from shuffled import config
 from shuffled.config import MIB
 from tests.support import (
+    TOKEN,
     assert_whole,
     cli,
     cli_error,
@@ -201,6 +204,19 @@ def test_the_last_node_stops_within_its_grace_and_says_what_is_lost(daemons):
     assert "stopping with 1 copies not moved" in node.log.read_text()
 
 
+def test_a_stopping_node_waits_for_a_registry_that_is_away(daemons):
+    registry = daemons.start("--registry-only")
+    leaver = daemons.start("--join", registry.address)
+    shuffle = fill(daemons.connect(registry))
+    daemons.start("--join", registry.address)
+    registry.kill()
+    leaver.process.terminate()
+    time.sleep(config.DRAIN_ALONE_S + 1)
+    registry.restart()
+    assert leaver.process.wait() == 0
+    assert_whole(shuffle)
+
+
 def test_a_closing_client_hands_its_copies_to_a_daemon_else_to_another_client(new_cluster):
     for daemons, expected in ((1, [4, 0]), (0, [4])):
         cluster, client = new_cluster(nodes=daemons)
@@ -210,6 +226,36 @@ def test_a_closing_client_hands_its_copies_to_a_daemon_else_to_another_client(ne
             assert_whole(other.shuffle("s", maps=4, partitions=3))
             eventually(lambda: copies(client) == expected)  # noqa: B023
             client.close()
+
+
+def test_a_closing_client_gets_past_a_full_daemon(daemons):
+    registry = daemons.start("--memory", 0, "--disk", 0)
+    daemons.start("--join", registry.address)
+    with shuffled.connect(registry.address, token=TOKEN, serve=True) as leaver:
+        wide(leaver)
+    assert_wide(daemons.connect(registry).shuffle("wide", maps=4, partitions=1).read(0))
+
+
+def test_a_replicated_write_leaves_a_node_whose_disk_spoils_all(daemons):
+    registry = daemons.start()
+    join = ["--join", registry.address]
+    daemons.start(*join)
+    spoil = "os.pread = lambda _, size, __: bytes(size)"
+    command = [sys.executable, "-c", f"import os, shuffled.cli; {spoil}; shuffled.cli.main()"]
+    daemons.start(*join, "--name", "bad", "--memory", 0, command=command)
+    client = daemons.connect(registry, node="bad")
+    assert_whole(fill(client, replicas=2))
+    assert client.stats()["retries"] >= 4
+
+
+def test_a_registry_on_a_new_port_starts_from_the_old_journal_and_leaves_it_alone(daemons):
+    first = daemons.start("--registry-only")
+    daemons.start("--join", first.address)
+    shuffle = fill(daemons.connect(first))
+    first.kill()
+    assert daemons.connect(daemons.start("--registry-only")).delete("s")
+    first.restart()
+    assert_whole(shuffle)
 
 
 def test_a_closing_client_with_the_only_node_stays_for_its_namespace_alone(new_cluster):
@@ -258,13 +304,14 @@ def test_with_its_journal_gone_old_handles_fail_clearly_and_nodes_rejoin_empty(d
     client = daemons.connect(registry)
     old = fill(client)
     registry.kill()
-    for file in (tmp_path / "dir").glob("registry.*"):
+    for file in (tmp_path / "dir").glob("registry-*"):
         file.unlink()
     registry.restart()
     for call in (old.missing, lambda: old.read_all(0), lambda: old.write(0, numbered(0))):
         with pytest.raises(shuffled.ReleasedError, match="without its journal"):
             call()
     eventually(lambda: copies(client) == [0])
+    assert "must drop 4 copies" in registry.log.read_text()
     assert_whole(fill(client))
 
 
