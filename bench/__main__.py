@@ -19,8 +19,8 @@ def _beside_socket(name):
 
 
 def _tenfold(**node_options):
-    small = dataclasses.replace(WORKLOADS["keyed"], rows=1 << 22, maps=4)
-    large = dataclasses.replace(small, rows=10 * small.rows, maps=10 * small.maps)
+    small = dataclasses.replace(WORKLOADS["keyed"], rows=1 << 22)
+    large = dataclasses.replace(small, rows=10 * small.rows)
     return lambda: tuple(contenders.shuffle(each, **node_options) for each in (large, small))
 
 

@@ -53,7 +53,9 @@ MAX_REQUEST_BYTES = 2 * MIB
 MAX_REPLY_BYTES = 256 * MIB
 MAX_SEGMENT_BYTES = 32 * MIB
 MAX_EXTENTS = 32768
-MAX_CHUNK_VIEWS = 32  # past this, one copy of a chunk is cheaper than a system call per piece
+# Past so many pieces, a copy of the chunk is cheaper than handing the system each of them.
+MAX_RECEIVE_VIEWS = 32
+MAX_SEND_VIEWS = 256
 PAGE_ENTRIES = 4096  # of an inventory or of drop orders, per message
 
 # Clients.

@@ -175,18 +175,16 @@ class Reader:
             await cancel(task for _, task in started)
 
     def _decode_all(self, partitions: Sequence[int], plan: BlockPlan) -> list[tuple[int, Batch]]:
-        shared = len(partitions) > 1
-        pairs = [(p, self._decode(plan, i, p, shared)) for i, p in enumerate(partitions)]
-        if shared or self._seed is not None:  # then the batches are copies
+        pairs = [(p, self._decode(plan, i, p)) for i, p in enumerate(partitions)]
+        if self._seed is not None:  # then the batches are copies
             self._spare.append(plan.buffer)
         return pairs
 
-    def _decode(self, plan: BlockPlan, place: int, partition: int, shared: bool = False) -> Batch:
+    def _decode(self, plan: BlockPlan, place: int, partition: int) -> Batch:
         rows = plan.rows(place, self._schema.stored)
         if self._seed is not None:
             return self._decode_some(rows, permutation(self._seed, partition, rows.count))
-        # A partition that is kept must not keep the memory of the others in its step.
-        return self._schema.decode(rows.copy() if shared else rows)
+        return self._schema.decode(rows)
 
     def _decode_some(self, rows: Rows, order: Ints) -> Batch:
         return self._schema.decode(rows.take(order))

@@ -1,5 +1,6 @@
 """Batches that are dicts of NumPy arrays: one lane for each column."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -95,7 +96,7 @@ class ArraySchema(Schema):
     def __init__(self, columns: dict[str, Column]) -> None:
         self.columns = columns
         widths = (dtype.itemsize * math.prod(shape) for dtype, shape in columns.values())
-        self.layout = Layout(tuple(Lane(0, width) for width in widths))
+        self.layout = _layout(tuple(widths))
 
     @classmethod
     def of(cls, batch: Mapping[Any, Any]) -> tuple[Self, Arrays]:
@@ -186,6 +187,11 @@ class ArraySchema(Schema):
             name: np.ndarray((rows.count, *shape), dtype, data)
             for (name, (dtype, shape)), data in zip(self.columns.items(), rows.lanes, strict=True)
         }
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(widths: tuple[int, ...]) -> Layout:
+    return Layout(tuple(Lane(0, width) for width in widths))
 
 
 def _related(a: np.dtype[Any], b: np.dtype[Any]) -> bool:

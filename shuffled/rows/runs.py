@@ -4,6 +4,7 @@ Runs end where the values say, never where a batch did. So the same rows give th
 digest of the bytes is a digest of the rows, and a read can go on in any copy of an output.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -66,10 +67,20 @@ def write_map(
     routed: Iterable[Routed], partitions: int, maps: int, *, volatile: bool
 ) -> Iterator[Piece]:
     """`volatile` says that a batch's memory may be reused once the next one is asked for."""
+    _keep_runs_on_the_heap()
     writer = _MapWriter(partitions)
     for schema, rows, ids in routed:
         yield from writer.add(schema, rows, ids, volatile)
     yield writer.finish(config.MAX_SHUFFLE_CATEGORY_BYTES // maps)
+
+
+@functools.cache
+def _keep_runs_on_the_heap() -> None:
+    """glibc keeps up to twice the largest block that it has seen freed, here one never touched.
+
+    Else it gives each run's arrays back to the system, and faults them in again for the next.
+    """
+    np.empty(31 * config.MIB, np.uint8)
 
 
 class _MapWriter:

@@ -22,7 +22,7 @@ from shuffled.wire.tls import Credentials
 
 log = logging.getLogger("shuffled")
 
-_USAGE_EVERY_S = 0.05
+_USAGE_EVERY_S = 0.2
 
 
 class Membership:
@@ -77,9 +77,9 @@ class Membership:
 
     async def send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(_USAGE_EVERY_S)
+            await asyncio.sleep(pause_s := min(_USAGE_EVERY_S, self._heartbeat_s / 2))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._heartbeat_s):
+                async with asyncio.timeout(self._heartbeat_s - pause_s):
                     await self._store.changed.wait()
             self._store.changed.clear()
             await self.call(m.Heartbeat(self._store.usage))

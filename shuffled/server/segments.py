@@ -15,6 +15,7 @@ from shuffled.config import DISK_PAGE_BYTES, KIB
 
 _SUM = np.dtype("<u8")
 _MAP_FROM_BYTES = 128 * KIB
+_HUGE_PAGE_BYTES = 2048 * KIB
 _READ_SPAN_BYTES = config.CHUNK_BYTES
 
 
@@ -25,10 +26,13 @@ class MemorySegment:
             self.view = memoryview(bytearray(size_bytes))
             return
         # Unlike the allocator's heap, a mapping goes back to the system when it is dropped.
-        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self.view = memoryview(memory)
+        if size_bytes < _HUGE_PAGE_BYTES:
+            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
+        else:  # Linux aligns only whole huge pages. The rest of the last one is never touched.
+            memory = mmap.mmap(-1, size_bytes + -size_bytes % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes - size_bytes % _HUGE_PAGE_BYTES)
+        self.view = memoryview(memory)[:size_bytes]
 
 
 class DiskFaultError(Exception):

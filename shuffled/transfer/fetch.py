@@ -133,7 +133,7 @@ async def receive(
         to[0] += begin - edges[0]
         edges[0], edges[-1] = begin, end
         lengths = edges[1:] - edges[:-1]
-        if len(to) <= config.MAX_CHUNK_VIEWS:
+        if len(to) <= config.MAX_RECEIVE_VIEWS:
             places = zip(to.tolist(), lengths.tolist(), strict=True)
             await connection.receive_chunk([target[at : at + length] for at, length in places])
         else:

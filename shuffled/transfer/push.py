@@ -53,7 +53,10 @@ class _Upload:
         size_bytes = sum(map(len, views))
         request = Append(self.node.incarnation, self._copy_id, self.size_bytes, size_bytes, finish)
         with blaming(self.node), (connection := await self._connected(patience_s)).exchange():
-            await connection.request(request)
+            if size_bytes:
+                connection.request_with_chunk(request)
+            else:
+                await connection.request(request)
             for chunk in ranges.recut(views, config.CHUNK_BYTES):
                 await connection.send_chunk(chunk, self._routes.compression)
             answer = await connection.next_answer()

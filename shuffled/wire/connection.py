@@ -45,6 +45,7 @@ class Connection:
         self.relayed = False
         self._counters = counters or Counters()
         self._governor = None if stream.peer.is_loopback else Governor()
+        self._held_back: list[Buffer] = []
         self._prefix = memoryview(bytearray(frames.PREFIX_BYTES))
 
     @classmethod
@@ -124,12 +125,14 @@ class Connection:
             self.close()
 
     async def send(self, message: object, limit_bytes: int = config.MAX_REPLY_BYTES) -> None:
-        payload = messages.pack(message)
-        _check_size(len(payload), limit_bytes)
-        await self.stream.write(frames.plain_frame(Kind.MESSAGE, [payload]), self.patience_s)
+        await self.stream.write(_message_frame(message, limit_bytes), self.patience_s)
 
     async def request(self, request: Request[Reply], number: int = 0) -> None:
         await self.send(Call.of(request, number), config.MAX_REQUEST_BYTES)
+
+    def request_with_chunk(self, request: Request[Reply]) -> None:
+        """Hold a request back until the next chunk, so that the peer is woken once for both."""
+        self._held_back = _message_frame(Call.of(request), config.MAX_REQUEST_BYTES)
 
     async def receive(self, kind: type[T], limit_bytes: int, *, idle: bool = False) -> T:
         """The next message. With `idle`, the peer may take any time to begin it."""
@@ -160,7 +163,7 @@ class Connection:
         return messages.unpack(kind, payload)
 
     async def send_chunk(self, views: Sequence[Buffer], compression: Compression) -> None:
-        if len(views) > config.MAX_CHUNK_VIEWS:
+        if len(views) > config.MAX_SEND_VIEWS:
             views = [b"".join(views)]
         governor = self._governor if compression == "auto" else None
         began = time.perf_counter()
@@ -169,7 +172,8 @@ class Connection:
             lz4_s = time.perf_counter() - began
         else:
             frame, lz4_s = frames.plain_frame(Kind.CHUNK, views), None
-        await self.stream.write(frame, self.patience_s)
+        held_back, self._held_back = self._held_back, []
+        await self.stream.write([*held_back, *frame], self.patience_s)
         raw_bytes, wire_bytes = sum(map(len, views)), sum(map(len, frame))
         self._counters.bytes_sent += raw_bytes
         self._counters.wire_bytes_sent += wire_bytes
@@ -194,6 +198,12 @@ class Connection:
             await in_thread(frames.expand, prefix, packed, views)
         self._counters.bytes_received += size
         self._counters.wire_bytes_received += frames.PREFIX_BYTES + prefix.wire_bytes
+
+
+def _message_frame(message: object, limit_bytes: int) -> list[Buffer]:
+    payload = messages.pack(message)
+    _check_size(len(payload), limit_bytes)
+    return frames.plain_frame(Kind.MESSAGE, [payload])
 
 
 def _check_size(size_bytes: int, limit_bytes: int) -> None:
