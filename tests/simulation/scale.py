@@ -66,9 +66,9 @@ async def _measure(loop, nodes, maps, report):
         phase("a node is lost, and its maps are written again")
         memory_bytes = deep_bytes(state)
         await cluster.kill(cluster.registry)
-        began = time.perf_counter()
+        began = time.thread_time()
         cluster.start_registry()
-        cluster.registry.cpu_s = time.perf_counter() - began
+        cluster.registry.cpu_s = time.thread_time() - began
         await client.wait_for_nodes(nodes - 1)
         assert await shuffle.missing() == []
         phase("a restart, until all nodes have reported")
@@ -82,7 +82,7 @@ async def _measure(loop, nodes, maps, report):
 
 
 def measure(nodes, maps, report=print):
-    """The times are the registry's own, on this machine's clock, without SQLite and sockets."""
+    """The times are the registry's own CPU time, without SQLite and sockets."""
     loop = world.Loop(random.Random(0), latency_s=0.0002)
     gc.disable()  # else the registry would pay for walking the objects of a thousand nodes
     try:

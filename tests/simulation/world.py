@@ -61,10 +61,10 @@ class Loop(asyncio.BaseEventLoop):
             if process and process.paused:
                 process.backlog.append(handle)
                 continue
-            began = time.perf_counter()
+            began = time.thread_time()
             handle._run()
             if process:
-                process.cpu_s += time.perf_counter() - began
+                process.cpu_s += time.thread_time() - began
         self.after_step()
 
     def resume(self, process):
