@@ -107,6 +107,7 @@ PULL_TIMEOUT_S = 15.0
 FIRST_REST_S = 3.0  # a node that failed to fetch a copy is given no other
 MAX_REST_S = 30.0
 DRAIN_SHORT_S = 4.0  # before a drain makes do with fewer replicas; longer than SUSPECT_S
+REWRITE_S = 10.0  # a writer whose only copy is lost before its replicas has this long to resend
 STAGED_S = 60.0  # a new version waits this long for its silent writer to publish it
 RESTART_SETTLE_S = 3.0  # for nodes and clients to find a restarted registry
 CLAIM_S = 15.0  # unless it is renewed

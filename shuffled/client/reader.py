@@ -127,7 +127,8 @@ class Reader:
         return plan.blocks()
 
     async def _load(self, blocks: Blocks, make: Callable[[BlockPlan], list[T]]) -> list[T]:
-        plan = await in_thread(BlockPlan, blocks, self._allocate)
+        plan = await in_thread(BlockPlan, blocks)
+        plan.use(self._allocate(plan.size_bytes))  # here, as each thread's heap keeps its own peak
         await self._source.fetch(plan.extents, plan.buffer)
         return await in_thread(make, plan)
 

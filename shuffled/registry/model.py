@@ -78,6 +78,7 @@ class Output:
     copies: dict[Member, int] = field(default_factory=dict)
     loss: str = "no node reported a copy after the registry's restart"
     pullers: tuple[Member, ...] = ()
+    attended_until: float = 0.0  # by its writer, who waits for replicas and would send it again
     pull_failure: str | None = None
     claimant: Claimant | None = None
 

@@ -104,17 +104,17 @@ class Registry:
                 collection = self.collections.get(id)
                 if collection.complete:
                     return collection if collection.table_version == known_version else None
-                return None if self._lost(collection) else collection
+                return None if self._lost(collection, now) else collection
             case m.Locate(id, known_version, int(only)):
                 output = self._output(id, only)
                 return output if output.collection.table_version == known_version else None
             case m.AwaitCopies(id, number):
-                copies = self._copies(output := self._output(id, number))
+                copies = self._attend(output := self._output(id, number), now)
                 return None if copies.lost or copies.settled >= copies.wanted else output
             case m.Claim(id, hold):
                 collection = self.collections.get(id)
-                free = claims.first_free(self._lost_outputs(collection), session, hold, now)
-                return collection if self._lost(collection) and not free else None
+                free = claims.first_free(self._lost_outputs(collection, now), session, hold, now)
+                return collection if self._lost(collection, now) and not free else None
             case m.AwaitName(name, after_version):
                 return None if self._has_newer(name, after_version) else name
             case m.ListNodes(at_least):
@@ -196,6 +196,8 @@ class Registry:
             collection = self.collections.for_block(destination.collection, destination.block, now)
         output = self.collections.commit(collection, destination, request.seal, now)
         wanted = output is not None and self.members.attach(member, request.copy_id, output)
+        if output and collection.replicas > 1:
+            self._attend(output, now)
         record = collection.record
         return m.Committed(
             record.id, record.version, wanted, collection.replicas, not record.version
@@ -245,7 +247,7 @@ class Registry:
 
     def _located_alone(self, output: Output) -> m.Located:
         collection, number = output.collection, output.record.number
-        lost = [0] if number in self._lost(collection) else []
+        lost = [0] if self._is_gone(output) else []
         return m.Located(1, 0.0, lost, output.loss, collection.table(number))
 
     def _output(self, id: bytes, number: int) -> Output:
@@ -255,7 +257,7 @@ class Registry:
         return collection.outputs[number]
 
     def _located(self, collection: Collection, known_version: int, now: float) -> m.Located:
-        lost = sorted(self._lost(collection))
+        lost = self._lost(collection, now)
         is_news = collection.complete and collection.table_version != known_version
         return m.Located(
             written=len(collection.outputs),
@@ -265,23 +267,30 @@ class Registry:
             table=collection.table() if is_news else None,
         )
 
-    def _lost(self, collection: Collection) -> set[int]:
-        return set() if self.members.recovering else collection.without_copy
+    def _is_gone(self, output: Output) -> bool:
+        return not output.copies and not self.members.recovering
 
-    def _lost_outputs(self, collection: Collection) -> Iterator[Output]:
-        return (collection.outputs[number] for number in sorted(self._lost(collection)))
+    def _lost(self, collection: Collection, now: float) -> list[int]:
+        """What readers are told. They need not hear of a loss that the writer will mend."""
+        outputs = (collection.outputs[number] for number in sorted(collection.without_copy))
+        return [o.record.number for o in outputs if self._is_gone(o) and o.attended_until <= now]
+
+    def _lost_outputs(self, collection: Collection, now: float) -> Iterator[Output]:
+        return (collection.outputs[number] for number in self._lost(collection, now))
 
     @_answer.register
     def _await_copies(self, request: m.AwaitCopies, session: Session, now: float) -> m.Copies:
         output = self._output(request.collection, request.output)
         self.collections.keep_staged(output.collection, now)
-        return self._copies(output)
+        return self._attend(output, now)
 
-    def _copies(self, output: Output) -> m.Copies:
+    def _attend(self, output: Output, now: float) -> m.Copies:
+        is_short = len(output.settled) < output.collection.replicas
+        output.attended_until = now + config.REWRITE_S if is_short else 0.0
         return m.Copies(
             settled=len(output.settled),
             wanted=output.collection.replicas,
-            lost=output.record.number in self._lost(output.collection),
+            lost=self._is_gone(output),
             is_growing=self._replicas.is_growing([output]),
             obstacle=self._replicas.obstacle([output]),
         )
@@ -289,7 +298,7 @@ class Registry:
     @_answer.register
     def _claim(self, request: m.Claim, session: Session, now: float) -> m.Claimed:
         collection = self.collections.get(request.collection)
-        lost = list(self._lost_outputs(collection))
+        lost = list(self._lost_outputs(collection, now))
         wanted = [output for output in lost if request.renew in (None, output.record.number)]
         if output := claims.first_free(wanted, session, request.hold, now):
             claims.take(self.effects, output, session, request.hold, now)
@@ -386,7 +395,7 @@ class Registry:
     @_answer.register
     def _list_names(self, request: m.ListNames, session: Session, now: float) -> list[m.Entry]:
         return [
-            collection.entry(len(self._lost(collection)))
+            collection.entry(len(self._lost(collection, now)))
             for name, collection in self.collections.named.items()
             if request.namespace in (None, name.namespace) and name.name.startswith(request.prefix)
         ]

@@ -4,7 +4,7 @@ A read has three steps, each one request to each node: the footers (once), the i
 the wanted partitions, and the blocks. This module plans them; the client fetches.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -156,12 +156,12 @@ class Blocks:
 
 
 class BlockPlan:
-    """Fetch `extents` into `buffer`, then call `rows`.
+    """Give it `size_bytes` to `use`, fetch `extents` into that, then call `rows`.
 
     Each block goes straight to its place: in the buffer, a partition's lanes are whole.
     """
 
-    def __init__(self, blocks: Blocks, allocate: Callable[[int], Bytes] = ranges.allocate) -> None:
+    def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self._lanes: list[tuple[Ints, Ints, Ints]] = []  # per group: offsets, items, widths
         parts, size_bytes = [Extents.of(0, 0, 0)], 0
@@ -186,12 +186,14 @@ class BlockPlan:
                 )
             )
         self.extents = Extents.join(parts)
-        self.buffer = allocate(size_bytes)
-        for partition in range(blocks.partitions):
-            for _, rows in self._group_rows(partition):
-                for lane, data in zip(rows.layout.lanes, rows.lanes, strict=True):
-                    if lane.mask:
-                        data[:] = 0  # for the runs that left it out
+        self.size_bytes = size_bytes
+
+    def use(self, buffer: Bytes) -> None:
+        self.buffer = buffer
+        for each, (offsets, items, widths) in zip(self._blocks.groups, self._lanes, strict=True):
+            for number, lane in enumerate(each.group.schema.layout.lanes):
+                if lane.mask and widths[number]:  # some runs may have left it out
+                    buffer[offsets[number, 0] : offsets[number, -1] + items[number, -1]] = 0
 
     def _group_rows(self, partition: int) -> Iterator[tuple[GroupBlocks, Rows]]:
         for each, (offsets, items, widths) in zip(self._blocks.groups, self._lanes, strict=True):

@@ -53,7 +53,7 @@ class Locations:
     def explain_absence(self, output: int) -> LinkError:
         holders = self._holders[self._outputs == output]
         if len(holders) == 0:
-            return LinkError("its nodes have yet to report to the restarted registry")
+            return LinkError("a copy is awaited, from its writer or after the registry's restart")
         return LinkError(f"{self.nodes[holders[0]].info} has stopped answering the registry")
 
 

@@ -138,3 +138,12 @@ def test_a_replicated_block_is_overwritten_only_by_one_that_has_its_replicas(ben
     assert list(bench.registry.collections.all) == [new.collection]
     with pytest.raises(ReleasedError, match="unpublished"):
         bench.ask(m.Publish(orphan.collection))
+
+
+def test_readers_do_not_hear_of_a_loss_that_a_waiting_writer_will_mend(bench):
+    node, shuffle = bench.join("a"), bench.open(replicas=2)
+    bench.commit(node, shuffle, 0)
+    bench.ask(m.Leave(), node)
+    assert (bench.ask(m.AwaitCopies(shuffle, 0)).lost, bench.lost(shuffle)) == (True, [])
+    bench.wait(config.REWRITE_S + 0.1)
+    assert bench.lost(shuffle) == [0]

@@ -26,7 +26,9 @@ def read(outputs, partitions):
     footers = [memoryview(data)[-seal.footer_bytes :] for data, seal in outputs]
     metas = [seal.meta for _, seal in outputs]
     catalog = Catalog(metas, np.arange(len(outputs)), footers, partitions)
-    plan = fetch(BlockPlan(fetch(IndexPlan(catalog, range(partitions))).blocks()))
+    plan = BlockPlan(fetch(IndexPlan(catalog, range(partitions))).blocks())
+    plan.use(np.full(plan.size_bytes, 0xAA, np.uint8))
+    fetch(plan)
     schema = catalog.schema
     return [schema.decode(plan.rows(p, schema.stored)) for p in range(partitions)]
 
