@@ -43,7 +43,7 @@ def test_everything_works_under_tls_and_nothing_is_in_the_clear(daemons, stack, 
     proxy.spoil("up", 5 * MIB, "flip")
     client.put("secret name", data := b"secret data" + noise(20 * MIB), replicas=2)
     assert client.get("secret name") == data
-    assert len(proxy.recording) > 20 * MIB
+    assert len(proxy.recording) > 5 * MIB  # after the flip, the write may take another node
     assert b"secret" not in proxy.recording
 
 

@@ -175,7 +175,7 @@ def test_a_write_that_loses_its_node_starts_over_if_it_can(new_cluster, tmp_path
 
 
 def test_a_node_that_was_paused_past_its_lease_is_taken_back(new_cluster):
-    cluster, client = new_cluster(lease=1)
+    cluster, client = new_cluster(lease=2)
     shuffle = fill(client)
     os.kill(cluster.nodes[0].pid, signal.SIGSTOP)
     with pytest.raises(shuffled.DataLostError, match="silent for its lease"):

@@ -45,14 +45,34 @@ def pool(size: int) -> Iterator[Executor]:
         executor.shutdown(cancel_futures=True)
 
 
-def run_all(executor: Executor, tasks: Sequence[Callable[[], T]], label: str) -> list[T]:
-    # Workers start with the first tasks and inherit the mask, so Ctrl-C reaches only this process.
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Puts signals off, as a worker that is left half started would print a traceback.
+
+    Workers inherit the mask, so Ctrl-C never reaches them.
+    """
+    arrived: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda which, _: arrived.append(which))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        try:
-            futures: list[Future[T]] = [executor.submit(task) for task in tasks]
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for which in arrived:
+            signal.raise_signal(which)
+
+
+def run_all(executor: Executor, tasks: Sequence[Callable[[], T]], label: str) -> list[T]:
+    futures: list[Future[T]] = []
+    try:
+        for task in tasks:
+            with _undisturbed():  # any task may start a worker
+                futures.append(executor.submit(task))
         with console.progress(label, "task") as progress:
             progress(0, len(futures))
             for done, future in enumerate(as_completed(futures), 1):
