@@ -20,6 +20,26 @@ for variable in list(os.environ):
         del os.environ[variable]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail whatever would be skipped.")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-skips"):
+        config.pluginmanager.register(NoSkips())
+
+
+class NoSkips:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self):
+        report = yield
+        if report.skipped:
+            report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[2]}"
+        return report
+
+    pytest_make_collect_report = pytest_runtest_makereport
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """For tests that harm no node."""

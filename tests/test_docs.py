@@ -80,7 +80,7 @@ def test_the_recipe_for_certificates_makes_ones_that_work(new_cluster, tmp_path)
 
 
 def test_every_flag_is_in_the_docs():
-    text = (ROOT / "docs" / "cli.md").read_text()
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("cli.md", "files.md"))
     options = [option for command in commands.commands.values() for option in command.params]
     flags = {o.opts[0] for o in options if o.opts[0].startswith("--") and not o.hidden}
     assert {flag for flag in flags if flag not in text} == set()
