@@ -33,6 +33,7 @@ MAX_REASON_CHARS = 8192
 MAX_MAPS = 1 << 20
 MAX_PARTITIONS = 1 << 20
 MAX_REPLICAS = 16
+MAX_LOADER_WORKERS = 256
 MAX_NESTING = 64
 MAX_SCHEMA_BYTES = 1536 * KIB
 MAX_CATEGORY_BYTES = 512 * KIB  # in one map
@@ -62,6 +63,7 @@ PAGE_ENTRIES = 4096  # of an inventory or of drop orders, per message
 READ_STEP_BYTES = 16 * MIB
 READ_AHEAD_BYTES = 48 * MIB
 READ_STEP_EXTENTS = 1 << 18
+READ_STEP_ROWS = 1 << 16  # of a dataset
 READ_INDEX_ENTRIES = 1 << 20
 MAX_FETCHES = 32
 MAX_IDLE_CONNECTIONS = 64
@@ -155,7 +157,8 @@ def check_int(value: Any, what: str, least: int, most: int) -> int:
 def check_id(value: Any, what: str, count: int) -> int:
     number = _integer(value, what)
     if not 0 <= number < count:
-        raise IndexError(f"{what} {number} is out of range: it must be from 0 to {count - 1}")
+        allowed = f"it must be from 0 to {count - 1}" if count else "there are none"
+        raise IndexError(f"{what} {number} is out of range: {allowed}")
     return number
 
 
@@ -175,6 +178,10 @@ def check_name(value: Any, what: str, least: int = 1) -> str:
             f"{what} must have {least} to {MAX_NAME_CHARS} characters, not {len(value)}"
         )
     return value
+
+
+def check_seed(value: Any) -> int | None:
+    return None if value is None else check_int(value, "seed", 0, 2**64 - 1)
 
 
 def check_replicas(value: Any) -> int | None:

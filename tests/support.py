@@ -82,8 +82,7 @@ def python(program, *arguments, env=None):
 
 
 def numbered(map_id, rows=1000):
-    ids = np.arange(map_id * rows, (map_id + 1) * rows)
-    return {"id": ids, "key": ids % 97, "x": np.sqrt(ids)}
+    return rows_numbered(np.arange(map_id * rows, (map_id + 1) * rows))
 
 
 def fill(client, name="s", maps=4, partitions=3, rows=1000, **options):
@@ -102,6 +101,22 @@ def assert_whole(shuffle, rows=1000, **options):
         assert (batch["x"] == np.sqrt(batch["id"])).all()
     ids = np.sort(np.concatenate([batch["id"] for batch in batches]))
     assert np.array_equal(ids, np.arange(shuffle.maps * rows))
+
+
+def rows_numbered(ids):
+    ids = np.asarray(ids, np.int64)
+    return {"id": ids, "key": ids % 97, "x": np.sqrt(ids)}
+
+
+def fill_dataset(client, name="d", sizes=(1000,) * 4, **options):
+    dataset = client.dataset(name, shards=len(sizes), **options)
+    for shard, ids in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
+        dataset.write(shard, rows_numbered(ids))
+    return dataset
+
+
+def assert_rows(batch, ids):
+    assert all(np.array_equal(batch[name], column) for name, column in rows_numbered(ids).items())
 
 
 def noise(size_bytes, seed=0):

@@ -1,10 +1,10 @@
 """The blocking client and its handles. Each call is the asyncio one, run through the portal."""
 
 import functools
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
-from shuffled.client import client, portal, shuffle
+from shuffled.client import client, dataset, loader, portal, shuffle
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,6 +88,77 @@ class Shuffle(_Wrapper[shuffle.Shuffle]):
         return self._inner.partitions
 
 
+class Epoch(_Wrapper[loader.Epoch]):
+    """An iterator over batches, whose length is the steps that remain."""
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        epoch = self._inner
+        while epoch._is_short:
+            portal.run(epoch._refill())
+        if epoch._has_ended():
+            raise StopIteration
+        return epoch._hand_out(epoch._next())
+
+
+class Loader(_Wrapper[loader.Loader]):
+    """Made by `Dataset.loader`."""
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._inner.current_epoch
+
+    @_like(loader.Loader.epoch)
+    def epoch(self, epoch: int) -> Epoch:
+        return Epoch(self._inner.epoch(epoch))
+
+    @_like(loader.Loader.state_dict)
+    def state_dict(self) -> dict[str, Any]:
+        return self._inner.state_dict()
+
+    @_like(loader.Loader.load_state_dict)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._inner.load_state_dict(state)
+
+
+class Dataset(_Wrapper[dataset.Dataset]):
+    """Made by `Client.dataset`. The data stays for as long as a connected client has a handle."""
+
+    write = _blocking(dataset.Dataset.write)
+    count = _blocking(dataset.Dataset.count)
+    sizes = _blocking(dataset.Dataset.sizes)
+    take = _blocking(dataset.Dataset.take)
+    read = _iterating(dataset.Dataset.read)
+    loader = _wrapping(_blocking(dataset.Dataset.loader), Loader)
+    missing = _blocking(dataset.Dataset.missing)
+    abort = _blocking(dataset.Dataset.abort)
+    release = _blocking(dataset.Dataset.release)
+
+    def __len__(self) -> int:
+        return self.count()
+
+    def __bool__(self) -> bool:
+        return True  # else `if dataset` would wait for all shards
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def shards(self) -> int:
+        return self._inner.shards
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self._inner.fingerprint
+
+
 class Client(_Wrapper[client.Client]):
     """Made by `connect`. It works from any thread, and beside a running event loop."""
 
@@ -95,6 +166,7 @@ class Client(_Wrapper[client.Client]):
     nodes = _blocking(client.Client.nodes)
     wait_for_nodes = _blocking(client.Client.wait_for_nodes)
     shuffle = _wrapping(_blocking(client.Client.shuffle), Shuffle)
+    dataset = _wrapping(_blocking(client.Client.dataset), Dataset)
     put = _blocking(client.Client.put)
     get = _blocking(client.Client.get)
     latest = _blocking(client.Client.latest)

@@ -9,19 +9,23 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from shuffled import config
 from shuffled.client import draining, launcher, named
+from shuffled.client.dataset import Dataset
+from shuffled.client.handle import Handle, make_spec
 from shuffled.client.named import Progress
 from shuffled.client.session import Options, Session
-from shuffled.client.shuffle import Shuffle, make_spec
+from shuffled.client.shuffle import Shuffle, check_rule
 from shuffled.config import Address, Compression, FilePath
 from shuffled.errors import DeadlineError, ShuffledError
 from shuffled.registry import messages as m
 from shuffled.rows import values
 from shuffled.tasks import in_thread
 from shuffled.wire.tls import Credentials
+
+H = TypeVar("H", bound=Handle[Any])
 
 
 @dataclass(frozen=True)
@@ -198,19 +202,61 @@ class Client:
         ttl: float | None = None,
     ) -> Shuffle:
         """Create a shuffle, or open it. What an opener leaves out is inherited."""
-        session, spec = (
-            self._session(),
-            make_spec(maps, partitions, by, seed, schema, replicas, ttl),
+        maps = config.check_int(maps, "maps", 1, config.MAX_MAPS)
+        partitions = config.check_int(partitions, "partitions", 1, config.MAX_PARTITIONS)
+        rule = check_rule(by, seed)
+        spec = make_spec(
+            "shuffle", schema, replicas, ttl, outputs=maps, partitions=partitions, **rule
         )
-        request = m.Open(session.name(name), spec, secrets.token_bytes(16), session.new_hold())
+        return await self._open(Shuffle, name, spec, may_create=True)
+
+    async def dataset(
+        self,
+        name: str,
+        *,
+        shards: int | None = None,
+        fingerprint: str | None = None,
+        schema: Any = None,
+        replicas: int | None = None,
+        ttl: float | None = None,
+        timeout: float | None = None,
+    ) -> Dataset:
+        """Create a dataset, or open it. Without `shards`, this waits for its creator.
+
+        `fingerprint` names this version of the data. What an opener leaves out is inherited.
+        """
+        outputs = 1 if shards is None else config.check_int(shards, "shards", 1, config.MAX_MAPS)
+        if fingerprint is not None:
+            config.check_name(fingerprint, "fingerprint", 0)
+        spec = make_spec("dataset", schema, replicas, ttl, outputs=outputs, fingerprint=fingerprint)
+        return await self._open(Dataset, name, spec, timeout, may_create=shards is not None)
+
+    async def _open(
+        self,
+        kind: type[H],
+        name: str,
+        spec: m.Spec,
+        timeout: float | None = None,
+        *,
+        may_create: bool,
+    ) -> H:
+        session = self._session()
+        key, deadline = session.name(name), session.deadline(f"opening {name!r}", timeout)
+        nonce = secrets.token_bytes(16) if may_create else None
+        request = m.Open(key, spec, nonce, session.new_hold())
         try:
-            opened = await session.registry.call(request, session.deadline(f"opening {name!r}"))
-            shuffle = Shuffle(self, name, opened)
+            while (opened := await session.registry.call(request, deadline)) is None:
+                state = f"nobody has created it in namespace {key.namespace!r}"
+                if deadline.expired:
+                    raise DeadlineError(f"{deadline.summary(state)}; to create it, pass shards")
+                deadline.report(state)
+                await session.registry.call(m.AwaitName(key, 0, wait_s=deadline.poll_s), deadline)
+            handle = kind(self, name, opened)
         except BaseException:
             session.unhold(request.hold)
             raise
-        shuffle._bind(session, request.hold)
-        return shuffle
+        handle._bind(session, request.hold)
+        return handle
 
     async def put(
         self,
@@ -272,11 +318,11 @@ class Client:
         return sorted(entries, key=lambda entry: (entry.name.namespace, entry.name.name))
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
-        """The names in this namespace, of blocks and shuffles alike, in order."""
+        """The names in this namespace, of blocks, shuffles and datasets alike, in order."""
         return [entry.name.name for entry in await self._entries(prefix, self._options.namespace)]
 
     async def delete(self, name: str) -> bool:
-        """Free a block or a shuffle by its name. Returns whether there was one."""
+        """Free a block, a shuffle or a dataset by its name. Returns whether there was one."""
         session = self._session()
         deadline = session.deadline(f"deleting {name!r}")
         # In two steps, so that a request that is sent twice cannot delete a later use of the name.

@@ -1,16 +1,15 @@
 """Reading partitions: in steps of bounded size, fetched ahead and handed out in order."""
 
-import asyncio
 import contextlib
 import functools
 import itertools
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from shuffled import config
+from shuffled.client.ahead import Buffers, ahead
 from shuffled.deadline import Deadline
 from shuffled.errors import SchemaError
 from shuffled.rows import ranges
@@ -21,7 +20,7 @@ from shuffled.rows.permutation import permutation
 from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.rows.schema import Batch, Schema
 from shuffled.rows.strings import BlockSchema
-from shuffled.tasks import cancel, in_thread
+from shuffled.tasks import in_thread
 from shuffled.transfer.fetch import Fetcher
 
 T = TypeVar("T")
@@ -30,13 +29,13 @@ _Step = tuple[int, Blocks, Callable[[BlockPlan], list[T]]]  # bytes, what to fet
 _SUM_ENTRIES = 1 << 16
 
 
-class PartitionSize(NamedTuple):
+class Size(NamedTuple):
     rows: int
     bytes: int
 
 
 class Source(NamedTuple):
-    """One read's way to the bytes of a shuffle."""
+    """One read's way to the bytes of a shuffle or a dataset."""
 
     fetcher: Fetcher
     new_deadline: Callable[[], Deadline]  # one per fetch, as the consumer's time does not count
@@ -44,7 +43,7 @@ class Source(NamedTuple):
     async def fetch(self, extents: Extents, into: Bytes) -> None:
         await self.fetcher.fetch(extents, into, self.new_deadline())
 
-    async def catalog(self, partitions: int) -> Catalog:
+    async def catalog(self, partitions: int | None) -> Catalog:
         at = self.fetcher.locator.locations
         extents = Extents.of(np.arange(len(at.sizes)), at.sizes - at.footers, at.footers)
         bounds = ranges.offsets_of(at.footers).tolist()
@@ -62,7 +61,7 @@ class Reader:
         self._catalog = catalog
         self._schema = catalog.schema or declared or ArraySchema({})
         self._seed = seed
-        self._spare = deque[Bytes](maxlen=2)  # fresh memory costs as much as receiving into it
+        self._buffers = Buffers()
 
     def of_rows(self) -> Self:
         if isinstance(self._schema, BlockSchema):
@@ -103,7 +102,7 @@ class Reader:
         if pieces:
             yield current, await _join(pieces)
 
-    async def sizes(self, partitions: int) -> list[PartitionSize]:
+    async def sizes(self, partitions: int) -> list[Size]:
         rows, size_bytes = np.zeros((2, partitions), np.int64)
         for group in self._catalog.groups:
             layout = group.schema.layout
@@ -119,7 +118,7 @@ class Reader:
                     size_bytes[start : start + count] += items[:, 1]
                 else:
                     size_bytes[start : start + count] += items @ layout.item_bytes
-        return list(map(PartitionSize, rows.tolist(), size_bytes.tolist()))
+        return list(map(Size, rows.tolist(), size_bytes.tolist()))
 
     async def _index(self, partitions: Sequence[int]) -> Blocks:
         plan = IndexPlan(self._catalog, partitions)
@@ -128,15 +127,9 @@ class Reader:
 
     async def _load(self, blocks: Blocks, make: Callable[[BlockPlan], list[T]]) -> list[T]:
         plan = await in_thread(BlockPlan, blocks)
-        plan.use(self._allocate(plan.size_bytes))  # here, as each thread's heap keeps its own peak
+        plan.use(self._buffers.take(plan.size_bytes))
         await self._source.fetch(plan.extents, plan.buffer)
         return await in_thread(make, plan)
-
-    def _allocate(self, size_bytes: int) -> Bytes:
-        with contextlib.suppress(IndexError):
-            if size_bytes <= len(spare := self._spare.pop()) <= 2 * size_bytes:
-                return spare
-        return ranges.allocate(size_bytes + size_bytes // 32)  # so that the next step fits too
 
     async def _steps_over_partitions(
         self, partitions: Sequence[int]
@@ -153,32 +146,16 @@ class Reader:
                 make = functools.partial(self._decode_all, listed[span.start : span.stop])
                 yield weight, blocks.select(range(blocks.runs), span), make
 
-    async def _ahead(self, steps: AsyncIterator[_Step[T]]) -> AsyncGenerator[T]:
-        """What the steps make, in order. Memory goes to steps in the order of their use."""
-        started: deque[tuple[int, asyncio.Task[list[T]]]] = deque()
-        following = await anext(steps, None)
-        made: list[T] = []
-        try:
-            while following or started or made:
-                while following and (
-                    not started
-                    or following[0] + sum(size for size, _ in started) <= config.READ_AHEAD_BYTES
-                ):
-                    started.append((following[0], asyncio.create_task(self._load(*following[1:]))))
-                    following = await anext(steps, None)
-                while made:
-                    yield made.pop()
-                if started:
-                    await asyncio.wait([started[0][1]])
-                    made = started.popleft()[1].result()
-                    made.reverse()
-        finally:
-            await cancel(task for _, task in started)
+    def _ahead(self, steps: AsyncIterator[_Step[T]]) -> AsyncGenerator[T]:
+        return ahead(
+            (size, functools.partial(self._load, blocks, make))
+            async for size, blocks, make in steps
+        )
 
     def _decode_all(self, partitions: Sequence[int], plan: BlockPlan) -> list[tuple[int, Batch]]:
         pairs = [(p, self._decode(plan, i, p)) for i, p in enumerate(partitions)]
         if self._seed is not None:  # then the batches are copies
-            self._spare.append(plan.buffer)
+            self._buffers.give_back(plan.buffer)
         return pairs
 
     def _decode(self, plan: BlockPlan, place: int, partition: int) -> Batch:

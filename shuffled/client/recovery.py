@@ -1,11 +1,11 @@
-"""`recompute`: a reader has lost maps written again, and then reads on."""
+"""`recompute`: a reader has lost maps or shards written again, and then reads on."""
 
 import asyncio
 import collections
 import contextlib
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shuffled import config
 from shuffled.client.caller import user_thread
@@ -20,6 +20,12 @@ T = TypeVar("T")
 Recompute = Callable[[int], object]  # writes one map; under asyncio it may return an awaitable
 
 
+def check_recompute(recompute: Any) -> Recompute | None:
+    if recompute is not None and not callable(recompute):
+        raise TypeError(f"recompute must be a function of a map or shard id, not {recompute!r}")
+    return cast(Recompute | None, recompute)
+
+
 class Recovery:
     """One read's. Losses are met by fetches in the background, but user code runs only while the
     reader is inside a call, on its own thread: `mend` waits for the next `attend`.
@@ -29,11 +35,13 @@ class Recovery:
         self,
         session: Session,
         collection: bytes,
+        noun: str,
         recompute: Recompute,
         new_deadline: Callable[[], Deadline],
     ) -> None:
         self._session = session
         self._collection = collection
+        self._noun = noun
         self._recompute = recompute
         self._new_deadline = new_deadline
         self._attempts = collections.Counter[int]()
@@ -74,7 +82,7 @@ class Recovery:
                     await self._restore(claimed.output, hold, claimed.lost)
                     deadline.progress()
                     continue
-                state = f"other readers are writing {list_ids('map', claimed.lost)} again"
+                state = f"other readers are writing {list_ids(self._noun, claimed.lost)} again"
                 if deadline.expired:
                     raise DataLostError(deadline.summary(state), claimed.lost)
                 deadline.report(state)
@@ -85,7 +93,7 @@ class Recovery:
     async def _restore(self, map_id: int, hold: int, lost: list[int]) -> None:
         if self._attempts[map_id] == config.MAX_RECOMPUTES:
             raise DataLostError(
-                f"gave up {self._new_deadline().doing}: map {map_id} is lost after "
+                f"gave up {self._new_deadline().doing}: {self._noun} {map_id} is lost after "
                 f"{config.MAX_RECOMPUTES} calls of recompute, which must write it",
                 lost,
             )

@@ -19,8 +19,6 @@ from shuffled.registry.records import (
 )
 from shuffled.rows.outputs import Seal
 
-_ARGUMENTS = {"outputs": "maps", "ttl_s": "ttl"}  # where a field of Spec is not named as users do
-
 
 class Collections:
     def __init__(self, effects: Effects, members: Members, cluster_id: bytes) -> None:
@@ -67,10 +65,14 @@ class Collections:
             raise AbortedError(f"{collection} was aborted: {collection.record.aborted}")
         return collection
 
-    def open(self, name: Name, spec: Spec, nonce: bytes, now: float) -> Collection:
+    def open(self, name: Name, spec: Spec, nonce: bytes | None, now: float) -> Collection | None:
         if (collection := self.named.get(name)) is not None:
+            if nonce is None:
+                spec = dataclasses.replace(spec, outputs=collection.record.spec.outputs)
             _check_same(collection, spec)
             return collection
+        if nonce is None:
+            return None
         if past := self.ended(nonce):
             raise ReleasedError(past.fate)
         return self._create(self.id_for(nonce), name, spec, now)
@@ -260,7 +262,8 @@ def _check_same(collection: Collection, spec: Spec) -> None:
         elif key == "schema":
             difference = "exists with another schema"
         else:
-            difference = f"exists with {_ARGUMENTS.get(key, key)}={existing!r}, not {stated!r}"
+            argument = {"outputs": f"{spec.noun}s", "ttl_s": "ttl"}.get(key, key)
+            difference = f"exists with {argument}={existing!r}, not {stated!r}"
         raise ConflictError(f"{collection} {difference}: release it first, or use another name")
 
 
@@ -268,16 +271,16 @@ def _check_room(collection: Collection, meta: bytes) -> None:
     """Every reader is sent all of them."""
     if collection.meta_bytes + len(meta) > config.MAX_SHUFFLE_SCHEMA_BYTES:
         raise LimitError(
-            f"the differing schemas of the maps of {collection} take more than "
-            f"{config.MAX_SHUFFLE_SCHEMA_BYTES} bytes: give the shuffle a schema to cast to"
+            f"the differing schemas in {collection} take more than "
+            f"{config.MAX_SHUFFLE_SCHEMA_BYTES} bytes: pass a schema to cast to"
         )
 
 
 def _conflict(output: Output) -> str:
-    collection = output.collection
-    if collection.record.spec.kind == "block":
+    collection, spec = output.collection, output.collection.record.spec
+    if spec.kind == "block":
         return f"{collection} exists with other content: pass overwrite=True or --overwrite"
     return (
-        f"map {output.record.number} of {collection} was committed with other rows, other types "
-        "or in another order: make its producer deterministic, or release the shuffle"
+        f"{spec.noun} {output.record.number} of {collection} was committed with other rows, other "
+        f"types or in another order: make its producer deterministic, or release the {spec.kind}"
     )

@@ -13,7 +13,7 @@ from shuffled.wire.messages import Request
 
 Reply = TypeVar("Reply")
 
-Kind = Literal["shuffle", "block"]
+Kind = Literal["shuffle", "dataset", "block"]
 NodeState = Literal["live", "draining", "suspect"]
 
 
@@ -39,6 +39,7 @@ class Spec:
     schema: bytes | None = None
     ttl_s: float | None = None
     replicas: int | None = None
+    fingerprint: str | None = None
 
     def __post_init__(self) -> None:
         config.check_int(self.outputs, "maps", 1, config.MAX_MAPS)
@@ -47,6 +48,11 @@ class Spec:
             config.check_seconds(self.ttl_s, "ttl")
         if self.replicas is not None:
             config.check_int(self.replicas, "replicas", 1, config.MAX_REPLICAS)
+
+    @property
+    def noun(self) -> str:
+        """What users call one of its outputs."""
+        return "shard" if self.kind == "dataset" else "map"
 
 
 @dataclass(frozen=True)
@@ -248,10 +254,12 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Open(Request[Opened]):
+class Open(Request[Opened | None]):
+    """Without a nonce it creates nothing, and leaves the number of outputs to the creator."""
+
     name: Name
     spec: Spec
-    nonce: bytes  # makes the collection's id, if this creates it
+    nonce: bytes | None  # makes the collection's id, if this creates it
     hold: int
 
 

@@ -93,7 +93,7 @@ class Output:
 
 @dataclass(eq=False)
 class Collection:
-    """One creation of a name: a shuffle, or one version of a named block."""
+    """One creation of a name: a shuffle, a dataset, or one version of a named block."""
 
     record: CollectionRecord
     progress_at: float

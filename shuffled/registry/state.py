@@ -224,8 +224,10 @@ class Registry:
         self._set_namespace(session, request.namespace)
 
     @_answer.register
-    def _open(self, request: m.Open, session: Session, now: float) -> m.Opened:
+    def _open(self, request: m.Open, session: Session, now: float) -> m.Opened | None:
         collection = self.collections.open(request.name, request.spec, request.nonce, now)
+        if collection is None:
+            return None
         self.collections.hold(session, request.hold, collection, now)
         return m.Opened(collection.record.id, collection.record.spec)
 

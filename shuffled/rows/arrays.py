@@ -1,4 +1,4 @@
-"""Batches that are dicts of NumPy arrays: one lane for each column."""
+"""Batches that are dicts of NumPy arrays or tensors: one lane for each column."""
 
 import functools
 import math
@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from shuffled import config
 from shuffled.errors import SchemaError
-from shuffled.rows import keys, ranges
+from shuffled.rows import keys, ranges, tensors
 from shuffled.rows.keys import Words
 from shuffled.rows.lanes import Lane, Layout, Rows
 from shuffled.rows.ranges import Bytes
 from shuffled.rows.schema import Batch, MismatchError, Schema, check_key, check_same_columns
+from shuffled.rows.tensors import TensorType
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -23,7 +24,7 @@ _FAMILIES = ("iufc", "U", "S", "M", "m")  # kinds of dtype that may be widened i
 
 def check_array(value: object, what: str) -> NDArray[Any]:
     if not isinstance(value, np.ndarray):
-        raise TypeError(f"{what} must be a NumPy array, not {type(value).__name__}")
+        raise TypeError(f"{what} must be a NumPy array or a tensor, not {type(value).__name__}")
     if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{what} is a masked array, whose mask would be lost: use an Arrow table")
     _check_dtype(value.dtype, what)
@@ -84,9 +85,14 @@ def _copy_fields(target: NDArray[Any], source: NDArray[Any]) -> None:
 class Column(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # of one row
+    tensor: str | None = None  # torch's name for the dtype, if the column is a tensor
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.tensor is not None and TensorType(self.tensor, self.dtype).is_opaque
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape) or ''}"
+        return f"{f'torch.{self.tensor}' if self.tensor else self.dtype}{list(self.shape) or ''}"
 
 
 class ArraySchema(Schema):
@@ -95,37 +101,52 @@ class ArraySchema(Schema):
 
     def __init__(self, columns: dict[str, Column]) -> None:
         self.columns = columns
-        widths = (dtype.itemsize * math.prod(shape) for dtype, shape in columns.values())
+        widths = (dtype.itemsize * math.prod(shape) for dtype, shape, _ in columns.values())
         self.layout = _layout(tuple(widths))
 
     @classmethod
     def of(cls, batch: Mapping[Any, Any]) -> tuple[Self, Arrays]:
-        arrays = {}
+        arrays, columns = {}, {}
         for name, value in batch.items():
             if not isinstance(name, str):
                 raise TypeError(f"column names must be text, and {name!r} is not")
-            arrays[name] = check_array(value, f"column {name!r}")
+            what, kind = f"column {name!r}", None
+            if tensors.is_tensor(value):
+                value = tensors.to_array(value, kind := tensors.check_tensor(value, what))
+            arrays[name] = check_array(value, what)
             if value.ndim == 0:
-                raise ValueError(f"column {name!r} is a single value, not an array of rows")
+                raise ValueError(f"{what} is a single value, not an array of rows")
+            columns[name] = Column(value.dtype, value.shape[1:], kind.name if kind else None)
         lengths = {name: len(array) for name, array in arrays.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the columns of a batch must have the same length, not {lengths}")
-        return cls({name: Column(a.dtype, a.shape[1:]) for name, a in arrays.items()}), arrays
+        return cls(columns), arrays
 
     @classmethod
     def declared(cls, dtypes: Mapping[Any, Any]) -> Self:
         columns = {}
         for name, spec in dtypes.items():
-            dtype = _check_dtype(np.dtype(spec), f"column {name!r} of the schema")
-            columns[config.check_name(name, "a column's name", 0)] = Column(dtype.base, dtype.shape)
+            if kind := tensors.type_of(spec):
+                column = Column(kind.carrier, (), kind.name)
+            else:
+                dtype = _check_dtype(np.dtype(spec), f"column {name!r} of the schema")
+                column = Column(dtype.base, dtype.shape)
+            columns[config.check_name(name, "a column's name", 0)] = column
         return cls(columns)
 
     @classmethod
     def build(cls, described: Any) -> Self:
-        return cls({name: Column(build_dtype(d), tuple(shape)) for name, d, shape in described})
+        return cls({n: Column(build_dtype(d), tuple(s), *tensor) for n, d, s, *tensor in described})
 
     def describe(self) -> Any:
-        return [[name, describe_dtype(c.dtype), c.shape] for name, c in self.columns.items()]
+        return [
+            [name, describe_dtype(dtype), shape, *([tensor] if tensor else [])]
+            for name, (dtype, shape, tensor) in self.columns.items()
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
 
     def _merge(self, other: Self) -> Self:
         if other.columns == self.columns:
@@ -138,32 +159,26 @@ class ArraySchema(Schema):
                 merged[name] = mine
             elif (
                 mine.shape == theirs.shape
+                and bool(mine.tensor) == bool(theirs.tensor)
+                and not (mine.is_opaque or theirs.is_opaque)
                 and (wider := _wider(mine.dtype, theirs.dtype)) is not None
             ):
-                merged[name] = Column(wider, mine.shape)
+                merged[name] = Column(wider, mine.shape, mine.tensor and wider.name)
             else:
                 raise MismatchError(f"column {name!r} is", mine, theirs)
         return type(self)(merged)
 
     def convert(self, rows: Rows, source: Schema) -> Rows:
-        batch = source.decode(rows)
+        assert isinstance(source, ArraySchema)
+        batch = source._arrays(rows)
         return self.encode({n: _cast(n, batch[n], c.dtype) for n, c in self.columns.items()})
 
-    def cast(self, batch: Batch) -> Arrays:
+    def cast(self, batch: Batch) -> Batch:
         if not isinstance(batch, Mapping):
-            raise SchemaError(f"the shuffle's schema asks for {self.noun}, not for a table")
+            raise SchemaError(f"the declared schema asks for {self.noun}, not for a table")
         given, arrays = self.of(batch)
         check_same_columns(list(self.columns), list(arrays))
-        for name, column in self.columns.items():
-            found = given.columns[name]
-            if column.shape not in ((), found.shape) or not (
-                found.dtype == column.dtype
-                or found.dtype.kind == "b"
-                or _related(found.dtype, column.dtype)
-                or not len(arrays[name])
-            ):
-                raise MismatchError(f"column {name!r} is", column, found)
-        return {n: _cast(n, arrays[n], c.dtype, may_round=True) for n, c in self.columns.items()}
+        return {n: _declare(n, arrays[n], given.columns[n], c) for n, c in self.columns.items()}
 
     def slices(self, batch: Arrays) -> Iterator[Arrays]:
         step = -(-config.RUN_BYTES // int(self.layout.weights[0]))
@@ -172,8 +187,8 @@ class ArraySchema(Schema):
 
     def keys(self, batch: Arrays, column: str) -> Words:
         check_key(column, list(batch))
-        if batch[column].ndim > 1 or batch[column].dtype.kind in "cV":
-            raise TypeError(f"column {column!r} is {self.columns[column]}, which cannot be a key")
+        if (found := self.columns[column]).shape or found.dtype.kind in "cV" or found.is_opaque:
+            raise TypeError(f"column {column!r} is {found}, which cannot be a key")
         return keys.of_array(batch[column])
 
     def encode(self, batch: Arrays) -> Rows:
@@ -182,11 +197,22 @@ class ArraySchema(Schema):
         lanes = [stable_bytes(batch[name]).reshape(count, lane.width) for name, lane in pairs]
         return Rows(self.layout, count, lanes)
 
-    def decode(self, rows: Rows) -> Arrays:
+    def _arrays(self, rows: Rows) -> Arrays:
         return {
-            name: np.ndarray((rows.count, *shape), dtype, data)
-            for (name, (dtype, shape)), data in zip(self.columns.items(), rows.lanes, strict=True)
+            name: np.ndarray((rows.count, *column.shape), column.dtype, data)
+            for (name, column), data in zip(self.columns.items(), rows.lanes, strict=True)
         }
+
+    def decode(self, rows: Rows) -> Batch:
+        batch = self._arrays(rows)
+        for name, column in self.columns.items():
+            if column.tensor:
+                batch[name] = tensors.from_array(batch[name], column.tensor)
+        return batch
+
+    def with_flags(self, batch: Batch, name: str, flags: NDArray[np.bool_]) -> Batch:
+        has_tensors = any(column.tensor for column in self.columns.values())
+        return {**batch, name: tensors.from_array(flags, "bool") if has_tensors else flags}
 
 
 @functools.lru_cache(maxsize=64)
@@ -205,6 +231,23 @@ def _wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any] | None:
         return None
     wider = np.promote_types(a, b)
     return None if wider.kind == "f" and "f" not in (a.kind, b.kind) else wider  # uint64 and signed
+
+
+def _declare(name: str, array: NDArray[Any], found: Column, declared: Column) -> Any:
+    """A column in its declared type. It is a tensor if either is one."""
+    if found.is_opaque or declared.is_opaque:
+        fits = found.tensor == declared.tensor
+    else:
+        is_alike = found.dtype == declared.dtype or _related(found.dtype, declared.dtype)
+        fits = is_alike or found.dtype.kind == "b" or not len(array)
+    if not fits or declared.shape not in ((), found.shape):
+        raise MismatchError(f"column {name!r} is", declared, found)
+    array = _cast(name, array, declared.dtype, may_round=True)
+    if not (found.tensor or declared.tensor):
+        return array
+    return tensors.from_array(
+        np.require(array, None, ["C", "W"]), declared.tensor or array.dtype.name
+    )
 
 
 def _cast(

@@ -5,12 +5,14 @@ categories travel with the schema, which keeps their order and the unused ones.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shuffled import config
 from shuffled.errors import LimitError
@@ -72,6 +74,10 @@ class ArrowSchema(Schema):
     @functools.cached_property
     def stored(self) -> "ArrowSchema":
         return ArrowSchema(self._stored_fields)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.fields.names)
 
     def identity(self) -> bytes:
         return schema.pack([[field.name, str(field.type)] for field in self.fields])
@@ -161,6 +167,13 @@ class ArrowSchema(Schema):
 
     def decode(self, rows: Rows) -> pa.Table:
         return pa.Table.from_batches(self._batches(rows), self._result_fields)
+
+    def decode_parts(self, rows: Rows, bounds: list[int]) -> list[pa.Table]:
+        table = self.decode(rows)
+        return [table.slice(start, stop - start) for start, stop in itertools.pairwise(bounds)]
+
+    def with_flags(self, batch: pa.Table, name: str, flags: NDArray[np.bool_]) -> pa.Table:
+        return batch.append_column(name, pa.array(flags))
 
     def _batches(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         """One batch, or as many as 32-bit offsets need."""

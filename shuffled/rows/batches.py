@@ -37,7 +37,7 @@ def typed_batches(data: Any, declared: Schema | None = None) -> Iterator[Typed]:
             try:
                 cast = declared.cast(batch)
             except MismatchError as mismatch:
-                raise mismatch.between("the shuffle's schema", "the batch") from None
+                raise mismatch.between("the declared schema", "the batch") from None
             yield from _typed(cast, as_arrow=False)
 
 
@@ -64,7 +64,7 @@ def _typed(item: Any, as_arrow: bool) -> Iterator[Typed]:
 
 def _not_a_batch(data: object) -> TypeError:
     return TypeError(
-        "a batch is a dict of NumPy arrays, or a table from pyarrow, pandas or Polars, "
+        "a batch is a dict of NumPy arrays or tensors, or a table from pyarrow, pandas or Polars, "
         f"not {type(data).__name__}"
     )
 
@@ -89,7 +89,7 @@ def unpack_schema(packed: bytes) -> Schema:
             return ArraySchema.build(described)
         if kind != "arrow":
             return {"lines": LineSchema, "blocks": BlockSchema}[kind]()
-        need_arrow("reading a shuffle of Arrow tables")
+        need_arrow("reading rows of Arrow tables")
         from shuffled.rows.arrow import ArrowSchema
 
         return ArrowSchema.build(described)

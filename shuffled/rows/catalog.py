@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from shuffled.rows import ranges
+from shuffled.rows import ranges, records
 from shuffled.rows.batches import unpack_schema
 from shuffled.rows.lanes import Rows
 from shuffled.rows.ranges import ALIGNMENT, Bytes, Extents, Ints
@@ -28,12 +28,13 @@ class RunGroup:
     position: Ints  # among the runs of all groups, in the order of their rows
     map_id: Ints
     offset: Ints  # of its index
-    lane_offsets: Ints
+    items: Ints  # per level
+    lane_offsets: Ints  # of a map's run
     lane_widths: Ints  # 0 for a mask that was left out
 
     def __getitem__(self, runs: slice) -> Self:
-        arrays = (self.position, self.map_id, self.offset, self.lane_offsets, self.lane_widths)
-        return type(self)(self.schema, *(array[runs] for array in arrays))
+        schema, *arrays = vars(self).values()
+        return type(self)(schema, *(array[runs] for array in arrays))
 
     @property
     def entry_bytes(self) -> int:
@@ -41,14 +42,19 @@ class RunGroup:
 
 
 class Catalog:
-    """Every run of a complete shuffle, and the schema that holds them all."""
+    """Every run of a complete collection, and their joint schema. A dataset has no `partitions`."""
 
     def __init__(
-        self, metas: Sequence[bytes], meta_of: Ints, footers: Sequence[memoryview], partitions: int
+        self,
+        metas: Sequence[bytes],
+        meta_of: Ints,
+        footers: Sequence[memoryview],
+        partitions: int | None,
     ) -> None:
         parsed = [MapMeta.unpack(meta) for meta in metas]
         firsts = sorted(np.unique(meta_of, return_index=True)[1].tolist())
-        self.schema = joint_schema((map_id, parsed[meta_of[map_id]]) for map_id in firsts)
+        noun = "shard" if partitions is None else "map"
+        self.schema = joint_schema(((first, parsed[meta_of[first]]) for first in firsts), noun)
         self.runs = 0
         listed: dict[bytes, list[tuple[int, int, Any, Any]]] = {}
         with decoding("an output's footer"):
@@ -60,7 +66,7 @@ class Catalog:
             self.groups = self._lay_out(listed, partitions)
 
     def _lay_out(
-        self, listed: dict[bytes, list[tuple[int, int, Any, Any]]], partitions: int
+        self, listed: dict[bytes, list[tuple[int, int, Any, Any]]], partitions: int | None
     ) -> list[RunGroup]:
         sizes, maps = np.zeros(self.runs, np.int64), np.zeros(self.runs, np.int64)
         drafts = []
@@ -74,15 +80,18 @@ class Catalog:
                 if masked:
                     widths[row, masked] = 1
             lane_bytes = items[:, layout.lane_levels] * widths
-            index_bytes = (partitions + 1) * layout.levels * INDEX.itemsize
+            if partitions is None:
+                index_bytes = records.index_bytes(layout, items[:, 0])
+            else:
+                index_bytes = np.full(len(runs), (partitions + 1) * layout.levels * INDEX.itemsize)
             sizes[position], maps[position] = index_bytes + lane_bytes.sum(axis=1), map_id
-            within = index_bytes + lane_bytes.cumsum(axis=1) - lane_bytes
-            drafts.append((schema, position, map_id, within, widths))
+            within = index_bytes[:, None] + lane_bytes.cumsum(axis=1) - lane_bytes
+            drafts.append((schema, position, map_id, items, within, widths))
         starts = ranges.offsets_of(sizes)[:-1]
         starts -= starts[np.searchsorted(maps, maps)]  # from its map's first run
         return [
-            RunGroup(schema, position, map_id, starts[position], starts[position, None] + at, width)
-            for schema, position, map_id, at, width in drafts
+            RunGroup(schema, runs, map_id, starts[runs], items, starts[runs, None] + at, widths)
+            for schema, runs, map_id, items, at, widths in drafts
         ]
 
 
@@ -207,12 +216,7 @@ class BlockPlan:
     def rows(self, partition: int, stored: Schema) -> Rows:
         """The rows of one of the plan's partitions, in map order and in the schema `stored`."""
         found = list(self._group_rows(partition))
-        parts = [
-            rows
-            if each.group.schema.identity() == stored.identity()
-            else stored.convert(rows, each.group.schema)
-            for each, rows in found
-        ]
+        parts = [stored.adopt(rows, each.group.schema) for each, rows in found]
         if len(parts) <= 1:
             return parts[0] if parts else Rows.empty(stored.layout)
         counts = np.concatenate([each.counts[:, partition, 0] for each, _ in found])

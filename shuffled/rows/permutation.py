@@ -1,9 +1,12 @@
-"""The two halves of a seeded shuffle: rows drawn into partitions, then each partition permuted.
+"""Random orders: of a seeded shuffle, and of a dataset's epochs.
 
-Together they give a uniform permutation of all rows. Both count instead of keeping a generator's
-state, so neither batching nor NumPy's version has a say. Golden values in the tests fix them.
+A shuffle draws rows into partitions and then permutes each, which together is a uniform
+permutation of all rows. Everything here counts instead of keeping a generator's state, so neither
+batching nor NumPy's version has a say. Golden values in the tests fix it.
 """
 
+import functools
+import math
 import struct
 
 import numpy as np
@@ -12,6 +15,9 @@ import xxhash
 from shuffled.rows import keys
 from shuffled.rows.keys import PartitionIds, Words
 from shuffled.rows.ranges import Ints
+
+_MOST_SORTED = 1 << 16
+_ROUNDS = 8
 
 
 def _draws(purpose: bytes, seed: int, stream: int, start: int, count: int) -> Words:
@@ -33,3 +39,48 @@ def scatter(seed: int, map_id: int, first_row: int, count: int, partitions: int)
 def permutation(seed: int, partition: int, count: int) -> Ints:
     # There are no ties, so every sorting algorithm gives the same order.
     return np.argsort(keys.mix(_draws(b"permute", seed, partition, 0, count)))
+
+
+class EpochOrder:
+    """A permutation of `count` rows that is computed where it is needed, and never stored.
+
+    It is a Feistel network over pairs of digits in base ceil(sqrt(count)). The few results that
+    lie past `count` go through it again. A network over small digits is measurably uneven, so few
+    rows are sorted by random words instead. Without a seed, the rows stay in their order.
+    """
+
+    def __init__(self, seed: int | None, epoch: int, count: int) -> None:
+        self._count = count
+        self._base = math.isqrt(max(count - 1, 0)) + 1
+        self._stream = None if seed is None else (b"epoch" + struct.pack("<Q", count), seed, epoch)
+
+    @functools.cached_property
+    def _sorted(self) -> Ints:
+        assert self._stream is not None
+        return np.argsort(keys.mix(_draws(*self._stream, 0, self._count)))
+
+    def rows_at(self, positions: Ints) -> Ints:
+        if self._stream is None:
+            return positions
+        if self._count <= _MOST_SORTED:
+            return self._sorted[positions]
+        round_keys = keys.mix(_draws(*self._stream, 0, _ROUNDS))
+        rows = self._network(positions, round_keys)
+        while len(outside := np.flatnonzero(rows >= self._count)):
+            rows[outside] = self._network(rows[outside], round_keys)
+        return rows
+
+    def _network(self, numbers: Ints, round_keys: Words) -> Ints:
+        base = self._base
+        high = numbers // base
+        low = numbers - high * base
+        # For many numbers, a table of each round's function is less work.
+        has_table = len(numbers) > base
+        for key in round_keys:
+            digits = np.arange(base) if has_table else low
+            shifts = keys.partitions_of([digits.view(np.uint64) * keys.GAMMA ^ key], base)
+            high += shifts.astype(np.int64).take(low) if has_table else shifts.astype(np.int64)
+            high -= base * (high >= base)
+            high, low = low, high
+        result: Ints = high * base + low
+        return result

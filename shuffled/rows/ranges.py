@@ -1,5 +1,6 @@
 """Byte ranges by the million: describing, cutting and copying them without a loop per range."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -35,6 +36,15 @@ def allocate(size_bytes: int) -> Bytes:
     memory = np.empty(size_bytes + ALIGNMENT, np.uint8)
     skip = -memory.ctypes.data % ALIGNMENT
     return memory[skip : skip + size_bytes]
+
+
+@functools.cache
+def keep_steps_on_the_heap() -> None:
+    """glibc keeps up to twice the largest block that it has seen freed, here one never touched.
+
+    Else it gives each step's arrays back to the system, and faults them in again for the next.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def bytes_of(array: NDArray[Any]) -> Bytes:
@@ -89,6 +99,8 @@ def _windows(data: Bytes, length: int) -> NDArray[np.void]:
 
 def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
     """These ranges of `source`, end to end."""
+    if len(lengths) and (length := int(lengths[0])) < 2**31 and (lengths == length).all():
+        return _windows(source, length)[at].view(np.uint8) if length else np.empty(0, np.uint8)
     offsets = offsets_of(lengths)
     target = np.empty(offsets[-1], np.uint8)
     copy_ranges(target, offsets[:-1], source, at, lengths)
@@ -133,6 +145,12 @@ class Extents:
         """What is left once the first `done_bytes` have arrived."""
         skip = np.clip(done_bytes - offsets_of(self.length)[:-1], 0, self.length)
         return self.of(self.output, self.offset + skip, self.length - skip, self.target + skip)
+
+    def places(self) -> tuple[Ints, Ints]:
+        """Their targets and lengths, with those joined that follow each other in the buffer."""
+        begins = np.ones(len(self), np.bool_)
+        begins[1:] = self.target[1:] != self.target[:-1] + self.length[:-1]
+        return self.target[begins], np.add.reduceat(self.length, np.flatnonzero(begins))
 
     def stretches(self) -> Ints:
         """The positions of the extents that do not begin where the one before ends."""

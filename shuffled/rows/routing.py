@@ -1,4 +1,4 @@
-"""The three ways in which a map's rows find their partitions."""
+"""The ways in which a map's rows find their partitions."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -48,6 +48,12 @@ def by_seed(batches: Iterable[Typed], seed: int, map_id: int, partitions: int) -
     for schema, _, rows in _encoded(batches):
         yield Routed(schema, rows, permutation.scatter(seed, map_id, done, rows.count, partitions))
         done += rows.count
+
+
+def in_order(batches: Iterable[Typed]) -> Iterator[Routed]:
+    """For a shard, which is like a map with one partition."""
+    for schema, _, rows in _encoded(batches):
+        yield Routed(schema, rows, np.zeros(rows.count, np.uint8))
 
 
 def _check_ids(partition_ids: Any, partitions: int) -> PartitionIds:

@@ -1,10 +1,11 @@
-"""Writes a map's output: runs of rows sorted by partition, each behind its index, then a footer.
+"""Writes the output of a map or a shard: runs of rows, each behind its index, then a footer.
+
+A map's runs are sorted by partition, and a shard's are `records`.
 
 Runs end where the values say, never where a batch did. So the same rows give the same bytes, the
 digest of the bytes is a digest of the rows, and a read can go on in any copy of an output.
 """
 
-import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,11 +14,12 @@ import numpy as np
 
 from shuffled import config
 from shuffled.errors import LimitError
-from shuffled.rows import ranges
+from shuffled.rows import ranges, records
 from shuffled.rows.batches import unpack_schema
 from shuffled.rows.keys import PartitionIds
 from shuffled.rows.lanes import Rows
 from shuffled.rows.outputs import Piece, Sealer
+from shuffled.rows.ranges import Bytes
 from shuffled.rows.routing import Routed
 from shuffled.rows.schema import MismatchError, Schema, decoding, pack, unpack
 
@@ -43,7 +45,7 @@ class MapMeta:
             return cls(None if schema is None else unpack_schema(schema), list(stored))
 
 
-def joint_schema(metas: Iterable[tuple[int, MapMeta]]) -> Schema | None:
+def joint_schema(metas: Iterable[tuple[int, MapMeta]], noun: str) -> Schema | None:
     """The schema for the rows of these maps. An empty map has a say only if all are empty."""
     known = [(map_id, meta) for map_id, meta in metas if meta.schema is not None]
     voters = [(map_id, meta.schema) for map_id, meta in known if meta.stored and meta.schema]
@@ -58,33 +60,27 @@ def joint_schema(metas: Iterable[tuple[int, MapMeta]]) -> Schema | None:
                 try:
                     earlier.merge(schema)
                 except MismatchError as direct:
-                    raise direct.between(f"map {earlier_id}", f"map {map_id}") from None
-            raise mismatch.between("the other maps", f"map {map_id}") from None
+                    raise direct.between(f"{noun} {earlier_id}", f"{noun} {map_id}") from None
+            raise mismatch.between(f"the other {noun}s", f"{noun} {map_id}") from None
     return joint
 
 
 def write_map(
-    routed: Iterable[Routed], partitions: int, maps: int, *, volatile: bool
+    routed: Iterable[Routed], partitions: int | None, maps: int, *, volatile: bool
 ) -> Iterator[Piece]:
-    """`volatile` says that a batch's memory may be reused once the next one is asked for."""
-    _keep_runs_on_the_heap()
+    """A shard has no `partitions`.
+
+    `volatile` says that a batch's memory may be reused once the next one is asked for.
+    """
+    ranges.keep_steps_on_the_heap()
     writer = _MapWriter(partitions)
     for schema, rows, ids in routed:
         yield from writer.add(schema, rows, ids, volatile)
     yield writer.finish(config.MAX_SHUFFLE_CATEGORY_BYTES // maps)
 
 
-@functools.cache
-def _keep_runs_on_the_heap() -> None:
-    """glibc keeps up to twice the largest block that it has seen freed, here one never touched.
-
-    Else it gives each run's arrays back to the system, and faults them in again for the next.
-    """
-    np.empty(31 * config.MIB, np.uint8)
-
-
 class _MapWriter:
-    def __init__(self, partitions: int) -> None:
+    def __init__(self, partitions: int | None) -> None:
         self._partitions = partitions
         self._sealer = Sealer()
         self._schema: Schema | None = None
@@ -104,12 +100,10 @@ class _MapWriter:
         except MismatchError as mismatch:
             raise mismatch.between("an earlier batch", "a later one") from None
         stored = self._schema.stored
-        if self._waiting and not _same(stored, before.stored):
+        if self._waiting and not stored.stores_like(before.stored):
             earlier, earlier_ids = self._take_waiting()
             yield from self._queue(stored.convert(earlier, before.stored), earlier_ids, False)
-        if not _same(stored, schema.stored):
-            rows = stored.convert(rows, schema.stored)
-        yield from self._queue(rows, ids, volatile)
+        yield from self._queue(stored.adopt(rows, schema.stored), ids, volatile)
 
     def _queue(self, rows: Rows, ids: PartitionIds, volatile: bool) -> Iterator[Piece]:
         while self._waiting_weight + rows.weight() >= config.RUN_BYTES:
@@ -133,23 +127,16 @@ class _MapWriter:
     def _write_run(self) -> None:
         assert self._schema is not None
         rows, ids = self._take_waiting()
-        order = np.argsort(ids, kind="stable")
-        rows = rows.take(order)
-        firsts = np.searchsorted(ids, np.arange(self._partitions, dtype=ids.dtype), sorter=order)
-        index = np.stack(rows.positions(np.append(firsts, rows.count)), axis=1)
-        if (items := int(index[-1].max())) > config.MAX_ITEMS:
-            raise LimitError(f"a row has some {items} items, and the limit is {config.MAX_ITEMS}")
-        self._sealer.add(ranges.bytes_of(index.astype(INDEX)).data)
-        masked = []
-        for number, (lane, data) in enumerate(zip(rows.layout.lanes, rows.lanes, strict=True)):
-            if lane.mask:
-                if not data.any():
-                    continue
-                masked.append(number)
-            self._sealer.add(ranges.bytes_of(data).data)
-        if not (self._stored and _same(self._stored[-1], self._schema.stored)):
+        items = [int(count) for count in rows.positions(rows.count)]
+        if (most := max(items)) > config.MAX_ITEMS:
+            raise LimitError(f"a row has some {most} items, and the limit is {config.MAX_ITEMS}")
+        rows, masked = _without_empty_masks(rows)
+        partitions = self._partitions
+        for part in records.pack(rows) if partitions is None else _sort(rows, ids, partitions):
+            self._sealer.add(part.data)
+        if not (self._stored and self._stored[-1].stores_like(self._schema.stored)):
             self._stored.append(self._schema.stored)
-        self._footer.append([len(self._stored) - 1, index[-1].tolist(), masked])
+        self._footer.append([len(self._stored) - 1, items, masked])
 
     def finish(self, category_bytes: int) -> Piece:
         if self._waiting:
@@ -162,5 +149,21 @@ class _MapWriter:
         return self._sealer.last_piece(pack(self._footer), meta.pack(), identity)
 
 
-def _same(a: Schema, b: Schema) -> bool:
-    return a is b or a.identity() == b.identity()
+def _without_empty_masks(rows: Rows) -> tuple[Rows, list[int]]:
+    """And the numbers of the masks that are left."""
+    lanes, masked = list(rows.lanes), []
+    for number, lane in enumerate(rows.layout.lanes):
+        if lane.mask and lanes[number].any():
+            masked.append(number)
+        elif lane.mask:
+            lanes[number] = lanes[number][:, :0]
+    return Rows(rows.layout, rows.count, lanes), masked
+
+
+def _sort(rows: Rows, ids: PartitionIds, partitions: int) -> list[Bytes]:
+    """The index, and the lanes in the order of the partitions."""
+    order = np.argsort(ids, kind="stable")
+    rows = rows.take(order)
+    firsts = np.searchsorted(ids, np.arange(partitions, dtype=ids.dtype), sorter=order)
+    index = np.stack(rows.positions(np.append(firsts, rows.count)), axis=1)
+    return [ranges.bytes_of(index.astype(INDEX)), *map(ranges.bytes_of, rows.lanes)]

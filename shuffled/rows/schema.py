@@ -3,10 +3,14 @@
 import abc
 import contextlib
 import importlib
+import itertools
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import msgpack
+import numpy as np
+from numpy.typing import NDArray
 
 from shuffled.errors import CorruptionError, SchemaError
 from shuffled.rows.keys import Words
@@ -25,7 +29,7 @@ class MismatchError(SchemaError):
         subject, first, second = self.args
         return SchemaError(
             f"{subject} {first} in {here} but {second} in {there}: "
-            "write the same columns and types, or give the shuffle a schema to cast to"
+            "write the same columns and types, or pass a schema to cast to"
         )
 
 
@@ -38,6 +42,11 @@ class Schema(abc.ABC):
     def stored(self) -> "Schema":
         """This schema without what has no effect on the bytes of its rows."""
         return self
+
+    @property
+    def names(self) -> list[str]:
+        """Of its columns."""
+        return []
 
     @abc.abstractmethod
     def describe(self) -> Any:
@@ -67,8 +76,15 @@ class Schema(abc.ABC):
         """Bring rows to this stored schema from one that was merged into it."""
         return rows
 
+    def adopt(self, rows: Rows, source: "Schema") -> Rows:
+        """`convert`, unless they are in this schema already."""
+        return rows if self.stores_like(source) else self.convert(rows, source)
+
+    def stores_like(self, other: "Schema") -> bool:
+        return self is other or self.identity() == other.identity()
+
     def cast(self, batch: Batch) -> Batch:
-        """Give a user's batch this schema, which was declared for the shuffle."""
+        """Give a user's batch this schema, which was declared for the collection."""
         return batch
 
     @abc.abstractmethod
@@ -86,6 +102,14 @@ class Schema(abc.ABC):
     def decode(self, rows: Rows) -> Batch:
         """The batch may share memory with the rows."""
 
+    def decode_parts(self, rows: Rows, bounds: list[int]) -> list[Batch]:
+        """A batch for the rows between each two bounds."""
+        return [self.decode(rows.slice(*span)) for span in itertools.pairwise(bounds)]
+
+    def with_flags(self, batch: Batch, name: str, flags: NDArray[np.bool_]) -> Batch:
+        """A decoded batch with a further column."""
+        raise TypeError(f"{self.noun} have no columns")
+
 
 def check_same_columns(first: list[str], second: list[str]) -> None:
     for name in (*first, *second):
@@ -99,11 +123,16 @@ def check_key(column: str, names: list[str]) -> None:
         raise ValueError(f"there is no column {column!r} to shuffle by; the columns are {names}")
 
 
-def need_arrow(purpose: str) -> None:
+def need(module: str, purpose: str, extra: str | None = None) -> ModuleType:
     try:
-        importlib.import_module("pyarrow")
+        return importlib.import_module(module)
     except ImportError:
-        raise ImportError(f"{purpose} needs pyarrow: pip install 'shuffled[arrow]'") from None
+        advice = f"pip install 'shuffled[{extra or module}]'"
+        raise ImportError(f"{purpose} needs {module}: {advice}") from None
+
+
+def need_arrow(purpose: str) -> None:
+    need("pyarrow", purpose, "arrow")
 
 
 def pack(plain: object) -> bytes:

@@ -20,9 +20,10 @@ from shuffled.errors import (
 )
 from shuffled.registry.messages import Committed
 from shuffled.rows.runs import INDEX
+from shuffled.server.chunks import UnknownCopyError, chunks, load
 from shuffled.server.membership import Membership
 from shuffled.server.segments import DiskFaultError, DiskSegment, MemorySegment, Segment
-from shuffled.server.store import Copy, Store, UnknownCopyError, load
+from shuffled.server.store import Copy, Store
 from shuffled.server.turns import Turns
 from shuffled.tasks import in_thread
 from shuffled.transfer.messages import (
@@ -98,7 +99,7 @@ class BlockService:
         self._check_incarnation(request)
         async with self._reporting_losses():
             if isinstance(request, Read):
-                for chunk in self._store.chunks(request.extents.tolist(), CHUNK_BYTES):
+                for chunk in chunks(self._store, request.extents, CHUNK_BYTES):
                     async with self._outgoing.take(connection.stream):
                         await connection.send_chunk(await load(chunk), request.compression)
                     await asyncio.sleep(0)  # a reader that keeps up must not keep the others out
@@ -114,7 +115,7 @@ class BlockService:
     async def _sum(self, connection: Connection, request: Sum) -> bytes:
         total, array_bytes = np.zeros(request.entries, SUM), request.entries * INDEX.itemsize
         step_bytes = CHUNK_BYTES - CHUNK_BYTES % array_bytes
-        for chunk in self._store.chunks(request.extents.tolist(), step_bytes):
+        for chunk in chunks(self._store, request.extents, step_bytes):
             async with self._outgoing.take(connection.stream):
                 if len(data := b"".join(await load(chunk))) % array_bytes:
                     raise ProtocolError("the extents of a sum do not hold whole arrays")

@@ -5,23 +5,19 @@ later, so a full or failing disk can only refuse new data and never harms what i
 """
 
 import asyncio
-import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from shuffled import config
 from shuffled.config import format_size
-from shuffled.errors import OutOfSpaceError, ProtocolError
+from shuffled.errors import OutOfSpaceError
 from shuffled.registry.messages import Held, Usage
 from shuffled.server.segments import DiskSegment, MemorySegment, Segment
 from shuffled.tasks import Background, in_thread
 
 _BOOKKEEPING_BYTES = 1024  # per segment, so that tiny ones are bounded too
-
-# Bytes in memory, or a range of a file.
-Source = memoryview | tuple[DiskSegment, int, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,11 +32,6 @@ class Copy:
         self.segments.append(segment)
         self.starts.append(self.size_bytes)
         self.size_bytes += segment.size_bytes
-
-
-class UnknownCopyError(Exception):
-    def __init__(self, copy_id: int) -> None:
-        self.copy_id = copy_id
 
 
 class Store:
@@ -106,57 +97,8 @@ class Store:
         if dropped:
             self.free(segment for copy in dropped for segment in copy.segments)
 
-    def chunks(
-        self, extents: list[tuple[int, int, int]], size_bytes: int
-    ) -> Iterator[list[Source]]:
-        """Where the bytes of (copy id, offset, length) extents are, in groups of `size_bytes`."""
-        chunk: list[Source] = []
-        room = size_bytes
-        for copy_id, offset, length in extents:
-            if (copy := self.copies.get(copy_id)) is None:
-                raise UnknownCopyError(copy_id)
-            if not 0 <= offset <= offset + length <= copy.size_bytes:
-                raise ProtocolError(
-                    f"a read of {length} bytes at {offset} lies outside a copy of {copy.size_bytes}"
-                )
-            while length:
-                number = bisect.bisect_right(copy.starts, offset) - 1
-                segment, at = copy.segments[number], offset - copy.starts[number]
-                size = min(length, room, segment.size_bytes - at)
-                if isinstance(segment, MemorySegment):
-                    chunk.append(segment.view[at : at + size])
-                else:
-                    chunk.append((segment, at, size))
-                offset, length, room = offset + size, length - size, room - size
-                if not room:
-                    yield chunk
-                    chunk, room = [], size_bytes
-        if chunk:
-            yield chunk
-
     async def close(self) -> None:
         await self._deletions.close()
-
-
-async def load(chunk: list[Source]) -> list[memoryview]:
-    """The bytes of a chunk. Those in memory are not copied."""
-    views = [source for source in chunk if isinstance(source, memoryview)]
-    return views if len(views) == len(chunk) else await in_thread(_read_files, chunk)
-
-
-def _read_files(chunk: list[Source]) -> list[memoryview]:
-    sizes = [len(source) if isinstance(source, memoryview) else source[2] for source in chunk]
-    left = whole = memoryview(bytearray(sum(sizes)))
-    pieces: dict[DiskSegment, list[tuple[int, memoryview]]] = {}
-    for source, size in zip(chunk, sizes, strict=True):
-        into, left = left[:size], left[size:]
-        if isinstance(source, memoryview):
-            into[:] = source
-        else:
-            pieces.setdefault(source[0], []).append((source[1], into))
-    for segment, wanted in pieces.items():
-        segment.read(wanted)
-    return [whole]
 
 
 def _delete_files(files: list[DiskSegment]) -> None:

@@ -123,13 +123,14 @@ async def receive(
     connection: Connection, extents: Extents, into: Bytes, done: Callable[[int], None]
 ) -> None:
     """Take the answer to a `Read`, and put each byte in its place."""
-    starts = ranges.offsets_of(extents.length)
+    targets, sizes = extents.places()
+    starts = ranges.offsets_of(sizes)
     target, scratch = into.data, None
     for begin in range(0, size_bytes := int(starts[-1]), config.CHUNK_BYTES):
         end = min(begin + config.CHUNK_BYTES, size_bytes)
         first, last = starts.searchsorted((begin + 1, end)).tolist()
         edges = starts[first - 1 : last + 1].copy()
-        to = extents.target[first - 1 : last].copy()
+        to = targets[first - 1 : last].copy()
         to[0] += begin - edges[0]
         edges[0], edges[-1] = begin, end
         lengths = edges[1:] - edges[:-1]

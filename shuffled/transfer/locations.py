@@ -63,14 +63,14 @@ class Locator:
         registry: RegistryClient,
         collection: bytes,
         label: str,
-        maps: int | None = None,
+        spec: m.Spec | None = None,
         only: int | None = None,
     ) -> None:
-        """Without `maps` there is one output: a block, or the `only` one that is of interest."""
+        """Without `spec` there is one output: a block, or the `only` one that is of interest."""
         self.label = label
         self.registry = registry
         self.collection = collection
-        self._maps = maps
+        self._spec = spec
         self._only = only
         self._locations: Locations | None = None
         self._located: m.Located | None = None
@@ -96,13 +96,11 @@ class Locator:
         lost = self._located.lost if self._located else []
         if not (self._located and lost and (outputs is None or np.isin(outputs, lost).any())):
             return None
-        if self._maps is None:
+        if self._spec is None:
             what, remedy = "is lost", "put it again"
         else:
-            what, remedy = (
-                f"has lost {list_ids('map', lost)}",
-                "write them again, or pass recompute",
-            )
+            what = f"has lost {list_ids(self._spec.noun, lost)}"
+            remedy = "write them again, or pass recompute"
         return DataLostError(f"{self.label} {what}, as {self._located.loss}: {remedy}", lost)
 
     async def recover(self, loss: DataLostError, mend: Mend | None, deadline: Deadline) -> None:
@@ -113,6 +111,8 @@ class Locator:
         await self.refresh(deadline)
 
     async def wait_until_complete(self, deadline: Deadline, mend: Mend | None) -> None:
+        assert self._spec is not None
+        noun, outputs = self._spec.noun, self._spec.outputs
         wait_s = deadline.poll_s if self._locations is None else 0.0
         while True:
             located = await self.refresh(deadline, wait_s)
@@ -120,13 +120,13 @@ class Locator:
                 await self.recover(loss, mend, deadline)
                 wait_s = 0.0
                 continue
-            if located.written == self._maps:
+            if located.written == outputs:
                 return deadline.progress()
             deadline.progress(located.idle_s)
             if deadline.expired or deadline.report_due:
                 gaps = await self.registry.call(m.FindGaps(self.collection), deadline)
                 if unwritten := gaps.unwritten:
-                    state = f"{list_ids('map', unwritten)} of {self._maps} not yet written"
+                    state = f"{list_ids(noun, unwritten)} of {outputs} not yet written"
                     if deadline.expired:
                         advice = "look at their writers, or pass a longer timeout"
                         raise DeadlineError(f"{deadline.summary(state)}; {advice}", unwritten)

@@ -1,7 +1,7 @@
 """What is asked of a node. Every request names the incarnation that it is meant for."""
 
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from shuffled import config
 from shuffled.config import Compression
 from shuffled.registry.messages import Committed, Destination
 from shuffled.rows.outputs import Seal
-from shuffled.rows.ranges import Extents
+from shuffled.rows.ranges import Extents, Ints
 from shuffled.wire.messages import Request
 
 Reply = TypeVar("Reply")
@@ -70,9 +70,10 @@ class ExtentList:
     def _array(self) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
         return np.frombuffer(self.packed, _EXTENT)
 
-    def tolist(self) -> list[tuple[int, int, int]]:
-        extents: list[tuple[int, int, int]] = self._array().tolist()
-        return extents
+    def columns(self) -> tuple[Ints, Ints, Ints]:
+        """Their copy ids, offsets and lengths."""
+        array: Any = self._array()
+        return array["copy_id"], array["offset"], array["length"]
 
 
 @dataclass(frozen=True)

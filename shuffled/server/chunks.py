@@ -1,0 +1,132 @@
+"""From the extents of a request to the bytes of its chunks, wherever the store keeps them."""
+
+import bisect
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shuffled.errors import ProtocolError
+from shuffled.rows import ranges
+from shuffled.rows.ranges import Ints
+from shuffled.server.segments import DiskSegment, MemorySegment
+from shuffled.server.store import Store
+from shuffled.tasks import in_thread
+from shuffled.transfer.messages import ExtentList
+
+_SHORT_BYTES = 16384  # up to here, copying an extent costs less than sending it from where it is
+_WORTH_A_BUNDLE = 12
+
+
+class _Bundle(NamedTuple):
+    """Many short ranges of memory, such as rows, that are gathered without a loop."""
+
+    segment: MemorySegment
+    offsets: Ints
+    lengths: Ints
+
+    def gather(self) -> memoryview:
+        memory = np.frombuffer(self.segment.view, np.uint8)
+        return ranges.gather(memory, self.offsets, self.lengths).data
+
+
+class _FileRange(NamedTuple):
+    segment: DiskSegment
+    offset: int
+    length: int
+
+
+Source = memoryview | _Bundle | _FileRange
+
+
+class UnknownCopyError(Exception):
+    def __init__(self, copy_id: int) -> None:
+        self.copy_id = copy_id
+
+
+class _Bundler:
+    """Finds series of short extents that go forward through one copy."""
+
+    def __init__(self, copy_ids: Ints, offsets: Ints, lengths: Ints) -> None:
+        self._offsets, self._lengths, self._ends = offsets, lengths, offsets + lengths
+        self._totals = ranges.offsets_of(lengths)
+        is_short = (lengths > 0) & (lengths <= _SHORT_BYTES) & (self._ends > offsets)
+        goes_on = is_short[1:] & is_short[:-1] & (copy_ids[1:] == copy_ids[:-1])
+        goes_on &= (offsets[1:] >= offsets[:-1]) & (self._ends[1:] >= self._ends[:-1])
+        self._breaks: list[int] = [*(np.flatnonzero(~goes_on) + 1).tolist(), len(lengths)]
+        self._useless_until = 0
+
+    def take(self, first: int, segment: MemorySegment, start: int, room: int) -> _Bundle | None:
+        """As many extents from `first` on as lie in a segment at `start`, and fit into `room`."""
+        if first < self._useless_until:
+            return None
+        stop = self._breaks[bisect.bisect_right(self._breaks, first)]
+        if stop - first >= _WORTH_A_BUNDLE:
+            inside = self._ends[first:stop].searchsorted(start + segment.size_bytes, "right")
+            totals = self._totals[first + 1 : first + 1 + inside]
+            stop = first + int(totals.searchsorted(self._totals[first] + room, "right"))
+        if stop - first < _WORTH_A_BUNDLE:
+            self._useless_until = stop
+            return None
+        return _Bundle(segment, self._offsets[first:stop] - start, self._lengths[first:stop])
+
+
+def chunks(store: Store, extents: ExtentList, size_bytes: int) -> Iterator[list[Source]]:
+    """Where the bytes of the extents are, in groups of `size_bytes`."""
+    copy_ids, offsets, lengths = extents.columns()
+    bundler = _Bundler(copy_ids, offsets, lengths) if len(lengths) >= _WORTH_A_BUNDLE else None
+    chunk: list[Source] = []
+    room, following = size_bytes, 0
+    while following < len(lengths):
+        this, following = following, following + 1
+        copy_id, offset, length = copy_ids.item(this), offsets.item(this), lengths.item(this)
+        if (copy := store.copies.get(copy_id)) is None:
+            raise UnknownCopyError(copy_id)
+        if not 0 <= offset <= offset + length <= copy.size_bytes:
+            raise ProtocolError(
+                f"a read of {length} bytes at {offset} lies outside a copy of {copy.size_bytes}"
+            )
+        may_bundle = bundler
+        while length:
+            number = bisect.bisect_right(copy.starts, offset) - 1
+            segment, at = copy.segments[number], offset - copy.starts[number]
+            size = min(length, room, segment.size_bytes - at)
+            if isinstance(segment, DiskSegment):
+                chunk.append(_FileRange(segment, at, size))
+            elif may_bundle and (bundle := may_bundle.take(this, segment, offset - at, room)):
+                chunk.append(bundle)
+                following, size = this + len(bundle.lengths), int(bundle.lengths.sum())
+                length = size
+            else:
+                chunk.append(segment.view[at : at + size])
+            offset, length, room, may_bundle = offset + size, length - size, room - size, None
+            if not room:
+                yield chunk
+                chunk, room = [], size_bytes
+    if chunk:
+        yield chunk
+
+
+async def load(chunk: list[Source]) -> list[memoryview]:
+    """The bytes of a chunk. Long ranges of memory are not copied."""
+    views: list[memoryview] = []
+    pieces: dict[DiskSegment, list[tuple[int, memoryview]]] = {}
+    file_bytes = sum(source.length for source in chunk if type(source) is _FileRange)
+    left = np.empty(file_bytes, np.uint8).data
+    for source in chunk:
+        if isinstance(source, memoryview):
+            views.append(source)
+        elif isinstance(source, _Bundle):
+            views.append(source.gather())
+        else:
+            into, left = left[: source.length], left[source.length :]
+            pieces.setdefault(source.segment, []).append((source.offset, into))
+            views.append(into)
+    if pieces:
+        await in_thread(_read_files, pieces)
+    return views
+
+
+def _read_files(pieces: dict[DiskSegment, list[tuple[int, memoryview]]]) -> None:
+    for segment, wanted in pieces.items():
+        segment.read(wanted)
