@@ -83,6 +83,14 @@ class ProtocolError(ShuffledError, code="protocol"):
     """Private: an intact message made no sense, so sending it again would not help."""
 
 
+CLOSED = ShuffledError("the client is closed")
+
+
+def again(error: ShuffledError) -> ShuffledError:
+    """A copy to raise, since one error that is raised many times would gather their tracebacks."""
+    return type(error)(*error.args)
+
+
 def code_of(error: ShuffledError) -> str:
     return error._code
 

@@ -64,7 +64,8 @@ def serve(token_file: str | None, parent: int | None, private: bool, **flags: An
     try:
         token = config.find_token(token_file)
         settings = ServeSettings.from_flags(**flags, has_token=token is not None)
-        uvloop.run(_run(Daemon(settings, token, private=private), settings, parent))
+        daemon = Daemon(settings, token, private=private, is_child=parent is not None)
+        uvloop.run(_run(daemon, settings, parent))
     except EXPECTED as error:
         if parent is None:
             raise

@@ -19,7 +19,7 @@ from shuffled.client.named import Progress
 from shuffled.client.session import Options, Session
 from shuffled.client.shuffle import Shuffle, check_rule
 from shuffled.config import Address, Compression, FilePath
-from shuffled.errors import DeadlineError, ShuffledError
+from shuffled.errors import CLOSED, DeadlineError, ShuffledError, again
 from shuffled.registry import messages as m
 from shuffled.rows import values
 from shuffled.tasks import in_thread
@@ -84,6 +84,7 @@ async def connect(
         timeout_s=config.check_seconds(timeout, "timeout"),
         compression=config.check_compression(compression),
         node=None if node is None else config.check_name(node, "node"),
+        own_host_id=node_options.get("host_id"),
     )
     client = Client(options)
     try:
@@ -105,17 +106,17 @@ class Client:
         self._current: Session | None = None
         self._child: launcher.Child | None = None
         self._cluster: object = None  # a LocalCluster, which lives as long as its clients
-        self._closed = False
+        self._closed: ShuffledError | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Client, (self._options,)
+        return Client, (dataclasses.replace(self._options, own_host_id=None),)
 
     def __repr__(self) -> str:
         return f"<client of {self._options.address}, namespace {self._options.namespace!r}>"
 
     def _session(self) -> Session:
         if self._closed:
-            raise ShuffledError("the client is closed")
+            raise again(self._closed)
         if self._current is None or not self._current.is_here:
             if self._current is not None:
                 self._current.close_soon()
@@ -152,17 +153,21 @@ class Client:
     async def _close(self, linger: bool) -> None:
         try:
             if self._child is not None and self._child.is_ours and not self._closed:
-                session, self._closed = self._session(), True
+                session, self._closed = self._session(), CLOSED
                 await draining.hand_over(session, self._child.incarnation, linger=linger)
         finally:
             await self._end()
 
-    async def _end(self) -> None:
-        self._closed = True
+    async def _interrupt(self, reason: ShuffledError) -> None:
+        """Fail every running and later call with this."""
+        self._closed = self._closed or reason
         if self._current is not None and self._current.is_here:
-            await self._current.close()
+            await self._current.close(self._closed)
         elif self._current is not None:
             self._current.close_soon()
+
+    async def _end(self) -> None:
+        await self._interrupt(CLOSED)
         if self._child is not None:
             await in_thread(self._child.stop)
 

@@ -185,11 +185,26 @@ async def _holding(
         session.keep(hold, found.collection)
         locator = Locator(session.registry, found.collection, f"block {name!r}")
         locator.learn(found.located)
+        await _bring_near(session, locator, deadline)
         if loss := locator.loss():
             raise loss
         yield Version(session, locator, deadline, found.version)
     finally:
         session.unhold(hold)
+
+
+async def _bring_near(session: Session, locator: Locator, deadline: Deadline) -> None:
+    """Have a node on this host fetch the block, once for all of its readers, and pass it on."""
+    host_id, locations = session.options.host_id, locator.locations
+    is_here = any(n.info.host_id == host_id and n.state == "live" for n in locations.nodes)
+    if is_here or locations.sizes[0] < config.MIN_BROADCAST_BYTES:
+        return
+    request = m.Bring(locator.collection, host_id, is_first=True)
+    while (located := await session.registry.call(request, deadline)) is None:
+        deadline.progress()  # a node gives up a fetch that stalls
+        deadline.report("a node on this host is fetching it, or waiting for its turn")
+        request = m.Bring(locator.collection, host_id, is_first=False, wait_s=config.HEARTBEAT_S)
+    locator.learn(located)
 
 
 @contextlib.asynccontextmanager

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from shuffled import config
 from shuffled.config import Address, Compression
 from shuffled.deadline import Deadline
-from shuffled.errors import ShuffledError
+from shuffled.errors import CLOSED, ShuffledError
 from shuffled.registry import messages as m
 from shuffled.registry.client import Channel, RegistryClient
 from shuffled.tasks import Background, together
@@ -34,17 +34,18 @@ class Options:
     timeout_s: float
     compression: Compression
     node: str | None
+    own_host_id: str | None = None  # given for the client's own node, and so not for a copy
+
+    @property
+    def host_id(self) -> str:
+        return self.own_host_id or config.default_host_id()
 
 
 class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.counters = Counters()
-        address, credentials, host_id = (
-            options.address,
-            options.credentials,
-            config.default_host_id(),
-        )
+        address, credentials, host_id = options.address, options.credentials, options.host_id
         self.registry = RegistryClient(address, credentials, self._greet, self.counters)
         self.routes = Routes(address, credentials, host_id, options.compression, self.counters)
         self.placement = Placement(self.registry, host_id, options.node)
@@ -54,6 +55,7 @@ class Session:
         self._hold_numbers = itertools.count()
         self._errands = Background()
         self._closing = asyncio.Event()
+        self._reason = CLOSED
         self.registry.start()
         self._task = _running.start(self._live())
 
@@ -65,11 +67,13 @@ class Session:
         try:
             await self._closing.wait()
         finally:
-            self.routes.close()
+            self.routes.close(self._reason)
             await self._errands.close()
-            await self.registry.close()
+            await self.registry.close(self._reason)
 
-    async def close(self) -> None:
+    async def close(self, reason: ShuffledError = CLOSED) -> None:
+        """Calls that are running fail with `reason`."""
+        self._reason = reason
         self._closing.set()
         await asyncio.wait([self._task])
 

@@ -9,7 +9,7 @@ from typing import cast
 from shuffled import config
 from shuffled.config import Address
 from shuffled.deadline import Deadline, backoff_s
-from shuffled.errors import CorruptionError, LinkError, ShuffledError, StaleError
+from shuffled.errors import CLOSED, CorruptionError, LinkError, ShuffledError, StaleError, again
 from shuffled.registry.messages import Wait
 from shuffled.tasks import Background, together
 from shuffled.wire.connection import Connection, Counters
@@ -83,13 +83,13 @@ class RegistryClient:
         self._channel: Channel | None = None
         self._failure: ShuffledError | None = None
         self._attempted = asyncio.Event()
-        self._closed = False
+        self._closed: ShuffledError | None = None
 
     def start(self) -> None:
         self._background.start(self._stay_connected())
 
-    async def close(self) -> None:
-        self._closed = True
+    async def close(self, reason: ShuffledError = CLOSED) -> None:
+        self._closed = reason
         self._attempted.set()
         await self._background.close()
 
@@ -151,7 +151,7 @@ class RegistryClient:
                 if not isinstance(failure, _PASSING):
                     raise type(failure)(f"the registry at {self.address} refused: {failure}")
                 deadline.survive(self._explain(failure))
-        raise ShuffledError("the client is closed")
+        raise again(self._closed)
 
     def _explain(self, failure: ShuffledError) -> LinkError:
         return LinkError(

@@ -88,6 +88,12 @@ class Usage:
     disk_limit_bytes: int | None = None
     copies: int = 0
 
+    def has_room_for(self, size_bytes: int) -> bool:
+        if self.disk_limit_bytes is None:
+            return True
+        free_memory_bytes = self.memory_limit_bytes - self.memory_bytes
+        return size_bytes <= free_memory_bytes + self.disk_limit_bytes - self.disk_bytes
+
 
 @dataclass(frozen=True)
 class NodeStatus:
@@ -171,6 +177,7 @@ class Pull:
     output: int
     digest: bytes
     located: Located
+    source: str | None = None  # the incarnation to prefer
 
 
 @dataclass(frozen=True)
@@ -300,6 +307,15 @@ class AwaitCopies(Wait[Copies]):
 
     collection: bytes
     output: int
+
+
+@dataclass(frozen=True)
+class Bring(Wait[Located | None]):
+    """Waits for a block to come to a node on this host. Answers None while it is on its way."""
+
+    collection: bytes
+    host_id: str
+    is_first: bool  # of a read's calls. A later one starts no new attempt.
 
 
 @dataclass(frozen=True)

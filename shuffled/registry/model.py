@@ -1,5 +1,6 @@
 """The registry's picture of the cluster: members, collections, their outputs, and copies."""
 
+import collections
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -71,6 +72,17 @@ class Claimant:
     until: float
 
 
+@dataclass
+class Spread:
+    """How a block travels to its readers' hosts."""
+
+    awaited_on: set[str] = field(default_factory=set)  # hosts
+    queue: dict[Member, None] = field(default_factory=dict)
+    sources: dict[Member, Member] = field(default_factory=dict)  # of those that are fetching it
+    fed: collections.Counter[Member] = field(default_factory=collections.Counter)
+    extra: set[Member] = field(default_factory=set)  # who have it, or fetch it, only for readers
+
+
 @dataclass(eq=False, slots=True)
 class Output:
     collection: "Collection"
@@ -81,6 +93,7 @@ class Output:
     attended_until: float = 0.0  # by its writer, who waits for replicas and would send it again
     pull_failure: str | None = None
     claimant: Claimant | None = None
+    spread: Spread | None = None
 
     @property
     def settled(self) -> list[Member]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 
 from shuffled import config
+from shuffled.registry import broadcast
 from shuffled.registry.members import Members
 from shuffled.registry.model import Member, Output
 from shuffled.registry.records import Effects
@@ -41,9 +42,8 @@ class Replicas:
         self._rings: list[_Ring] = []
         self._look_again_at = math.inf
         self._turn = 0
-        self._stranded: dict[
-            Output, None
-        ] = {}  # short of copies or hosts, with no node to take one
+        # Short of copies or hosts, with no node to take one.
+        self._stranded: dict[Output, None] = {}
 
     def review(self, now: float) -> None:
         members = self._members
@@ -59,15 +59,24 @@ class Replicas:
         members, wanted = self._members, output.collection.replicas
         self._stranded.pop(output, None)
         self._effects.wake(output)
-        settled = output.settled
+        extra = output.spread.extra if output.spread else set()
+        settled = [member for member in output.settled if member not in extra]
+        for member in output.settled if extra else ():
+            is_elsewhere = member.info.host_id not in _hosts(settled)
+            if member in extra and len(_hosts(settled) if is_elsewhere else settled) < wanted:
+                extra.remove(member)
+                settled.append(member)
         while len(settled) > wanted:
             settled.remove(surplus := _most_dispensable(settled))
             members.drop(surplus, output.copies[surplus])
         if not output.has_live_copy or len(_hosts(settled)) == wanted:
             for member in output.pullers:
-                members.end_pull(member, output)
+                if not (member in extra and output.has_live_copy):
+                    members.end_pull(member, output)
         else:
             self._order_pulls(output, settled, now)
+        if output.spread:
+            broadcast.feed(self._effects, output, output.spread)
         for member, copy_id in list(output.copies.items()):
             if member.draining_since is None or not settled:
                 continue

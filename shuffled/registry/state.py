@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from shuffled import config
 from shuffled.errors import ProtocolError, ReleasedError, StaleError
-from shuffled.registry import claims
+from shuffled.registry import broadcast, claims
 from shuffled.registry import messages as m
 from shuffled.registry.collections import Collections
 from shuffled.registry.members import NODES_TOPIC, Members
@@ -111,6 +111,10 @@ class Registry:
             case m.AwaitCopies(id, number):
                 copies = self._attend(output := self._output(id, number), now)
                 return None if copies.lost or copies.settled >= copies.wanted else output
+            case m.Bring(id, host_id, is_first):
+                output = self._output(id, 0)
+                is_coming = broadcast.is_coming(output, host_id) and not is_first
+                return (output, host_id) if is_coming else None
             case m.Claim(id, hold):
                 collection = self.collections.get(id)
                 free = claims.first_free(self._lost_outputs(collection, now), session, hold, now)
@@ -176,12 +180,15 @@ class Registry:
         drops = list(itertools.islice(member.drops, config.PAGE_ENTRIES))
         for copy_id in drops:
             del member.drops[copy_id]
-        pulls = [
-            m.Pull(o.record.collection, o.record.number, o.record.digest, self._located_alone(o))
-            for o in self._replicas.start_pulls(member)
-        ]
+        pulls = [self._pull(member, output) for output in self._replicas.start_pulls(member)]
         tickets, member.tickets, member.knows_draining = member.tickets, [], member.draining
         return m.Orders(drops, pulls, tickets, member.draining)
+
+    def _pull(self, member: Member, output: Output) -> m.Pull:
+        record, located = output.record, self._located_alone(output)
+        source = output.spread.sources.get(member) if output.spread else None
+        incarnation = source.info.incarnation if source else None
+        return m.Pull(record.collection, record.number, record.digest, located, incarnation)
 
     @_answer.register
     def _commit(self, request: m.Commit, session: Session, now: float) -> m.Committed:
@@ -296,6 +303,15 @@ class Registry:
             is_growing=self._replicas.is_growing([output]),
             obstacle=self._replicas.obstacle([output]),
         )
+
+    @_answer.register
+    def _bring(self, request: m.Bring, session: Session, now: float) -> m.Located | None:
+        output = self._output(request.collection, 0)
+        if request.is_first:
+            broadcast.want(self.members, output, request.host_id, now)
+        if broadcast.is_coming(output, request.host_id):
+            return None
+        return self._located(output.collection, -1, now)
 
     @_answer.register
     def _claim(self, request: m.Claim, session: Session, now: float) -> m.Claimed:

@@ -112,7 +112,7 @@ class ArraySchema(Schema):
                 raise TypeError(f"column names must be text, and {name!r} is not")
             what, kind = f"column {name!r}", None
             if tensors.is_tensor(value):
-                value = tensors.to_array(value, kind := tensors.check_tensor(value, what))
+                kind, value = tensors.type_of(value.dtype), tensors.to_array(value, what)
             arrays[name] = check_array(value, what)
             if value.ndim == 0:
                 raise ValueError(f"{what} is a single value, not an array of rows")

@@ -35,7 +35,7 @@ def typed_batches(data: Any, declared: Schema | None = None) -> Iterator[Typed]:
                 yield schema, batch
                 continue
             try:
-                cast = declared.cast(batch)
+                cast = declared.cast(item if schema.kind == "arrays" else batch)  # with its tensors
             except MismatchError as mismatch:
                 raise mismatch.between("the declared schema", "the batch") from None
             yield from _typed(cast, as_arrow=False)

@@ -50,8 +50,9 @@ def check_tensor(tensor: Any, what: str) -> TensorType:
     return kind
 
 
-def to_array(tensor: Any, kind: TensorType) -> NDArray[Any]:
-    """It shares the memory of a tensor on the CPU."""
+def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
+    """It shares the memory of one on the CPU."""
+    kind = check_tensor(tensor, what)
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     array: NDArray[Any] = plain.view(getattr(sys.modules["torch"], kind.carrier.name)).numpy()
     return array

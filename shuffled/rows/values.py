@@ -1,7 +1,7 @@
 """Named values as outputs, without pickle.
 
-Bytes and files are stored as they are. Any other value is its arrays, tables and bytes end to end,
-then a footer with the tree of containers and scalars around them.
+Bytes and files are stored as they are. Any other value is its arrays, tensors, tables and bytes
+end to end, then a footer with the tree of containers and scalars around them.
 """
 
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shuffled import config
 from shuffled.errors import LimitError
-from shuffled.rows import ranges
+from shuffled.rows import ranges, tensors
 from shuffled.rows.arrays import build_dtype, check_array, describe_dtype, stable_bytes
 from shuffled.rows.outputs import Piece, Sealer
 from shuffled.rows.ranges import ALIGNMENT, Bytes
@@ -53,7 +53,8 @@ def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator
 
 class _Flattener:
     def __init__(self) -> None:
-        self._leaves: list[NDArray[Any]] = []
+        self._leaves: list[Any] = []  # arrays, and tensors that may be on another device
+        self._tensors: dict[object, int] = {}  # their offsets, so that tied ones are stored once
         self._size_bytes = 0
 
     def tree(self, value: Any, where: str, depth: int) -> Any:
@@ -63,6 +64,8 @@ class _Flattener:
             array = check_array(np.asanyarray(value), where)
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             return [tag, self._place(array, ALIGNMENT), describe_dtype(array.dtype), array.shape]
+        if tensors.is_tensor(value):
+            return self._tensor(value, where)
         if isinstance(value, int) and not -(2**63) <= value < 2**64:
             return ["int", hex(value)]
         if value is None or isinstance(value, int | float | str):
@@ -81,6 +84,9 @@ class _Flattener:
             for key, item in value.items():
                 node.append(self.tree(key, f"a key of {where}", depth + 1))
                 node.append(self.tree(item, f"{where}[{key!r}]", depth + 1))
+            if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
+                versions = value._metadata  # of its modules, which `load_state_dict` goes by
+                return ["state", node, self.tree(versions, f"{where}._metadata", depth + 1)]
             return node
         if hasattr(value, "__arrow_c_stream__"):
             need_arrow(f"a value of type {type(value).__name__}")
@@ -91,10 +97,23 @@ class _Flattener:
             return ["table", self._place(data, ALIGNMENT), len(data)]
         raise TypeError(
             f"{where} is a {type(value).__name__}, and nothing is pickled: put bytes, arrays, "
-            "Arrow tables, plain scalars, or dicts, lists and tuples of those"
+            "tensors, Arrow tables, plain scalars, or dicts, lists and tuples of those"
         )
 
-    def _place(self, leaf: NDArray[Any], alignment: int) -> int:
+    def _tensor(self, tensor: Any, where: str) -> Any:
+        """Stored in the order of its strides, a transposed one stays so, and stays tied."""
+        kind, strides = tensors.check_tensor(tensor, where), tensor.stride()
+        axes = list(range(tensor.ndim))
+        if not tensor.is_contiguous() and 0 not in strides:
+            axes.sort(key=lambda axis: -strides[axis])
+        leaf = tensor.detach().permute(axes)
+        place = (leaf.device, leaf.data_ptr(), leaf.shape, leaf.stride())
+        if (key := (*place, kind, leaf.is_conj(), leaf.is_neg())) not in self._tensors:
+            self._tensors[key] = self._place(leaf, ALIGNMENT)
+        array = ["array", self._tensors[key], describe_dtype(kind.carrier), list(leaf.shape)]
+        return ["tensor", array, kind.name, np.argsort(axes).tolist()]
+
+    def _place(self, leaf: Any, alignment: int) -> int:
         if padding := -self._size_bytes % alignment:
             self._leaves.append(np.zeros(padding, np.uint8))
         offset = self._size_bytes + padding
@@ -104,7 +123,7 @@ class _Flattener:
 
     def views(self) -> Iterator[memoryview]:
         for leaf in self._leaves:
-            yield from _slabs(leaf)
+            yield from _slabs(tensors.to_array(leaf) if tensors.is_tensor(leaf) else leaf)
 
 
 def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
@@ -120,7 +139,7 @@ def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
 
 
 def read_value(data: Bytes, footer_bytes: int) -> Any:
-    """The value of a `TREE` output. Its arrays and tables are views of `data`."""
+    """The value of a `TREE` output. Its arrays, tensors and tables are views of `data`."""
     with decoding("a value"):
         body, footer = data[: len(data) - footer_bytes], data[len(data) - footer_bytes :]
         return _build(unpack(footer.data), body, 0)
@@ -137,6 +156,12 @@ def _build(node: Any, body: Bytes, depth: int) -> Any:
             data = _within(body, offset, dtype.itemsize * math.prod(shape))
             array: NDArray[Any] = np.ndarray(shape, dtype, data)
             return array if tag == "array" else array[()]
+        case ["tensor", ["array", *_] as array, str(name), axes]:
+            return tensors.from_array(_build(array, body, depth), name).permute(axes)
+        case ["state", ["ordered", *_] as mapping, versions]:
+            state = _build(mapping, body, depth)
+            state._metadata = _build(versions, body, depth + 1)
+            return state
         case ["bytes", offset, size]:
             return _within(body, offset, size).tobytes()
         case ["table", offset, size]:

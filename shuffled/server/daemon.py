@@ -43,12 +43,18 @@ class Signals:
 
 
 class Daemon:
-    def __init__(self, settings: ServeSettings, token: str | None, *, private: bool) -> None:
-        """A `private` node belongs to one client, and is the last resort for others' writes."""
+    def __init__(
+        self, settings: ServeSettings, token: str | None, *, private: bool, is_child: bool
+    ) -> None:
+        """A `private` node belongs to one client, and is the last resort for others' writes.
+
+        The registry of a child ends with its program, and leaves no journal for the next to find.
+        """
         self._settings = settings
         self._credentials = Credentials.load(token, settings.tls.ca if settings.tls else None)
         self._tls = tls.listening_context(settings.tls, self._credentials) if settings.tls else None
         self._private = private
+        self._journal_dir = None if is_child else settings.dir
         self._incarnation = secrets.token_hex(8)
         self._services: dict[Service, Handler] = {}
         self._node: Node | None = None
@@ -82,7 +88,7 @@ class Daemon:
         await signal.wait()
         settings = self._settings
         # A registry without a journal takes all knowledge of the copies with it.
-        if self._node is None or not (settings.join or settings.dir):
+        if self._node is None or not (settings.join or self._journal_dir):
             return
         if not self._private:
             await self._node.drain(settings.grace_s, config.DRAIN_ALONE_S)
@@ -91,10 +97,10 @@ class Daemon:
 
     def _add_registry(self, stack: contextlib.AsyncExitStack, address: Address) -> None:
         journal = None
-        if self._settings.dir is None:
+        if self._journal_dir is None:
             log.info("without --dir the registry keeps no journal: a restart empties the cluster")
         else:
-            journal = open_for_port(directory.prepare(self._settings.dir), address.port)
+            journal = open_for_port(directory.prepare(self._journal_dir), address.port)
             stack.callback(journal.close)
         registry = RegistryService(journal, self._settings.lease_s)
         relay = Relay(registry)

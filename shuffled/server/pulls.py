@@ -1,4 +1,4 @@
-"""Fetching copies from other nodes, as the registry orders for replicas, repair and drains."""
+"""Fetching copies from other nodes, as the registry orders for replicas, drains and broadcast."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,8 @@ class Puller:
         with contextlib.suppress(ShuffledError):  # a refusal ends the order as well
             try:
                 async with self._turns:
-                    copy = await self._fetch(Fetcher(self._routes, locator), seal.size_bytes)
+                    fetcher = Fetcher(self._routes, locator, prefer=order.source)
+                    copy = await self._fetch(fetcher, seal.size_bytes)
             except (ShuffledError, OSError) as error:
                 reason = None if isinstance(error, DataLostError) else str(error)
                 await self._membership.call(m.PullFailed(order.collection, order.output, reason))

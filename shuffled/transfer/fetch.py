@@ -26,10 +26,17 @@ _Exchange = Callable[[Connection, NodeInfo, Extents, Callable[[int], None]], Awa
 class Fetcher:
     """Fetches from one collection. Without `mend`, the loss of a wanted output is an error."""
 
-    def __init__(self, routes: Routes, locator: Locator, mend: Mend | None = None) -> None:
+    def __init__(
+        self, routes: Routes, locator: Locator, mend: Mend | None = None, prefer: str | None = None
+    ) -> None:
+        """`prefer` is the incarnation to take among copies that are equally near."""
         self.locator = locator
         self.mend = mend
         self._routes = routes
+        self._prefer = prefer
+
+    def _distance(self, node: NodeInfo) -> int:
+        return 2 * self._routes.distance(node) + (node.incarnation != self._prefer)
 
     async def fetch(self, extents: Extents, into: Bytes, deadline: Deadline) -> None:
         async def read(
@@ -65,7 +72,7 @@ class Fetcher:
             locations = locator.locations
             if (extents.offset + extents.length > locations.sizes[extents.output]).any():
                 raise CorruptionError(f"an index of {locator.label} points outside its output")
-            holders, copy_ids = locations.choose(self._routes.distance)
+            holders, copy_ids = locations.choose(self._distance)
             shares = dict(_by_holder(extents, holders))
             absent = shares.pop(NOWHERE, extents[:0])
             if loss := locator.loss(absent.output):
@@ -90,7 +97,7 @@ class Fetcher:
 
     async def _check_still_absent(self, absent: Extents, deadline: Deadline) -> None:
         locations = self.locator.locations
-        is_absent = locations.choose(self._routes.distance)[0][absent.output] == NOWHERE
+        is_absent = locations.choose(self._distance)[0][absent.output] == NOWHERE
         if is_absent.any():
             await deadline.back_off(locations.explain_absence(int(absent.output[is_absent][0])))
 

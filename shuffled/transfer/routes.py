@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from shuffled import config
 from shuffled.config import Address, Compression
 from shuffled.errors import (
+    CLOSED,
     AuthError,
     CorruptionError,
     LinkError,
@@ -17,6 +18,7 @@ from shuffled.errors import (
     ProtocolError,
     ShuffledError,
     StaleError,
+    again,
 )
 from shuffled.registry.messages import NodeInfo
 from shuffled.tasks import cancel
@@ -59,7 +61,7 @@ class Routes:
         self._busy: dict[Connection, None] = {}
         self._experiences: dict[str, _Experience] = {}
         self._has_logged_relay = False
-        self._closed = False
+        self._closed: ShuffledError | None = None
 
     def _recall(self, node: NodeInfo) -> _Experience:
         return self._experiences.get(node.incarnation) or _Experience()
@@ -82,6 +84,8 @@ class Routes:
 
     async def take(self, node: NodeInfo, patience_s: float) -> Connection:
         """A connection that must be handed to `give_back`."""
+        if self._closed:
+            raise again(self._closed)
         relay_first = self._recall(node).relay_until > time.monotonic()
         connection = self._take_idle(node, relay_first)
         if connection is None:
@@ -92,7 +96,7 @@ class Routes:
                 raise
         if self._closed:
             connection.close()
-            raise ShuffledError("the client is closed")
+            raise again(self._closed)
         connection.patience_s = patience_s
         self._busy[connection] = None
         return connection
@@ -198,8 +202,8 @@ class Routes:
             finally:
                 self.give_back(connection, node)
 
-    def close(self) -> None:
-        self._closed = True
+    def close(self, reason: ShuffledError = CLOSED) -> None:
+        self._closed = reason
         for connection in (*self._idle, *self._busy):
             connection.close()
         self._idle.clear()

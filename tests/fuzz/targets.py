@@ -87,5 +87,7 @@ TARGETS = {
 
 
 def attempt(name, data):
-    with contextlib.suppress(ShuffledError):
+    with contextlib.suppress(
+        ShuffledError, ImportError
+    ):  # of torch, for what claims to be a tensor
         TARGETS[name][0](data)

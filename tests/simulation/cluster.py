@@ -113,7 +113,8 @@ class Cluster:
         await asyncio.sleep(0)  # lets a task that has only just been made begin
         await cancel([process.task])
 
-    def client(self, ip, timeout_s=60):
+    def client(self, ip, host_id=None, timeout_s=60):
         process = Process("client", ip)
         process.context.run(blocked_caller.set, InlineThread())
-        return process, Client(Options(REGISTRY, CREDENTIALS, "ns", timeout_s, "none", None))
+        options = Options(REGISTRY, CREDENTIALS, "ns", timeout_s, "none", None, host_id)
+        return process, Client(options)

@@ -72,6 +72,7 @@ class Scenario:
         with (
             mock.patch.object(Routes, "take", checked_take),
             mock.patch.object(config, "RUN_BYTES", 1024),  # so that a write has several segments
+            mock.patch.object(config, "MIN_BROADCAST_BYTES", 0),
             mock.patch.object(logger, "handlers", [Listener()]),
         ):
             world.run(self.loop, asyncio.wait_for(self.play(), LIMIT_S))
@@ -109,7 +110,7 @@ class Scenario:
         cluster.start_registry()
         for ip in self.ips:
             cluster.start_node(ip, self.hosts[ip])
-        clients = [cluster.client(f"10.0.2.{rank}") for rank in range(2)]
+        clients = [cluster.client(f"10.0.2.{rank}", f"host-{rank}") for rank in range(2)]
         works = [p.start(self.work(client, rank)) for rank, (p, client) in enumerate(clients)]
         menu = self.rng.sample(self.FAULTS, self.rng.randint(1, 4))
         plan = [self.rng.choice(menu) for _ in range(self.rng.choice([1, 2, 4, 10]))]
