@@ -17,6 +17,7 @@ KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
 FilePath = str | os.PathLike[str]
 Compression = Literal["auto", "lz4", "none"]
+LogFormat = Literal["text", "json"]
 
 # Defaults that users can change.
 DEFAULT_PORT = 7733
@@ -85,6 +86,16 @@ PULL_STEP_BYTES = 4 * MIB
 MAX_TUNNELS = 2048  # two connections each, which leaves half of all for heartbeats and clients
 RELAY_BUFFERS = 32
 RELAY_BUFFER_BYTES = 1 * MIB
+MAX_DOWNLOADS = 64  # over HTTP, with a chunk each
+PROCESS_BYTES = 150 * MIB  # what a node needs beside its --memory
+
+# The status page.
+MAX_TALLY_BINS = 1024  # past so many partitions, neighbours are counted together
+MAX_DEPARTED = 4096  # nodes that are remembered, to know a restart from a new node
+SHOWN_NAMES = 50
+SHOWN_WAITS = 20
+SHOWN_EVENTS = 20
+SHOWN_BARS = 64
 
 # Time.
 DIAL_S = 3.0
@@ -96,6 +107,7 @@ REGISTRY_PATIENCE_S = 10.0
 FIRST_BACKOFF_S = 0.02
 MAX_BACKOFF_S = 1.0
 POLL_S = 5.0
+BETWEEN_POLLS_S = 2.0  # of one wait; longer than MAX_BACKOFF_S
 FIRST_REPORT_S = 5.0
 REPORT_EVERY_S = 30.0
 HEARTBEAT_S = 1.0
@@ -108,6 +120,7 @@ FIRST_RELAY_S = 5.0  # before a direct dial is tried again
 MAX_RELAY_S = 300.0
 SHUN_S = 30.0  # other copies are preferred to those of a node that failed
 PULL_TIMEOUT_S = 15.0
+DOWNLOAD_TIMEOUT_S = 15.0  # shorter than MAX_PATIENCE_S, so that the error can still be sent
 FIRST_REST_S = 3.0  # a node that failed to fetch a copy is given no other
 MAX_REST_S = 30.0
 DRAIN_SHORT_S = 4.0  # before a drain makes do with fewer replicas; longer than SUSPECT_S
@@ -283,6 +296,7 @@ class ServeSettings:
     lease_s: float
     grace_s: float
     tls: TlsFiles | None
+    log_format: LogFormat
 
     @classmethod
     def from_flags(
@@ -303,6 +317,7 @@ class ServeSettings:
         tls_cert: FilePath | None = None,
         tls_key: FilePath | None = None,
         tls_ca: FilePath | None = None,
+        log_format: LogFormat = "text",
         has_token: bool,
     ) -> Self:
         if join and registry_only:
@@ -333,6 +348,8 @@ class ServeSettings:
             tls = TlsFiles(*(str(Path(path).absolute()) for path in (tls_cert, tls_key, tls_ca)))
         elif tls_cert or tls_key or tls_ca:
             raise ValueError("TLS needs all three of --tls-cert, --tls-key and --tls-ca")
+        if log_format not in get_args(LogFormat):
+            raise ValueError(f"--log-format must be 'text' or 'json', not {log_format!r}")
         return cls(
             listen=address,
             join=registry,
@@ -346,4 +363,5 @@ class ServeSettings:
             lease_s=lease_s,
             grace_s=check_seconds(grace, "--grace"),
             tls=tls,
+            log_format=log_format,
         )

@@ -99,6 +99,10 @@ def from_code(code: str, message: str) -> ShuffledError:
     return _BY_CODE.get(code, ShuffledError)(message)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def list_ids(noun: str, ids: Iterable[int], most: int = 12) -> str:
     """Name ids in a message, as in "map 3" or "maps 0, 1, 2 and 40 more"."""
     ids = list(ids)

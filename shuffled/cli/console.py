@@ -32,10 +32,30 @@ def describe(error: BaseException) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    click.echo("\n".join(table_lines(header, rows)))
+
+
+def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     lines = [header, *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def fit(sections: Sequence[Sequence[str]], columns: int, rows: int) -> list[str]:
+    """The lines of one screen. The longest sections are cut short, so that each has a share."""
+    width = max(columns - 1, 1)  # on a full line, clearing the rest would take its last character
+    wrapped = [
+        [line[at : at + width] for line in section for at in range(0, len(line), width)]
+        for section in sections
+    ]
+    most = rows
+    while most > 2 and sum(min(len(lines), most) + 1 for lines in wrapped) > rows:
+        most -= 1
+    screen: list[str] = []
+    for lines in wrapped:
+        cut = [*lines[: most - 1], f"({len(lines) - most + 1} more lines)"]
+        screen += [*(lines if len(lines) <= most else cut), ""]
+    return screen[: min(len(screen), rows) - 1]
 
 
 @contextlib.contextmanager

@@ -7,17 +7,21 @@ import logging
 import os
 import resource
 import signal
-from typing import Any
+from typing import Any, get_args
 
 import click
 import uvloop
 
 from shuffled import config
+from shuffled.cli import logs
 from shuffled.cli.console import EXPECTED, describe, printable
 from shuffled.cli.options import option, token_file
 from shuffled.config import ServeSettings
+from shuffled.server import cgroup
 from shuffled.server.daemon import Daemon, Signals, Started
 from shuffled.tasks import cancel
+
+log = logging.getLogger("shuffled")
 
 
 @click.command()
@@ -33,7 +37,11 @@ from shuffled.tasks import cancel
 @option("--name", help="The node's name in messages. By default HOSTNAME:PORT.")
 @option("--host-id", help="Which machine this is. By default NODE_NAME, else its boot id.")
 @option("--dir", metavar="FOLDER", help="For spill files and the registry's journal.")
-@option("--memory", metavar="SIZE", default="2GiB", help="Data past this spills to disk.")
+@option(
+    "--memory",
+    metavar="SIZE",
+    help="Data past this spills to disk. By default 2GiB, or less to fit the cgroup's limit.",
+)
 @option("--disk", metavar="SIZE", help="Writes past this are refused. By default no limit.")
 @option(
     "--lease",
@@ -52,25 +60,34 @@ from shuffled.tasks import cancel
 @option("--tls-cert", metavar="FILE", help="This process's certificate, in PEM.")
 @option("--tls-key", metavar="FILE", help="Its private key.")
 @option("--tls-ca", metavar="FILE", help="The CA that signed the cluster's certificates.")
+@option(
+    "--log-format",
+    type=click.Choice(get_args(config.LogFormat)),
+    default="text",
+    help="The form of the lines on stderr.",
+)
 @click.option("--parent", type=int, hidden=True)
 @click.option("--private", is_flag=True, hidden=True)
 def serve(token_file: str | None, parent: int | None, private: bool, **flags: Any) -> int:
     """Run the registry and a node, or one of them."""
-    logging.basicConfig(
-        level=logging.WARNING if parent else logging.INFO,
-        format="%(asctime)s shuffled %(levelname)s %(message)s",
-    )
+    as_json = flags["log_format"] == "json"
+    formatter = logs.start(logging.WARNING if parent else logging.INFO, as_json=as_json)
+    if flags["memory"] is None:
+        flags["memory"] = cgroup.default_memory_bytes()
     _allow_descriptors(2 * config.MAX_CONNECTIONS)
     try:
-        token = config.find_token(token_file)
+        token = formatter.token = config.find_token(token_file)
         settings = ServeSettings.from_flags(**flags, has_token=token is not None)
         daemon = Daemon(settings, token, private=private, is_child=parent is not None)
         uvloop.run(_run(daemon, settings, parent))
     except EXPECTED as error:
-        if parent is None:
+        if parent is not None:
+            with contextlib.suppress(OSError):
+                click.echo(json.dumps({"error": describe(error)}))
+        elif as_json:
+            log.error("%s", describe(error))
+        else:
             raise
-        with contextlib.suppress(OSError):
-            click.echo(json.dumps({"error": describe(error)}))
         return 1
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not spoil a clean exit
@@ -100,7 +117,11 @@ async def _watch(parent: int, stop: asyncio.Event) -> None:
 def _announce(started: Started, settings: ServeSettings) -> None:
     parts = [] if settings.join else ["the registry"]
     parts += [f"node {started.node.name!r}"] if started.node else []
-    click.echo(printable(f"serving {' and '.join(parts)}, listening on {started.address}"))
+    line = f"serving {' and '.join(parts)}, listening on {started.address}"
+    if settings.log_format == "json":  # a container's log has stdout in it too
+        log.info("%s", line, extra={"event": "serving"})
+    else:
+        click.echo(printable(line))
 
 
 def _report_to_parent(started: Started) -> None:

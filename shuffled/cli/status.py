@@ -1,112 +1,129 @@
 """`shuffled status`."""
 
 import json
-from typing import Any
+import math
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from typing import NoReturn
 
 import click
 
+from shuffled import config
 from shuffled.cli import console
 from shuffled.cli.options import with_client
 from shuffled.client import portal
 from shuffled.client.blocking import Client
 from shuffled.config import format_size
+from shuffled.errors import UnreachableError
 from shuffled.registry import messages as m
+from shuffled.registry.overview import Overview, Progress, Survey
+from shuffled.server import views
 
-
-@click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
-@with_client
-def status(client: Client, as_json: bool) -> None:
-    """Show the nodes, and what the cluster holds in all namespaces."""
-    nodes = portal.run(client._inner._statuses())
-    entries = portal.run(client._inner._entries("", None))
-    if as_json:
-        document = {
-            "nodes": [_node_fields(node) for node in nodes],
-            "shuffles": [_shuffle_fields(entry) for entry in entries if entry.kind == "shuffle"],
-            "blocks": [_block_fields(entry) for entry in entries if entry.kind == "block"],
-        }
-        click.echo(json.dumps(document, indent=2))
-        return
-    if nodes:
-        header = ["NODE", "ADDRESS", "STATE", "INCARNATION", "MEMORY", "DISK"]
-        console.table(header, [_node_row(node) for node in nodes])
-    else:
-        click.echo("no nodes")
-    if entries:
-        click.echo()
-        rows = [[entry.name.namespace, *entry_row(entry)] for entry in entries]
-        console.table(["NAMESPACE", *ENTRY_HEADER], rows)
-
+_REFRESH_S = 1.0
+_REST_PER_WORK = 10  # a registry that is slow to answer is asked less often
+_LEVELS, _PLAIN_LEVELS = " ▁▂▃▄▅▆▇█", " .:-=+*%#"
+_HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 ENTRY_HEADER = ["NAME", "KIND", "SIZE", "STATE"]
 
 
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+@click.option("--watch", is_flag=True, help="Show what the status page does, until Ctrl-C.")
+@with_client
+def status(client: Client, as_json: bool, watch: bool) -> None:
+    """Show the nodes, and what the cluster holds in all namespaces."""
+    if watch and as_json:
+        raise click.UsageError("--watch is for people and --json for programs: choose one.")
+    if watch:
+        _watch(client)
+    nodes = portal.run(client._inner._statuses())
+    entries = portal.run(client._inner._entries("", None))
+    if as_json:
+        click.echo(json.dumps(views.status_json(nodes, entries), indent=2))
+        return
+    click.echo("\n".join(_node_lines(nodes)))
+    if entries:
+        click.echo("\n".join(["", *_entry_lines(entries)]))
+
+
 def entry_row(entry: m.Entry) -> list[str]:
-    if entry.aborted is not None:
-        state = f"aborted: {entry.aborted[:80]}"
-    elif entry.kind == "block":
-        state = f"version {entry.version}" + (", lost" if entry.lost else "")
-    else:
-        state = f"{entry.written} of {entry.outputs} maps written"
-        state += f", {entry.lost} lost" if entry.lost else ""
-    state += f", {entry.short} short of {entry.replicas} replicas" if entry.short else ""
-    return [entry.name.name, entry.kind, format_size(entry.size_bytes), state]
+    return [entry.name.name, entry.kind, format_size(entry.size_bytes), views.state_of(entry)]
+
+
+def _entry_lines(entries: list[m.Entry]) -> list[str]:
+    rows = [[entry.name.namespace, *entry_row(entry)] for entry in entries]
+    return console.table_lines(["NAMESPACE", *ENTRY_HEADER], rows)
+
+
+def _node_lines(nodes: list[m.NodeStatus]) -> list[str]:
+    header = ["NODE", "ADDRESS", "STATE", "INCARNATION", "MEMORY", "DISK"]
+    return console.table_lines(header, list(map(_node_row, nodes))) if nodes else ["no nodes"]
 
 
 def _node_row(node: m.NodeStatus) -> list[object]:
-    def share(used_bytes: int, limit_bytes: int | None) -> str:
-        limit = "" if limit_bytes is None else f" of {format_size(limit_bytes)}"
-        return format_size(used_bytes) + limit
-
     info, usage = node.info, node.usage
-    memory = share(usage.memory_bytes, usage.memory_limit_bytes)
-    disk = share(usage.disk_bytes, usage.disk_limit_bytes)
+    memory = views.format_use(usage.memory_bytes, usage.memory_limit_bytes)
+    disk = views.format_use(usage.disk_bytes, usage.disk_limit_bytes)
     return [info.name, info.address, node.state, info.incarnation, memory, disk]
 
 
-# The JSON is public, so its fields are spelled out here and not taken from private classes.
+def _watch(client: Client) -> NoReturn:
+    """It outlasts a restart of the registry, which is one of the things to watch."""
+
+    async def survey() -> Overview:
+        session = client._inner._session()
+        return await session.registry.call(Survey(), session.deadline("watching the cluster"))
+
+    while True:
+        began = time.monotonic()
+        try:
+            sections = list(_sections(portal.run(survey())))
+        except UnreachableError as error:
+            sections = [[console.describe(error)]]
+        _draw(sections)
+        rest_s = min(_REST_PER_WORK * (time.monotonic() - began), config.POLL_S)
+        time.sleep(max(_REFRESH_S, rest_s))
 
 
-def _node_fields(node: m.NodeStatus) -> dict[str, Any]:
-    info, usage = node.info, node.usage
-    return {
-        "name": info.name,
-        "ip": info.ip,
-        "port": info.port,
-        "incarnation": info.incarnation,
-        "host_id": info.host_id,
-        "state": node.state,
-        "memory_bytes": usage.memory_bytes,
-        "memory_limit_bytes": usage.memory_limit_bytes,
-        "disk_bytes": usage.disk_bytes,
-        "disk_limit_bytes": usage.disk_limit_bytes,
-        "copies": usage.copies,
-    }
+def _sections(overview: Overview) -> Iterator[list[str]]:
+    yield _node_lines(overview.nodes)
+    if overview.names:
+        header, *rows = _entry_lines([progress.entry for progress in overview.names])
+        lines = [header]
+        for row, progress in zip(rows, overview.names, strict=True):
+            lines += [row, *(f"    {detail}" for detail in _details(progress))]
+        yield lines + _more(overview.more_names)
+    if overview.waits:
+        waits = [[views.format_age(each.age_s), each.who, each.what] for each in overview.waits]
+        yield console.table_lines(["WAITED", "WHO", "FOR"], waits) + _more(overview.more_waits)
+    events = [[views.format_age(each.age_s), each.text] for each in overview.history]
+    yield console.table_lines(["AGO", "WHAT"], events)
 
 
-def _shuffle_fields(entry: m.Entry) -> dict[str, Any]:
-    return {
-        "namespace": entry.name.namespace,
-        "name": entry.name.name,
-        "bytes": entry.size_bytes,
-        "maps": entry.outputs,
-        "partitions": entry.partitions,
-        "maps_written": entry.written,
-        "maps_lost": entry.lost,
-        "replicas": entry.replicas,
-        "maps_short_of_replicas": entry.short,
-        "aborted": entry.aborted,
-    }
+def _details(progress: Progress) -> Iterator[str]:
+    if progress.missing:
+        yield console.printable(progress.missing)
+    if skew := progress.skew:
+        levels = _LEVELS if "utf" in sys.stdout.encoding.lower() else _PLAIN_LEVELS
+        top = len(levels) - 1
+        picture = "".join(levels[min(max(math.ceil(bar * top), 0), top)] for bar in skew.bars)
+        yield f"[{picture}]"
+        yield console.printable(skew.summary)
 
 
-def _block_fields(entry: m.Entry) -> dict[str, Any]:
-    return {
-        "namespace": entry.name.namespace,
-        "name": entry.name.name,
-        "bytes": entry.size_bytes,
-        "version": entry.version,
-        "lost": bool(entry.lost),
-        "replicas": entry.replicas,
-        "short_of_replicas": bool(entry.short),
-    }
+def _more(count: int) -> list[str]:
+    return [f"and {count} more"] if count else []
+
+
+def _draw(sections: list[list[str]]) -> None:
+    """In place on a terminal, and else one below the other."""
+    if not sys.stdout.isatty():
+        click.echo("".join("\n".join(section) + "\n\n" for section in sections))
+        return
+    screen = console.fit(sections, *shutil.get_terminal_size())
+    click.echo(
+        _HOME + "".join(f"{line}{_CLEAR_LINE}\n" for line in screen) + _CLEAR_BELOW, nl=False
+    )

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -95,7 +96,7 @@ class Session:
         return m.Name(self.options.namespace, name)
 
     async def _greet(self, channel: Channel) -> None:
-        await channel.call(m.Introduce(self.options.namespace))
+        await channel.call(m.Introduce(self.options.namespace, _process_name()))
         holds = list(self._holds.items())
         for start in range(0, len(holds), config.MAX_CALLS):
             page = holds[start : start + config.MAX_CALLS]
@@ -128,3 +129,8 @@ class Session:
 
     def unhold_soon(self, hold: int) -> None:
         self._soon(lambda: self.unhold(hold))
+
+
+def _process_name() -> str:
+    rank = os.environ.get("RANK")
+    return f"pid {os.getpid()} on {socket.gethostname()}" + (f" (rank {rank})" if rank else "")

@@ -3,14 +3,24 @@
 import asyncio
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import cast
 
 from shuffled import config
 from shuffled.config import Address
 from shuffled.deadline import Deadline, backoff_s
-from shuffled.errors import CLOSED, CorruptionError, LinkError, ShuffledError, StaleError, again
+from shuffled.errors import (
+    CLOSED,
+    CorruptionError,
+    LinkError,
+    ProtocolError,
+    ShuffledError,
+    StaleError,
+    again,
+)
 from shuffled.registry.messages import Wait
+from shuffled.registry.overview import Retried, RetryCause
 from shuffled.tasks import Background, together
 from shuffled.wire.connection import Connection, Counters
 from shuffled.wire.messages import Answer, Reply, Request
@@ -84,6 +94,8 @@ class RegistryClient:
         self._failure: ShuffledError | None = None
         self._attempted = asyncio.Event()
         self._closed: ShuffledError | None = None
+        self._untold_retries = Counter[RetryCause]()
+        self._retried = asyncio.Event()
 
     def start(self) -> None:
         self._background.start(self._stay_connected())
@@ -120,6 +132,21 @@ class RegistryClient:
         await self._greet(channel)
         self._channel = channel
         self._end_attempt(None)
+        await self._tell_retries(channel)
+
+    def count_retry(self, cause: RetryCause) -> None:
+        """For this process's own counters, and for the registry's metrics."""
+        self._counters.retries += 1
+        self._untold_retries[cause] += 1
+        self._retried.set()
+
+    async def _tell_retries(self, channel: Channel) -> None:
+        while True:
+            while self._untold_retries:
+                with contextlib.suppress(ProtocolError):  # a registry that does not count them
+                    await channel.call(Retried(*self._untold_retries.popitem()))
+            self._retried.clear()
+            await self._retried.wait()
 
     def _end_attempt(self, failure: ShuffledError | None) -> None:
         self._failure = failure
@@ -134,7 +161,7 @@ class RegistryClient:
                 return await channel.call(request, deadline.allow_s(config.REGISTRY_PATIENCE_S))
             except (LinkError, StaleError) as error:
                 channel.connection.close(str(error))
-                self._counters.retries += 1
+                self.count_retry("registry")
                 if not self._closed:
                     await deadline.back_off(self._explain(error))
 

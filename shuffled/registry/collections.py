@@ -165,6 +165,7 @@ class Collections:
             record = OutputRecord(id, number, seal.digest, seal.size_bytes, seal.footer_bytes, meta)
             self._effects.save(record)
             output = collection.add(record)
+            collection.add_tally(seal.tally)
         elif output.record.digest != seal.digest:
             if destination.keep_existing and output.has_live_copy:
                 return None

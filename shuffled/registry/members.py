@@ -1,13 +1,17 @@
 """Which nodes live, and which copies each of them holds. No I/O."""
 
 import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 from shuffled import config
 from shuffled.registry.messages import NodeInfo
 from shuffled.registry.model import Collection, Member, Output, Session
-from shuffled.registry.records import Effects, NodeRecord
+from shuffled.registry.records import Effects, EventKind, NodeRecord
 
 NODES_TOPIC = "nodes"
+
+_MOST_LOSSES = 3  # collections that one event names
 
 
 class Members:
@@ -20,6 +24,7 @@ class Members:
         self._lease_s = lease_s
         self._table_versions = itertools.count(first_table_version)
         self._awaited: set[Member] = set()
+        self._departed = OrderedDict[str, str]()  # the last incarnation of each name, oldest first
 
     @property
     def recovering(self) -> bool:
@@ -35,6 +40,7 @@ class Members:
         member = self.all.get(info.incarnation)
         if member is None:
             member = self.all[info.incarnation] = Member(info, now, "")
+            member.follows = self._predecessor(info)
         if member.session is not None:
             member.session.member = None
         self._set_live(member, False)
@@ -48,12 +54,28 @@ class Members:
                 self._doubt(other, now, "was replaced by a new incarnation at its address")
 
     def finish_joining(self, member: Member, now: float) -> None:
-        for copy_id in sorted(member.unreported or ()):
-            self.detach(member, copy_id, f"{member.info} no longer has its copy")
+        self.lose(member, sorted(member.unreported or ()), "no longer has its copy")
         member.unreported = None
         self._awaited.discard(member)
-        self._effects.events.append(f"{member.info} joined as {member.info.incarnation}")
+        self._tell_of_arrival(member)
         self.heard(member, now)
+
+    def _predecessor(self, info: NodeInfo) -> str | None:
+        for other in self.all.values():
+            is_namesake = other.info.name == info.name and other.info is not info
+            if is_namesake and (not other.live or other.info.address == info.address):
+                return other.info.incarnation
+        return self._departed.pop(info.name, None)
+
+    def _tell_of_arrival(self, member: Member) -> None:
+        earlier, member.follows = member.follows, None
+        joined = f"{member.info} joined as {member.info.incarnation}"
+        if earlier is None:
+            self._effects.tell("node_joined", joined)
+        elif earlier == member.info.incarnation:
+            self._effects.tell("node_returned", f"{joined} again, after it was taken for dead")
+        else:
+            self._effects.tell("node_restarted", f"{joined}, restarted from {earlier}")
 
     def heard(self, member: Member, now: float) -> None:
         member.heard_at, member.dies_at = now, now + self._lease_s
@@ -77,23 +99,26 @@ class Members:
             elif now >= member.heard_at + config.SUSPECT_S:
                 self._set_live(member, False)
 
-    def remove(self, member: Member, cause: str) -> None:
+    def remove(self, member: Member, cause: str, event: EventKind = "node_died") -> None:
+        self._effects.tell(event, f"{member.info} {cause}")
         self._set_live(member, False)
-        for copy_id in list(member.copies):
-            self.detach(member, copy_id, f"{member.info} {cause}")
+        self.lose(member, list(member.copies), cause)
         if member.session is not None:
             member.session.member = None
         del self.all[member.info.incarnation]
         self._awaited.discard(member)
         self._effects.delete(NodeRecord(member.info))
         self._effects.wake(member)
-        self._effects.events.append(f"{member.info} {cause}")
+        if not any(other.info.name == member.info.name for other in self.all.values()):
+            self._departed[member.info.name] = member.info.incarnation
+            if len(self._departed) > config.MAX_DEPARTED:
+                self._departed.popitem(last=False)
 
     def drain(self, member: Member, now: float) -> None:
         if not member.draining:
             member.draining_since = now
             self._effects.wake(member)
-            self._effects.events.append(f"{member.info} is draining")
+            self._effects.tell("node_draining", f"{member.info} is draining")
             self._state_changed(member)
 
     def _set_live(self, member: Member, live: bool) -> None:
@@ -151,6 +176,18 @@ class Members:
                 output.loss = why
             self.unreviewed[output] = None
             self.changed(output.collection)
+
+    def lose(self, member: Member, copy_ids: Iterable[int], cause: str) -> None:
+        """Copies have gone that nobody ordered dropped. Tell of those that were the last."""
+        losses, why = Counter[Collection](), f"{member.info} {cause}"
+        for copy_id in copy_ids:
+            if (output := member.copies.get(copy_id)) and len(output.copies) == 1:
+                losses[output.collection] += 1
+            self.detach(member, copy_id, why)
+        if losses:
+            named = ", ".join(each.part(count) for each, count in losses.most_common(_MOST_LOSSES))
+            more = f" and {len(losses) - _MOST_LOSSES} more" if len(losses) > _MOST_LOSSES else ""
+            self._effects.tell("data_lost", f"lost {named}{more} on {member.info}")
 
     def drop(self, member: Member, copy_id: int) -> None:
         self.detach(member, copy_id, "its copy was dropped")

@@ -17,6 +17,11 @@ Kind = Literal["shuffle", "dataset", "block"]
 NodeState = Literal["live", "draining", "suspect"]
 
 
+def noun_of(kind: Kind) -> str:
+    """What users call one output of such a collection."""
+    return "shard" if kind == "dataset" else "map"
+
+
 @dataclass(frozen=True)
 class Name:
     namespace: str
@@ -51,8 +56,7 @@ class Spec:
 
     @property
     def noun(self) -> str:
-        """What users call one of its outputs."""
-        return "shard" if self.kind == "dataset" else "map"
+        return noun_of(self.kind)
 
 
 @dataclass(frozen=True)
@@ -252,6 +256,7 @@ class Introduce(Request[None]):
     """Opens a client's connection."""
 
     namespace: str
+    process: str = ""  # for the status page
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shuffled import config
+from shuffled.errors import counted
 from shuffled.registry.messages import Entry, NodeInfo, NodeState, NodeStatus, Table, Usage
 from shuffled.registry.records import CollectionRecord, MetaRecord, OutputRecord
+from shuffled.rows.tally import Tally
 
 
 @dataclass(eq=False)
@@ -18,6 +20,7 @@ class Session:
 
     member: "Member | None" = None
     namespace: str | None = None  # of a client that is not closing
+    process: str = ""  # what a client calls itself
     holds: dict[int, "Collection"] = field(default_factory=dict)
     claims: dict[int, "Output"] = field(default_factory=dict)
 
@@ -30,6 +33,7 @@ class Member:
     dies_at: float
     cause: str  # of its death, should that come
     session: Session | None = None
+    follows: str | None = None  # until it has joined: the incarnation that had its name before
     live: bool = False
     heard_at: float = 0.0
     unreported: set[int] | None = None  # while it joins: copies that it has yet to confirm
@@ -117,11 +121,17 @@ class Collection:
     meta_bytes: int = 0
     first_with_meta: dict[int, int] = field(default_factory=dict)
     without_copy: set[int] = field(default_factory=set)
+    tally: Tally | None = None
     table_version: int = 0
     _table: Table | None = None
 
     def __str__(self) -> str:
         return f"{self.record.spec.kind} {self.record.name.name!r}"
+
+    def part(self, count: int) -> str:
+        """Name so many of its outputs in a message."""
+        spec = self.record.spec
+        return str(self) if spec.kind == "block" else f"{counted(count, spec.noun)} of {self}"
 
     @property
     def complete(self) -> bool:
@@ -134,6 +144,11 @@ class Collection:
     def add_meta(self, record: MetaRecord) -> None:
         self.metas[record.meta] = record
         self.meta_bytes += len(record.meta)
+
+    def add_tally(self, packed: bytes) -> None:
+        if (partitions := self.record.spec.partitions) > 1:
+            self.tally = self.tally or Tally(partitions)
+            self.tally.add_map(packed)
 
     def add(self, record: OutputRecord) -> Output:
         output = self.outputs[record.number] = Output(self, record)

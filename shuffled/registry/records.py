@@ -6,6 +6,7 @@ Copies are not among them, because nodes report what they hold whenever they joi
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from shuffled.registry.messages import Name, NodeInfo, Spec
 
@@ -96,17 +97,40 @@ RECORD_KINDS: dict[str, type[Record]] = {
 }
 
 
+EventKind = Literal[
+    "registry_started",
+    "node_joined",
+    "node_restarted",
+    "node_returned",
+    "node_draining",
+    "node_stopped",
+    "node_died",
+    "data_lost",
+    "copy_failed",
+]
+
+
+class Event(NamedTuple):
+    """For the log, the metrics and the status page."""
+
+    kind: EventKind
+    text: str
+
+
 @dataclass
 class Effects:
     """Work for whoever drives the state machine. Changes must be durable before any answer."""
 
     changes: list[Change] = field(default_factory=list)
     topics: dict[Hashable, None] = field(default_factory=dict)  # whose waiters should look again
-    events: list[str] = field(default_factory=list)  # for the log
+    events: list[Event] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def wake(self, topic: Hashable) -> None:
         self.topics[topic] = None
+
+    def tell(self, kind: EventKind, text: str) -> None:
+        self.events.append(Event(kind, text))
 
     def save(self, record: Record) -> None:
         self.changes.append((record, True))

@@ -126,7 +126,7 @@ class Replicas:
             self._members.end_pull(member, output)
         elif member in output.pullers:
             output.pull_failure = f"{member.info} could not take a copy: {reason}"
-            self._effects.events.append(output.pull_failure)
+            self._effects.tell("copy_failed", output.pull_failure)
             member.rest_s = min(max(2 * member.rest_s, config.FIRST_REST_S), config.MAX_REST_S)
             member.rests_until = now + member.rest_s
             self._members.roster_changed = True

@@ -10,8 +10,9 @@ from typing import Any
 
 from shuffled import config
 from shuffled.errors import LinkError, ShuffledError
-from shuffled.registry import messages
+from shuffled.registry import messages, overview
 from shuffled.registry.journal import Journal
+from shuffled.registry.lookout import Lookout
 from shuffled.registry.model import Member, Session
 from shuffled.registry.records import Change
 from shuffled.registry.state import Registry
@@ -23,7 +24,7 @@ log = logging.getLogger("shuffled")
 
 _REQUESTS: dict[str, type[Request[Any]]] = {
     name: kind
-    for name, kind in vars(messages).items()
+    for name, kind in (vars(messages) | vars(overview)).items()
     if isinstance(kind, type) and issubclass(kind, Request) and kind not in (Request, messages.Wait)
 }
 _LONGEST_STEP_S = 5 * config.TICK_S
@@ -52,6 +53,7 @@ class RegistryService:
             entropy=secrets.token_bytes(14),
             now=self._clock(),
         )
+        self.lookout = Lookout(self.state, self._clock)
         self._waiters: dict[Hashable, list[asyncio.Future[None]]] = {}
         self._unwritten: list[Change] = []
         self._has_unwritten = asyncio.Event()
@@ -65,6 +67,7 @@ class RegistryService:
     async def _keep_time(self) -> None:
         while True:
             self.state.tick(self._clock())
+            self.lookout.waits.forget_lapsed()
             self._carry_out()
             await asyncio.sleep(config.TICK_S)
 
@@ -88,7 +91,8 @@ class RegistryService:
                 if not waiter.done():
                     waiter.set_result(None)
         for event in effects.events:
-            log.info("%s", event)
+            log.info("%s", event.text, extra={"event": event.kind})
+            self.lookout.note(event)
         for warning in effects.warnings:
             log.warning("%s", warning)
         effects.warnings.clear()
@@ -118,27 +122,36 @@ class RegistryService:
             await calls.close()
 
     async def _reply(self, connection: Connection, session: Session, call: Call) -> None:
+        began, is_held_back = time.monotonic(), False
         try:
             self.state.heard(session, self._clock())
             request = call.request(_REQUESTS)
-            if isinstance(request, messages.Wait):
+            if isinstance(request, messages.Wait) and (is_held_back := request.wait_s > 0):
                 await self._wait_for_news(session, request)
-            answer = Answer(call.number, self.state.answer(session, request, self._clock()))
+            answer = Answer(call.number, self._answer(session, request))
         except ShuffledError as error:
             answer = Answer.failure(error, call.number)
         self._carry_out()
         if self._newest_group is not None:
             await self._newest_group.wait()  # no answer may show what a crash would undo
+        if not is_held_back:
+            self.lookout.latencies.add(time.monotonic() - began)
         with contextlib.suppress(LinkError):
             try:
                 await connection.send(answer)
             except ShuffledError as error:
                 await connection.send(Answer.failure(error, call.number))
 
+    def _answer(self, session: Session, request: Request[Any]) -> object:
+        if isinstance(request, overview.Survey):
+            return self.lookout.overview()
+        if isinstance(request, overview.Retried):
+            self.lookout.retries[request.cause] += request.count
+            return None
+        return self.state.answer(session, request, self._clock())
+
     async def _wait_for_news(self, session: Session, request: messages.Wait[Any]) -> None:
-        if not request.wait_s > 0:
-            return
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError), self.lookout.waits.polling(session, request):
             async with asyncio.timeout(min(request.wait_s, config.POLL_S)):
                 while (topic := self.state.blocked_on(session, request, self._clock())) is not None:
                     waiters = self._waiters.setdefault(topic, [])

@@ -30,6 +30,7 @@ class Registry:
         clusters = (record for record in records if isinstance(record, ClusterRecord))
         cluster = next(clusters, ClusterRecord(entropy[:8]))
         self.effects.save(cluster)
+        self.effects.tell("registry_started", f"the registry {'re' if records else ''}started")
         self._heartbeat_s = min(config.HEARTBEAT_S, lease_s / 4)
         # A table's version must not repeat one that a client has from before a restart.
         self.members = Members(self.effects, lease_s, int.from_bytes(entropy[8:14]) << 12)
@@ -217,18 +218,18 @@ class Registry:
 
     @_answer.register
     def _lose(self, request: m.Lose, session: Session, now: float) -> None:
-        member = _member(session)
-        self.members.detach(member, request.copy_id, f"{member.info} {request.reason}")
+        self.members.lose(_member(session), [request.copy_id], request.reason)
 
     @_answer.register
     def _leave(self, request: m.Leave, session: Session, now: float) -> None:
-        self.members.remove(_member(session), "was stopped")
+        self.members.remove(_member(session), "was stopped", "node_stopped")
 
     # From clients.
 
     @_answer.register
     def _introduce(self, request: m.Introduce, session: Session, now: float) -> None:
         self._set_namespace(session, request.namespace)
+        session.process = request.process[: config.MAX_NAME_CHARS]
 
     @_answer.register
     def _open(self, request: m.Open, session: Session, now: float) -> m.Opened | None:
@@ -412,6 +413,9 @@ class Registry:
 
     @_answer.register
     def _list_names(self, request: m.ListNames, session: Session, now: float) -> list[m.Entry]:
+        return self.entries(request, now)
+
+    def entries(self, request: m.ListNames, now: float) -> list[m.Entry]:
         return [
             collection.entry(len(self._lost(collection, now)))
             for name, collection in self.collections.named.items()

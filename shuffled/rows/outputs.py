@@ -17,6 +17,7 @@ class Seal:
     size_bytes: int
     footer_bytes: int  # at the output's end, where it says what lies where
     meta: bytes  # what is alike in many outputs, such as a schema; opaque to the registry
+    tally: bytes = b""  # of a map's bytes by partition, for the status page
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Sealer:
         views, self._views, self.held_bytes = self._views, [], 0
         return Piece(views, seal)
 
-    def last_piece(self, footer: bytes, meta: bytes, identity: Sequence[bytes]) -> Piece:
+    def last_piece(
+        self, footer: bytes, meta: bytes, identity: Sequence[bytes], tally: bytes = b""
+    ) -> Piece:
         """`identity` is what gives the bytes their meaning, and counts towards the digest."""
         for what, size, limit in (
             ("the structure of the data", len(footer), config.MAX_FOOTER_BYTES),
@@ -56,4 +59,4 @@ class Sealer:
         self.add(memoryview(footer))
         for part in identity:
             self._hash.update(xxhash.xxh3_128_digest(part))
-        return self.piece(Seal(self._hash.digest(), self.size_bytes, len(footer), meta))
+        return self.piece(Seal(self._hash.digest(), self.size_bytes, len(footer), meta, tally))

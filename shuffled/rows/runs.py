@@ -22,6 +22,7 @@ from shuffled.rows.outputs import Piece, Sealer
 from shuffled.rows.ranges import Bytes
 from shuffled.rows.routing import Routed
 from shuffled.rows.schema import MismatchError, Schema, decoding, pack, unpack
+from shuffled.rows.tally import Tally
 
 INDEX = np.dtype("<u4")
 
@@ -83,6 +84,7 @@ class _MapWriter:
     def __init__(self, partitions: int | None) -> None:
         self._partitions = partitions
         self._sealer = Sealer()
+        self._tally = Tally(partitions or 1)
         self._schema: Schema | None = None
         self._schema_if_empty: Schema | None = None
         self._stored: list[Schema] = []
@@ -131,8 +133,11 @@ class _MapWriter:
         if (most := max(items)) > config.MAX_ITEMS:
             raise LimitError(f"a row has some {most} items, and the limit is {config.MAX_ITEMS}")
         rows, masked = _without_empty_masks(rows)
-        partitions = self._partitions
-        for part in records.pack(rows) if partitions is None else _sort(rows, ids, partitions):
+        if self._partitions is None:
+            parts = records.pack(rows)
+        else:
+            parts = _sort(rows, ids, self._partitions, self._tally)
+        for part in parts:
             self._sealer.add(part.data)
         if not (self._stored and self._stored[-1].stores_like(self._schema.stored)):
             self._stored.append(self._schema.stored)
@@ -146,7 +151,9 @@ class _MapWriter:
             schema and schema.with_less(category_bytes), [s.pack() for s in self._stored]
         )
         identity = [schema.identity() for schema in self._stored]
-        return self._sealer.last_piece(pack(self._footer), meta.pack(), identity)
+        return self._sealer.last_piece(
+            pack(self._footer), meta.pack(), identity, self._tally.pack()
+        )
 
 
 def _without_empty_masks(rows: Rows) -> tuple[Rows, list[int]]:
@@ -160,10 +167,11 @@ def _without_empty_masks(rows: Rows) -> tuple[Rows, list[int]]:
     return Rows(rows.layout, rows.count, lanes), masked
 
 
-def _sort(rows: Rows, ids: PartitionIds, partitions: int) -> list[Bytes]:
+def _sort(rows: Rows, ids: PartitionIds, partitions: int, tally: Tally) -> list[Bytes]:
     """The index, and the lanes in the order of the partitions."""
     order = np.argsort(ids, kind="stable")
     rows = rows.take(order)
     firsts = np.searchsorted(ids, np.arange(partitions, dtype=ids.dtype), sorter=order)
     index = np.stack(rows.positions(np.append(firsts, rows.count)), axis=1)
+    tally.add_run(index, rows.layout.item_bytes)
     return [ranges.bytes_of(index.astype(INDEX)), *map(ranges.bytes_of, rows.lanes)]

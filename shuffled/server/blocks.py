@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -37,7 +38,8 @@ from shuffled.transfer.messages import (
     Read,
     Sum,
 )
-from shuffled.wire.connection import Connection
+from shuffled.wire.connection import Connection, Counters
+from shuffled.wire.latencies import Latencies
 from shuffled.wire.messages import Answer, Call
 
 log = logging.getLogger("shuffled")
@@ -55,6 +57,9 @@ class BlockService:
         membership: Membership,
         examine: Callable[[list[str]], Awaitable[Examination]],
     ) -> None:
+        self.traffic = Counters()
+        self.latencies = {kind: Latencies() for kind in _REQUESTS.values()}
+        self.stale_refusals = self.full_refusals = self.disk_faults = 0
         self._examine = examine
         self._incarnation = incarnation
         self._store = store
@@ -66,14 +71,16 @@ class BlockService:
         self._writers: dict[int, Connection] = {}  # of the copies that are not finished
 
     async def serve(self, connection: Connection) -> None:
+        connection.counters = self.traffic
         try:
             while True:
                 call = await connection.receive(Call, config.MAX_REQUEST_BYTES, idle=True)
-                request = call.request(_REQUESTS)
+                began, request = time.monotonic(), call.request(_REQUESTS)
                 if isinstance(request, Append):
                     await connection.send(await self._append(connection, request))
                 else:
                     await self._answer(connection, request)
+                self.latencies[type(request)].add(time.monotonic() - began)
         finally:
             # The writer may come back on another connection.
             for copy_id in [id for id, writer in self._writers.items() if writer is connection]:
@@ -90,6 +97,7 @@ class BlockService:
 
     def _check_incarnation(self, request: NodeRequest[Any]) -> None:
         if request.incarnation != self._incarnation:
+            self.stale_refusals += 1
             raise StaleError(
                 f"its address now belongs to incarnation {self._incarnation}, "
                 f"not to {request.incarnation[:64]}"
@@ -134,6 +142,7 @@ class BlockService:
         except DiskFaultError as fault:
             if fault.segment.copy_id not in self._store.copies:
                 raise StaleError("it no longer has the copy") from None
+            self.disk_faults += 1
             log.error("dropping a copy, as %s: %s", fault, fault.segment.path)
             await self._membership.lose(fault.segment.copy_id, f"dropped its copy: {fault}")
             raise CorruptionError(str(fault)) from None
@@ -170,6 +179,8 @@ class BlockService:
             return Answer.failure(refusal)
 
     def _refuse(self, request: Append, refusal: ShuffledError) -> Answer:
+        if isinstance(refusal, OutOfSpaceError) and not self._membership.draining:
+            self.full_refusals += 1
         if request.offset == 0:
             self._discard(request.copy_id)
         return Answer.failure(refusal)

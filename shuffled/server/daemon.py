@@ -20,6 +20,7 @@ from shuffled.registry.service import RegistryService
 from shuffled.server import directory
 from shuffled.server.listener import Handler, Listener, bind
 from shuffled.server.node import Node
+from shuffled.server.parts import Parts, RegistryParts
 from shuffled.server.relay import Relay
 from shuffled.tasks import cancel
 from shuffled.wire import tls
@@ -58,6 +59,7 @@ class Daemon:
         self._incarnation = secrets.token_hex(8)
         self._services: dict[Service, Handler] = {}
         self._node: Node | None = None
+        self._registry: RegistryParts | None = None
         self._parts: list[asyncio.Task[None]] = []
 
     async def run(self, signals: Signals, announce: Callable[[Started], None]) -> None:
@@ -68,7 +70,7 @@ class Daemon:
             address = Address(*sock.getsockname()[:2])
             if settings.join is None:
                 self._add_registry(stack, address)
-            listener = Listener(sock, token, self._tls, self._services, self._not_ready)
+            listener = Listener(sock, token, self._tls, self._services, self._show)
             self._start(stack, listener.run())
             if settings.registry_only:
                 announce(Started(address))
@@ -104,6 +106,7 @@ class Daemon:
             stack.callback(journal.close)
         registry = RegistryService(journal, self._settings.lease_s)
         relay = Relay(registry)
+        self._registry = RegistryParts(registry, relay, _dialable(address))
         self._services |= {
             "registry": registry.serve,
             "relay": relay.serve_dialler,
@@ -144,6 +147,10 @@ class Daemon:
             daemon=not self._private,
             embedded=settings.join is None,
         )
+
+    def _show(self) -> Parts:
+        host_id = self._settings.host_id
+        return Parts(self._credentials, host_id, self._not_ready, self._node, self._registry)
 
     def _not_ready(self) -> str | None:
         if self._node and not self._node.membership.registry.channel:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from shuffled import config
 from shuffled.config import Address
 from shuffled.errors import AuthError, ShuffledError
+from shuffled.server.parts import Parts
 from shuffled.tasks import Background, in_thread
 from shuffled.wire import frames, tls
 from shuffled.wire.connection import Connection
@@ -19,7 +20,7 @@ from shuffled.wire.handshake import Hello, Service
 from shuffled.wire.stream import Stream
 
 if TYPE_CHECKING:
-    from shuffled.server.web import Web
+    from shuffled.server.web.app import Web
 
 log = logging.getLogger("shuffled")
 
@@ -49,13 +50,13 @@ class Listener:
         token: str | None,
         tls_context: ssl.SSLContext | None,
         services: Mapping[Service, Handler],
-        why_not_ready: Callable[[], str | None],
+        parts: Callable[[], Parts],
     ) -> None:
         self._sock = sock
         self._token = token
         self._tls = tls_context
         self._services = services
-        self._why_not_ready = why_not_ready
+        self._parts = parts
         self._connections = Background()
         self._strangers: dict[asyncio.Task[None], None] = {}  # oldest first
         self._web: Web | None = None
@@ -114,7 +115,7 @@ class Listener:
                     is_http = first.isalpha()
                 async with (connection := Connection(stream)).serving():
                     if is_http:
-                        await self._serve_http(stream)
+                        await self._serve_http(stream, unproved)
                     else:
                         await self._serve_frames(connection, unproved)
 
@@ -127,18 +128,22 @@ class Listener:
         self._strangers.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
         await self._services[service](connection)
 
-    async def _serve_http(self, stream: Stream) -> None:
+    async def _serve_http(self, stream: Stream, deadline: asyncio.Timeout) -> None:
+        task = asyncio.current_task()
+
+        def renew() -> None:
+            if stream.is_open and not deadline.expired():
+                self._strangers.pop(task, None)  # type: ignore[arg-type]
+                deadline.reschedule(asyncio.get_running_loop().time() + config.MAX_PATIENCE_S)
+
         async with self._web_lock:
             if self._web is None:
-                module = await in_thread(importlib.import_module, "shuffled.server.web")
-                await (web := module.Web(self._why_not_ready)).start()
+                module = await in_thread(importlib.import_module, "shuffled.server.web.app")
+                await (web := module.Web(self._parts())).start()
                 self._web = web
         assert self._web is not None
         if stream.is_open:
-            transport = stream.hand_over(self._web.protocol())
-            while not transport.is_closing():  # noqa: ASYNC110 (aiohttp has no event for it)
-                await asyncio.sleep(config.TICK_S)
-            await asyncio.sleep(config.TICK_S)  # for the last bytes to leave
+            await self._web.serve(stream, renew)
 
 
 async def _take_over(sock: socket.socket, context: ssl.SSLContext | None) -> Stream:

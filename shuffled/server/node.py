@@ -21,7 +21,7 @@ from shuffled.server.store import Store
 from shuffled.tasks import Background, in_thread, together
 from shuffled.transfer.messages import Examination
 from shuffled.transfer.routes import Routes
-from shuffled.wire.connection import Connection, Counters
+from shuffled.wire.connection import Connection
 from shuffled.wire.tls import Credentials
 
 log = logging.getLogger("shuffled")
@@ -39,11 +39,12 @@ class Node:
     ) -> None:
         self.store = Store(directory, settings.memory_bytes, settings.disk_bytes)
         self.membership = Membership(self.store, registry, credentials, describe)
-        self.serve = BlockService(incarnation, self.store, self.membership, self._examine).serve
+        self.service = BlockService(incarnation, self.store, self.membership, self._examine)
+        self.serve = self.service.serve
         self._incarnation = incarnation
         self._directory = directory
         self._credentials = credentials
-        self._routes = Routes(registry, credentials, settings.host_id, "auto", Counters())
+        self._routes = Routes(registry, credentials, settings.host_id, "auto", self.service.traffic)
         self._puller = Puller(self.store, self.membership, self._routes)
         self._errands = Background()
 

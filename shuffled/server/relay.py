@@ -27,11 +27,16 @@ _Arrival = tuple[Connection, asyncio.Event]  # the node's end, and the signal th
 
 class Relay:
     def __init__(self, registry: RegistryService) -> None:
+        self.relayed_bytes = 0
         self._registry = registry
         self._expected: dict[bytes, asyncio.Future[_Arrival]] = {}
         self._used_at: dict[Connection, float] = {}  # each tunnel, by its dialler's end
         self._turns = Turns(config.RELAY_BUFFERS)
         self._spare: list[memoryview] = []
+
+    @property
+    def tunnels(self) -> int:
+        return len(self._used_at)
 
     async def serve_dialler(self, connection: Connection) -> None:
         call = await connection.receive(Call, config.MAX_HANDSHAKE_BYTES)
@@ -77,6 +82,7 @@ class Relay:
             async with self._turns.take(sink):
                 buffer = self._spare.pop() if self._spare else allocate(RELAY_BUFFER_BYTES).data
                 size_bytes = await source.read_some(buffer)
+                self.relayed_bytes += size_bytes
                 await sink.write([buffer[:size_bytes]], config.MAX_PATIENCE_S)
                 self._spare.append(buffer)
 

@@ -38,6 +38,7 @@ class Store:
     def __init__(self, directory: Path, memory_bytes: int, disk_bytes: int | None) -> None:
         self.copies: dict[int, Copy] = {}
         self.changed = asyncio.Event()
+        self.spilled_bytes = 0
         self._directory = directory
         self._memory_limit_bytes = memory_bytes
         self._disk_limit_bytes = disk_bytes
@@ -70,6 +71,7 @@ class Store:
                 f"{format_size(self._disk_limit_bytes or 0)} are full"
             )
         self._disk_bytes += _disk_cost(size_bytes)
+        self.spilled_bytes += size_bytes
         return DiskSegment(self._directory / str(next(self._file_numbers)), copy_id, size_bytes)
 
     def _has_disk_for(self, size_bytes: int) -> bool:

@@ -16,7 +16,7 @@ from shuffled.rows.runs import INDEX
 from shuffled.tasks import together
 from shuffled.transfer.locations import NOWHERE, Locator, Mend
 from shuffled.transfer.messages import SUM, ExtentList, Read, Sum
-from shuffled.transfer.routes import PASSING, Routes
+from shuffled.transfer.routes import PASSING, Routes, cause_of
 from shuffled.wire.connection import Connection
 
 # Makes one request for extents of copies, and calls back with the bytes done as they are.
@@ -85,7 +85,7 @@ class Fetcher:
             failures = [outcome for outcome in outcomes if outcome]
             extents = Extents.join([absent, *(left for left, _ in failures)])
             if failures:
-                self._routes.counters.retries += 1
+                locator.registry.count_retry(cause_of(failures[0][1]))
                 if locator.registry.channel:  # without it, another copy may still be had
                     await locator.refresh(deadline)
                 if not locator.loss(extents.output):

@@ -24,7 +24,7 @@ from shuffled.tasks import cancel
 from shuffled.transfer import fetch
 from shuffled.transfer.messages import Append, Discard, ExtentList, Finish, Read
 from shuffled.transfer.placement import Placement
-from shuffled.transfer.routes import PASSING, Routes, blaming
+from shuffled.transfer.routes import PASSING, Routes, blaming, cause_of
 from shuffled.wire.connection import Connection
 
 NextPiece = Callable[[], Awaitable[Piece]]
@@ -131,7 +131,7 @@ class Push:
                         [self._destination.output],
                     ) from lost.__cause__
                 restarts += 1
-                self._routes.counters.retries += 1
+                self._placement.registry.count_retry("lost")
                 self._failed.add(self._last_node)
             finally:
                 if self._upload is not None:
@@ -251,7 +251,7 @@ class Push:
 
     async def _recover(self, error: ShuffledError, can_restart: bool) -> None:
         """Prepare the next attempt: on the same node if it has part of the output, else anew."""
-        self._routes.counters.retries += 1
+        self._placement.registry.count_retry(cause_of(error))
         await self._deadline.back_off(error)
         nodes = await self._placement.refresh(self._deadline)
         if (upload := self._upload) is None:

@@ -21,6 +21,7 @@ from shuffled.errors import (
     again,
 )
 from shuffled.registry.messages import NodeInfo
+from shuffled.registry.overview import RetryCause
 from shuffled.tasks import cancel
 from shuffled.transfer.messages import OpenTunnel, Ping
 from shuffled.wire.connection import Connection, Counters
@@ -30,6 +31,14 @@ log = logging.getLogger("shuffled")
 
 # What another attempt, another copy or a newer table may mend.
 PASSING = (LinkError, StaleError, CorruptionError)
+
+
+def cause_of(failure: BaseException) -> RetryCause:
+    if isinstance(failure, CorruptionError):
+        return "corrupt"
+    if isinstance(failure, StaleError):
+        return "stale"
+    return cause_of(failure.__cause__) if failure.__cause__ else "link"
 
 
 @dataclass
@@ -52,7 +61,7 @@ class Routes:
         counters: Counters,
     ) -> None:
         self.compression: Compression = compression
-        self.counters = counters
+        self._counters = counters
         self.fetches = asyncio.Semaphore(config.MAX_FETCHES)
         self._registry = registry
         self._credentials = credentials
@@ -134,7 +143,8 @@ class Routes:
                 await cancel(pending)
         if winner is None:
             direct, relayed = failures[:: -1 if relay_first else 1]
-            raise LinkError(f"no route, direct ({direct}) or through the registry ({relayed})")
+            why = f"no route, direct ({direct}) or through the registry ({relayed})"
+            raise LinkError(why) from direct if isinstance(direct, BaseException) else None
         if winner.relayed != relay_first or (self._recall(node).relay_for_s and not winner.relayed):
             self._set_relayed(node, winner.relayed, failures[0])
         return winner
@@ -158,7 +168,7 @@ class Routes:
         address = self._registry if node.embedded else node.address
         with _as_route_failure():
             connection = await Connection.dial(
-                address, "node", self._credentials, patience_s, self.counters
+                address, "node", self._credentials, patience_s, self._counters
             )
             with connection.exchange():
                 await connection.call(Ping(node.incarnation))
@@ -167,7 +177,7 @@ class Routes:
     async def dial_relayed(self, node: NodeInfo, patience_s: float) -> Connection:
         with _as_route_failure():
             connection = await Connection.dial(
-                self._registry, "relay", self._credentials, patience_s, self.counters
+                self._registry, "relay", self._credentials, patience_s, self._counters
             )
             with connection.exchange():
                 await connection.call(OpenTunnel(node.incarnation))

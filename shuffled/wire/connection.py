@@ -43,7 +43,7 @@ class Connection:
         self.stream = stream
         self.patience_s = config.MAX_PATIENCE_S
         self.relayed = False
-        self._counters = counters or Counters()
+        self.counters = counters or Counters()
         self._governor = None if stream.peer.is_loopback else Governor()
         self._held_back: list[Buffer] = []
         self._prefix = memoryview(bytearray(frames.PREFIX_BYTES))
@@ -175,8 +175,8 @@ class Connection:
         held_back, self._held_back = self._held_back, []
         await self.stream.write([*held_back, *frame], self.patience_s)
         raw_bytes, wire_bytes = sum(map(len, views)), sum(map(len, frame))
-        self._counters.bytes_sent += raw_bytes
-        self._counters.wire_bytes_sent += wire_bytes
+        self.counters.bytes_sent += raw_bytes
+        self.counters.wire_bytes_sent += wire_bytes
         if governor:
             send_s = time.perf_counter() - began - (lz4_s or 0)
             governor.record(raw_bytes, wire_bytes, lz4_s, send_s)
@@ -196,8 +196,8 @@ class Connection:
             packed = memoryview(bytearray(prefix.wire_bytes))
             await self.stream.read_into([packed], self.patience_s)
             await in_thread(frames.expand, prefix, packed, views)
-        self._counters.bytes_received += size
-        self._counters.wire_bytes_received += frames.PREFIX_BYTES + prefix.wire_bytes
+        self.counters.bytes_received += size
+        self.counters.wire_bytes_received += frames.PREFIX_BYTES + prefix.wire_bytes
 
 
 def _message_frame(message: object, limit_bytes: int) -> list[Buffer]:

@@ -134,16 +134,17 @@ class Stream(asyncio.BufferedProtocol):
             self._fail(reason)
             self._transport.abort()  # `close` would wait for a peer that has stopped reading
 
-    def hand_over(self, protocol: asyncio.Protocol) -> asyncio.Transport:
+    def hand_over(self, protocol: asyncio.Protocol) -> None:
         """Give the transport, and what has arrived on it, to another protocol."""
         _open_streams.discard(self)
         arrived = bytes(self._staging[self._staged_from : self._staged_to])
         self._transport.set_protocol(protocol)
         protocol.connection_made(self._transport)
+        if not self._flushed.is_set():  # the end of a TLS handshake is still on its way out
+            protocol.pause_writing()
         self._transport.resume_reading()
         if arrived:
             protocol.data_received(arrived)
-        return self._transport
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason

@@ -1,0 +1,47 @@
+"""A daemon's log: one line for each record, as text or JSON, and never with the token."""
+
+import datetime
+import json
+import logging
+
+from shuffled.cli.console import printable
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self.token: str | None = None
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        message = self._without_token(record.getMessage())
+        traceback = record.exc_info and self._without_token(self.formatException(record.exc_info))
+        if not self._as_json:
+            line = f"{self.formatTime(record)} shuffled {record.levelname} {printable(message)}"
+            below = [f"  {printable(each)}" for each in traceback.split("\n")] if traceback else []
+            return "\n".join([line, *below])
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        fields = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": message,
+            "event": getattr(record, "event", None),
+            "traceback": traceback,
+        }
+        return json.dumps({key: value for key, value in fields.items() if value is not None})
+
+    def _without_token(self, text: str) -> str:
+        """Nothing logs it on purpose, but it can be pasted where a name belongs."""
+        if self.token:
+            for form in (self.token, repr(self.token)[1:-1]):
+                text = text.replace(form, "[token]")
+        return text
+
+
+def start(level: int, *, as_json: bool) -> Formatter:
+    """Log to stderr. The formatter is to be told the token once that is known."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter := Formatter(as_json))
+    logging.basicConfig(level=level, handlers=[handler])
+    logging.captureWarnings(True)
+    return formatter

@@ -1,0 +1,89 @@
+"""How nodes and names are shown: one definition for the commands, `/v1` and the status page."""
+
+from typing import Any
+
+from shuffled.config import format_size
+from shuffled.registry import messages as m
+
+# The JSON is public, so its fields are spelled out here and not taken from private classes.
+
+LISTS = {"shuffles": "shuffle", "datasets": "dataset", "blocks": "block"}  # each with its kind
+
+
+def nodes_json(nodes: list[m.NodeStatus]) -> dict[str, Any]:
+    return {"nodes": [_node_fields(node) for node in nodes]}
+
+
+def entries_json(entries: list[m.Entry], key: str) -> dict[str, Any]:
+    return {key: [_entry_fields(entry) for entry in entries if entry.kind == LISTS[key]]}
+
+
+def status_json(nodes: list[m.NodeStatus], entries: list[m.Entry]) -> dict[str, Any]:
+    document = nodes_json(nodes)
+    for key in LISTS:
+        document |= entries_json(entries, key)
+    return document
+
+
+def _node_fields(node: m.NodeStatus) -> dict[str, Any]:
+    info, usage = node.info, node.usage
+    return {
+        "name": info.name,
+        "ip": info.ip,
+        "port": info.port,
+        "incarnation": info.incarnation,
+        "host_id": info.host_id,
+        "state": node.state,
+        "memory_bytes": usage.memory_bytes,
+        "memory_limit_bytes": usage.memory_limit_bytes,
+        "disk_bytes": usage.disk_bytes,
+        "disk_limit_bytes": usage.disk_limit_bytes,
+        "copies": usage.copies,
+    }
+
+
+def _entry_fields(entry: m.Entry) -> dict[str, Any]:
+    common = {"namespace": entry.name.namespace, "name": entry.name.name, "bytes": entry.size_bytes}
+    if entry.kind == "block":
+        return common | {
+            "version": entry.version,
+            "lost": bool(entry.lost),
+            "replicas": entry.replicas,
+            "short_of_replicas": bool(entry.short),
+        }
+    outputs = f"{m.noun_of(entry.kind)}s"
+    return common | {
+        outputs: entry.outputs,
+        **({"partitions": entry.partitions} if entry.kind == "shuffle" else {}),
+        f"{outputs}_written": entry.written,
+        f"{outputs}_lost": entry.lost,
+        "replicas": entry.replicas,
+        f"{outputs}_short_of_replicas": entry.short,
+        "aborted": entry.aborted,
+    }
+
+
+# For people.
+
+
+def state_of(entry: m.Entry) -> str:
+    if entry.aborted is not None:
+        state = f"aborted: {entry.aborted[:80]}"
+    elif entry.kind == "block":
+        state = f"version {entry.version}" + (", lost" if entry.lost else "")
+    else:
+        state = f"{entry.written} of {entry.outputs} {m.noun_of(entry.kind)}s written"
+        state += f", {entry.lost} lost" if entry.lost else ""
+    return state + (f", {entry.short} short of {entry.replicas} replicas" if entry.short else "")
+
+
+def format_use(used_bytes: int, limit_bytes: int | None) -> str:
+    limit = "" if limit_bytes is None else f" of {format_size(limit_bytes)}"
+    return format_size(used_bytes) + limit
+
+
+def format_age(age_s: float) -> str:
+    for unit_s, name in ((86400, "days"), (3600, "h"), (60, "min")):
+        if age_s >= 2 * unit_s:
+            return f"{age_s // unit_s:.0f} {name}"
+    return f"{age_s:.0f} s"

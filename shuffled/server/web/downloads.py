@@ -1,0 +1,157 @@
+"""A block's bytes by GET. The registry's process reads them from a node as any client would."""
+
+import contextlib
+import re
+import urllib.parse
+from collections.abc import AsyncIterator
+
+from aiohttp import hdrs, web
+
+from shuffled import config
+from shuffled.config import CHUNK_BYTES, Address
+from shuffled.deadline import Deadline
+from shuffled.errors import DataLostError, ReleasedError, ShuffledError
+from shuffled.registry import messages as m
+from shuffled.registry.client import Channel, RegistryClient
+from shuffled.rows import ranges, values
+from shuffled.rows.ranges import Extents
+from shuffled.server.web import visits
+from shuffled.transfer.fetch import Fetcher
+from shuffled.transfer.locations import Locator
+from shuffled.transfer.routes import Routes
+from shuffled.wire.connection import Counters
+from shuffled.wire.tls import Credentials
+
+PREFIX = "/v1/blocks/"
+
+_PIECE_BYTES = 256 * config.KIB  # what the caller must take within its patience
+_LATER = {"Retry-After": "1"}
+
+
+class Downloads:
+    def __init__(self, registry: Address, credentials: Credentials, host_id: str) -> None:
+        self._registry = registry
+        self._credentials = credentials
+        self._routes = Routes(registry, credentials, host_id, "auto", Counters())
+        self._running = 0
+
+    def close(self) -> None:
+        self._routes.close()
+
+    async def serve(self, request: web.Request) -> web.StreamResponse:
+        name = _name(request)
+        if self._running >= config.MAX_DOWNLOADS:
+            text = f"the registry is at its limit of {config.MAX_DOWNLOADS} downloads at once\n"
+            raise web.HTTPServiceUnavailable(text=text, headers=_LATER)
+        self._running += 1
+        response = web.StreamResponse()
+        try:
+            async with self._holding(name) as locator:
+                wanted = _describe(request, response, locator)
+                if request.method != hdrs.METH_HEAD:
+                    await self._send(request, response, locator, wanted)
+        except ShuffledError as error:
+            if not response.prepared:
+                raise _refusal(error) from error
+            if request.transport:
+                request.transport.abort()  # short of its Content-Length, so that the caller knows
+        finally:
+            self._running -= 1
+        return response
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, name: m.Name) -> AsyncIterator[Locator]:
+        """The newest version, which no overwrite takes away while this connection holds it."""
+        label = f"block {name.name!r}"
+        registry = RegistryClient(self._registry, self._credentials, _greet, Counters())
+        registry.start()
+        try:
+            deadline = Deadline(config.DOWNLOAD_TIMEOUT_S, f"looking up {label}")
+            found = await registry.call(m.Lookup(name, hold=0), deadline)
+            if found is None or found.located is None:
+                raise web.HTTPNotFound(text=f"namespace {name.namespace!r} has no {label}\n")
+            locator = Locator(registry, found.collection, label)
+            locator.learn(found.located)
+            if locator.locations.metas[0] != values.RAW:
+                raise web.HTTPConflict(text=f"{label} is a Python value, not a file: use get\n")
+            if loss := locator.loss():
+                raise loss
+            yield locator
+        finally:
+            await registry.close()
+
+    async def _send(
+        self, request: web.Request, response: web.StreamResponse, locator: Locator, wanted: range
+    ) -> None:
+        fetcher = Fetcher(self._routes, locator)
+        for offset in wanted[::CHUNK_BYTES]:
+            chunk = ranges.allocate(min(CHUNK_BYTES, wanted.stop - offset))
+            deadline = Deadline(config.DOWNLOAD_TIMEOUT_S, f"fetching {locator.label}")
+            await fetcher.fetch(Extents.of(0, offset, len(chunk)), chunk, deadline)
+            await response.prepare(request)  # only now, so that a failure so far gets its status
+            for start in range(0, len(chunk), _PIECE_BYTES):
+                visits.renew(request)
+                await response.write(chunk.data[start : start + _PIECE_BYTES])
+            visits.renew(request)
+
+
+async def _greet(channel: Channel) -> None:
+    """It is of no namespace, so that no closing client waits for it."""
+
+
+def _name(request: web.Request) -> m.Name:
+    """From the raw path, which aiohttp would decode only in part."""
+    try:
+        raw_name = request.rel_url.raw_path.split("/", PREFIX.count("/"))[-1]
+        namespace = request.query.get("namespace", config.DEFAULT_NAMESPACE)
+        return m.Name(namespace, urllib.parse.unquote(raw_name, errors="surrogatepass"))
+    except ValueError as error:
+        raise web.HTTPBadRequest(text=f"the URL does not name a block: {error}\n") from None
+
+
+def _describe(request: web.Request, response: web.StreamResponse, locator: Locator) -> range:
+    """Set the status and the headers, and return the bytes to send."""
+    size_bytes, tag = int(locator.locations.sizes[0]), locator.collection.hex()
+    etag = f'"{tag}"'
+    if request.if_match and not any(each.value in (tag, "*") for each in request.if_match):
+        raise web.HTTPPreconditionFailed(text=f"{locator.label} has another version now\n")
+    if any(each.value in (tag, "*") for each in request.if_none_match or ()):
+        raise web.HTTPNotModified(headers={"ETag": etag})
+    part = None
+    if request.headers.get(hdrs.IF_RANGE, etag) == etag:
+        part = _parse_range(request.headers.get(hdrs.RANGE, ""), size_bytes)
+    if part is not None:
+        if not part:
+            raise web.HTTPRequestRangeNotSatisfiable(
+                text=f"{locator.label} has {size_bytes} bytes\n",
+                headers={"Content-Range": f"bytes */{size_bytes}"},
+            )
+        response.set_status(206)
+        response.headers["Content-Range"] = f"bytes {part[0]}-{part[-1]}/{size_bytes}"
+    wanted = part or range(size_bytes)
+    response.content_type, response.content_length = "application/octet-stream", len(wanted)
+    response.headers.update(
+        {"Accept-Ranges": "bytes", "Content-Disposition": "attachment", "ETag": etag}
+    )
+    return wanted
+
+
+def _parse_range(header: str, size_bytes: int) -> range | None:
+    """None for all but one valid range, which HTTP lets a server ignore.
+
+    aiohttp's own parser takes `-0`, the last no bytes, for all of them.
+    """
+    if not (match := re.fullmatch(r"bytes=(\d{0,20})-(\d{0,20})", header, re.ASCII | re.I)):
+        return None
+    first, last = match.groups()
+    if not first:
+        return range(max(0, size_bytes - int(last)), size_bytes) if last else None
+    if last and int(last) < int(first):
+        return None
+    return range(int(first), min(int(last or size_bytes) + 1, size_bytes))
+
+
+def _refusal(error: ShuffledError) -> web.HTTPException:
+    if isinstance(error, DataLostError | ReleasedError):
+        return web.HTTPGone(text=f"{error}\n")
+    return web.HTTPServiceUnavailable(text=f"{error}\n", headers=_LATER)

@@ -1,0 +1,136 @@
+"""`/metrics`. The parts count in plain numbers, which are read only when someone asks.
+
+Every label's values are fixed here, and all are there from the start, so that `increase` sees the
+first of each.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from aiohttp import hdrs, web
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from shuffled import config
+from shuffled.registry.messages import Kind, NodeState
+from shuffled.registry.overview import RetryCause
+from shuffled.registry.records import EventKind
+from shuffled.server.node import Node
+from shuffled.server.parts import Parts, RegistryParts
+from shuffled.wire.latencies import BOUNDS_S, Latencies
+
+
+class Metrics(Collector):
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._collectors = CollectorRegistry()
+        self._collectors.register(self)
+        ProcessCollector(registry=self._collectors)
+
+    async def serve(self, request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
+        return web.Response(body=encode(self._collectors), headers={"Content-Type": content_type})
+
+    def collect(self) -> Iterator[Metric]:
+        parts = self._parts
+        yield _gauge("build_info", "Always 1.", version={config.VERSION: 1})
+        yield _gauge("ready", "1 while /readyz is 200.", parts.why_not_ready() is None)
+        if parts.node:
+            yield from _of_node(parts.node)
+        if parts.registry:
+            yield from _of_registry(parts.registry)
+
+
+def _of_node(node: Node) -> Iterator[Metric]:
+    service, traffic, usage = node.service, node.service.traffic, node.store.usage
+    data = {"sent": traffic.bytes_sent, "received": traffic.bytes_received}
+    wire = {"sent": traffic.wire_bytes_sent, "received": traffic.wire_bytes_received}
+    yield _counter("node_data_bytes", "Data before compression.", direction=data)
+    yield _counter("node_wire_bytes", "Data as it crossed the link.", direction=wire)
+    durations = HistogramMetricFamily(
+        "shuffled_node_request_duration_seconds", "Time to answer a request.", labels=["operation"]
+    )
+    for kind, latencies in service.latencies.items():
+        durations.add_metric([kind.__name__.lower()], _buckets(latencies), latencies.total_s)
+    yield durations
+    yield _counter(
+        "node_stale_refusals", "Requests for another incarnation.", service.stale_refusals
+    )
+    yield _counter("node_full_refusals", "Writes that found no room.", service.full_refusals)
+    yield _counter("node_disk_faults", "Copies that the disk damaged.", service.disk_faults)
+    yield _counter("node_spilled_bytes", "Data that went to disk.", node.store.spilled_bytes)
+    disk_limit_bytes = math.inf if usage.disk_limit_bytes is None else usage.disk_limit_bytes
+    yield _gauge("node_memory_bytes", "Data in memory.", usage.memory_bytes)
+    yield _gauge("node_memory_limit_bytes", "The node's --memory.", usage.memory_limit_bytes)
+    yield _gauge("node_disk_bytes", "Data in spill files.", usage.disk_bytes)
+    yield _gauge("node_disk_limit_bytes", "The node's --disk.", disk_limit_bytes)
+    yield _gauge("node_copies", "Copies held.", usage.copies)
+
+
+def _of_registry(registry: RegistryParts) -> Iterator[Metric]:
+    lookout, relay = registry.service.lookout, registry.relay
+    entries, ages_s = lookout.entries(), [age_s for *_, age_s in lookout.waits.current()]
+    states = Counter(node.state for node in lookout.nodes())
+    names, sizes = Counter(entry.kind for entry in entries), Counter[Kind]()
+    for entry in entries:
+        sizes[entry.kind] += entry.size_bytes
+    yield _gauge("nodes", "Nodes that are not dead.", state=_each(NodeState, states))
+    yield _gauge("names", "Names in all namespaces.", kind=_each(Kind, names))
+    yield _gauge("stored_bytes", "Their size, without replicas.", kind=_each(Kind, sizes))
+    yield _gauge("outputs_lost", "Outputs with no copy left.", sum(e.lost for e in entries))
+    yield _gauge("copies_missing", "Copies short of replicas.", lookout.missing_copies())
+    retries, events = _each(RetryCause, lookout.retries), _each(EventKind, lookout.events)
+    yield _counter("retries", "Attempts made again by any client or node.", cause=retries)
+    yield _counter("events", "What has happened to nodes and their data.", event=events)
+    yield _gauge("waits", "Waits for maps, names, replicas or nodes.", len(ages_s))
+    yield _gauge("longest_wait_seconds", "The age of the oldest wait.", max(ages_s, default=0))
+    yield _counter("relayed_bytes", "Bytes through the relay, both ways.", relay.relayed_bytes)
+    yield _gauge("relay_tunnels", "Connections through the relay.", relay.tunnels)
+    yield HistogramMetricFamily(
+        "shuffled_registry_request_duration_seconds",
+        "Time to answer a request that does not wait for news.",
+        _buckets(lookout.latencies),
+        lookout.latencies.total_s,
+    )
+
+
+def _each(literal: Any, counts: Counter[Any]) -> dict[str, int]:
+    return {value: counts[value] for value in get_args(literal)}
+
+
+def _gauge(name: str, help: str, value: float = 0, **label: Mapping[str, float]) -> Metric:
+    return _filled(GaugeMetricFamily(f"shuffled_{name}", help, labels=list(label)), value, label)
+
+
+def _counter(name: str, help: str, value: float = 0, **label: Mapping[str, float]) -> Metric:
+    return _filled(CounterMetricFamily(f"shuffled_{name}", help, labels=list(label)), value, label)
+
+
+def _filled(
+    family: GaugeMetricFamily | CounterMetricFamily,
+    value: float,
+    label: dict[str, Mapping[str, float]],
+) -> Metric:
+    """With one value or, if there is a label, one for each value of that."""
+    if not label:
+        family.add_metric([], value)
+    for values in label.values():
+        for key, each in values.items():
+            family.add_metric([key], each)
+    return family
+
+
+def _buckets(latencies: Latencies) -> list[tuple[str, int]]:
+    bounds = map(floatToGoString, BOUNDS_S)
+    return list(zip(bounds, itertools.accumulate(latencies.counts), strict=True))

@@ -1,0 +1,112 @@
+"""The metrics, and the configuration in the docs, with the real Prometheus."""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+import urllib.parse
+from pathlib import Path
+
+import pytest
+
+from tests.support import TOKEN, assert_whole, eventually, fill, free_port
+from tests.web import Site
+
+DOCS = Path(__file__).parents[2] / "docs" / "monitoring.md"
+SCRAPE, RULES = re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S)
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("prometheus") and shutil.which("promtool")), reason="needs Prometheus"
+)
+
+
+def promtool(*arguments, **options):
+    done = subprocess.run(["promtool", *arguments], capture_output=True, **options)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+
+@pytest.fixture
+def start_prometheus(stack, tmp_path):
+    """Gives a function that waits until a query has a value."""
+
+    def start(targets):
+        (tmp_path / "token").write_text(TOKEN + "\n")
+        (tmp_path / "rules.yaml").write_text(RULES)
+        scrape = re.sub(r"targets: .*", f"targets: {json.dumps(targets)}", SCRAPE)
+        (tmp_path / "prometheus.yaml").write_text(
+            "global: {scrape_interval: 1s, evaluation_interval: 1s}\nrule_files: [rules.yaml]\n"
+            + re.sub(r"credentials_file: .*", "credentials_file: token", scrape)
+        )
+        site = Site(f"127.0.0.1:{free_port()}", None)
+        command = ["prometheus", "--config.file=prometheus.yaml", "--storage.tsdb.path=data"]
+        command += [f"--web.listen-address={site.address}", "--log.level=warn"]
+        stack.callback(stack.enter_context(subprocess.Popen(command, cwd=tmp_path)).kill)
+
+        def is_ready():
+            with contextlib.suppress(ConnectionError):
+                return site.get("/-/ready").status == 200
+
+        def query(expression):
+            answer = site.json("/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
+            return [float(series["value"][1]) for series in answer["data"]["result"]]
+
+        eventually(is_ready, 60)
+        return lambda expression, value: eventually(lambda: query(expression) == [value], 60)
+
+    return start
+
+
+def test_prometheus_scrapes_a_cluster_and_sees_a_node_die(daemons, start_prometheus):
+    registry = daemons.start("--registry-only")
+    nodes = [daemons.start("--join", registry.address, "--memory", "1MiB") for _ in range(2)]
+    for daemon in (registry, *nodes):
+        promtool("check", "metrics", input=Site(daemon.address).get("/metrics").body)
+    expect = start_prometheus([daemon.address for daemon in (registry, *nodes)])
+    client = daemons.connect(registry)
+    assert_whole(fill(client, 'a"b\n<script>', rows=50_000), 50_000)
+    sent = client.stats()["bytes_sent"]
+    expect('sum(shuffled_node_data_bytes_total{direction="received"})', sent)
+    expect("sum(shuffled_node_spilled_bytes_total)", sent)
+    expect("sum(up * shuffled_ready)", 3)
+    appends = 'sum by (le) (shuffled_node_request_duration_seconds_bucket{operation="append"})'
+    expect(f"histogram_quantile(0.5, {appends}) > bool 0", 1)
+    expect("absent(ALERTS)", 1)
+    nodes[0].kill()
+    expect('shuffled_events_total{event="node_died"}', 1)
+    expect("shuffled_outputs_lost", 2)
+    expect('count(ALERTS{alertname=~"Shuffled(Down|DataLost|CopiesMissing)"})', 3)
+
+
+TROUBLE = {  # for each alert, series that must set it off
+    "ShuffledDown": {'up{job="shuffled"}': "0x60"},
+    "ShuffledDataLost": {"shuffled_outputs_lost": "1x60"},
+    "ShuffledCopiesMissing": {"shuffled_copies_missing": "1x60"},
+    "ShuffledNodesDying": {'shuffled_events_total{event="node_died"}': "0+1x60"},
+    "ShuffledDiskFilling": {
+        "shuffled_node_disk_bytes": "95x60",
+        "shuffled_node_disk_limit_bytes": "100x60",
+    },
+    "ShuffledDamagedBytes": {'shuffled_retries_total{cause="corrupt"}': "0x30 1x30"},
+    "ShuffledRelaying": {"shuffled_relayed_bytes_total": "0+1000000000x60"},
+    "ShuffledJobStuck": {"shuffled_longest_wait_seconds": "0+60x60"},
+}
+
+
+def test_each_alert_in_the_docs_fires_for_its_own_trouble_alone(tmp_path):
+    assert re.findall(r"alert: (\w+)", RULES) == list(TROUBLE)
+
+    def case(alert, series):
+        firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        samples = [{"labels": f'{{alertname="{alert}"}}', "value": 1}]
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": each} for name, each in series.items()],
+            "promql_expr_test": [{"expr": firing, "eval_time": "45m", "exp_samples": samples}],
+        }
+
+    cases = {"rule_files": ["rules.yaml"], "tests": [case(*each) for each in TROUBLE.items()]}
+    (tmp_path / "rules.yaml").write_text(RULES)
+    (tmp_path / "cases.yaml").write_text(json.dumps(cases))
+    promtool("check", "rules", "rules.yaml", cwd=tmp_path)
+    promtool("test", "rules", "cases.yaml", cwd=tmp_path)
