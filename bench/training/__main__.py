@@ -1,0 +1,60 @@
+"""Runs the loader in turns with each peer, and prints medians and their ratio."""
+
+import argparse
+import os
+import socket
+import sys
+
+from bench.__main__ import compare
+from bench.contenders import ISOLATED
+from bench.training import accuracy, ours, peers
+
+NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _pair(mine, theirs):
+    return lambda repeats: compare(mine(), theirs(), repeats)
+
+
+def _dropped():
+    return ours.epoch(ours.sample)
+
+
+CASES = {
+    "epoch": (_pair(_dropped, lambda: peers.gloo(reuse=True)), "s; gloo, reusing its buffers"),
+    "epoch-kept": (
+        _pair(lambda: ours.epoch(dict), lambda: peers.gloo(reuse=False)),
+        "s; gloo, into fresh memory",
+    ),
+    "first-batch": (_pair(ours.first_batch, peers.ray_data), "s; Ray Data's shuffle"),
+    "waiting": (lambda _: ours.waiting(), "s; the whole loop"),
+    "cold-spill": (_pair(ours.from_spill, ours.from_a_file), "s; direct reads on 8 threads"),
+    "hugging-face": (_pair(_dropped, peers.hugging_face), "s; Hugging Face datasets"),
+    "mosaic": (_pair(_dropped, peers.mosaic), "s; MosaicML Streaming"),
+    "memory": (
+        _pair(lambda: ours.peak_memory(1 << 22), lambda: ours.peak_memory(1 << 19)),
+        "MiB with 4 GiB of rows; with an eighth",
+    ),
+    "accuracy": (lambda _: accuracy.compare(), "right; a buffer of 1,000 rows"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench-training ARGS=", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--repeats", type=int, default=5, help="after one warm-up")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)!r}")
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:  # Ray probes outside addresses
+        command = [*ISOLATED, sys.executable, "-m", "bench.training", *sys.argv[1:]]
+        os.execvpe(command[0], command, {**os.environ, **NO_TELEMETRY})
+    print(f"{'case':<14}{'ours':>9}{'baseline':>10}{'ratio':>8}  the unit; the baseline")
+    for name in arguments.cases or CASES:
+        measure, legend = CASES[name]
+        mine, theirs = measure(arguments.repeats)
+        print(f"{name:<14}{mine:>9.3f}{theirs:>10.3f}{mine / theirs:>8.3f}  {legend}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
