@@ -28,7 +28,8 @@ CASES = {
     ),
     "first-batch": (_pair(ours.first_batch, peers.ray_data), "s; Ray Data's shuffle"),
     "waiting": (lambda _: ours.waiting(), "s; the whole loop"),
-    "cold-spill": (_pair(ours.from_spill, ours.from_a_file), "s; direct reads on 8 threads"),
+    "spill": (_pair(ours.from_spill, lambda: ours.from_a_file(1)), "s; direct reads, one by one"),
+    "spill-8": (_pair(ours.from_spill, lambda: ours.from_a_file(8)), "s; eight at once"),
     "hugging-face": (_pair(_dropped, peers.hugging_face), "s; Hugging Face datasets"),
     "mosaic": (_pair(_dropped, peers.mosaic), "s; MosaicML Streaming"),
     "memory": (

@@ -140,7 +140,7 @@ def from_spill():
 
 
 @contextlib.contextmanager
-def from_a_file(threads=8):
+def from_a_file(threads):
     """The same rows in random order by `preadv`, unchecked, straight into their batches."""
 
     def load(rows):
@@ -181,6 +181,8 @@ def _memory_job(_, dataset):
 @contextlib.contextmanager
 def peak_memory(rows):
     workload = workloads.Workload(rows, 1024, maps=rows >> 16, keyed=False)
-    with stored(workload, memory="3GiB") as dataset:
-        with on_ranks(_memory_job, max, dataset, ranks=1) as run:
-            yield run
+    with (
+        stored(workload, memory="3GiB") as dataset,
+        on_ranks(_memory_job, max, dataset, ranks=1) as run,
+    ):
+        yield run

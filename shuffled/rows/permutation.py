@@ -80,7 +80,8 @@ class EpochOrder:
             digits = np.arange(base) if has_table else low
             shifts = keys.partitions_of([digits.view(np.uint64) * keys.GAMMA ^ key], base)
             high += shifts.astype(np.int64).take(low) if has_table else shifts.astype(np.int64)
-            high -= base * (high >= base)
+            unsigned = high.view(np.uint64)
+            np.minimum(unsigned, unsigned - np.uint64(base), out=unsigned)  # modulo `base`
             high, low = low, high
         result: Ints = high * base + low
         return result

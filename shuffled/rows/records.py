@@ -5,6 +5,7 @@ records' offsets comes first.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shuffled.errors import CorruptionError
 from shuffled.rows import ranges
@@ -21,12 +22,11 @@ def index_bytes(layout: Layout, rows: Ints) -> Ints:
 def pack(rows: Rows) -> list[Bytes]:
     """The index if there is one, and the records, in new memory."""
     if rows.layout.levels == 1:
-        records = np.empty((rows.count, sum(data.shape[1] for data in rows.lanes)), np.uint8)
-        at = 0
-        for data in rows.lanes:
-            if width := data.shape[1]:
-                records[:, at : at + width].view(f"V{width}")[...] = data.view(f"V{width}")
-                at += width
+        widths = [data.shape[1] for data in rows.lanes]
+        records = np.empty((rows.count, sum(widths)), np.uint8)
+        for data, field in zip(rows.lanes, _fields(records, widths), strict=False):
+            if data.size:
+                _as_items(field)[:] = _as_items(data)
         return [records.reshape(-1)]
     positions = rows.positions(np.arange(rows.count + 1))
     pairs = list(zip(rows.layout.lanes, rows.lanes, strict=True))
@@ -40,6 +40,28 @@ def pack(rows: Rows) -> list[Bytes]:
             ranges.copy_ranges(flat, cursors, data.reshape(-1), bounds[:-1], np.diff(bounds))
             cursors += np.diff(bounds)
     return [ranges.bytes_of(index), flat]
+
+
+def unpack_even(layout: Layout, data: Bytes, widths: list[int], places: Ints) -> Rows:
+    """Records of one size that lie end to end, each of which goes to its row in `places`.
+
+    Reading in order and writing at random is the faster way round.
+    """
+    records = data[: len(places) * sum(widths)].reshape(len(places), sum(widths))
+    lanes = [np.empty((len(places), width), np.uint8) for width in widths]
+    for lane, field in zip(lanes, _fields(records, widths), strict=False):
+        if lane.size:
+            _as_items(lane)[places] = _as_items(field)
+    return Rows(layout, len(places), lanes)
+
+
+def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:
+    return np.split(records, np.cumsum(widths[:-1], dtype=np.int64), axis=1)
+
+
+def _as_items(lane: Bytes) -> NDArray[np.void]:
+    """NumPy copies a row much faster as one item than as bytes."""
+    return lane.view(f"V{lane.shape[1]}")[:, 0]
 
 
 def unpack(layout: Layout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:

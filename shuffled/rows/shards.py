@@ -34,9 +34,19 @@ class Shards:
         self.index_bytes, self.record_bytes = columns[4:6]  # the latter if there is no index
         self.first_row, self._first_byte = map(ranges.offsets_of, columns[6:])
         self.count = int(self.first_row[-1])
+        self.even_widths: list[int] | None = None  # of the lanes, if all records are alike
+        if len(self.groups) == 1 and not self.index_bytes.any():
+            widths = self.groups[0].lane_widths
+            self.even_widths = widths[0].tolist() if (widths == widths[0]).all() else None
 
     def rows_of(self, shard: int) -> range:
         return range(*self.first_row[self.shard.searchsorted([shard, shard + 1])].tolist())
+
+    def runs_of(self, rows: Ints) -> Ints:
+        """`rows` are sorted, so the shorter list can be looked up in the longer."""
+        if len(rows) < len(self.first_row):
+            return self.first_row.searchsorted(rows, "right") - 1
+        return np.repeat(np.arange(len(self.shard)), np.diff(rows.searchsorted(self.first_row)))
 
     def sizes(self, shards: int) -> tuple[Ints, Ints]:
         """The rows and the bytes of each shard."""
@@ -61,7 +71,7 @@ class TakePlan:
         self._shards = shards
         self._order = np.argsort(wanted)
         wanted = wanted[self._order]
-        self._runs = runs = shards.first_row.searchsorted(wanted, "right") - 1
+        self._runs = runs = shards.runs_of(wanted)
         self._within = wanted - shards.first_row[runs]
         self._indexed = np.flatnonzero(shards.index_bytes[runs])
         runs, within = runs[self._indexed], self._within[self._indexed]
@@ -86,15 +96,18 @@ class TakePlan:
     def rows(self, buffer: Bytes, stored: Schema) -> Rows:
         """In the order asked and in the schema `stored`. They share no memory with `buffer`."""
         shards, fetched = self._shards, np.empty_like(self._order)
+        if shards.even_widths is not None:
+            schema = shards.groups[0].schema
+            rows = records.unpack_even(schema.layout, buffer, shards.even_widths, self._order)
+            return stored.adopt(rows, schema)
         fetched[self._order] = np.arange(len(fetched))
         runs, starts = self._runs[fetched], self._targets[fetched]
         parts, places = [], []
         for number, group in enumerate(shards.groups):
             if len(mine := np.flatnonzero(shards.group[runs] == number)):
-                place_in_group = shards.place_in_group[runs[mine]]
-                rows = records.unpack(
-                    group.schema.layout, buffer, starts[mine], group.lane_widths, place_in_group
-                )
+                in_group = shards.place_in_group[runs[mine]]
+                layout, widths = group.schema.layout, group.lane_widths
+                rows = records.unpack(layout, buffer, starts[mine], widths, in_group)
                 parts.append(stored.adopt(rows, group.schema))
                 places.append(mine)
         if len(parts) <= 1:

@@ -48,6 +48,7 @@ class _Bundler:
     """Finds series of short extents that go forward through one copy."""
 
     def __init__(self, copy_ids: Ints, offsets: Ints, lengths: Ints) -> None:
+        ranges.keep_steps_on_the_heap()
         self._offsets, self._lengths, self._ends = offsets, lengths, offsets + lengths
         self._totals = ranges.offsets_of(lengths)
         is_short = (lengths > 0) & (lengths <= _SHORT_BYTES) & (self._ends > offsets)
@@ -128,5 +129,8 @@ async def load(chunk: list[Source]) -> list[memoryview]:
 
 
 def _read_files(pieces: dict[DiskSegment, list[tuple[int, memoryview]]]) -> None:
+    if len(pieces) > 1:
+        for segment, wanted in pieces.items():
+            segment.announce(wanted)
     for segment, wanted in pieces.items():
         segment.read(wanted)

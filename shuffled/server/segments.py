@@ -79,6 +79,14 @@ class DiskSegment:
         finally:
             os.close(descriptor)
 
+    def announce(self, pieces: Sequence[tuple[int, memoryview]]) -> None:
+        """Have the disk begin on pieces, as it does many reads at once faster than one by one."""
+        with contextlib.suppress(OSError, AttributeError), self.path.open("rb", 0) as file:
+            for offset, into in pieces:
+                start, end = offset - offset % DISK_PAGE_BYTES, offset + len(into)
+                size_bytes = end + -end % DISK_PAGE_BYTES - start
+                os.posix_fadvise(file.fileno(), start, size_bytes, os.POSIX_FADV_WILLNEED)
+
     def read(self, pieces: Sequence[tuple[int, memoryview]]) -> None:
         """Fill each view from its offset, verified. Pieces that lie close are read together."""
         try:

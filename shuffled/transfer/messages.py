@@ -60,11 +60,17 @@ class ExtentList:
 
     @classmethod
     def of(cls, extents: Extents) -> Self:
-        """`extents.output` has copy ids. Extents that follow each other become one."""
+        """`extents.output` has copy ids.
+
+        Extents that follow each other become one, unless few do: rows of one size gather faster.
+        """
+        copy_ids, offsets, lengths = extents.output, extents.offset, extents.length
         firsts = extents.stretches()
-        array = np.empty(len(firsts), _EXTENT)
-        array["copy_id"], array["offset"] = extents.output[firsts], extents.offset[firsts]
-        array["length"] = np.add.reduceat(extents.length, firsts)
+        if len(extents) > min(2 * len(firsts), config.MAX_EXTENTS):
+            copy_ids, offsets = copy_ids[firsts], offsets[firsts]
+            lengths = np.add.reduceat(lengths, firsts)
+        array = np.empty(len(lengths), _EXTENT)
+        array["copy_id"], array["offset"], array["length"] = copy_ids, offsets, lengths
         return cls(array.tobytes())
 
     def _array(self) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
