@@ -137,7 +137,9 @@ def _mosaic_job(rank, folder):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(WORKERS))
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=WORKERS)
-    dataset = StreamingDataset(local=f"{folder}/mds", shuffle=True, batch_size=BATCH)
+    dataset = StreamingDataset(
+        local=f"{folder}/mds", shuffle=True, batch_size=BATCH, predownload=256 * BATCH
+    )
 
     def run():
         ids, words = zip(*((row["id"], row["x"][:8]) for row in dataset), strict=True)
