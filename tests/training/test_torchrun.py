@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import xxhash
@@ -99,6 +101,15 @@ def test_hosts_whose_names_resolve_to_loopback_start_a_node_each(stack, daemons,
     ips, rows = zip(*reports(tmp_path, "hosts"), strict=True)
     assert all(len(each) == 2 and "10.77.0.2" in each for each in ips)
     assert sorted(np.concatenate(rows)) == list(range(40))
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+def test_the_examples_in_the_docs_run(page):
+    examples = re.findall(r"```py\n(.*?)```", (ROOT / page).read_text(), re.S)
+    for code in examples:
+        exec(code, {"__name__": "__main__"})
+    assert examples
 
 
 def test_the_example_trains_and_resumes_on_another_number_of_ranks(tmp_path):
