@@ -2,13 +2,17 @@
 
 import enum
 import struct
+import threading
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import lz4.block
+import numpy as np
+import numpy.typing as npt
 import xxhash
 
+from shuffled.config import KIB
 from shuffled.errors import CorruptionError, LinkError
 
 MAGIC = 0xD5  # neither the first byte of an HTTP request nor of a TLS record
@@ -17,13 +21,22 @@ _FIELDS = struct.Struct("<BBIIQ")
 _CRC = struct.Struct("<I")
 PREFIX_BYTES = _FIELDS.size + _CRC.size
 
+_PLANES = 8  # suits numbers of 8, 4 and 2 bytes alike
+_PLANES_ACCELERATION = 8  # lz4 hurries through the low bytes: half the time, for 2% in size
+_SAMPLES = 8
+_SAMPLE_BYTES = 4 * KIB
+_PLANES_GAIN = 0.97  # on the samples, below which they are worth their two copies
+
 Buffer = bytes | bytearray | memoryview
+
+_per_thread = threading.local()
 
 
 class Kind(enum.IntEnum):
     MESSAGE = 1
     CHUNK = 2
     LZ4_CHUNK = 3
+    LZ4_PLANES_CHUNK = 4
 
 
 class Prefix(NamedTuple):
@@ -44,7 +57,7 @@ class Prefix(NamedTuple):
             raise LinkError("the peer does not speak shuffled's protocol")
         if _CRC.unpack_from(data, _FIELDS.size)[0] != zlib.crc32(data[: _FIELDS.size]):
             raise CorruptionError("a frame's prefix was damaged on the link")
-        if kind == Kind.LZ4_CHUNK:
+        if kind in (Kind.LZ4_CHUNK, Kind.LZ4_PLANES_CHUNK):
             sound = wire_bytes < raw_bytes
         else:
             sound = kind in (Kind.MESSAGE, Kind.CHUNK) and wire_bytes == raw_bytes
@@ -74,10 +87,13 @@ def plain_frame(kind: Kind, payload: Sequence[Buffer]) -> list[Buffer]:
 def smallest_frame(payload: Sequence[Buffer]) -> list[Buffer]:
     """A chunk, compressed if that makes it smaller."""
     raw = payload[0] if len(payload) == 1 else b"".join(payload)
-    packed = lz4.block.compress(raw, store_size=False)
+    if _suits_planes(raw):
+        kind, packed = Kind.LZ4_PLANES_CHUNK, _compress_planes(raw)
+    else:
+        kind, packed = Kind.LZ4_CHUNK, _compress(raw)
     if len(packed) >= len(raw):
         return plain_frame(Kind.CHUNK, payload)
-    return [Prefix(Kind.LZ4_CHUNK, len(packed), len(raw), checksum([raw])).pack(), packed]
+    return [Prefix(kind, len(packed), len(raw), checksum([raw])).pack(), packed]
 
 
 def expand(prefix: Prefix, packed: Buffer, into: Sequence[memoryview]) -> None:
@@ -88,6 +104,52 @@ def expand(prefix: Prefix, packed: Buffer, into: Sequence[memoryview]) -> None:
         raw = memoryview(b"")
     if len(raw) != prefix.raw_bytes:
         raise CorruptionError("a compressed chunk was damaged on the link")
+    if prefix.kind == Kind.LZ4_PLANES_CHUNK:
+        raw = _from_planes(raw)
     prefix.verify([raw])
     for view in into:
         view[:], raw = raw[: len(view)], raw[len(view) :]
+
+
+def _compress(data: Buffer, acceleration: int = 1) -> bytes:
+    return bytes(lz4.block.compress(data, "fast", acceleration=acceleration, store_size=False))
+
+
+def _compress_planes(raw: Buffer) -> bytes:
+    return _compress(_to_planes(raw), _PLANES_ACCELERATION)
+
+
+def _suits_planes(raw: Buffer) -> bool:
+    """Numbers do, and text does not. A node knows no types, so this goes by samples."""
+    step = max(_SAMPLE_BYTES, len(raw) // _SAMPLES // _PLANES * _PLANES)
+    sample = b"".join(raw[at : at + _SAMPLE_BYTES] for at in range(0, len(raw), step))
+    return len(_compress_planes(sample)) < _PLANES_GAIN * len(_compress(sample))
+
+
+def _to_planes(raw: Buffer) -> memoryview:
+    """The first byte of every word, then the second of each, and so on, and then what is left.
+
+    lz4 finds only repeats of four bytes or more. In planes, the numbers' high bytes form long runs.
+    """
+    source, planes = np.frombuffer(raw, np.uint8), _scratch(len(raw))
+    whole = len(raw) - len(raw) % _PLANES
+    planes[:whole].reshape(_PLANES, -1)[:] = source[:whole].reshape(-1, _PLANES).T
+    planes[whole:] = source[whole:]
+    return planes.data
+
+
+def _from_planes(planes: Buffer) -> memoryview:
+    source, raw = np.frombuffer(planes, np.uint8), _scratch(len(planes))
+    whole = len(planes) - len(planes) % _PLANES
+    for at, plane in enumerate(source[:whole].reshape(_PLANES, -1)):  # twice as fast as `.T`
+        raw[at:whole:_PLANES] = plane
+    raw[whole:] = source[whole:]
+    return raw.data
+
+
+def _scratch(size_bytes: int) -> npt.NDArray[np.uint8]:
+    """This thread's buffer, until its next call. Faulting in a new one costs as much as lz4."""
+    buffer: npt.NDArray[np.uint8] | None = getattr(_per_thread, "buffer", None)
+    if buffer is None or len(buffer) < size_bytes:
+        buffer = _per_thread.buffer = np.empty(size_bytes, np.uint8)
+    return buffer[:size_bytes]

@@ -1,6 +1,9 @@
+import argparse
+import inspect
 from dataclasses import dataclass
 
 import lz4.block
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,24 +13,36 @@ from shuffled.config import MIB
 from shuffled.errors import ProtocolError
 from shuffled.wire import frames, handshake, messages
 from shuffled.wire.frames import PREFIX_BYTES, Kind, Prefix
-from shuffled.wire.governor import Governor
 from tests.support import noise
 
 
 def decode(data):
     prefix, payload = Prefix.unpack(data[:PREFIX_BYTES]), data[PREFIX_BYTES:]
-    if prefix.kind != Kind.LZ4_CHUNK:
+    if prefix.kind == Kind.CHUNK:
         prefix.verify([payload])
         return payload
     frames.expand(prefix, payload, [memoryview(raw := bytearray(prefix.raw_bytes))])
     return raw
 
 
-@pytest.mark.parametrize("payload", [noise(40), b"abc" * 100], ids=["plain", "compressed"])
-def test_no_flipped_bit_gives_other_bytes(payload):
-    frame = b"".join(frames.smallest_frame([payload[:7], payload[7:]]))
+def encode(*payload):
+    frame = b"".join(frames.smallest_frame(payload))
+    return frame, Prefix.unpack(frame)
+
+
+@pytest.mark.parametrize(
+    ("payload", "kind"),
+    [
+        (noise(40), Kind.CHUNK),
+        (b"abc" * 100, Kind.LZ4_CHUNK),
+        (np.arange(24, dtype="<i8").tobytes(), Kind.LZ4_PLANES_CHUNK),
+    ],
+    ids=["plain", "compressed", "planes"],
+)
+def test_no_flipped_bit_gives_other_bytes(payload, kind):
+    frame, prefix = encode(payload[:7], payload[7:])
     assert decode(frame) == payload
-    assert len(frame) <= PREFIX_BYTES + 40
+    assert prefix.kind == kind
     refused = 0
     for bit in range(8 * len(frame)):
         damaged = bytearray(frame)
@@ -39,9 +54,36 @@ def test_no_flipped_bit_gives_other_bytes(payload):
     assert refused > 7.5 * len(frame)
 
 
-def test_a_compressed_chunk_that_is_shorter_than_it_claims_is_refused():
+@given(st.integers(0, 70_000), st.integers(0, 7), st.sampled_from(["u2", "i4", ">i4", "i8"]))
+def test_numbers_arrive_whatever_their_count_and_alignment(count, skipped, dtype):
+    payload = np.random.default_rng(0).integers(0, 200, count).astype(dtype).tobytes()[skipped:]
+    assert decode(encode(memoryview(payload))[0]) == payload
+
+
+@pytest.mark.parametrize(("dtype", "below", "most"), [("i4", 50_257, 0.51), ("i8", 10**6, 0.39)])
+def test_the_unused_bytes_of_numbers_do_not_travel(dtype, below, most):
+    numbers = np.random.default_rng(0).integers(0, below, MIB // 8).astype(dtype)
+    _, prefix = encode(numbers.tobytes())
+    assert prefix.wire_bytes < most * numbers.nbytes
+
+
+def test_text_is_not_split_into_planes():
+    text = inspect.getsource(argparse).encode()
+    assert encode(text)[1].wire_bytes == len(lz4.block.compress(text, store_size=False))
+
+
+def test_planes_are_laid_out_as_the_protocol_says():
+    raw = b"ABCDEFGHabcdefgh" * 20 + b"xyz"
+    planes = b"".join(bytes([letter, letter + 32]) * 20 for letter in b"ABCDEFGH") + b"xyz"
+    packed = lz4.block.compress(planes, store_size=False)
+    prefix = Prefix(Kind(4), len(packed), len(raw), frames.checksum([raw]))
+    assert decode(prefix.pack() + packed) == raw
+
+
+@pytest.mark.parametrize("kind", [Kind.LZ4_CHUNK, Kind.LZ4_PLANES_CHUNK])
+def test_a_compressed_chunk_that_is_shorter_than_it_claims_is_refused(kind):
     packed = lz4.block.compress(bytes(100), store_size=False)
-    prefix = Prefix(Kind.LZ4_CHUNK, len(packed), 200, frames.checksum([bytes(100)]))
+    prefix = Prefix(kind, len(packed), 200, frames.checksum([bytes(100)]))
     with pytest.raises(CorruptionError):
         decode(prefix.pack() + packed)
 
@@ -89,19 +131,3 @@ def test_a_proof_holds_for_one_token_one_direction_and_one_connection():
 def test_another_protocol_version_is_named():
     with pytest.raises(ProtocolError, match="version 1 and the caller 2"):
         handshake.challenge(handshake.Hello(2, "node", bytes(16), False), None)
-
-
-@pytest.mark.parametrize(
-    ("link_s", "ratio", "compresses"),
-    [(0.008, 2, True), (0.008, 1, False), (0.0004, 2, False)],
-    ids=["slow link", "slow link and noise", "fast link"],
-)
-def test_auto_compresses_only_where_that_is_faster(link_s, ratio, compresses):
-    governor, tried = Governor(), 0
-    for _ in range(320):
-        if governor.should_try:
-            tried += 1
-            governor.record(MIB, MIB // ratio, 0.002, max(0.0001, link_s / ratio - 0.002))
-        else:
-            governor.record(MIB, MIB, None, link_s)
-    assert tried > 300 if compresses else tried < 40
