@@ -1,47 +1,60 @@
 """Decides, for compression="auto", whether lz4 makes a link faster or slower. No I/O."""
 
-from shuffled.config import MIB
+import math
 
-_WINDOW_BYTES = 16 * MIB  # well over a socket's buffer, which hides the link's speed
-_LINK_BOUND_SHARE = 0.1
+from shuffled.config import KIB, MIB
+
+# A window is long enough that a socket's buffer, which hides the link's speed, is the lesser part.
+_WINDOW_BYTES = 16 * MIB
+_WINDOW_S = 0.05
+_TRIAL_EVERY = 32  # windows
+_MIN_CHUNK_BYTES = 64 * KIB  # the time of a smaller one says nothing of the link
+_FAST_BYTES_PER_S = 800e6  # lz4 on one core hardly keeps up with this
+_TIE = 1.05  # A tie goes to lz4, so that it is there when noise gives way to other data.
 
 
 class Governor:
-    """Compares, window by window, the time that lz4 costs with the link time that it saves.
+    """Sends each window of chunks in the way that was faster when it was last used.
 
-    The first chunk of a window is always tried, to follow data that changes.
+    It measures and does not predict, as a sender cannot see what lz4 costs its peer, or whether it
+    is the link or the peer that holds it back. Now and then it tries the slower way again.
     """
 
     def __init__(self) -> None:
-        self._pays = True
+        self.should_try = False
+        self._bytes_per_s = {False: 0.0, True: math.inf}  # without lz4, and with it
+        self._windows_alike = 0
+        self._doubt_after = 1  # windows
         self._start_window()
 
     def _start_window(self) -> None:
-        self._raw_bytes = self._wire_bytes = self._tried_bytes = 0
+        self._size_bytes = 0
         self._lz4_s = self._send_s = 0.0
-
-    @property
-    def should_try(self) -> bool:
-        return self._pays or not self._tried_bytes
 
     def record(self, raw_bytes: int, wire_bytes: int, lz4_s: float | None, send_s: float) -> None:
         """Note a chunk that was sent. `lz4_s` is None if compression was not tried."""
-        self._raw_bytes += raw_bytes
-        self._wire_bytes += wire_bytes
+        if raw_bytes < _MIN_CHUNK_BYTES:
+            return
+        self._size_bytes += raw_bytes
+        self._lz4_s += lz4_s or 0
         self._send_s += send_s
-        if lz4_s is not None:
-            self._tried_bytes += raw_bytes
-            self._lz4_s += lz4_s
-        if self._raw_bytes >= _WINDOW_BYTES:
-            self._pays = self._judge()
+        busy_s = self._lz4_s + self._send_s
+        if self._size_bytes >= _WINDOW_BYTES or busy_s >= _WINDOW_S:
+            self._bytes_per_s[self.should_try] = self._size_bytes / busy_s if busy_s else math.inf
+            self._windows_alike += 1
+            if (choice := self._choose()) != self.should_try:
+                self.should_try, self._windows_alike = choice, 0
             self._start_window()
 
-    def _judge(self) -> bool:
-        total_s = self._lz4_s + self._send_s
-        if self._send_s < _LINK_BOUND_SHARE * total_s:
-            return False  # the link waits for lz4
-        if self._pays:
-            # The link works while lz4 does, so it was busy for the whole window.
-            return self._wire_bytes < 0.9 * self._raw_bytes and self._send_s > self._lz4_s / 4
-        saved_s = (self._raw_bytes - self._wire_bytes) * total_s / self._wire_bytes
-        return saved_s > self._lz4_s
+    def _choose(self) -> bool:
+        plain, packed = self._bytes_per_s[False], self._bytes_per_s[True]
+        if plain >= _FAST_BYTES_PER_S:
+            self._doubt_after = 1
+            return False
+        if self._lz4_s > self._send_s and self._windows_alike >= self._doubt_after:
+            # The link waits for lz4. What made it look slow may have been a passing stall.
+            self._doubt_after = min(4 * self._doubt_after, _TRIAL_EVERY)
+            return False
+        if self._windows_alike >= _TRIAL_EVERY:
+            return not self.should_try
+        return packed * _TIE > plain
