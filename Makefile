@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-large simulate chaos fuzz lint bench clean
+.PHONY: demo test test-large simulate chaos fuzz lint bench bench-compose clean
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -33,6 +33,9 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python -m bench $(ARGS)
 
+bench-compose: $(VENV)/has-bench-compose
+	$(BIN)/python -m bench.compose $(ARGS)
+
 clean:
 	rm -rf $(VENV) build dist .hypothesis .*_cache
 
@@ -41,6 +44,10 @@ $(VENV)/has-core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'
 	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/has-bench-compose: $(VENV)/has-core
+	$(PIP) matplotlib
 	@touch $@
 
 $(VENV)/has-%: $(VENV)/has-core
