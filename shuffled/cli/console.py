@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -43,11 +44,9 @@ def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list
 
 def fit(sections: Sequence[Sequence[str]], columns: int, rows: int) -> list[str]:
     """The lines of one screen. The longest sections are cut short, so that each has a share."""
-    width = max(columns - 1, 1)  # on a full line, clearing the rest would take its last character
-    wrapped = [
-        [line[at : at + width] for line in section for at in range(0, len(line), width)]
-        for section in sections
-    ]
+    # On a full line, clearing the rest would take its last character.
+    wrap = textwrap.TextWrapper(max(columns - 1, 16), subsequent_indent="      ").wrap
+    wrapped = [[part for line in section for part in wrap(line)] for section in sections]
     most = rows
     while most > 2 and sum(min(len(lines), most) + 1 for lines in wrapped) > rows:
         most -= 1

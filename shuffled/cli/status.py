@@ -1,5 +1,6 @@
 """`shuffled status`."""
 
+import asyncio
 import json
 import math
 import shutil
@@ -15,11 +16,15 @@ from shuffled.cli import console
 from shuffled.cli.options import with_client
 from shuffled.client import portal
 from shuffled.client.blocking import Client
+from shuffled.client.session import Options
 from shuffled.config import format_size
+from shuffled.deadline import Deadline
 from shuffled.errors import UnreachableError
 from shuffled.registry import messages as m
+from shuffled.registry.client import RegistryClient
 from shuffled.registry.overview import Overview, Progress, Survey
 from shuffled.server import views
+from shuffled.wire.connection import Counters
 
 _REFRESH_S = 1.0
 _REST_PER_WORK = 10  # a registry that is slow to answer is asked less often
@@ -38,7 +43,8 @@ def status(client: Client, as_json: bool, watch: bool) -> None:
     if watch and as_json:
         raise click.UsageError("--watch is for people and --json for programs: choose one.")
     if watch:
-        _watch(client)
+        client.close()  # else the node of a job that has ended would stay for it
+        asyncio.run(_watch(client._inner._options))
     nodes = portal.run(client._inner._statuses())
     entries = portal.run(client._inner._entries("", None))
     if as_json:
@@ -70,22 +76,22 @@ def _node_row(node: m.NodeStatus) -> list[object]:
     return [info.name, info.address, node.state, info.incarnation, memory, disk]
 
 
-def _watch(client: Client) -> NoReturn:
+async def _watch(options: Options) -> NoReturn:
     """It outlasts a restart of the registry, which is one of the things to watch."""
-
-    async def survey() -> Overview:
-        session = client._inner._session()
-        return await session.registry.call(Survey(), session.deadline("watching the cluster"))
-
-    while True:
-        began = time.monotonic()
-        try:
-            sections = list(_sections(portal.run(survey())))
-        except UnreachableError as error:
-            sections = [[console.describe(error)]]
-        _draw(sections)
-        rest_s = min(_REST_PER_WORK * (time.monotonic() - began), config.POLL_S)
-        time.sleep(max(_REFRESH_S, rest_s))
+    registry = RegistryClient(options.address, options.credentials, None, Counters())
+    registry.start()
+    try:
+        while True:
+            began, deadline = time.monotonic(), Deadline(options.timeout_s, "watching the cluster")
+            try:
+                sections = list(_sections(await registry.call(Survey(), deadline)))
+                rest_s = min(_REST_PER_WORK * (time.monotonic() - began), config.POLL_S)
+            except UnreachableError as error:
+                sections, rest_s = [[console.describe(error)]], 0.0
+            _draw(sections)
+            await asyncio.sleep(max(_REFRESH_S, rest_s))
+    finally:
+        await registry.close()
 
 
 def _sections(overview: Overview) -> Iterator[list[str]]:

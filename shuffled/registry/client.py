@@ -75,14 +75,15 @@ class RegistryClient:
     """Stays connected from `start` to `close`.
 
     `greet` runs on each new connection before any call does. It tells the registry what that keeps
-    per connection: who a node is, or what a client holds.
+    per connection: who a node is, or what a client holds. Without it, the caller is of no
+    namespace, and no closing client waits for it.
     """
 
     def __init__(
         self,
         address: Address,
         credentials: Credentials,
-        greet: Callable[[Channel], Awaitable[None]],
+        greet: Callable[[Channel], Awaitable[None]] | None,
         counters: Counters,
     ) -> None:
         self.address = address
@@ -129,7 +130,8 @@ class RegistryClient:
             await asyncio.sleep(backoff_s(failures))
 
     async def _open(self, channel: Channel) -> None:
-        await self._greet(channel)
+        if self._greet:
+            await self._greet(channel)
         self._channel = channel
         self._end_attempt(None)
         await self._tell_retries(channel)

@@ -4,6 +4,8 @@ A writer takes a map's tally from the indexes that it makes anyway, and the regi
 So skew shows while a shuffle is still being written, and looking at it reads no data.
 """
 
+import functools
+
 import numpy as np
 
 from shuffled import config
@@ -12,17 +14,22 @@ from shuffled.rows.ranges import Ints
 _BYTES = np.dtype("<i8")
 
 
+@functools.lru_cache(maxsize=16)
+def _edges(partitions: int) -> Ints:
+    width = -(-partitions // config.MAX_TALLY_BINS)
+    return np.append(np.arange(0, partitions, width), partitions)
+
+
 class Tally:
     """Bytes by bin. A bin is one partition or, where there are many, a range of them."""
 
     def __init__(self, partitions: int) -> None:
-        width = -(-partitions // config.MAX_TALLY_BINS)
-        self.edges: Ints = np.append(np.arange(0, partitions, width), partitions)
+        self.edges = _edges(partitions)
         self.sizes = np.zeros(len(self.edges) - 1, _BYTES)
         self.maps = 0
 
     def add_run(self, index: Ints, item_bytes: Ints) -> None:
-        starts = index[self.edges] @ item_bytes
+        starts = index.take(self.edges, axis=0) @ item_bytes
         self.sizes += starts[1:] - starts[:-1]
 
     def pack(self) -> bytes:

@@ -3,6 +3,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import termios
 
 import numpy as np
@@ -20,7 +21,9 @@ def test_a_terminal_follows_the_cluster_through_a_restart_of_its_registry(daemon
     termios.tcsetwinsize(terminal, (30, 160))
     stack.callback(os.close, screen)
     env = {**os.environ, "SHUFFLED_TOKEN": TOKEN, "PYTHONIOENCODING": "utf-8", "COLUMNS": "160"}
-    command = [*COMMAND, "status", "--watch", "--registry", registry.address, "--timeout", "0"]
+    hasty = "import shuffled.cli as c; c.status._REFRESH_S = 0.1; c.main()"
+    command = [sys.executable, "-c", hasty, "status", "--watch", "--timeout", "0"]
+    command += ["--registry", registry.address]
     watch = stack.enter_context(subprocess.Popen(command, stdout=terminal, env=env))
     stack.callback(watch.kill)
     os.close(terminal)
@@ -50,11 +53,22 @@ def test_a_terminal_follows_the_cluster_through_a_restart_of_its_registry(daemon
     assert watch.wait() == 130
 
 
+def test_a_job_does_not_stay_for_a_watcher(daemons, stack):
+    registry = daemons.start("--registry-only")
+    command = [*COMMAND, "status", "--watch", "--registry", registry.address]
+    env = {**os.environ, "SHUFFLED_TOKEN": TOKEN}
+    watch = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=env))
+    stack.callback(watch.kill)
+    assert watch.stdout.readline() == b"no nodes\n"
+    with daemons.connect(registry, serve=True, timeout=3600) as job:
+        job.put("the last copy", b"")
+
+
 def test_a_small_screen_has_some_of_each_section():
     sections = [[f"node {number}" for number in range(100)], ["a long line of data"], ["event"]]
     assert console.fit(sections, 17, 9) == [
         *("node 0", "node 1", "(98 more lines)", ""),
-        *("a long line of d", "ata", ""),
+        *("a long line of", "      data", ""),
         "event",
     ]
 

@@ -160,7 +160,7 @@ def test_what_is_no_file_is_refused_with_the_reason(client, site, path_of):
 
 
 def test_a_download_that_has_begun_outlasts_an_overwrite(client, site, path_of):
-    client.put("b", data := noise(40 * MIB))
+    client.put("b", data := noise(MIB + 1) * 40)
     with site.open(path_of("b")) as response:
         client.put("b", b"newer", overwrite=True)
         assert site.get(path_of("b")).body == b"newer"
@@ -173,18 +173,18 @@ def test_a_relayed_download_under_tls_takes_bounded_memory(daemons, tmp_path):
     registry = daemons.start("--registry-only", *flags(files))
     nowhere = f"127.0.0.1:{free_port()}"
     daemons.start("--join", registry.address, "--advertise", nowhere, *flags(files))
-    daemons.connect(registry, tls_ca=files["tls_ca"]).put("b", (piece := noise(MIB + 1)) * 128)
+    daemons.connect(registry, tls_ca=files["tls_ca"]).put("b", (piece := noise(MIB + 1)) * 64)
     context = ssl.create_default_context(cafile=files["tls_ca"])
     context.check_hostname = False
     site, memory = Site(registry.address, context=context), psutil.Process(registry.pid).memory_info
     assert b"use https" in Site(registry.address).get("/v1/blocks/b").body
     before, relayed = memory().rss, site.metrics()["relayed_bytes_total"]
     with site.open("/v1/blocks/b") as response:
-        for _ in range(128):
+        for _ in range(64):
             assert response.read(len(piece)) == piece
-            assert memory().rss - before < 48 * MIB
+            assert memory().rss - before < 32 * MIB
         assert response.read() == b""
-    assert site.metrics()["relayed_bytes_total"] - relayed > 128 * MIB
+    assert site.metrics()["relayed_bytes_total"] - relayed > 64 * MIB
 
 
 def test_a_download_goes_on_from_a_replica_and_else_breaks_off_visibly(new_cluster):

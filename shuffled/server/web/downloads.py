@@ -12,7 +12,7 @@ from shuffled.config import CHUNK_BYTES, Address
 from shuffled.deadline import Deadline
 from shuffled.errors import DataLostError, ReleasedError, ShuffledError
 from shuffled.registry import messages as m
-from shuffled.registry.client import Channel, RegistryClient
+from shuffled.registry.client import RegistryClient
 from shuffled.rows import ranges, values
 from shuffled.rows.ranges import Extents
 from shuffled.server.web import visits
@@ -63,7 +63,7 @@ class Downloads:
     async def _holding(self, name: m.Name) -> AsyncIterator[Locator]:
         """The newest version, which no overwrite takes away while this connection holds it."""
         label = f"block {name.name!r}"
-        registry = RegistryClient(self._registry, self._credentials, _greet, Counters())
+        registry = RegistryClient(self._registry, self._credentials, None, Counters())
         registry.start()
         try:
             deadline = Deadline(config.DOWNLOAD_TIMEOUT_S, f"looking up {label}")
@@ -93,10 +93,6 @@ class Downloads:
                 visits.renew(request)
                 await response.write(chunk.data[start : start + _PIECE_BYTES])
             visits.renew(request)
-
-
-async def _greet(channel: Channel) -> None:
-    """It is of no namespace, so that no closing client waits for it."""
 
 
 def _name(request: web.Request) -> m.Name:
