@@ -1,4 +1,4 @@
-"""Shuffles without pause on real processes while faults strike, and then looks for leaks.
+"""Shuffles, loads and broadcasts on real processes while faults strike, then looks for leaks.
 
 A seed fixes the faults and their order. The timing is the machine's.
 """
@@ -9,6 +9,7 @@ import collections
 import concurrent.futures
 import contextlib
 import ctypes
+import dataclasses
 import gc
 import itertools
 import logging
@@ -27,6 +28,7 @@ import psutil
 import shuffled
 from shuffled.client import portal
 from shuffled.config import MIB
+from shuffled.rows.permutation import EpochOrder
 from shuffled.transfer.messages import Examine
 from tests import sabotage
 from tests.chaos.faults import FATAL, NODES, WEIGHTS, Cluster
@@ -35,15 +37,22 @@ from tests.support import Daemons, eventually, spill_files, status
 MAPS, PARTITIONS, ROWS = 4, 3, 24_000
 WORKERS = 2
 HANG_S = 120
+ROOM = {"node MiB": 64, "registry MiB": 64, "client MiB allocated": 8}
+ROOM |= {"client objects, in thousands": 30}  # for modules that are imported late
 
 
 def rows_of(ids, salt):
     return {"id": ids, "x": np.sqrt(ids + salt), "y": ids * salt}
 
 
-def one_round(client, name, salt):
-    replicas = 1 + salt % 2
-    shuffle = client.shuffle(name, maps=MAPS, partitions=PARTITIONS, replicas=replicas)
+def assert_same(batch, expected):
+    assert all(np.array_equal(batch[k], v) for k, v in expected.items()), "wrong rows"
+
+
+def shuffle_round(client, salt):
+    shuffle = client.shuffle(
+        f"round {salt}", maps=MAPS, partitions=PARTITIONS, replicas=1 + salt % 2
+    )
 
     def write(map_id):
         ids = np.arange(ROWS) + map_id * ROWS
@@ -53,13 +62,36 @@ def one_round(client, name, salt):
         for map_id in range(MAPS):
             write(map_id)
         for partition, batch in shuffle.read_many(range(PARTITIONS), recompute=write):
-            expected = rows_of(np.arange(partition, MAPS * ROWS, PARTITIONS), salt)
-            assert all(np.array_equal(batch[k], v) for k, v in expected.items()), "wrong rows"
-        client.put("block", expected, overwrite=True, replicas=2)
-        block = client.get("block")
-        assert all(np.array_equal(block[k], v) for k, v in expected.items()), "wrong rows"
+            assert_same(batch, rows_of(np.arange(partition, MAPS * ROWS, PARTITIONS), salt))
     finally:
         shuffle.release()
+
+
+def loader_round(client, salt):
+    dataset, count = client.dataset(f"round {salt}", shards=MAPS, replicas=1 + salt % 2), ROWS // 4
+
+    def write(shard):
+        dataset.write(shard, rows_of(np.arange(count) + shard * count, salt))
+
+    try:
+        for shard in range(MAPS):
+            write(shard)
+        steps = EpochOrder(salt, 0, MAPS * count).rows_at(np.arange(MAPS * count)).reshape(-1, 500)
+        batches = dataset.loader(500, seed=salt, recompute=write).epoch(0)
+        for batch, ids in zip(batches, steps, strict=True):
+            assert_same(batch, rows_of(ids, salt))
+    finally:
+        dataset.release()
+
+
+def broadcast_round(client, salt):
+    client.put("block", expected := rows_of(np.arange(ROWS), salt), overwrite=True, replicas=2)
+    options = dataclasses.replace(client._inner._options, own_host_id=str(salt % NODES))
+    with shuffled.Client(shuffled.aio.Client(options)) as follower:  # on a node's host
+        assert_same(follower.get("block"), expected)
+
+
+ROUNDS = [shuffle_round, loader_round, broadcast_round]
 
 
 class Workload:
@@ -77,7 +109,7 @@ class Workload:
     def _work(self, client):
         for salt in itertools.takewhile(lambda _: not self._stop.is_set(), itertools.count(1)):
             try:
-                one_round(client, f"round {salt}", salt)
+                ROUNDS[salt % len(ROUNDS)](client, salt)
                 self.outcomes["rounds verified"] += 1
             except (shuffled.DataLostError, shuffled.OutOfSpaceError) as error:
                 self.outcomes[f"rounds ended by {type(error).__name__}"] += 1  # two faults at once
@@ -117,6 +149,17 @@ def strike(cluster, rng, count, workload):
     return struck
 
 
+def allocated_bytes():
+    """Resident memory would also count what glibc keeps in reserve for each proxy's thread."""
+    fields = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+    class Info(ctypes.Structure):
+        _fields_ = tuple((name, ctypes.c_size_t) for name in fields.split())
+
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Info
+    return (info := mallinfo()).uordblks + info.hblkhd
+
+
 def resources(cluster):
     """With nothing stored and no worker connected."""
 
@@ -132,14 +175,13 @@ def resources(cluster):
     for proxy in cluster.proxies:
         proxy.cut_all()  # idle connections between nodes are no leak
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # what the allocator keeps for the proxies' threads is not the client's
     found = dict(zip(("client tasks", "node tasks"), portal.run(count_tasks()), strict=True))
     for name, pid in {"node": cluster.nodes[0].pid, "registry": cluster.registry.pid}.items():
         found[f"{name} descriptors"] = psutil.Process(pid).num_fds()
         found[f"{name} MiB"] = psutil.Process(pid).memory_info().rss // MIB
     found["client descriptors"] = psutil.Process().num_fds()
-    found["client MiB"] = psutil.Process().memory_info().rss // MIB
+    found["client MiB allocated"] = allocated_bytes() // MIB
+    found["client objects, in thousands"] = sys.getallocatedblocks() // 1000
     found["stored bytes"] = sum(
         n.usage.memory_bytes + n.usage.disk_bytes for n in status(cluster.observer)
     )
@@ -165,8 +207,7 @@ def run(stack, folder, seed, count, without):
     assert workload.outcomes["rounds verified"] >= 0.9 * workload.outcomes.total(), "many errors"
 
     def leaks():
-        room = {name: 64 if "MiB" in name else 0 for name in before}
-        return [name for name in before if after[name] > before[name] + room[name]]
+        return [name for name in before if after[name] > before[name] + ROOM.get(name, 0)]
 
     after = {}
     with contextlib.suppress(AssertionError):

@@ -38,7 +38,8 @@ class Cluster:
     def _start_node(self, number):
         proxy = self.proxies[number]
         flags = ["--join", self.front.address, "--advertise", proxy.address, "--name", number]
-        node = self.daemons.start(*flags, "--memory", "2MiB", "--grace", 3, **self.options)
+        flags += ["--host-id", number, "--memory", "2MiB", "--grace", 3]
+        node = self.daemons.start(*flags, **self.options)
         proxy.target = node.address
         return node
 
