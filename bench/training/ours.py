@@ -32,7 +32,7 @@ def stored(workload, **node_options):
 
 def sample(batch):
     """What is kept of a batch that a trainer would drop: each row's id and first word."""
-    return {"id": batch["id"], "x": np.ascontiguousarray(batch["x"][:, :8])}
+    return {"id": batch["id"], "x": batch["x"].view(np.uint64)[:, 0].copy()}
 
 
 def summariser(workload, rank, ranks, keep):

@@ -97,10 +97,12 @@ def _windows(data: Bytes, length: int) -> NDArray[np.void]:
     return np.ndarray((len(data) - length + 1,), f"V{length}", data, strides=(1,))
 
 
-def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
-    """These ranges of `source`, end to end."""
-    if len(lengths) and (length := int(lengths[0])) < 2**31 and (lengths == length).all():
-        return _windows(source, length)[at].view(np.uint8) if length else np.empty(0, np.uint8)
+def gather(source: Bytes, at: Ints, lengths: Ints | int) -> Bytes:
+    """These ranges of `source`, end to end. One length for all must be short."""
+    if isinstance(lengths, int):
+        return _windows(source, lengths)[at].view(np.uint8) if lengths else np.empty(0, np.uint8)
+    if len(lengths) and lengths[0] < 2**31 and (lengths == lengths[0]).all():
+        return gather(source, at, int(lengths[0]))
     offsets = offsets_of(lengths)
     target = np.empty(offsets[-1], np.uint8)
     copy_ranges(target, offsets[:-1], source, at, lengths)

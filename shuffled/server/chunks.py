@@ -23,7 +23,8 @@ class _Bundle(NamedTuple):
 
     segment: MemorySegment
     offsets: Ints
-    lengths: Ints
+    lengths: Ints | int
+    size_bytes: int
 
     def gather(self) -> memoryview:
         memory = np.frombuffer(self.segment.view, np.uint8)
@@ -49,27 +50,30 @@ class _Bundler:
 
     def __init__(self, copy_ids: Ints, offsets: Ints, lengths: Ints) -> None:
         ranges.keep_steps_on_the_heap()
-        self._offsets, self._lengths, self._ends = offsets, lengths, offsets + lengths
-        self._totals = ranges.offsets_of(lengths)
-        is_short = (lengths > 0) & (lengths <= _SHORT_BYTES) & (self._ends > offsets)
+        self._offsets, self._lengths, ends = offsets, lengths, offsets + lengths
+        # A memoryview gives single items much faster than an array.
+        self._ends, self._totals = ends.data, ranges.offsets_of(lengths).data
+        is_short = (lengths > 0) & (lengths <= _SHORT_BYTES) & (ends > offsets)
         goes_on = is_short[1:] & is_short[:-1] & (copy_ids[1:] == copy_ids[:-1])
-        goes_on &= (offsets[1:] >= offsets[:-1]) & (self._ends[1:] >= self._ends[:-1])
+        goes_on &= (offsets[1:] >= offsets[:-1]) & (ends[1:] >= ends[:-1])
         self._breaks: list[int] = [*(np.flatnonzero(~goes_on) + 1).tolist(), len(lengths)]
+        self._one_length = int(lengths[0]) if (lengths == lengths[0]).all() else None
         self._useless_until = 0
 
     def take(self, first: int, segment: MemorySegment, start: int, room: int) -> _Bundle | None:
         """As many extents from `first` on as lie in a segment at `start`, and fit into `room`."""
         if first < self._useless_until:
             return None
-        stop = self._breaks[bisect.bisect_right(self._breaks, first)]
+        stop, totals = self._breaks[bisect.bisect_right(self._breaks, first)], self._totals
         if stop - first >= _WORTH_A_BUNDLE:
-            inside = self._ends[first:stop].searchsorted(start + segment.size_bytes, "right")
-            totals = self._totals[first + 1 : first + 1 + inside]
-            stop = first + int(totals.searchsorted(self._totals[first] + room, "right"))
+            stop = bisect.bisect_right(self._ends, start + segment.size_bytes, first, stop)
+            stop = bisect.bisect_right(totals, totals[first] + room, first, stop + 1) - 1
         if stop - first < _WORTH_A_BUNDLE:
             self._useless_until = stop
             return None
-        return _Bundle(segment, self._offsets[first:stop] - start, self._lengths[first:stop])
+        lengths = self._one_length or self._lengths[first:stop]
+        offsets = self._offsets[first:stop] - start
+        return _Bundle(segment, offsets, lengths, totals[stop] - totals[first])
 
 
 def chunks(store: Store, extents: ExtentList, size_bytes: int) -> Iterator[list[Source]]:
@@ -96,7 +100,7 @@ def chunks(store: Store, extents: ExtentList, size_bytes: int) -> Iterator[list[
                 chunk.append(_FileRange(segment, at, size))
             elif may_bundle and (bundle := may_bundle.take(this, segment, offset - at, room)):
                 chunk.append(bundle)
-                following, size = this + len(bundle.lengths), int(bundle.lengths.sum())
+                following, size = this + len(bundle.offsets), bundle.size_bytes
                 length = size
             else:
                 chunk.append(segment.view[at : at + size])

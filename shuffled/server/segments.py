@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import mmap
 import os
 from collections.abc import Sequence
@@ -81,7 +82,7 @@ class DiskSegment:
 
     def announce(self, pieces: Sequence[tuple[int, memoryview]]) -> None:
         """Have the disk begin on pieces, as it does many reads at once faster than one by one."""
-        with contextlib.suppress(OSError, AttributeError), self.path.open("rb", 0) as file:
+        with contextlib.suppress(OSError, AttributeError), io.FileIO(self.path) as file:
             for offset, into in pieces:
                 start, end = offset - offset % DISK_PAGE_BYTES, offset + len(into)
                 size_bytes = end + -end % DISK_PAGE_BYTES - start
@@ -90,7 +91,7 @@ class DiskSegment:
     def read(self, pieces: Sequence[tuple[int, memoryview]]) -> None:
         """Fill each view from its offset, verified. Pieces that lie close are read together."""
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with io.FileIO(self.path) as file:
                 first = 0
                 while first < len(pieces):
                     first += self._read_span(file.fileno(), pieces, first)
