@@ -179,7 +179,7 @@ class Connection:
         self.counters.wire_bytes_sent += wire_bytes
         if governor:
             send_s = time.perf_counter() - began - (lz4_s or 0)
-            governor.record(raw_bytes, wire_bytes, lz4_s, send_s)
+            governor.record(raw_bytes, lz4_s, send_s)
 
     async def receive_chunk(self, views: Sequence[memoryview]) -> None:
         """Fill `views` with the next chunk, verified. An error sent in its place is raised."""

@@ -31,7 +31,7 @@ class Governor:
         self._size_bytes = 0
         self._lz4_s = self._send_s = 0.0
 
-    def record(self, raw_bytes: int, wire_bytes: int, lz4_s: float | None, send_s: float) -> None:
+    def record(self, raw_bytes: int, lz4_s: float | None, send_s: float) -> None:
         """Note a chunk that was sent. `lz4_s` is None if compression was not tried."""
         if raw_bytes < _MIN_CHUNK_BYTES:
             return

@@ -24,8 +24,10 @@ def frame(data):
     with contextlib.suppress(ShuffledError):
         Prefix.unpack(data.ljust(PREFIX_BYTES))
     size = int.from_bytes(data[:3], "little") % config.CHUNK_BYTES
-    prefix = Prefix.unpack(Prefix(Kind.LZ4_CHUNK, len(data[3:]), size, 0).pack())
-    frames.expand(prefix, data[3:], [memoryview(bytearray(size))])
+    for kind in (Kind.LZ4_CHUNK, Kind.LZ4_PLANES_CHUNK):
+        with contextlib.suppress(ShuffledError):
+            prefix = Prefix.unpack(Prefix(kind, len(data[3:]), size, 0).pack())
+            frames.expand(prefix, data[3:], [memoryview(bytearray(size))])
 
 
 def greeting(data):

@@ -24,7 +24,7 @@ class Path:
         for _ in range(chunks):
             total_s += (seconds := self.seconds(governor.should_try))
             lz4_s = self.lz4_s if governor.should_try else None
-            governor.record(MIB, MIB, lz4_s, seconds - (lz4_s or 0))
+            governor.record(MIB, lz4_s, seconds - (lz4_s or 0))
         return total_s / chunks / min(self.seconds(True), self.seconds(False))
 
 
@@ -60,7 +60,7 @@ def test_a_link_that_is_faster_than_lz4_never_pays_for_a_trial():
 def test_a_stall_does_not_make_a_fast_link_compress_for_long():
     governor = Governor()
     for _ in range(10):
-        governor.record(MIB, MIB, None, 0.1)
+        governor.record(MIB, None, 0.1)
         assert governor.should_try
         PATHS["25 Gbit/s"].send(governor, 32)
         assert not governor.should_try
@@ -69,5 +69,5 @@ def test_a_stall_does_not_make_a_fast_link_compress_for_long():
 def test_small_chunks_do_not_make_a_link_look_slow():
     governor = Governor()
     for _ in range(10_000):
-        governor.record(KIB, KIB, None, 0.0001)
+        governor.record(KIB, None, 0.0001)
         assert not governor.should_try
