@@ -6,9 +6,8 @@
 The trainer never waits for a follower, and a slow follower skips to the newest version.
 """
 
-import os
-
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shuffled
@@ -43,12 +42,16 @@ def follow(client, model, rank):
 
 
 def main():
-    rank, model = int(os.environ.get("RANK", 0)), nn.Linear(32, 1)
+    dist.init_process_group("gloo")
+    rank, model = dist.get_rank(), nn.Linear(32, 1)
     with shuffled.torch.init() as client:
+        client.delete("policy")  # daemons may have that of an earlier run
+        dist.barrier()
         if rank == 0:
             train(client, model)
         else:
             follow(client, model, rank)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -128,20 +128,26 @@ class BatchSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         self._next_epoch = config.check_int(epoch, "epoch", 0, 2**63 - 1)
 
     def __len__(self) -> int:
-        return (self._counted or self._cursor.begin(self._next_epoch)).steps
+        return (self._counted or self._cursor.begin(self._next_epoch)).remaining
 
     def __iter__(self) -> Iterator[list[int]]:
-        if (way := self._counted) is None:
-            way, self._has_lost_count = self._cursor.begin(self._next_epoch), True
-            self._next_epoch += 1
-            self._cursor.move_to(self._next_epoch, 0)
+        return self._uncounted() if self._counted is None else self._batches(self._counted)
+
+    def _uncounted(self) -> Iterator[list[int]]:
+        """Only once it is used, as a `DataLoader` also makes iterators that it drops."""
+        epoch, self._has_lost_count = self._next_epoch, True
+        self._next_epoch += 1
+        yield from self._batches(self._cursor.begin(epoch))
+        self._cursor.move_to(epoch + 1, 0)
+
+    def _batches(self, way: Pass) -> Iterator[list[int]]:
         if way.starves_a_rank:
             raise ValueError(
                 "tail='keep' would leave a rank an empty batch, which a DataLoader cannot "
                 "collate: pass tail='pad'"
             )
         stride = max(1, config.READ_STEP_ROWS // way.batching.batch_size)
-        for first in range(0, way.steps, stride):
+        for first in range(way.due, way.steps, stride):
             rows, bounds, padding = way.select(range(way.steps)[first : first + stride])
             for start, stop in itertools.pairwise(bounds):
                 batch: list[int] = rows[start:stop].tolist()
@@ -156,20 +162,7 @@ class BatchSampler(torch.utils.data.Sampler):  # type: ignore[misc]
             raise ValueError("the DataLoader must have been made with batch_sampler=this sampler")
         if not getattr(data_loader, "in_order", True):
             raise ValueError("a DataLoader with in_order=False has no position to resume from")
-        way = self._cursor.begin(epoch)
-        return _CountedEpoch(way, self._count(way, data_loader))
-
-    def _count(self, way: Pass, data_loader: Iterable[Any]) -> Iterator[Any]:
-        self._counted = way
-        try:
-            for batch in data_loader:
-                way.advance()
-                self._has_lost_count = False
-                yield batch
-            way.finish()
-        finally:
-            if self._counted is way:
-                self._counted = None
+        return _CountedEpoch(self, epoch, data_loader)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch of `epoch`. A loader can go on from it too."""
@@ -186,12 +179,34 @@ class BatchSampler(torch.utils.data.Sampler):  # type: ignore[misc]
 
 
 class _CountedEpoch(Iterator[Any]):
-    def __init__(self, way: Pass, batches: Iterator[Any]) -> None:
-        self._pass = way
-        self._batches = batches
+    """After an error it can be asked again, and goes on with the batch that was due."""
+
+    def __init__(self, sampler: BatchSampler, epoch: int, data_loader: Iterable[Any]) -> None:
+        self._sampler = sampler
+        self._epoch = epoch
+        self._pass = sampler._cursor.begin(epoch)
+        self._data_loader = data_loader
+        self._batches: Iterator[Any] | None = None
 
     def __len__(self) -> int:
         return self._pass.remaining
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        batches, self._batches = self._batches, None
+        if not len(self):
+            self._pass.finish()
+            raise StopIteration
+        try:
+            batch = next(batches := self._start() if batches is None else batches)
+        except StopIteration as error:
+            raise RuntimeError(f"the DataLoader ended {len(self)} steps early") from error
+        self._pass.advance()
+        self._batches, self._sampler._has_lost_count = batches, False
+        return batch
+
+    def _start(self) -> Iterator[Any]:
+        self._sampler._counted, self._sampler._next_epoch = self._pass, self._epoch + 1
+        try:
+            return iter(self._data_loader)
+        finally:
+            self._sampler._counted = None

@@ -99,11 +99,15 @@ class Epoch(_Wrapper[loader.Epoch]):
 
     def __next__(self) -> Any:
         epoch = self._inner
-        while epoch._is_short:
-            portal.run(epoch._refill())
-        if epoch._has_ended():
-            raise StopIteration
-        return epoch._hand_out(epoch._next())
+        try:
+            while epoch._is_short:
+                portal.run(epoch._refill())
+            if not epoch._has_ended():
+                return epoch._hand_out(epoch._next_job()())
+        except BaseException:
+            epoch._start_over()
+            raise
+        raise StopIteration
 
 
 class Loader(_Wrapper[loader.Loader]):

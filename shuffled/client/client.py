@@ -66,8 +66,9 @@ async def connect(
     elif not isinstance(token, str):
         raise TypeError(f"token must be text, not {type(token).__name__}")
     launcher.check_options(node_options, taken=("join", "registry_only", "lease"))
-    if node_options and not serve:
-        raise TypeError(f"{min(node_options)!r} is an option of a node: it needs serve=True")
+    if not serve and (of_node := node_options.keys() - {"host_id"}):
+        raise TypeError(f"{min(of_node)!r} is an option of a node: it needs serve=True")
+    host_id = node_options.get("host_id")
     if namespace is None:
         namespace = os.environ.get("SHUFFLED_NAMESPACE") or config.DEFAULT_NAMESPACE
     tls_ca = tls_ca or os.environ.get("SHUFFLED_TLS_CA") or None
@@ -84,7 +85,7 @@ async def connect(
         timeout_s=config.check_seconds(timeout, "timeout"),
         compression=config.check_compression(compression),
         node=None if node is None else config.check_name(node, "node"),
-        own_host_id=node_options.get("host_id"),
+        own_host_id=None if host_id is None else config.check_name(host_id, "host_id"),
     )
     client = Client(options)
     try:

@@ -19,6 +19,7 @@ from shuffled.config import Address
 from shuffled.errors import AbortedError, ShuffledError
 
 _OF_CLIENTS = set(inspect.signature(blocking.connect).parameters) - {"node_options"}
+_ALSO_WITHOUT_A_NODE = _OF_CLIENTS | {"token_file", "host_id"}
 
 
 class JobClient(blocking.Client):
@@ -30,6 +31,7 @@ class JobClient(blocking.Client):
         self._pid = os.getpid()
         self._parts = contextlib.ExitStack()
         self._ended = threading.Event()
+        self._is_needed = ranks.rank == 0 or bool(options.get("serve"))  # by the other ranks
         try:
             launcher.check_options(_node_flags(options), taken=("join", "registry_only"))
             ranks.meet()
@@ -60,11 +62,11 @@ class JobClient(blocking.Client):
             if ranks.is_first(flags["host_id"]):
                 self._start({**flags, "join": address}, cluster["token"])
         if not options.get("serve"):  # so that one program runs both with daemons and without
-            options = {key: options[key] for key in options.keys() & {*_OF_CLIENTS, "token_file"}}
+            options = {key: options[key] for key in options.keys() & _ALSO_WITHOUT_A_NODE}
         return self._parts.enter_context(blocking.connect(**options))
 
     def _start(self, flags: dict[str, Any], token: str) -> Child:
-        child = Child(flags, token)
+        child, self._is_needed = Child(flags, token), True
         self._parts.callback(child.stop)
         child.wait_until_ready()
         return child
@@ -96,15 +98,22 @@ class JobClient(blocking.Client):
         return found[0]
 
     def _watch(self) -> None:
+        """Also shows ranks that have finished that this one is still at work on data."""
+        assert self._inner._current is not None
+        moved_bytes, counters = 0, self._inner._current.counters
         try:
             while not self._ended.wait(config.RANK_POLL_S):
                 self._ranks.check()
+                if (total := counters.bytes_sent + counters.bytes_received) > moved_bytes:
+                    moved_bytes = total
+                    self._ranks.show_progress()
         except AbortedError as error:
             portal.run(self._inner._interrupt(error))
 
     def close(self) -> None:
         """Wait until all ranks have come this far, and stop what `init` has started."""
-        self.__exit__(None, None)
+        error = sys.exception()  # in a `finally`, the one that is on its way
+        self.__exit__(None if error is None else type(error), error)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if os.getpid() != self._pid:
@@ -124,6 +133,10 @@ class JobClient(blocking.Client):
     def _at_exit(self) -> None:
         """Else rank 0 would take the registry from ranks that are still at work."""
         error = getattr(sys, "last_value", None)
+        if error is None and os.getpid() == self._pid and not self._is_needed:
+            # This may be a failure by `sys.exit`, which the launcher should see at once.
+            self._ranks.arrive("finish")
+            self._end(None)
         self.__exit__(None if error is None else type(error), error)
 
     def _end(self, error: BaseException | None) -> None:

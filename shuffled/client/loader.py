@@ -89,9 +89,7 @@ class Epoch:
         self._loader = loader
         self._pass = way
         self._pid = os.getpid()
-        self._arrivals: AsyncGenerator[list[Batch]] | None = None
-        self._arrived = deque[Batch]()
-        self._transforms = deque[Callable[[], Any]]()  # each waits for one of the first arrived
+        self._start_over()
         self._pool = None
         if loader._workers:  # its threads end when it is dropped
             self._pool = ThreadPoolExecutor(loader._workers, "shuffled-transform")
@@ -103,13 +101,22 @@ class Epoch:
         return self
 
     async def __anext__(self) -> Any:
-        while self._is_short:
-            await self._refill()
-        if self._has_ended():
-            raise StopAsyncIteration
-        return self._hand_out(
-            await in_thread(self._next) if self._loader._transform else self._next()
-        )
+        try:
+            while self._is_short:
+                await self._refill()
+            if not self._has_ended():
+                job = self._next_job()
+                return self._hand_out(await in_thread(job) if self._loader._transform else job())
+        except BaseException:
+            self._start_over()
+            raise
+        raise StopAsyncIteration
+
+    def _start_over(self) -> None:
+        """What has arrived is fetched again, as a transform that failed may have changed it."""
+        self._arrivals: AsyncGenerator[list[Batch]] | None = None
+        self._arrived = deque[Batch]()
+        self._jobs = deque[Callable[[], Any]]()  # each gives one of the first arrived, transformed
 
     @property
     def _is_short(self) -> bool:
@@ -120,17 +127,14 @@ class Epoch:
     async def _refill(self) -> None:
         loader, way = self._loader, self._pass
         if self._arrivals is None:
-            steps = range(way.steps - way.remaining + len(self._arrived), way.steps)
+            steps = range(way.due, way.steps)
             # Not a method: a cycle would keep an epoch that was dropped half way fetching.
             fetch = functools.partial(_fetch, way, steps)
             self._arrivals = loader._dataset._iterate(fetch, None, loader._recompute)
-        try:
-            self._arrived += await anext(self._arrivals)
-        except BaseException:
-            self._arrivals = None
-            raise
-        if len(self._arrived) == len(self):
-            await self._arrivals.aclose()
+        arrived, arrivals = self._arrived, self._arrivals
+        arrived += await anext(arrivals)
+        if len(arrived) == len(self):
+            await arrivals.aclose()
 
     def _has_ended(self) -> bool:
         if len(self):
@@ -140,22 +144,25 @@ class Epoch:
             self._pool.shutdown(wait=False)
         return True
 
-    def _next(self) -> Any:
-        transform, arrived = self._loader._transform, self._arrived
-        if transform is None:
-            return arrived[0]
-        if self._pool is None:
-            return transform(arrived[0])
-        while (begun := len(self._transforms)) < min(len(arrived), 2 * self._loader._workers):
-            self._transforms.append(self._pool.submit(transform, arrived[begun]).result)
-        return self._transforms[0]()
+    def _next_job(self) -> Callable[[], Any]:
+        transform, arrived, jobs = self._loader._transform, self._arrived, self._jobs
+        while len(jobs) < min(len(arrived), 2 * self._loader._workers or 1):
+            job = functools.partial(_apply, transform, arrived[len(jobs)])
+            jobs.append(self._pool.submit(job).result if self._pool else job)
+        return jobs[0]
 
     def _hand_out(self, batch: Any) -> Any:
         self._arrived.popleft()
-        if self._transforms:
-            self._transforms.popleft()
+        self._jobs.popleft()
         self._pass.advance()
         return batch
+
+
+def _apply(transform: Callable[[Batch], Any] | None, batch: Batch) -> Any:
+    try:
+        return batch if transform is None else transform(batch)
+    except (StopIteration, StopAsyncIteration) as error:  # which would end the epoch, silently
+        raise RuntimeError(f"the loader's transform raised {error!r}") from error
 
 
 def _fetch(way: Pass, steps: range, gatherer: Gatherer) -> AsyncGenerator[list[Batch]]:

@@ -199,11 +199,13 @@ async def _bring_near(session: Session, locator: Locator, deadline: Deadline) ->
     is_here = any(n.info.host_id == host_id and n.state == "live" for n in locations.nodes)
     if is_here or locations.sizes[0] < config.MIN_BROADCAST_BYTES:
         return
+    deadline.progress()
     request = m.Bring(locator.collection, host_id, is_first=True)
     while (located := await session.registry.call(request, deadline)) is None:
-        deadline.progress()  # a node gives up a fetch that stalls
+        if deadline.expired:
+            return  # to read it directly, where progress can be seen
         deadline.report("a node on this host is fetching it, or waiting for its turn")
-        request = m.Bring(locator.collection, host_id, is_first=False, wait_s=config.HEARTBEAT_S)
+        request = m.Bring(locator.collection, host_id, is_first=False, wait_s=deadline.poll_s)
     locator.learn(located)
 
 

@@ -73,6 +73,15 @@ class Ranks:
         self.wait(f"waiting for rank 0's {name}", lambda: self._store.check([key]))
         return self._store.get(key).decode()
 
+    def show_progress(self) -> None:
+        with contextlib.suppress(RuntimeError):  # `check` will tell
+            self._store.add(self._key("progress"), 1)
+
+    def arrive(self, step: str) -> None:
+        self.check()
+        self._store.set(self._key(f"{step}/{self.rank}"), "")
+        self._store.add(self._key(step), 1)
+
     def barrier(self, step: str, meanwhile: Callable[[], None] = lambda: None) -> None:
         store, key, most = self._store, self._key(step), 0
         deadline = Deadline(self._timeout_s, f"waiting for all ranks to {step}")
@@ -80,8 +89,9 @@ class Ranks:
         def all_came() -> bool:
             nonlocal most
             meanwhile()
-            if (count := store.add(key, 0)) > most:
-                most = count
+            count = store.add(key, 0)
+            if (signs := count + store.add(self._key("progress"), 0)) > most:
+                most = signs
                 deadline.progress()
             return count >= self.world_size
 
@@ -89,9 +99,7 @@ class Ranks:
             ranks = [r for r in range(self.world_size) if not store.check([f"{key}/{r}"])]
             return f"{list_ids('rank', ranks)} of {self.world_size} did not come yet"
 
-        self.check()
-        store.set(f"{key}/{self.rank}", "")
-        store.add(key, 1)
+        self.arrive(step)
         self._wait(deadline, all_came, absent)
 
     def wait(self, doing: str, is_done: Callable[[], bool], state: str = "no sign of it") -> None:

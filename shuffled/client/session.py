@@ -35,7 +35,7 @@ class Options:
     timeout_s: float
     compression: Compression
     node: str | None
-    own_host_id: str | None = None  # given for the client's own node, and so not for a copy
+    own_host_id: str | None = None  # but not of a pickled copy, which may be on any host
 
     @property
     def host_id(self) -> str:

@@ -109,7 +109,11 @@ class Pass:
         self._order = EpochOrder(batching.seed, epoch, cursor.rows)
         self._whole_steps, self._tail_rows = divmod(cursor.rows - start, batching.step_rows)
         self.steps = self._whole_steps + bool(self._tail_rows and batching.tail != "drop")
-        self.remaining = self.steps
+        self.due = 0  # the step whose batch is the next
+
+    @property
+    def remaining(self) -> int:
+        return self.steps - self.due
 
     @property
     def starves_a_rank(self) -> bool:
@@ -133,11 +137,11 @@ class Pass:
 
     def advance(self) -> None:
         """Count a batch as handed out."""
-        self.remaining -= 1
-        if self.remaining:
-            self._cursor.move_to(self._epoch, self.position_of(self.steps - self.remaining))
+        if self.remaining > 1:
+            self._cursor.move_to(self._epoch, self.position_of(self.due + 1))
         else:
             self._cursor.move_to(self._epoch + 1, 0)
+        self.due += 1
 
     def finish(self) -> None:
         """A larger batch can leave a resumed epoch without a step, and it must end all the same."""

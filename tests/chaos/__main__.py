@@ -9,7 +9,6 @@ import collections
 import concurrent.futures
 import contextlib
 import ctypes
-import dataclasses
 import gc
 import itertools
 import logging
@@ -32,7 +31,7 @@ from shuffled.rows.permutation import EpochOrder
 from shuffled.transfer.messages import Examine
 from tests import sabotage
 from tests.chaos.faults import FATAL, NODES, WEIGHTS, Cluster
-from tests.support import Daemons, eventually, spill_files, status
+from tests.support import TOKEN, Daemons, eventually, spill_files, status
 
 MAPS, PARTITIONS, ROWS = 4, 3, 24_000
 WORKERS = 2
@@ -86,8 +85,9 @@ def loader_round(client, salt):
 
 def broadcast_round(client, salt):
     client.put("block", expected := rows_of(np.arange(ROWS), salt), overwrite=True, replicas=2)
-    options = dataclasses.replace(client._inner._options, own_host_id=str(salt % NODES))
-    with shuffled.Client(shuffled.aio.Client(options)) as follower:  # on a node's host
+    address, namespace = str(client._inner._options.address), client._inner._options.namespace
+    options = {"token": TOKEN, "namespace": namespace, "host_id": str(salt % NODES), "timeout": 60}
+    with shuffled.connect(address, **options) as follower:
         assert_same(follower.get("block"), expected)
 
 

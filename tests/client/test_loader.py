@@ -121,14 +121,22 @@ def test_transforms_run_on_threads_at_once_and_keep_their_order(client):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_batch_whose_transform_fails_does_not_count_as_handed_out(client, workers):
+@pytest.mark.parametrize("error", [OSError, StopIteration])
+def test_a_batch_whose_transform_fails_is_still_due_and_comes_afresh(client, workers, error):
+    faults = [error()]
+
     def transform(batch):
-        return 1 // int(batch["id"][0] - 200)
+        batch["id"] += 1
+        if batch["id"][0] == 201 and faults:
+            raise faults.pop()
+        return int(batch["id"][0])
 
     loader = fill_dataset(client).loader(100, seed=None, transform=transform, workers=workers)
-    with pytest.raises(ZeroDivisionError):
-        list(loader.epoch(0))
+    epoch, firsts = loader.epoch(0), []
+    with pytest.raises(OSError if error is OSError else RuntimeError):
+        firsts.extend(epoch)
     assert loader.state_dict()["position"] == 200
+    assert [*firsts, *epoch] == list(range(1, 4000, 100))
 
 
 def test_an_epoch_fetches_a_bounded_way_ahead_and_stops_when_dropped(client, monkeypatch):

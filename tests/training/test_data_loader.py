@@ -47,6 +47,25 @@ def test_persistent_workers_see_a_new_order_each_epoch_and_no_row_twice(client, 
     assert sampler.current_epoch == 8
 
 
+def test_the_samplers_epoch_goes_on_after_an_error_and_plain_passes_follow_it(client):
+    dataset, faults = fill_dataset(client, sizes=[40]), [OSError()]
+
+    def flaky(row):
+        if row["id"] == 7 and faults:
+            raise faults.pop()
+        return row
+
+    sampler, loader = shuffled.torch.BatchSampler(dataset, 4, seed=1), dataset.loader(4, seed=1)
+    batches = DataLoader(shuffled.torch.RowDataset(dataset, flaky), batch_sampler=sampler)
+    epoch, seen = sampler.epoch(3, batches), []
+    with pytest.raises(OSError):  # noqa: PT011
+        seen.extend(epoch)
+    assert ids([*seen, *epoch]) == ids(loader.epoch(3))
+    next(abandoned := sampler.epoch(4, batches))
+    assert ids(batches) == ids(loader.epoch(5))
+    assert len(abandoned) == 9
+
+
 def test_a_stock_sampler_and_plain_indexing_work_on_arrow_rows(client):
     dataset = client.dataset("d", shards=1)
     dataset.write(0, table := pa.table({"id": [0, 1, 2], "jpeg": [b"a", b"", b"ccc"]}))

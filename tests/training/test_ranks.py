@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import pickle
+import time
 
 import pytest
 
@@ -37,6 +38,32 @@ def test_a_cluster_that_cannot_start_fails_all_ranks_with_the_cause():
     errors = together(lambda r: JobClient(Ranks(store, r, 2, 30), None, {"memory": "lots"}), 2)
     assert list(map(type, errors)) == [ValueError, shuffled.AbortedError]
     assert all("--memory must be a size" in str(error) for error in errors)
+
+
+def test_a_rank_that_still_moves_data_keeps_finished_ones_waiting(cluster, client, namespace):
+    store = dist.HashStore()
+    options = {"address": cluster.address, "token": cluster.token, "namespace": namespace}
+
+    def work(rank):
+        with JobClient(Ranks(store, rank, 2, 3), None, options) as mine:
+            for step in range(40 * rank):
+                mine.put("step", step, overwrite=True)
+                time.sleep(0.1)
+
+    assert together(work, 2) == [None, None]
+
+
+def test_closing_in_a_finally_tells_the_others_of_the_exception(cluster):
+    store, options = dist.HashStore(), {"address": cluster.address, "token": cluster.token}
+
+    def work(rank):
+        mine = JobClient(Ranks(store, rank, 2, 30), None, options)
+        try:
+            1 / rank
+        finally:
+            mine.close()
+
+    assert "rank 0 raised ZeroDivisionError" in str(together(work, 2)[1])
 
 
 def test_a_failure_leaves_the_daemons_data_for_the_next_attempt(cluster, client, namespace):
