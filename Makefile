@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-large simulate chaos fuzz lint bench bench-compose clean
+.PHONY: demo test test-large test-engines simulate chaos fuzz lint clean
+.PHONY: bench bench-training bench-engines bench-compose
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -14,6 +15,10 @@ test: $(VENV)/has-test
 
 test-large: $(VENV)/has-test
 	$(BIN)/pytest -m large -s $(ARGS)
+
+# The engines probe outside addresses, so they run in a network namespace that has only loopback.
+test-engines: $(VENV)/has-test $(VENV)/has-engines
+	unshare -rn sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/engines $(ARGS)
 
 simulate: $(VENV)/has-test
 	$(BIN)/python -m tests.simulation $(ARGS)
@@ -33,6 +38,12 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python -m bench $(ARGS)
 
+bench-training: $(VENV)/has-bench-training
+	$(BIN)/python -m bench.training $(ARGS)
+
+bench-engines: $(VENV)/has-bench
+	$(BIN)/python -m bench.engines $(ARGS)
+
 bench-compose: $(VENV)/has-bench-compose
 	$(BIN)/python -m bench.compose $(ARGS)
 
@@ -46,8 +57,8 @@ $(VENV)/has-core: pyproject.toml
 	$(PIP) --editable .
 	@touch $@
 
-$(VENV)/has-bench-compose: $(VENV)/has-core
-	$(PIP) matplotlib
+$(VENV)/has-engines: $(VENV)/has-core
+	$(PIP) --editable '.[dask,ray,spark]'
 	@touch $@
 
 $(VENV)/has-%: $(VENV)/has-core

@@ -28,6 +28,13 @@ async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+def abandon(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """`cancel`, for one who cannot wait. They end within the loop's next turns."""
+    for task in tasks:
+        task.cancel()
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Run all at once. The first failure ends the rest and is raised as it is, not in a group."""
     coroutines = list(coroutines)

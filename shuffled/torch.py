@@ -85,6 +85,8 @@ class RowDataset(torch.utils.data.Dataset):  # type: ignore[misc]
         return self.__getitems__([index + self._count if index < 0 else index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if len(indices) and isinstance(indices[0], list):
+            raise TypeError("a sampler of batches goes to the DataLoader as batch_sampler=")
         batch = self._dataset.take(indices, recompute=self._recompute)
         if isinstance(batch, dict):
             rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
@@ -113,6 +115,8 @@ class BatchSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         world_size: int = 1,
         tail: Tail = "drop",
     ) -> None:
+        if not isinstance(ds, Dataset | RowDataset):
+            raise TypeError(f"ds must be a dataset or a RowDataset, not {type(ds).__name__}")
         batching = check_batching(batch_size, seed, rank, world_size, tail)
         fingerprint = (ds._dataset if isinstance(ds, RowDataset) else ds).fingerprint
         self._cursor = Cursor(len(ds), fingerprint, batching)

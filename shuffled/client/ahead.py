@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from shuffled import config
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes
-from shuffled.tasks import cancel
+from shuffled.tasks import abandon
 
 T = TypeVar("T")
 
@@ -36,7 +36,8 @@ async def ahead(steps: AsyncIterator[Step[T]]) -> AsyncGenerator[T]:
                 made = started.popleft()[1].result()
                 made.reverse()
     finally:
-        await cancel(task for _, task in started)
+        # Without an await: the collector may close this and the generators around it all at once.
+        abandon(task for _, task in started)
 
 
 class Buffers:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
 
 from shuffled.client import client, dataset, loader, portal, shuffle
 
@@ -112,6 +112,9 @@ class Epoch(_Wrapper[loader.Epoch]):
 
 class Loader(_Wrapper[loader.Loader]):
     """Made by `Dataset.loader`."""
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a loader has an order for each epoch: iterate over loader.epoch(e)")
 
     @property
     def current_epoch(self) -> int:

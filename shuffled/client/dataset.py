@@ -1,5 +1,6 @@
 """The handle of a dataset, for asyncio."""
 
+import inspect
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -75,9 +76,8 @@ class Dataset(Handle[Gatherer]):
         """Those rows, in that order, as one batch. Rows are numbered from 0 in shard order."""
         rows = np.array(np.asarray(indices))  # a copy, which the caller cannot change meanwhile
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-            raise TypeError(
-                f"indices must be a sequence of integers, not {rows.dtype} of shape {rows.shape}"
-            )
+            given = f"{rows.dtype} of shape {rows.shape}" if rows.ndim else type(indices).__name__
+            raise TypeError(f"indices must be a sequence of integers, not {given}")
 
         async def take(gatherer: Gatherer) -> Batch:
             for extreme in (rows.min(), rows.max()) if rows.size else ():
@@ -115,6 +115,8 @@ class Dataset(Handle[Gatherer]):
         workers = config.check_int(workers, "workers", 0, config.MAX_LOADER_WORKERS)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a batch, not {transform!r}")
+        if inspect.iscoroutinefunction(transform):
+            raise TypeError("transform runs on a thread, so it cannot be a coroutine function")
         shards = await self._describe(None, recompute)
         if tail == "pad" and shards.schema and PAD_COLUMN in shards.schema.names:
             raise ValueError(f"tail='pad' adds a column {PAD_COLUMN!r}, which {self._label} has")

@@ -36,7 +36,7 @@ def refuse_in_worker() -> None:
     if data is not None and data.get_worker_info() is not None:
         raise ShuffledError(
             "a loader cannot run inside a DataLoader worker, as each worker would give the same "
-            "rows: iterate over it directly, or use shuffled.torch.RowDataset"
+            "rows: iterate over loader.epoch(e) in the trainer, or use shuffled.torch.RowDataset"
         )
 
 

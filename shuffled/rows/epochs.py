@@ -53,15 +53,17 @@ class Cursor:
         self.batching = batching
         self.epoch = 0
         self._position = 0
-        self._is_loaded = False
+        self.loads = 0
+        self._start = 0  # of the current epoch: where a checkpoint was loaded, else its first row
         self._identity = {"seed": batching.seed, "rows": rows, "fingerprint": fingerprint}
 
     def begin(self, epoch: int) -> "Pass":
         epoch = config.check_int(epoch, "epoch", 0, 2**63 - 1)
-        return Pass(self, epoch, self._position if self._is_loaded and epoch == self.epoch else 0)
+        return Pass(self, epoch, self._start if epoch == self.epoch else 0)
 
     def move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self._position, self._is_loaded = epoch, position, False
+        start = self._start if epoch == self.epoch else 0
+        self.epoch, self._position, self._start = epoch, position, start
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "position": self._position}
@@ -87,7 +89,8 @@ class Cursor:
             config.check_int(state["epoch"], "the checkpoint's epoch", 0, 2**63 - 1),
             config.check_int(state["position"], "the checkpoint's position", 0, self.rows),
         )
-        self._is_loaded = True
+        self._start = self._position
+        self.loads += 1
 
 
 class Selection(NamedTuple):
@@ -104,6 +107,7 @@ class Pass:
     def __init__(self, cursor: Cursor, epoch: int, start: int) -> None:
         self.batching = batching = cursor.batching
         self._cursor = cursor
+        self._loads = cursor.loads
         self._epoch = epoch
         self._start = start
         self._order = EpochOrder(batching.seed, epoch, cursor.rows)
@@ -137,6 +141,8 @@ class Pass:
 
     def advance(self) -> None:
         """Count a batch as handed out."""
+        if self._loads != self._cursor.loads:
+            raise RuntimeError("a checkpoint was loaded after this epoch began: call epoch again")
         if self.remaining > 1:
             self._cursor.move_to(self._epoch, self.position_of(self.due + 1))
         else:

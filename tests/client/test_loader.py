@@ -66,6 +66,7 @@ def test_a_checkpoint_resumes_at_the_exact_row_on_another_number_of_ranks(client
     after = dataset.loader(25, seed=3, tail="keep")
     after.load_state_dict(state)
     assert after.current_epoch == 5
+    next(after.epoch(5))  # a look at the first batch
     assert len(after.epoch(5)) == 152
     assert sum(ids(after.epoch(5)), []) == order_of(dataset, 3, 5)[210:].tolist()  # noqa: RUF017
     assert (after.current_epoch, len(after.epoch(5))) == (6, 160)
@@ -76,6 +77,26 @@ def test_the_checkpoint_moves_to_the_next_epoch_with_the_last_batch(client):
     epoch = loader.epoch(0)
     seen = [(len(epoch), loader.current_epoch, loader.state_dict()["position"]) for _ in epoch]
     assert seen == [(1, 0, 1500), (0, 1, 0)]
+
+
+def test_an_epoch_from_before_a_load_cannot_overwrite_the_checkpoint(client):
+    loader = fill_dataset(client).loader(100, seed=0)
+    epoch, state = loader.epoch(0), {**loader.state_dict(), "position": 700}
+    loader.load_state_dict(state)
+    with pytest.raises(RuntimeError, match="call epoch again"):
+        next(epoch)
+    assert loader.state_dict() == state
+
+
+def test_an_epoch_that_is_collected_in_a_cycle_ends_without_a_word(client, caplog):
+    cycle = [fill_dataset(client).loader(1, seed=0).epoch(0)]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    for _ in range(3):
+        gc.collect()
+        client.nodes()
+    assert caplog.text == ""
 
 
 def test_a_pickled_loader_has_the_place_of_the_original(client):
