@@ -26,13 +26,13 @@ _NANOSECONDS |= {"h": 3600 * 10**9, "D": 86400 * 10**9, "W": 7 * 86400 * 10**9}
 _CACHED_ROWS = 1 << 15
 
 
-def mix(words: Words) -> Words:
+def mix(words: Words, scratch: Words | None = None) -> Words:
     """SplitMix64's finaliser, in place. No two words give the same result."""
-    words ^= words >> np.uint64(30)
+    words ^= np.right_shift(words, np.uint64(30), out=scratch)
     words *= np.uint64(0xBF58_476D_1CE4_E5B9)
-    words ^= words >> np.uint64(27)
+    words ^= np.right_shift(words, np.uint64(27), out=scratch)
     words *= np.uint64(0x94D0_49BB_1331_11EB)
-    words ^= words >> np.uint64(31)
+    words ^= np.right_shift(words, np.uint64(31), out=scratch)
     return words
 
 
@@ -51,9 +51,12 @@ def combine(columns: Sequence[Words]) -> Words:
 
 def partitions_of(columns: Sequence[Words], partitions: int) -> PartitionIds:
     ids = np.empty(len(columns[0]), id_type(partitions))
+    # Made once: under MALLOC_TRIM_THRESHOLD_, which Dask sets, each new array is faulted in.
+    buffers = np.empty((2, min(len(ids), _CACHED_ROWS)), np.uint64)
     for start in range(0, len(ids), _CACHED_ROWS):  # each pass over a slice finds it in the cache
         rows = slice(start, start + _CACHED_ROWS)
-        hashed = mix(combine([column[rows] for column in columns]) + GAMMA)
+        hashed, scratch = buffers[:, : len(ids) - start]
+        mix(np.add(combine([column[rows] for column in columns]), GAMMA, out=hashed), scratch)
         hashed >>= np.uint64(32)
         hashed *= np.uint64(partitions)
         hashed >>= np.uint64(32)

@@ -133,14 +133,17 @@ class Rows:
     def copy(self) -> Self:
         return type(self)(self.layout, self.count, [data.copy() for data in self.lanes])
 
-    def take(self, order: Ints) -> Self:
-        """These rows, in new memory. `order` must be in range."""
+    def take(self, order: Ints, *, in_one_block: bool = False) -> Self:
+        """These rows, in new memory. `order` must be in range.
+
+        One block for the first level gets huge pages where each of its lanes would be too small.
+        """
         starts = self.positions(order)
         stops = self.positions(order + 1) if self.layout.levels > 1 else starts
-        lanes = []
-        for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
-            if lane.level == 0:
-                lanes.append(data.take(order, axis=0, mode="clip"))  # faster than the checked mode
+        lanes, places = [], self._places(len(order)) if in_one_block else {}
+        for number, (lane, data) in enumerate(zip(self.layout.lanes, self.lanes, strict=True)):
+            if lane.level == 0:  # "clip" is faster than the checked mode
+                lanes.append(data.take(order, axis=0, out=places.get(number), mode="clip"))
                 continue
             at, width = starts[lane.level], data.shape[1]
             counts = stops[lane.level] - at
@@ -150,3 +153,18 @@ class Rows:
             else:
                 lanes.append(np.empty((counts.sum(), 0), np.uint8))
         return type(self)(self.layout, len(order), lanes)
+
+    def _places(self, count: int) -> dict[int, Bytes]:
+        """Room for `count` rows in each lane of the first level, by the lane's number."""
+        widths = {
+            number: self.lanes[number].shape[1]
+            for number, lane in enumerate(self.layout.lanes)
+            if lane.level == 0
+        }
+        block = ranges.allocate(count * sum(widths.values()) + ranges.ALIGNMENT * len(widths))
+        places = {}
+        for number, width in widths.items():
+            size_bytes = count * width
+            places[number] = block[:size_bytes].reshape(count, width)
+            block = block[size_bytes + -size_bytes % ranges.ALIGNMENT :]
+        return places

@@ -170,7 +170,7 @@ def _without_empty_masks(rows: Rows) -> tuple[Rows, list[int]]:
 def _sort(rows: Rows, ids: PartitionIds, partitions: int, tally: Tally) -> list[Bytes]:
     """The index, and the lanes in the order of the partitions."""
     order = np.argsort(ids, kind="stable")
-    rows = rows.take(order)
+    rows = rows.take(order, in_one_block=True)
     firsts = np.searchsorted(ids, np.arange(partitions, dtype=ids.dtype), sorter=order)
     index = np.stack(rows.positions(np.append(firsts, rows.count)), axis=1)
     tally.add_run(index, rows.layout.item_bytes)
