@@ -1,0 +1,201 @@
+"""The shuffle as Dask expressions, and the tasks that they become.
+
+    open -> write 0 .. write m -> barrier -> read 0 .. read p
+
+A write returns nothing, but Dask runs it again if the worker with that nothing dies. So a write
+does not depend on the tasks that make its partition. It contains them, and runs them only if the
+registry has no copy of the map.
+"""
+
+import contextlib
+import functools
+import os
+import secrets
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import distributed
+import pandas as pd
+import pyarrow as pa
+from dask.dataframe.dask_expr._expr import (
+    Blockwise,
+    Expr,
+    PartitionsFiltered,
+    Projection,
+    determine_column_projection,
+)
+from dask.dataframe.dask_expr.io import BlockwiseIO
+from dask.task_spec import Task, TaskRef
+
+from shuffled.client.blocking import Client, Shuffle
+from shuffled.engines import dask_lifetime, dask_maps, frames
+from shuffled.errors import DataLostError, ReleasedError
+
+_READ_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One call of `shuffle`. Each time that it is computed, it makes a shuffle of its own."""
+
+    client: Client
+    on: list[Hashable]
+    partitions: int
+    replicas: int
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    caller_pid: int = field(default_factory=os.getpid)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+class Shuffled(Expr):
+    """What the optimizer sees. Unlike Dask's own shuffle, it does not claim Dask's key hash."""
+
+    _parameters = ["frame", "plan"]
+
+    @functools.cached_property
+    def _meta(self) -> pd.DataFrame:
+        return self.frame._meta
+
+    def _divisions(self) -> tuple[None, ...]:
+        return (None,) * int(self.plan.partitions + 1)
+
+    def _simplify_up(self, parent: Expr, dependents: dask_maps.Dependents) -> Expr | None:
+        """Leaves out the columns that nothing uses."""
+        if not isinstance(parent, Projection) or self._meta.columns.nlevels > 1:
+            return None
+        used = determine_column_projection(self, parent, dependents)
+        used = [*(used if isinstance(used, list) else [used]), *self.plan.on]
+        kept = [column for column in self.columns if column in used]
+        if len(kept) == len(self.columns):
+            return None
+        return Shuffled(self.frame[kept], self.plan)[parent.operand("columns")]
+
+    def _lower(self) -> Expr:
+        return _Read(_Written(_Map(self.frame, self.plan), self.plan), self.plan)
+
+
+class _Map(Blockwise):
+    """The last step of each map."""
+
+    _parameters = ["frame", "plan"]
+
+    @functools.cached_property
+    def _meta(self) -> pd.DataFrame:
+        return self.frame._meta
+
+    def _task(self, name: Hashable, index: int) -> Task:
+        return Task(name, frames.to_table, TaskRef((self.frame._name, index)), self._meta)
+
+
+class _Written(Expr):
+    """Has one partition: the shuffle's handle, once all maps are written."""
+
+    _parameters = ["frame", "plan", "steps"]
+    _defaults = {"steps": ()}
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return f"shuffled-barrier-{self.deterministic_token}"
+
+    @property
+    def write_name(self) -> str:
+        return f"shuffled-write-{self.deterministic_token}"
+
+    @functools.cached_property
+    def _meta(self) -> pd.DataFrame:
+        return self.frame._meta
+
+    def _divisions(self) -> tuple[None, None]:
+        return None, None
+
+    def _simplify_up(self, parent: Expr, dependents: dask_maps.Dependents) -> Expr | None:
+        """Only here does Dask tell what else uses the input."""
+        if (steps := dask_maps.private_steps(self.frame, dependents)) == self.steps:
+            return None
+        return parent.substitute(self, _Written(self.frame, self.plan, steps))
+
+    def _layer(self) -> dict[Hashable, Task]:
+        by, maps = frames.key_names(self._meta, self.plan.on), self.frame.npartitions
+        key = f"shuffled-open-{self.deterministic_token}"
+        opened, writes = Task(key, _open, key, self.plan, maps, by), []
+        for map_id, recipe in enumerate(dask_maps.recipes(self.frame, self.steps)):
+            inputs = opened.ref(), *map(TaskRef, recipe.inputs)
+            writes.append(Task((self.write_name, map_id), _write, map_id, recipe, *inputs))
+        barrier = Task((self._name, 0), _first, opened.ref(), *(task.ref() for task in writes))
+        return {task.key: task for task in (opened, *writes, barrier)}
+
+
+class _Read(PartitionsFiltered, BlockwiseIO):
+    _parameters = ["written", "plan", "_partitions"]
+    _defaults = {"_partitions": None}
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return f"shuffled_read-{self.deterministic_token}"
+
+    @functools.cached_property
+    def _meta(self) -> pd.DataFrame:
+        return self.written._meta
+
+    def _divisions(self) -> tuple[None, ...]:
+        return (None,) * int(self.plan.partitions + 1)
+
+    def _broadcast_dep(self, dep: Expr) -> bool:
+        return True
+
+    def _filtered_task(self, name: Hashable, index: int) -> Task:
+        shuffle = TaskRef((self.written._name, 0))
+        return Task(name, _read, shuffle, index, self._meta, self.written.write_name)
+
+
+def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Shuffle:
+    name = f"dask-shuffle-{secrets.token_hex(8)}"
+    shuffle = plan.client.shuffle(
+        name, maps=maps, partitions=plan.partitions, by=by, replicas=plan.replicas
+    )
+    if dask_lifetime.is_on_worker():
+        return dask_lifetime.entrust_to_scheduler(key, shuffle)
+    if os.getpid() == plan.caller_pid:  # else the handle is about to be pickled and dropped
+        dask_lifetime.release_with_handle(shuffle)
+    return shuffle
+
+
+def _write(map_id: int, recipe: dask_maps.Recipe, shuffle: Shuffle, *inputs: Any) -> None:
+    table = functools.cache(lambda: recipe(*inputs))
+
+    def on_demand() -> Iterator[pa.Table]:
+        yield table()
+
+    try:
+        shuffle.write(map_id, on_demand(), if_exists="keep")
+    except DataLostError:  # its node died, and a table can be sent again where a stream cannot
+        shuffle.write(map_id, table(), if_exists="keep")
+    except ReleasedError:
+        # Dask lets a cancelled task that still runs stand in for its twin in the next computation,
+        # whose readers will see that the map is missing. Only an error of the input counts.
+        table()
+
+
+def _first(value: object, *_: None) -> object:
+    return value
+
+
+def _read(shuffle: Shuffle, partition: int, meta: pd.DataFrame, write_name: str) -> pd.DataFrame:
+    for _ in range(_READ_ATTEMPTS - 1 if dask_lifetime.is_on_worker() else 0):
+        if missing := shuffle.missing():
+            _run_again([(write_name, map_id) for map_id in missing])
+        with contextlib.suppress(DataLostError):
+            return frames.to_frame(shuffle.read_all(partition), meta)
+    return frames.to_frame(shuffle.read_all(partition), meta)
+
+
+def _run_again(keys: list[Hashable]) -> None:
+    """The scheduler still knows these tasks, and runs each once for all who now depend on it.
+
+    `recompute=` would not do: readers that wait for its claim would take up all of Dask's threads.
+    """
+    with distributed.worker_client() as dask_client:
+        dask_client.submit(_first, *map(TaskRef, keys), pure=False).result()

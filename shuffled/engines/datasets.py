@@ -1,0 +1,139 @@
+"""What `to_dataset` and `from_dataset` do alike on every engine."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shuffled.client.blocking import Client, Dataset
+from shuffled.errors import AbortedError, ConflictError, DeadlineError, ShuffledError
+
+_REASON_CHARS = 4000  # from each end: an engine's error has its cause at either
+
+
+def check_client(client: object) -> None:
+    if not isinstance(client, Client):
+        kind = f"{type(client).__module__}.{type(client).__name__}"
+        raise TypeError(f"client must come from shuffled.connect, not be a {kind}")
+
+
+@dataclass(frozen=True)
+class Target:
+    """The dataset that a job is to write."""
+
+    client: Client
+    name: str
+    fingerprint: str | None
+    schema: Any
+    replicas: int | None
+    ttl: float | None
+
+    def fill(self, plan: Callable[[], tuple[int, Callable[[Dataset], object]]]) -> Dataset:
+        """`plan` gives the number of shards and the job that writes them. Either may fail."""
+        check_client(self.client)
+        self._claim_name()
+        try:
+            shards, job = plan()
+        except BaseException as error:
+            with contextlib.suppress(ShuffledError):  # trainers may be waiting for the name already
+                _abort(self._existing() or self.client.dataset(self.name, shards=1), error)
+            raise
+        dataset = self.client.dataset(
+            self.name,
+            shards=shards,
+            fingerprint=self.fingerprint,
+            schema=self.schema,
+            replicas=self.replicas,
+            ttl=self.ttl,
+        )
+        try:
+            job(dataset)
+            dataset.sizes()  # fails if a shard has been lost since, or if their types do not agree
+        except BaseException as error:
+            with contextlib.suppress(ShuffledError):
+                _abort(dataset, error)
+            raise
+        return dataset
+
+    def _existing(self) -> Dataset | None:
+        try:
+            return self.client.dataset(self.name, fingerprint=self.fingerprint, timeout=0)
+        except DeadlineError:
+            return None
+
+    def _claim_name(self) -> None:
+        """Tasks keep a shard that is there, which is right only if it is of the same data."""
+        try:
+            dataset = self.client.dataset(self.name, timeout=0)
+            is_begun = len(dataset.missing()) < dataset.shards
+        except DeadlineError:
+            return
+        except AbortedError:
+            self.client.delete(self.name)
+            return
+        if is_begun and self.fingerprint is None:
+            raise ConflictError(
+                f"dataset {self.name!r} has been written to already: delete it first, use another "
+                "name, or give both jobs the same fingerprint to keep the shards that it has"
+            )
+        self._existing()  # refuses another fingerprint
+
+
+def _abort(dataset: Dataset, error: BaseException) -> None:
+    if len(text := str(error).strip()) > 2 * _REASON_CHARS:
+        text = f"{text[:_REASON_CHARS]}\n...\n{text[-_REASON_CHARS:]}"
+    dataset.abort(f"the job that writes it failed with {type(error).__name__}: {text}")
+
+
+def empty_table(dataset: Dataset) -> pa.Table:
+    """The columns of a dataset, without rows. Waits for all shards."""
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"from_dataset takes what client.dataset(name) returns, not {dataset!r}")
+    return _as_table(dataset.take([]))
+
+
+def tables(dataset: Dataset, shard_id: int) -> Iterator[pa.Table]:
+    return map(_as_table, dataset.read(shard_id))
+
+
+def _as_table(batch: Any) -> pa.Table:
+    if isinstance(batch, Mapping):
+        return pa.table({name: _as_column(values) for name, values in batch.items()})
+    return batch
+
+
+def _as_column(values: Any) -> pa.Array:
+    if not isinstance(values, np.ndarray):  # a tensor, of a type that NumPy may lack
+        is_narrow = values.is_floating_point() and values.element_size() < 4
+        values = (values.float() if is_narrow else values).numpy()
+    flat = pa.array(values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False))
+    if values.ndim == 1:
+        return flat
+    kind = pa.fixed_shape_tensor(flat.type, values.shape[1:])
+    storage = pa.Array.from_buffers(kind.storage_type, len(values), [None], children=[flat])
+    return kind.wrap_array(storage)
+
+
+def tensors_as_lists(table: pa.Table) -> pa.Table:
+    """For engines without tensors: a level of lists for each axis."""
+    for number, field in enumerate(table.schema):
+        if isinstance(field.type, pa.FixedShapeTensorType):
+            column = _nested(table.column(number).combine_chunks())
+            table = table.set_column(number, field.name, column)
+    return table
+
+
+def _nested(column: pa.FixedShapeTensorArray) -> pa.Array:
+    shape, storage = column.type.shape, column.storage
+    size = math.prod(shape)
+    items = storage.values.slice(storage.offset * size, len(column) * size)
+    for axis in reversed(range(len(shape))):
+        offsets = np.arange(len(column) * math.prod(shape[:axis]) + 1) * shape[axis]
+        items = pa.LargeListArray.from_arrays(
+            offsets, items, mask=None if axis else column.is_null()
+        )
+    return items

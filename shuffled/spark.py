@@ -1,0 +1,143 @@
+"""PySpark: write a DataFrame as a dataset, and read a dataset as one. See docs/spark.md."""
+
+from shuffled.engines.extras import need_extra
+
+need_extra("spark", "pyspark", "pandas", "psutil", "pyarrow")
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, Row, SparkSession, functions
+from pyspark.sql.pandas.types import to_arrow_schema
+
+from shuffled.client.blocking import Client, Dataset
+from shuffled.engines import datasets, spark_nodes, spark_types
+from shuffled.engines.nodes import NodeGroup
+from shuffled.errors import ShuffledError
+
+__all__ = ["from_dataset", "start_nodes", "to_dataset"]
+
+_BATCH_ROWS = 10_000  # Spark's own default for Arrow batches
+
+_groups: list[NodeGroup] = []  # of the `start_nodes` that are open in this driver
+
+
+def to_dataset(
+    df: DataFrame,
+    client: Client,
+    name: str,
+    *,
+    fingerprint: str | None = None,
+    schema: Any = None,
+    replicas: int | None = None,
+    ttl: float | None = None,
+) -> Dataset:
+    """Run the query, and write each partition as a shard. If that fails, the dataset is aborted."""
+    if not isinstance(df, DataFrame):
+        raise TypeError(f"df must be a PySpark DataFrame, not a {type(df).__name__}")
+    _check_session(df.sparkSession)
+    if len(set(names := df.columns)) < len(names) or not names:
+        raise ValueError(f"a dataset needs columns, each with a name of its own, not {names}")
+
+    def plan() -> tuple[int, Callable[[Dataset], object]]:
+        plain = _without_vectors(df.toDF(*(f"_{number}" for number in range(len(names)))))
+        zone = df.sparkSession.conf.get("spark.sql.session.timeZone")
+        empty = to_arrow_schema(plain.schema, timezone=zone).empty_table().rename_columns(names)
+        # An RDD, because its partitions are settled: a query may be planned anew each time.
+        packed = plain.mapInArrow(_pack, "batch binary").rdd
+        if packed.getNumPartitions() == 0:
+            return 1, lambda dataset: dataset.write(0, empty, if_exists="keep")
+
+        def job(dataset: Dataset) -> None:
+            write = functools.partial(_write_shard, dataset, empty, list(_groups))
+            packed.mapPartitionsWithIndex(write).collect()
+
+        return packed.getNumPartitions(), job
+
+    return datasets.Target(client, name, fingerprint, schema, replicas, ttl).fill(plan)
+
+
+def from_dataset(dataset: Dataset) -> DataFrame:
+    """A lazy DataFrame of the active session, with a partition for each shard.
+
+    Waits until all shards are written. Keep the handle for as long as the DataFrame is used.
+    """
+    columns = spark_types.columns_of(datasets.empty_table(dataset))
+    _check_session(spark := SparkSession.active())
+    shard_ids = spark.range(0, dataset.shards, 1, dataset.shards)
+    return shard_ids.mapInArrow(functools.partial(_read_shards, dataset), columns)
+
+
+def start_nodes(
+    address: str | None = None, *, token: str | None = None, **options: Any
+) -> contextlib.ExitStack:
+    """Start a node beside each executor of the active session.
+
+    One that is busy now, or joins later, gets its node with its first task of `to_dataset`. The
+    arguments are those of `shuffled.connect(serve=True)`. The nodes stop at the end of a `with` on
+    the result, or on its `close()`.
+    """
+    _check_session(spark := SparkSession.active())
+    group, context = NodeGroup.plan(address, token, options), spark.sparkContext
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(spark_nodes.wanted(group))
+        slots = context.parallelize([], context.defaultParallelism)
+        slots.foreachPartition(lambda _: spark_nodes.ensure(group))
+        _groups.append(group)
+        stack.callback(_groups.remove, group)
+        return stack.pop_all()
+
+
+def _check_session(spark: SparkSession) -> None:
+    if not isinstance(spark, SparkSession):
+        raise TypeError("shuffled.spark needs a classic session, and this one is Spark Connect's")
+
+
+def _without_vectors(df: DataFrame) -> DataFrame:
+    """MLlib's vectors as arrays. In Arrow they would be structs that only Spark understands."""
+    for name in [name for name, kind in df.dtypes if kind == "vector"]:
+        from pyspark.ml.functions import vector_to_array  # slow, and workers import this module
+
+        df = df.withColumn(name, functions.when(df[name].isNotNull(), vector_to_array(df[name])))
+    return df
+
+
+def _pack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Each batch as one value, and then a null to mark the end.
+
+    When a task fails or is killed, its Python worker may see the input end as if it were complete,
+    and would commit half a shard. This mark passes through the JVM only if the task still lives.
+    """
+    for batch in batches:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        yield pa.record_batch({"batch": pa.array([sink.getvalue().to_pybytes()], pa.binary())})
+    yield pa.record_batch({"batch": pa.nulls(1, pa.binary())})
+
+
+def _write_shard(
+    dataset: Dataset, empty: pa.Table, groups: list[NodeGroup], shard_id: int, rows: Iterator[Row]
+) -> list[None]:
+    def tables() -> Iterator[pa.Table]:
+        yield empty
+        for (packed,) in rows:
+            if packed is None:
+                return
+            yield pa.ipc.open_stream(packed).read_all().rename_columns(empty.column_names)
+        raise ShuffledError(f"the input of shard {shard_id} broke off, so it was not written")
+
+    for group in groups:
+        spark_nodes.ensure(group)
+    dataset.write(shard_id, tables(), if_exists="keep")
+    return []
+
+
+def _read_shards(dataset: Dataset, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for shard_id in batch["id"].to_pylist():
+            for table in datasets.tables(dataset, shard_id):
+                yield from spark_types.fit(table).to_batches(_BATCH_ROWS)
