@@ -1,5 +1,6 @@
 """`shuffled shuffle`."""
 
+import os
 import secrets
 import time
 from pathlib import Path
@@ -37,8 +38,14 @@ from shuffled.cli import console
     type=click.Choice(["parquet", "arrow", "npy", "jsonl", "text"]),
     help="What the files are, if their names do not say.",
 )
-@click.option("--memory", metavar="SIZE", default="2GiB", help="Data past this spills to disk.")
+@click.option("--memory", metavar="SIZE", help="Data past this spills to disk. By default 2GiB.")
 @click.option("--dir", metavar="FOLDER", help="For spill files. By default the temporary folder.")
+@click.option("--dask", metavar="ADDRESS", help="Run the tasks on this Dask scheduler's workers.")
+@click.option(
+    "--registry",
+    metavar="HOST:PORT",
+    help="With --dask, the cluster that holds the data. Else SHUFFLED_REGISTRY is used.",
+)
 def shuffle(
     inputs: tuple[str, ...],
     out: str,
@@ -46,20 +53,34 @@ def shuffle(
     by: tuple[str, ...],
     seed: int | None,
     format_name: str | None,
-    memory: str,
+    memory: str | None,
     dir: str | None,
+    dask: str | None,
+    registry: str | None,
 ) -> None:
     """Shuffle files, also ones larger than memory, into files of the same format.
 
     INPUT is a file, a folder or a glob: Parquet, Arrow IPC, .npy, or JSON Lines or text, which may
     be gzipped. The order is random unless --by is given.
     """
-    from shuffled.cli.files import job  # not needed by nodes, whose start-up time counts
+    from shuffled.cli.files import job, venues  # not needed by nodes, whose start-up time counts
 
     if by and seed is not None:
         raise click.UsageError("--by groups rows and --seed orders them at random: choose one.")
     if not by and seed is None:
         seed = secrets.randbelow(10**9)
+    venue: venues.Venue
+    if dask is None:
+        if registry is not None:
+            raise click.UsageError("--registry goes with --dask, and without it none is needed.")
+        size = config.DEFAULT_MEMORY_BYTES if memory is None else memory
+        venue = venues.ThisMachine(config.parse_size(size, "--memory"), dir)
+    else:
+        if memory is not None or dir is not None:
+            raise click.UsageError("With --dask, --memory and --dir are flags of `shuffled serve`.")
+        if not (registry or os.environ.get("SHUFFLED_REGISTRY")):
+            raise click.UsageError("--dask needs --registry, the cluster that holds the data.")
+        venue = venues.DaskCluster(dask, registry)
     began = time.perf_counter()
     rows, read, files = job.run(
         inputs,
@@ -68,8 +89,7 @@ def shuffle(
         partitions=partitions,
         by=list(by),
         seed=seed,
-        memory_bytes=config.parse_size(memory, "--memory"),
-        spill_dir=dir,
+        venue=venue,
     )
     how = f"by {', '.join(by)}" if by else f"with --seed {seed}"
     click.echo(

@@ -14,17 +14,17 @@ from pathlib import Path
 
 from shuffled.cli.files import inputs, workers
 from shuffled.cli.files.formats import Format, Split
+from shuffled.cli.files.venues import Venue
 from shuffled.client.blocking import Shuffle
-from shuffled.client.cluster import LocalCluster
 from shuffled.config import MIB
-from shuffled.errors import DataLostError, SchemaError, ShuffledError
+from shuffled.errors import SchemaError
 
 _SPLIT_BYTES = 32 * MIB
 _SMALL_PARTITION_BYTES = 32 * MIB  # up to _MANY_PARTITIONS, so that all cores have work
 _LARGE_PARTITION_BYTES = 256 * MIB
 _MANY_PARTITIONS = 64
 _MAX_MAPS = 4096
-_WORKERS_PER_NODE = 4
+_TTL_S = 60.0  # of the data on a running cluster, should this process be killed
 
 
 def run(
@@ -35,28 +35,23 @@ def run(
     partitions: int | None,
     by: list[str],
     seed: int | None,
-    memory_bytes: int,
-    spill_dir: str | None,
+    venue: Venue,
 ) -> tuple[int, int, int]:
     """Returns the numbers of rows, of files read and of files written."""
-    files = inputs.find_files(arguments)
+    files = [venue.locate(file) for file in inputs.find_files(arguments)]
     format = inputs.choose_format(files, format_name, by)
     splits = [split for file in files for split in format.splits(file, _SPLIT_BYTES)]
     step = -(-len(splits) // _MAX_MAPS)
     maps = [splits[start : start + step] for start in range(0, len(splits), step)]
     partitions = partitions or choose_partitions(sum(split.size_bytes for split in splits))
-    size = min(workers.cores(), max(len(maps), partitions))
-    nodes = -(-size // _WORKERS_PER_NODE)
     with (
         _publishing(out) as folder,
-        LocalCluster(nodes, memory=memory_bytes // nodes, dir=spill_dir) as cluster,
-        cluster.connect() as client,
-        workers.pool(size) as pool,
+        venue.open(max(len(maps), partitions), [folder, files[0]]) as (client, pool),
         _naming_files(maps),
     ):
         columns = format.key_columns or None
         shuffle = client.shuffle(
-            "files", maps=len(maps), partitions=partitions, by=columns, seed=seed
+            "files", maps=len(maps), partitions=partitions, by=columns, seed=seed, ttl=_TTL_S
         )
         reads = [functools.partial(_read, shuffle, format, *each) for each in enumerate(maps)]
         unseen = set.intersection(*workers.run_all(pool, reads, "read"))
@@ -69,7 +64,10 @@ def run(
             functools.partial(_write, shuffle, format, partition, path, rows[partition])
             for partition, path in enumerate(paths)
         ]
-        workers.run_all(pool, writes, "write")
+        for path, attempt in zip(paths, workers.run_all(pool, writes, "write"), strict=True):
+            attempt.rename(path)
+        for attempt in folder.glob(".*"):  # of workers that died
+            attempt.unlink()
     return sum(rows), len(files), partitions
 
 
@@ -83,10 +81,13 @@ def _read(shuffle: Shuffle, format: Format, map_id: int, splits: list[Split]) ->
     return format.unseen_keys()
 
 
-def _write(shuffle: Shuffle, format: Format, partition: int, path: Path, rows: int) -> None:
-    format.write(path, shuffle.read(partition), rows)
-    with path.open("rb") as file:
+def _write(shuffle: Shuffle, format: Format, partition: int, path: Path, rows: int) -> Path:
+    """Returns a file of this attempt's own, as Dask may run a task again."""
+    attempt = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
+    format.write(attempt, shuffle.read(partition), rows)
+    with attempt.open("rb") as file:
         os.fsync(file.fileno())
+    return attempt
 
 
 @contextlib.contextmanager
@@ -98,10 +99,6 @@ def _naming_files(maps: list[list[Split]]) -> Iterator[None]:
         text = str(error).partition(": write the same")[0]
         raise SchemaError(
             re.sub(r"(?<= in )map (\d+)", lambda found: str(maps[int(found[1])][0].path), text)
-        ) from None
-    except DataLostError as error:
-        raise ShuffledError(
-            f"a node of the local cluster failed; if memory ran out, lower --memory ({error})"
         ) from None
 
 
