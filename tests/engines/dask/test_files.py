@@ -1,0 +1,64 @@
+"""`shuffled shuffle --dask`."""
+
+from tests.engines.support import need, note
+
+need("dask", "dask.dataframe", "distributed")
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import distributed
+import pandas as pd
+import pytest
+
+from tests.support import cli, cli_error, eventually, status
+
+
+@pytest.fixture
+def on_dask(cluster, client, dask_client, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # which is not the workers' directory
+    monkeypatch.setenv("SHUFFLED_TOKEN", cluster.token)
+    return "--dask", dask_client.scheduler.address, "--registry", cluster.address
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+class DieAfterAFile(distributed.WorkerPlugin):
+    """Kills a worker that has written a file, before Dask hears of it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def transition(self, key, start, finish, **_):
+        is_writing = any(self.folder.glob(".out.partial-*/.*"))
+        if finish == "memory" and is_writing and note(self.folder, "file") == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_files_are_those_of_a_local_run_though_a_worker_dies(on_dask, dask_client, tmp_path):
+    for number in range(3):
+        pd.DataFrame({"n": range(1000 * number, 1000 * number + 1000)}).to_parquet(f"{number}.pq")
+    arguments = "shuffle", "*.pq", "--seed", 7, "--partitions", 4
+    pids = set(dask_client.run(os.getpid).values())
+    dask_client.register_plugin(DieAfterAFile(tmp_path), name="die")
+    with ThreadPoolExecutor(1) as pool:
+        local = pool.submit(cli, *arguments, "--out", "local")
+        assert "3,000 rows of 3 files" in cli(*arguments, "--out", "out", *on_dask).stdout
+        local.result()
+    dask_client.wait_for_workers(2, timeout=100)
+    dask_client.unregister_worker_plugin("die")
+    assert len(pids & set(dask_client.run(os.getpid).values())) == 1
+    assert files("out") == files("local")
+
+
+def test_an_error_on_a_worker_is_one_line_and_leaves_nothing(on_dask, client, tmp_path):
+    Path("a.jsonl").write_text('{"k": 1}\n')
+    Path("b.jsonl").write_text('{"k": 1}\n[]\n{"k": 2}\n')
+    error = cli_error("shuffle", "*.jsonl", "--by", "k", "--out", "out", *on_dask)
+    assert f"line 2 of {tmp_path}/b.jsonl" in error
+    assert sorted(files(".")) == ["a.jsonl", "b.jsonl"]
+    eventually(lambda: not any(node.usage.copies for node in status(client)), 30)

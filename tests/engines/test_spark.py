@@ -1,0 +1,179 @@
+"""`shuffled.spark`, with two executors that are processes of their own."""
+
+from tests.engines.support import (
+    QUICK_JVM,
+    FailsAfterCommit,
+    count,
+    need,
+    need_java,
+    node_processes,
+    note,
+    run_page,
+    sample,
+    trainer,
+    whole,
+    write_arrays,
+)
+
+need("spark", "pyspark")
+need_java()
+
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyspark
+import pytest
+from pyspark.ml.linalg import Vectors
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as f
+
+import shuffled
+from shuffled.spark import from_dataset, start_nodes, to_dataset
+from tests.support import eventually, has_ended
+
+ROWS = 40_000
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    os.environ |= {"SPARK_HOME": str(Path(pyspark.__file__).parent), "SPARK_SCALA_VERSION": "2.13"}
+    folder = tmp_path_factory.mktemp("spark")
+    os.environ["SPARK_WORKER_DIR"] = str(folder)
+    settings = {
+        "spark.driver.extraJavaOptions": QUICK_JVM,
+        "spark.executor.extraJavaOptions": QUICK_JVM,
+        "spark.driver.host": "127.0.0.1",
+        "spark.local.dir": str(folder),
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.task.maxFailures": "2",
+        "spark.scheduler.minRegisteredResourcesRatio": "1",
+        "spark.cores.max": "2",
+        "spark.sql.shuffle.partitions": "4",
+        "spark.sql.session.timeZone": "UTC",
+        "spark.sql.execution.arrow.maxRecordsPerBatch": "1000",
+    }
+    builder = SparkSession.builder.master("local-cluster[2,1,1024]").config(map=settings)
+    with builder.getOrCreate() as session:
+        yield session
+
+
+def ids(dataset):
+    return whole(dataset)["id"].to_numpy()
+
+
+def test_rows_go_there_and_back_as_spark_has_them(spark, client):
+    df = spark.createDataFrame(sample()).repartition(9, "key").withColumnRenamed("text", "a.b `c")
+    with trainer(client, "d") as waiting:
+        dataset = to_dataset(df, client, "d")
+    assert (waiting.result(), dataset.shards, client.stats()["bytes_sent"]) == (1, 9, 0)
+    rows = sorted(size.rows for size in dataset.sizes())
+    assert (rows[0], rows[-1] > len(sample()) / 2) == (0, True)
+    assert whole(dataset).sort_by("id").equals(df.toArrow().sort_by("id"))
+    back = from_dataset(dataset)
+    assert (back.schema, sorted(back.collect())) == (df.schema, sorted(df.collect()))
+
+
+def test_sparks_own_types_arrive_in_a_form_that_a_trainer_can_use(spark, client):
+    vectors = [(Vectors.dense(1, 2),), (Vectors.sparse(2, {1: 5}),), (None,)]
+    df = spark.createDataFrame(spark.sparkContext.parallelize(vectors, 1), ["x"]).select(
+        "x",
+        f.expr("INTERVAL '1 02' DAY TO HOUR").alias("gap"),
+        f.parse_json(f.lit('{"a": [1]}')).alias("variant"),
+        f.lit(None).alias("void"),
+    )
+    dataset = to_dataset(df, client, "d")
+    assert whole(dataset)["x"].to_pylist() == [[1, 2], [0, 5], None]
+    back = from_dataset(dataset).select("gap", f.to_json("variant"), "void")
+    assert back.collect() == df.select("gap", f.to_json("variant"), "void").collect()
+
+
+def test_a_query_without_rows_gives_an_empty_dataset_with_its_columns(spark, client):
+    dataset = to_dataset(spark.range(9).where("false"), client, "d")
+    assert (len(dataset), dataset.take([]).column_names) == (0, ["id"])
+    assert from_dataset(dataset).collect() == []
+
+
+def test_a_query_whose_partitions_spark_settles_while_it_runs_has_all_its_rows(spark, client):
+    df = spark.range(0, ROWS, 1, 2).groupBy((f.col("id") % 100).alias("id")).count()
+    assert sorted(ids(to_dataset(df, client, "d"))) == list(range(100))
+
+
+def test_types_that_spark_lacks_arrive_with_their_values(spark, client):
+    dataset, rows = write_arrays(client)
+    assert from_dataset(dataset).collect() == rows
+    columns = {
+        "big": pa.array([2**64 - 1], pa.uint64()),
+        "category": pa.array(["a"]).dictionary_encode(),
+        "nested": pa.array([[{"n": 200}]], pa.large_list(pa.struct({"n": pa.uint8()}))),
+        "nanos": pa.array([5000], pa.timestamp("ns", "Asia/Tokyo")),
+    }
+    (other := client.dataset("other", shards=1)).write(0, pa.table(columns))
+    df = from_dataset(other).withColumn("nanos", f.unix_micros("nanos"))
+    assert df.collect() == [(2**64 - 1, "a", [(200,)], 5)]
+
+
+def test_a_task_that_dies_after_its_commit_and_is_retried_gives_every_row_once(
+    spark, client, tmp_path, monkeypatch
+):
+    FailsAfterCommit.install(client, tmp_path, monkeypatch)
+    attempt = f.udf(lambda: pyspark.TaskContext.get().attemptNumber(), "int").asNondeterministic()
+    df = spark.range(0, 3000, 1, 3).withColumn("attempt", attempt())
+    dataset = to_dataset(df, client, "d").dataset
+    assert [count(tmp_path, shard_id) for shard_id in range(3)] == [1, 2, 1]
+    assert whole(dataset).to_pydict() == {"id": list(range(3000)), "attempt": [0] * 3000}
+
+
+def test_a_task_whose_input_fails_half_way_commits_nothing(spark, client, tmp_path):
+    def pass_on(batches):
+        for number, batch in enumerate(batches):
+            if number == 30 and note(tmp_path, "half way") == 1:
+                raise OSError("the source broke")
+            yield batch
+
+    df = spark.range(0, ROWS, 1, 1).mapInArrow(pass_on, "id long")
+    assert np.array_equal(ids(to_dataset(df, client, "d")), np.arange(ROWS))
+    assert count(tmp_path, "half way") == 2
+
+
+@pytest.mark.parametrize("stage", ["last", "earlier"])
+def test_a_job_that_fails_tells_the_trainers_why(spark, client, stage):
+    df = spark.range(0, 9, 1, 2).where(f.assert_true(f.col("id") != 7, "a bad row").isNull())
+    with trainer(client, "d") as waiting, pytest.raises(Exception, match="a bad row"):
+        to_dataset(
+            df if stage == "last" else df.distinct().repartition(2, f.col("id") % 2), client, "d"
+        )
+    with pytest.raises(shuffled.AbortedError, match="a bad row"):
+        waiting.result()
+
+
+def test_wrong_arguments_are_refused_before_anything_is_stored(spark, client):
+    with pytest.raises(TypeError, match="PySpark DataFrame"):
+        to_dataset(sample(), client, "d")
+    with pytest.raises(ValueError, match="a name of its own"):
+        to_dataset(spark.range(1).select("id", "id"), client, "d")
+    assert client.list() == []
+
+
+def test_the_page_runs(spark, cluster, client, namespace, monkeypatch):
+    assert run_page("spark.md", cluster, namespace, monkeypatch)["features"].count() == 1000
+
+
+def test_nodes_beside_executors_outlive_python_workers_and_hand_over_for_a_dead_executor(spark):
+    with shuffled.LocalCluster(0) as cluster, cluster.connect(timeout=100) as client:
+        with pytest.raises(Exception, match="memory must be a size"):
+            start_nodes(cluster.address, token=cluster.token, memory="lots")
+        with start_nodes(cluster.address, token=cluster.token, memory="64MiB"):
+            dataset = to_dataset(spark.range(0, ROWS, 1, 8), client, "d")
+            first, second = client.nodes()
+            started = [each for node in node_processes(cluster) for each in (node, node.parent())]
+            executor = psutil.Process(int(first.name.split("-")[-3]))
+            for process in (*executor.children(recursive=True), executor):
+                process.kill()
+            eventually(lambda: client.nodes() == [second], 100)
+            assert np.array_equal(ids(dataset), np.arange(ROWS))
+        assert client.nodes() == []
+        eventually(lambda: [has_ended(each.pid) for each in started] == [True] * 4, 60)
