@@ -5,7 +5,7 @@ Such a copy is an extra one: it does not count as a replica, and is no surplus e
 
 from shuffled import config
 from shuffled.registry.members import Members
-from shuffled.registry.model import Output, Spread
+from shuffled.registry.model import Member, Output, Spread
 from shuffled.registry.records import Effects
 
 
@@ -30,6 +30,11 @@ def want(members: Members, output: Output, host_id: str, now: float) -> None:
 def is_coming(output: Output, host_id: str) -> bool:
     """When that changes, the topic `(output, host_id)` is woken."""
     return output.spread is not None and host_id in output.spread.awaited_on
+
+
+def source_for(puller: Member, output: Output) -> str | None:
+    source = output.spread.sources.get(puller) if output.spread else None
+    return source.info.incarnation if source else None
 
 
 def feed(effects: Effects, output: Output, spread: Spread) -> None:

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any, cast
 
 from shuffled import config
@@ -11,8 +11,9 @@ from shuffled.errors import ProtocolError, ReleasedError, StaleError
 from shuffled.registry import broadcast, claims
 from shuffled.registry import messages as m
 from shuffled.registry.collections import Collections
+from shuffled.registry.locating import Locating
 from shuffled.registry.members import NODES_TOPIC, Members
-from shuffled.registry.model import Collection, Member, Output, Session
+from shuffled.registry.model import Member, Output, Session
 from shuffled.registry.records import ClusterRecord, Effects, NodeRecord, Record
 from shuffled.registry.replicas import Replicas
 from shuffled.wire.messages import Reply, Request
@@ -36,6 +37,7 @@ class Registry:
         self.members = Members(self.effects, lease_s, int.from_bytes(entropy[8:14]) << 12)
         self.collections = Collections(self.effects, self.members, cluster.id)
         self._replicas = Replicas(self.effects, self.members)
+        self._locating = Locating(self.members)
         self._clients = collections.Counter[str]()  # by namespace
         self._settles_at = now + (config.RESTART_SETTLE_S if records else 0)
         self._recovering = False
@@ -105,7 +107,7 @@ class Registry:
                 collection = self.collections.get(id)
                 if collection.complete:
                     return collection if collection.table_version == known_version else None
-                return None if self._lost(collection, now) else collection
+                return None if self._locating.lost(collection, now) else collection
             case m.Locate(id, known_version, int(only)):
                 output = self._output(id, only)
                 return output if output.collection.table_version == known_version else None
@@ -118,8 +120,10 @@ class Registry:
                 return (output, host_id) if is_coming else None
             case m.Claim(id, hold):
                 collection = self.collections.get(id)
-                free = claims.first_free(self._lost_outputs(collection, now), session, hold, now)
-                return collection if self._lost(collection, now) and not free else None
+                lost = self._locating.lost(collection, now)
+                return (
+                    None if not lost or claims.first_free(lost, session, hold, now) else collection
+                )
             case m.AwaitName(name, after_version):
                 return None if self._has_newer(name, after_version) else name
             case m.ListNodes(at_least):
@@ -181,15 +185,12 @@ class Registry:
         drops = list(itertools.islice(member.drops, config.PAGE_ENTRIES))
         for copy_id in drops:
             del member.drops[copy_id]
-        pulls = [self._pull(member, output) for output in self._replicas.start_pulls(member)]
+        pulls = [
+            self._locating.pull(output, broadcast.source_for(member, output))
+            for output in self._replicas.start_pulls(member)
+        ]
         tickets, member.tickets, member.knows_draining = member.tickets, [], member.draining
         return m.Orders(drops, pulls, tickets, member.draining)
-
-    def _pull(self, member: Member, output: Output) -> m.Pull:
-        record, located = output.record, self._located_alone(output)
-        source = output.spread.sources.get(member) if output.spread else None
-        incarnation = source.info.incarnation if source else None
-        return m.Pull(record.collection, record.number, record.digest, located, incarnation)
 
     @_answer.register
     def _commit(self, request: m.Commit, session: Session, now: float) -> m.Committed:
@@ -252,41 +253,16 @@ class Registry:
     @_answer.register
     def _locate(self, request: m.Locate, session: Session, now: float) -> m.Located:
         if request.only is not None:
-            return self._located_alone(self._output(request.collection, request.only))
-        return self._located(self.collections.get(request.collection), request.known_version, now)
-
-    def _located_alone(self, output: Output) -> m.Located:
-        collection, number = output.collection, output.record.number
-        lost = [0] if self._is_gone(output) else []
-        return m.Located(1, 0.0, lost, output.loss, collection.table(number))
+            return self._locating.alone(self._output(request.collection, request.only))
+        return self._locating.collection(
+            self.collections.get(request.collection), request.known_version, now
+        )
 
     def _output(self, id: bytes, number: int) -> Output:
         collection = self.collections.get(id)
         if number not in collection.outputs:
             raise ProtocolError(f"output {number} of {collection} is not written")
         return collection.outputs[number]
-
-    def _located(self, collection: Collection, known_version: int, now: float) -> m.Located:
-        lost = self._lost(collection, now)
-        is_news = collection.complete and collection.table_version != known_version
-        return m.Located(
-            written=len(collection.outputs),
-            idle_s=now - collection.progress_at,
-            lost=lost,
-            loss=collection.outputs[lost[0]].loss if lost else "",
-            table=collection.table() if is_news else None,
-        )
-
-    def _is_gone(self, output: Output) -> bool:
-        return not output.copies and not self.members.recovering
-
-    def _lost(self, collection: Collection, now: float) -> list[int]:
-        """What readers are told. They need not hear of a loss that the writer will mend."""
-        outputs = (collection.outputs[number] for number in sorted(collection.without_copy))
-        return [o.record.number for o in outputs if self._is_gone(o) and o.attended_until <= now]
-
-    def _lost_outputs(self, collection: Collection, now: float) -> Iterator[Output]:
-        return (collection.outputs[number] for number in self._lost(collection, now))
 
     @_answer.register
     def _await_copies(self, request: m.AwaitCopies, session: Session, now: float) -> m.Copies:
@@ -300,7 +276,7 @@ class Registry:
         return m.Copies(
             settled=len(output.settled),
             wanted=output.collection.replicas,
-            lost=self._is_gone(output),
+            lost=self._locating.is_gone(output),
             is_growing=self._replicas.is_growing([output]),
             obstacle=self._replicas.obstacle([output]),
         )
@@ -312,12 +288,12 @@ class Registry:
             broadcast.want(self.members, output, request.host_id, now)
         if broadcast.is_coming(output, request.host_id):
             return None
-        return self._located(output.collection, -1, now)
+        return self._locating.collection(output.collection, -1, now)
 
     @_answer.register
     def _claim(self, request: m.Claim, session: Session, now: float) -> m.Claimed:
         collection = self.collections.get(request.collection)
-        lost = list(self._lost_outputs(collection, now))
+        lost = self._locating.lost(collection, now)
         wanted = [output for output in lost if request.renew in (None, output.record.number)]
         if output := claims.first_free(wanted, session, request.hold, now):
             claims.take(self.effects, output, session, request.hold, now)
@@ -371,7 +347,7 @@ class Registry:
         record, located = collection.record, None
         if request.hold is not None and record.spec.kind == "block":
             self.collections.hold(session, request.hold, collection, now)
-            located = self._located(collection, -1, now)
+            located = self._locating.collection(collection, -1, now)
         return m.Found(record.id, record.spec.kind, record.version, located)
 
     @_answer.register
@@ -417,7 +393,7 @@ class Registry:
 
     def entries(self, request: m.ListNames, now: float) -> list[m.Entry]:
         return [
-            collection.entry(len(self._lost(collection, now)))
+            collection.entry(len(self._locating.lost(collection, now)))
             for name, collection in self.collections.named.items()
             if request.namespace in (None, name.namespace) and name.name.startswith(request.prefix)
         ]

@@ -1,0 +1,38 @@
+"""What readers are told of where a collection is, and of what it has lost. No I/O."""
+
+from shuffled.registry import messages as m
+from shuffled.registry.members import Members
+from shuffled.registry.model import Collection, Output
+
+
+class Locating:
+    def __init__(self, members: Members) -> None:
+        self._members = members
+
+    def is_gone(self, output: Output) -> bool:
+        return not output.copies and not self._members.recovering
+
+    def lost(self, collection: Collection, now: float) -> list[Output]:
+        """Readers need not hear of a loss that the writer will mend."""
+        outputs = (collection.outputs[number] for number in sorted(collection.without_copy))
+        return [each for each in outputs if self.is_gone(each) and each.attended_until <= now]
+
+    def collection(self, collection: Collection, known_version: int, now: float) -> m.Located:
+        lost = self.lost(collection, now)
+        is_news = collection.complete and collection.table_version != known_version
+        return m.Located(
+            written=len(collection.outputs),
+            idle_s=now - collection.progress_at,
+            lost=[output.record.number for output in lost],
+            loss=lost[0].loss if lost else "",
+            table=collection.table() if is_news else None,
+        )
+
+    def alone(self, output: Output) -> m.Located:
+        """As if it were the whole of its collection."""
+        lost = [0] if self.is_gone(output) else []
+        return m.Located(1, 0.0, lost, output.loss, output.collection.table(output.record.number))
+
+    def pull(self, output: Output, source: str | None) -> m.Pull:
+        record = output.record
+        return m.Pull(record.collection, record.number, record.digest, self.alone(output), source)
