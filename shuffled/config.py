@@ -51,6 +51,7 @@ MIN_ROW_BYTES = 16  # what a narrower row counts as, which bounds the rows of a 
 # The wire.
 CHUNK_BYTES = 1 * MIB
 MAX_HANDSHAKE_BYTES = 512
+MAX_HTTP_REQUEST_BYTES = 32 * KIB
 MAX_REQUEST_BYTES = 2 * MIB
 MAX_REPLY_BYTES = 256 * MIB
 MAX_SEGMENT_BYTES = 32 * MIB

@@ -207,21 +207,39 @@ def test_a_download_goes_on_from_a_replica_and_else_breaks_off_visibly(new_clust
     assert (reply.status, f"is lost, as node '{source.name}'" in reply.body.decode()) == (410, True)
 
 
-def test_a_download_is_no_stranger_but_is_counted_and_cut_when_it_stalls(daemons):
-    daemon = daemons.start(command=with_limits(MAX_DOWNLOADS=1, MAX_STRANGERS=2, MAX_PATIENCE_S=3))
+def test_a_download_is_no_stranger_but_is_counted(daemons):
+    daemon = daemons.start(command=with_limits(MAX_DOWNLOADS=1, MAX_STRANGERS=8))
     site = Site(daemon.address)
     daemons.connect(daemon).put("b", data := noise(40 * MIB))
     with site.open("/v1/blocks/b") as response, contextlib.ExitStack() as strangers:
-        for _ in range(3):
+        for _ in range(9):
             strangers.enter_context(socket.create_connection(("127.0.0.1", daemon.port)))
         refused = site.get("/v1/blocks/b")
         assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
         assert response.read() == data
     eventually(lambda: site.get("/v1/blocks/b", method="HEAD").status == 200)
+
+
+def test_a_download_that_stalls_is_cut(daemons):
+    daemon = daemons.start(command=with_limits(MAX_DOWNLOADS=1, MAX_PATIENCE_S=3))
+    site = Site(daemon.address)
+    daemons.connect(daemon).put("b", noise(40 * MIB))
     with site.open("/v1/blocks/b") as stalled:
         eventually(lambda: site.get("/v1/blocks/b", method="HEAD").status == 200, 30)
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             stalled.read()
+
+
+def test_a_stranger_cannot_fill_the_memory_with_headers(daemons):
+    daemon = daemons.start()
+    head = b"GET /healthz HTTP/1.1\r\n" + b"".join(b"H%d: %8000d\r\n" % (n, n) for n in range(9))
+    answer = b""
+    with socket.create_connection(("127.0.0.1", daemon.port)) as sock:
+        with contextlib.suppress(ConnectionError):
+            sock.sendall(head + b"Host: localhost\r\n\r\n")
+            answer = sock.recv(100)
+        assert answer == b""
+    assert Site(daemon.address).get("/healthz").status == 200
 
 
 def test_a_node_loads_the_http_libraries_only_when_it_is_asked():

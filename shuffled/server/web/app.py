@@ -1,5 +1,6 @@
-"""The routes, and what holds for all of them. None changes anything."""
+"""The routes, and what holds for all of them."""
 
+import asyncio
 import functools
 import json
 import logging
@@ -23,12 +24,14 @@ log = logging.getLogger("shuffled")
 _quiet = logging.Logger("shuffled.http", logging.CRITICAL)
 
 _PROBES = ("/healthz", "/readyz")
+_PAUSE_S = 0.002
 
 
 class Web:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._downloads: Downloads | None = None
+        self._turn = asyncio.Lock()
         application = web.Application(client_max_size=config.KIB, middlewares=[self._guard])
         application.on_response_prepare.append(_add_headers)
         application.router.add_get("/healthz", self._health)
@@ -80,6 +83,8 @@ class Web:
                     return page.locked()
                 raise
             visits.renew(request)
+            async with self._turn:  # an answer may list all names, so frames get a turn in between
+                await asyncio.sleep(_PAUSE_S)
         try:
             return await handler(request)
         except (web.HTTPException, ConnectionError):

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import cast
 
 from aiohttp import web
+
+from shuffled import config
 
 
 class Visit(asyncio.Protocol):
@@ -16,12 +19,19 @@ class Visit(asyncio.Protocol):
         self.renew = renew
         self.ended = asyncio.Event()
         self._handler = handler
+        self._transport: asyncio.Transport
+        self._room_bytes = config.MAX_HTTP_REQUEST_BYTES
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
         self._handler.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        self._handler.data_received(data)
+        self._room_bytes -= len(data)
+        if self._room_bytes < 0:  # aiohttp would keep megabytes of a stranger's headers
+            self._transport.abort()
+        else:
+            self._handler.data_received(data)
 
     def pause_writing(self) -> None:
         self._handler.pause_writing()
