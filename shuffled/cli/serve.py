@@ -72,6 +72,8 @@ def serve(token_file: str | None, parent: int | None, private: bool, **flags: An
     """Run the registry and a node, or one of them."""
     as_json = flags["log_format"] == "json"
     formatter = logs.start(logging.WARNING if parent else logging.INFO, as_json=as_json)
+    if parent:  # whose calls fail with what it needs to know of the cluster's events
+        log.addFilter(lambda record: not hasattr(record, "event"))
     if flags["memory"] is None:
         flags["memory"] = cgroup.default_memory_bytes()
     _allow_descriptors(2 * config.MAX_CONNECTIONS)

@@ -87,7 +87,8 @@ async def _watch(options: Options) -> NoReturn:
                 sections = list(_sections(await registry.call(Survey(), deadline)))
                 rest_s = min(_REST_PER_WORK * (time.monotonic() - began), config.POLL_S)
             except UnreachableError as error:
-                sections, rest_s = [[console.describe(error)]], 0.0
+                cause = console.describe(error.__cause__ or error)
+                sections, rest_s = [[f"still trying: {cause}"]], 0.0
             _draw(sections)
             await asyncio.sleep(max(_REFRESH_S, rest_s))
     finally:

@@ -58,7 +58,9 @@ def _of_data(entries: list[m.Entry]) -> Iterator[Finding]:
     for entry in entries:
         what = f"{entry.kind} {entry.name.name!r} in namespace {entry.name.namespace!r}"
         if entry.lost:
-            remedy = "write it again or `shuffled rm` it; with replicas it would outlast a node"
+            remedy = (
+                "write it again or `shuffled rm` it; with more replicas it would outlast a node"
+            )
             yield Finding(
                 "data", f"{what} has lost {entry.lost} of {entry.outputs} outputs", remedy
             )

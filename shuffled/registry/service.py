@@ -91,7 +91,8 @@ class RegistryService:
                 if not waiter.done():
                     waiter.set_result(None)
         for event in effects.events:
-            log.info("%s", event.text, extra={"event": event.kind})
+            level = logging.WARNING if event.kind in ("node_died", "data_lost") else logging.INFO
+            log.log(level, "%s", event.text, extra={"event": event.kind})
             self.lookout.note(event)
         for warning in effects.warnings:
             log.warning("%s", warning)
