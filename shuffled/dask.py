@@ -27,6 +27,11 @@ from shuffled.engines.nodes import NodeGroup
 
 __all__ = ["from_dataset", "shuffle", "start_nodes", "to_dataset"]
 
+_NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {
+    pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name)
+    for name in (f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+}
+
 
 def shuffle(
     ddf: dd.DataFrame,
@@ -106,7 +111,7 @@ def start_nodes(
 
 def _check_frame(ddf: object) -> None:
     if not isinstance(ddf, dd.DataFrame):
-        raise TypeError(f"ddf must be a Dask DataFrame, not a {type(ddf).__name__}")
+        raise TypeError(f"ddf must be a Dask DataFrame, not {type(ddf)}")
 
 
 def _write_shard(dataset: Dataset, shard_id: int, partition: pd.DataFrame) -> None:
@@ -142,7 +147,15 @@ def _to_pandas(table: pa.Table) -> pd.DataFrame:
         is_own = isinstance(kind, pa.ExtensionType) and kind.extension_name.startswith("pandas.")
         return None if is_own or any(test(kind) for test in has_dtype) else pd.ArrowDtype(kind)
 
-    return datasets.tensors_as_lists(table).to_pandas(types_mapper=dtype_of)
+    frame = datasets.tensors_as_lists(table).to_pandas(types_mapper=dtype_of)
+    for field, column in zip(table.schema, table.columns, strict=True):
+        # NumPy's dtypes hold no null, and the floats that Arrow falls back on round large integers.
+        may_have_nulls = column.null_count or (field.nullable and not table.schema.pandas_metadata)
+        is_whole = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
+        if may_have_nulls and is_whole and field.name in frame:
+            exact = _NULLABLE[field.type].__from_arrow__(column)
+            frame[field.name] = pd.Series(exact, frame.index, copy=False)
+    return frame
 
 
 class _NodePlugin(distributed.WorkerPlugin):

@@ -37,7 +37,7 @@ def to_dataset(
 ) -> Dataset:
     """Execute `ds`, and write each block as a shard. If that fails, the dataset is aborted."""
     if not isinstance(ds, ray.data.Dataset):
-        raise TypeError(f"ds must be a ray.data.Dataset, not a {type(ds).__name__}")
+        raise TypeError(f"ds must be a ray.data.Dataset, not {type(ds)}")
 
     def plan() -> tuple[int, Callable[[Dataset], object]]:
         blocks = ds.materialize().to_arrow_refs()  # only then is their number known

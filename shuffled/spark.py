@@ -37,7 +37,7 @@ def to_dataset(
 ) -> Dataset:
     """Run the query, and write each partition as a shard. If that fails, the dataset is aborted."""
     if not isinstance(df, DataFrame):
-        raise TypeError(f"df must be a PySpark DataFrame, not a {type(df).__name__}")
+        raise TypeError(f"df must be a PySpark DataFrame, not {type(df)}")
     _check_session(df.sparkSession)
     if len(set(names := df.columns)) < len(names) or not names:
         raise ValueError(f"a dataset needs columns, each with a name of its own, not {names}")

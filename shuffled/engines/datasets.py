@@ -35,6 +35,8 @@ class Target:
     def fill(self, plan: Callable[[], tuple[int, Callable[[Dataset], object]]]) -> Dataset:
         """`plan` gives the number of shards and the job that writes them. Either may fail."""
         check_client(self.client)
+        if isinstance(self.schema, Mapping):
+            raise TypeError("an engine writes tables, so schema must be a pyarrow.Schema")
         self._claim_name()
         try:
             shards, job = plan()
@@ -78,7 +80,7 @@ class Target:
         if is_begun and self.fingerprint is None:
             raise ConflictError(
                 f"dataset {self.name!r} has been written to already: delete it first, use another "
-                "name, or give both jobs the same fingerprint to keep the shards that it has"
+                "name, or give jobs of the same data one fingerprint to keep the shards that it has"
             )
         self._existing()  # refuses another fingerprint
 
@@ -102,8 +104,14 @@ def tables(dataset: Dataset, shard_id: int) -> Iterator[pa.Table]:
 
 def _as_table(batch: Any) -> pa.Table:
     if isinstance(batch, Mapping):
-        return pa.table({name: _as_column(values) for name, values in batch.items()})
+        columns = {name: _as_column(values) for name, values in batch.items()}
+        fields = [pa.field(name, c.type, _may_be_null(c.type)) for name, c in columns.items()]
+        return pa.table(columns, pa.schema(fields))
     return batch
+
+
+def _may_be_null(kind: pa.DataType) -> bool:
+    return not (pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
 def _as_column(values: Any) -> pa.Array:

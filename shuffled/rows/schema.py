@@ -29,7 +29,7 @@ class MismatchError(SchemaError):
         subject, first, second = self.args
         return SchemaError(
             f"{subject} {first} in {here} but {second} in {there}: "
-            "write the same columns and types, or pass a schema to cast to"
+            "write the same columns and shapes, and the same types or a schema to cast them to"
         )
 
 

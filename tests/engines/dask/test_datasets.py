@@ -43,6 +43,17 @@ def test_nested_columns_come_back_as_they_are_and_not_as_text(client):
     assert back.to_pylist() == sample().to_pylist()
 
 
+def test_integers_and_booleans_with_nulls_keep_their_values_and_one_dtype(client):
+    rows = {"i": [2**60 + 1, 5, None, 2**60 + 3], "b": [True, False, None, True]}
+    dataset = client.dataset("d", shards=2)
+    for shard in range(2):
+        dataset.write(shard, pa.table(rows).slice(2 * shard, 2))
+    frame = from_dataset(dataset)
+    assert list(map(str, frame.dtypes)) == ["Int64", "boolean"]
+    computed = frame.compute(scheduler="sync")
+    assert pa.Table.from_pandas(computed, preserve_index=False).to_pydict() == rows
+
+
 def test_arrays_that_a_trainer_wrote_become_a_frame(client):
     dataset, rows = write_arrays(client)
     frame = from_dataset(dataset).compute()
@@ -96,6 +107,8 @@ def test_wrong_arguments_are_refused_before_anything_is_stored(client, dask_clie
         to_dataset(numbers(), client, "d")
     with pytest.raises(TypeError, match="shuffled.connect"):
         to_dataset(cut(numbers()), dask_client, "d")
+    with pytest.raises(TypeError, match="pyarrow.Schema"):
+        to_dataset(cut(numbers()), client, "d", schema={"x": "int32"})
     with pytest.raises(TypeError, match="client.dataset"):
         from_dataset("d")
     assert client.list() == []
