@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import dask
@@ -74,10 +74,10 @@ def to_dataset(
     """Compute the frame, and write each partition as a shard. If that fails, it is aborted."""
     _check_frame(ddf)
 
-    def plan() -> tuple[int, Callable[[Dataset], object]]:
+    def plan() -> tuple[int, datasets.Job]:
         partitions = ddf.to_delayed()  # the optimizer may change their number
 
-        def job(dataset: Dataset) -> None:
+        def job(dataset: Dataset, _: datasets.IfExists) -> None:
             write = dask.delayed(functools.partial(_write_shard, dataset), pure=False)
             dask.compute([write(*each) for each in enumerate(partitions)])
 
@@ -115,7 +115,8 @@ def _check_frame(ddf: object) -> None:
 
 
 def _write_shard(dataset: Dataset, shard_id: int, partition: pd.DataFrame) -> None:
-    dataset.write(shard_id, partition, if_exists="keep")
+    # Never "keep": a step that Dask has run again may have dealt its rows out differently.
+    dataset.write(shard_id, partition)
 
 
 class _ShardReader:

@@ -6,7 +6,6 @@ need_extra("ray", "ray", "pandas", "pyarrow")
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shuffled.client.blocking import Client, Dataset
 from shuffled.engines import datasets
+from shuffled.engines.datasets import IfExists
 from shuffled.engines.nodes import NodeGroup
 
 __all__ = ["from_dataset", "start_nodes", "to_dataset"]
@@ -39,7 +39,7 @@ def to_dataset(
     if not isinstance(ds, ray.data.Dataset):
         raise TypeError(f"ds must be a ray.data.Dataset, not {type(ds)}")
 
-    def plan() -> tuple[int, Callable[[Dataset], object]]:
+    def plan() -> tuple[int, datasets.Job]:
         blocks = ds.materialize().to_arrow_refs()  # only then is their number known
         return max(len(blocks), 1), functools.partial(_write_all, blocks or [pa.table({})])
 
@@ -74,9 +74,9 @@ def start_nodes(
         return stack.pop_all()
 
 
-def _write_all(blocks: list[Any], dataset: Dataset) -> None:
+def _write_all(blocks: list[Any], dataset: Dataset, if_exists: IfExists) -> None:
     write = ray.remote(_write_shard)
-    tasks = [write.remote(dataset, shard_id, block) for shard_id, block in enumerate(blocks)]
+    tasks = [write.remote(dataset, if_exists, *each) for each in enumerate(blocks)]
     try:
         ray.get(tasks)
     except BaseException:
@@ -85,7 +85,7 @@ def _write_all(blocks: list[Any], dataset: Dataset) -> None:
         raise
 
 
-def _write_shard(dataset: Dataset, shard_id: int, block: Block) -> None:
+def _write_shard(dataset: Dataset, if_exists: IfExists, shard_id: int, block: Block) -> None:
     table = BlockAccessor.for_block(block).to_arrow()
     for number, field in enumerate(table.schema):
         if isinstance(field.type, ArrowPythonObjectType):
@@ -95,7 +95,7 @@ def _write_shard(dataset: Dataset, shard_id: int, block: Block) -> None:
             )
         if isinstance(field.type, ArrowTensorType | ArrowTensorTypeV2):
             table = table.set_column(number, field.name, _plain_tensors(table.column(number)))
-    dataset.write(shard_id, table.replace_schema_metadata(), if_exists="keep")
+    dataset.write(shard_id, table.replace_schema_metadata(), if_exists=if_exists)
 
 
 def _plain_tensors(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -6,7 +6,7 @@ need_extra("spark", "pyspark", "pandas", "psutil", "pyarrow")
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from shuffled.client.blocking import Client, Dataset
 from shuffled.engines import datasets, spark_nodes, spark_types
+from shuffled.engines.datasets import IfExists
 from shuffled.engines.nodes import NodeGroup
 from shuffled.errors import ShuffledError
 
@@ -42,17 +43,17 @@ def to_dataset(
     if len(set(names := df.columns)) < len(names) or not names:
         raise ValueError(f"a dataset needs columns, each with a name of its own, not {names}")
 
-    def plan() -> tuple[int, Callable[[Dataset], object]]:
+    def plan() -> tuple[int, datasets.Job]:
         plain = _without_vectors(df.toDF(*(f"_{number}" for number in range(len(names)))))
         zone = df.sparkSession.conf.get("spark.sql.session.timeZone")
         empty = to_arrow_schema(plain.schema, timezone=zone).empty_table().rename_columns(names)
         # An RDD, because its partitions are settled: a query may be planned anew each time.
         packed = plain.mapInArrow(_pack, "batch binary").rdd
         if packed.getNumPartitions() == 0:
-            return 1, lambda dataset: dataset.write(0, empty, if_exists="keep")
+            return 1, lambda dataset, if_exists: dataset.write(0, empty, if_exists=if_exists)
 
-        def job(dataset: Dataset) -> None:
-            write = functools.partial(_write_shard, dataset, empty, list(_groups))
+        def job(dataset: Dataset, if_exists: IfExists) -> None:
+            write = functools.partial(_write_shard, dataset, if_exists, empty, list(_groups))
             packed.mapPartitionsWithIndex(write).collect()
 
         return packed.getNumPartitions(), job
@@ -120,7 +121,12 @@ def _pack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _write_shard(
-    dataset: Dataset, empty: pa.Table, groups: list[NodeGroup], shard_id: int, rows: Iterator[Row]
+    dataset: Dataset,
+    if_exists: IfExists,
+    empty: pa.Table,
+    groups: list[NodeGroup],
+    shard_id: int,
+    rows: Iterator[Row],
 ) -> list[None]:
     def tables() -> Iterator[pa.Table]:
         yield empty
@@ -132,7 +138,7 @@ def _write_shard(
 
     for group in groups:
         spark_nodes.ensure(group)
-    dataset.write(shard_id, tables(), if_exists="keep")
+    dataset.write(shard_id, tables(), if_exists=if_exists)
     return []
 
 

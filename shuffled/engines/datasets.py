@@ -4,13 +4,16 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from shuffled.client.blocking import Client, Dataset
 from shuffled.errors import AbortedError, ConflictError, DeadlineError, ShuffledError
+
+IfExists = Literal["check", "keep"]
+Job = Callable[[Dataset, IfExists], object]
 
 _REASON_CHARS = 4000  # from each end: an engine's error has its cause at either
 
@@ -32,12 +35,14 @@ class Target:
     replicas: int | None
     ttl: float | None
 
-    def fill(self, plan: Callable[[], tuple[int, Callable[[Dataset], object]]]) -> Dataset:
+    def fill(self, plan: Callable[[], tuple[int, Job]]) -> Dataset:
         """`plan` gives the number of shards and the job that writes them. Either may fail."""
         check_client(self.client)
         if isinstance(self.schema, Mapping):
             raise TypeError("an engine writes tables, so schema must be a pyarrow.Schema")
-        self._claim_name()
+        begun = self._claim_name()
+        if begun is not None and not begun.missing():
+            return begun
         try:
             shards, job = plan()
         except BaseException as error:
@@ -53,7 +58,8 @@ class Target:
             ttl=self.ttl,
         )
         try:
-            job(dataset)
+            # Another job's shards fit with this one's only if both cut the rows alike.
+            job(dataset, "keep" if begun is None else "check")
             dataset.sizes()  # fails if a shard has been lost since, or if their types do not agree
         except BaseException as error:
             with contextlib.suppress(ShuffledError):
@@ -67,22 +73,23 @@ class Target:
         except DeadlineError:
             return None
 
-    def _claim_name(self) -> None:
-        """Tasks keep a shard that is there, which is right only if it is of the same data."""
+    def _claim_name(self) -> Dataset | None:
+        """The dataset, if an earlier job of the same data has written to it."""
         try:
             dataset = self.client.dataset(self.name, timeout=0)
             is_begun = len(dataset.missing()) < dataset.shards
         except DeadlineError:
-            return
+            return None
         except AbortedError:
             self.client.delete(self.name)
-            return
+            return None
         if is_begun and self.fingerprint is None:
             raise ConflictError(
                 f"dataset {self.name!r} has been written to already: delete it first, use another "
                 "name, or give jobs of the same data one fingerprint to keep the shards that it has"
             )
         self._existing()  # refuses another fingerprint
+        return dataset if is_begun else None
 
 
 def _abort(dataset: Dataset, error: BaseException) -> None:

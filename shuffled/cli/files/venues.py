@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shuffled.cli.files import workers
+from shuffled.cli.files.dask_executor import DaskExecutor
 from shuffled.client.blocking import Client, connect
 from shuffled.client.cluster import LocalCluster
 from shuffled.engines.extras import need_extra
@@ -63,19 +64,24 @@ class DaskCluster:
         import distributed
 
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its errors are raised too
-        with (
-            self._connect() as client,
-            distributed.Client(self.scheduler, timeout=_ANSWER_S, set_as_default=False) as dask,
-        ):
+        with self._connect() as client, self._dial() as dask, DaskExecutor(dask) as executor:
             self._check_workers(dask, paths)
             try:
-                yield client, dask.get_executor(pure=False)
+                yield client, executor
             except DataLostError as error:
                 raise ShuffledError(f"a node failed, so run it again ({error})") from None
             except distributed.KilledWorker as error:
                 raise ShuffledError(
                     f"Dask's workers kept dying; if memory ran out, try more --partitions ({error})"
                 ) from None
+
+    def _dial(self) -> Any:
+        import distributed
+
+        try:
+            return distributed.Client(self.scheduler, timeout=_ANSWER_S, set_as_default=False)
+        except OSError as error:
+            raise OSError(f"--dask {self.scheduler} leads to no Dask scheduler: {error}") from None
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[Client]:

@@ -89,8 +89,21 @@ def test_a_second_job_is_refused_and_harms_nothing_unless_its_fingerprint_is_the
     for fingerprint in (None, "v2"):
         with pytest.raises(shuffled.ConflictError):
             to_dataset(cut(numbers(100)), client, "d", fingerprint=fingerprint)
-    to_dataset(cut(numbers()), client, "d", fingerprint="v1")
+    failing = dd.from_map(lambda part: 1 // part, [0], meta=numbers())
+    to_dataset(failing, client, "d", fingerprint="v1")
     assert_frame_equal(whole(dataset).to_pandas(), numbers())
+
+
+def test_a_job_does_not_finish_what_another_has_cut_differently(client):
+    rows = numbers()
+    client.dataset("d", shards=2, fingerprint="v1").write(0, rows[:10])
+    with pytest.raises(shuffled.ConflictError, match="shard 0"):
+        to_dataset(of_parts(rows[10:], rows[:10]), client, "d", fingerprint="v1")
+    client.delete("d")
+    client.dataset("d", shards=2, fingerprint="v1").write(0, rows[:10])
+    assert len(to_dataset(of_parts(rows[:10], rows[10:]), client, "d", fingerprint="v1")) == len(
+        rows
+    )
 
 
 def test_a_schema_casts_and_replicas_are_made(client):

@@ -13,6 +13,7 @@ import distributed
 import pandas as pd
 import pytest
 
+from shuffled.cli.files import dask_executor
 from tests.support import cli, cli_error, eventually, status
 
 
@@ -53,6 +54,16 @@ def test_the_files_are_those_of_a_local_run_though_a_worker_dies(on_dask, dask_c
     dask_client.unregister_worker_plugin("die")
     assert len(pids & set(dask_client.run(os.getpid).values())) == 1
     assert files("out") == files("local")
+
+
+def test_tasks_do_not_wait_for_ever_on_a_cluster_without_workers(monkeypatch):
+    monkeypatch.setattr(dask_executor, "_ALONE_S", 0)
+    options = {"n_workers": 0, "processes": False, "dashboard_address": None}
+    with (
+        distributed.Client(**options, set_as_default=False) as empty,
+        dask_executor.DaskExecutor(empty) as executor,
+    ):
+        assert "has no worker" in str(executor.submit(int).exception(60))
 
 
 def test_an_error_on_a_worker_is_one_line_and_leaves_nothing(on_dask, client, tmp_path):
