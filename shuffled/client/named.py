@@ -153,6 +153,7 @@ async def read_newest(
     while True:
         async with _holding(session, key, after, deadline) as version:
             try:
+                await _bring_near(session, version.locator, deadline)
                 return version.number, await read(version)
             except ReleasedError:
                 # A hold ends with its connection, and an overwrite may come before the next one.
@@ -185,7 +186,6 @@ async def _holding(
         session.keep(hold, found.collection)
         locator = Locator(session.registry, found.collection, f"block {name!r}")
         locator.learn(found.located)
-        await _bring_near(session, locator, deadline)
         if loss := locator.loss():
             raise loss
         yield Version(session, locator, deadline, found.version)

@@ -30,7 +30,6 @@ from dask.task_spec import Task, TaskRef
 
 from shuffled.client.blocking import Client, Shuffle
 from shuffled.engines import dask_lifetime, dask_maps, frames
-from shuffled.engines.datasets import IfExists
 from shuffled.errors import DataLostError, ReleasedError
 
 _READ_ATTEMPTS = 4
@@ -170,12 +169,10 @@ def _write(map_id: int, recipe: dask_maps.Recipe, shuffle: Shuffle, *inputs: Any
     def on_demand() -> Iterator[pa.Table]:
         yield table()
 
-    # Inputs from outside the recipe have been made again, perhaps with their rows dealt out anew.
-    if_exists: IfExists = "check" if inputs else "keep"
     try:
-        shuffle.write(map_id, on_demand(), if_exists=if_exists)
+        shuffle.write(map_id, on_demand(), if_exists="keep")
     except DataLostError:  # its node died, and a table can be sent again where a stream cannot
-        shuffle.write(map_id, table(), if_exists=if_exists)
+        shuffle.write(map_id, table(), if_exists="keep")
     except ReleasedError:
         # Dask lets a cancelled task that still runs stand in for its twin in the next computation,
         # whose readers will see that the map is missing. Only an error of the input counts.

@@ -18,7 +18,9 @@ def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("path", FINDINGS, ids=[path.name for path in FINDINGS])
-def test_what_the_fuzzer_found_is_refused(path):
-    with pytest.raises(ShuffledError):
-        TARGETS[path.name.partition("-")[0]][0](path.read_bytes())
+@pytest.mark.parametrize("name", TARGETS)
+def test_garbage_and_what_the_fuzzer_found_are_refused(name):
+    found = [path.read_bytes() for path in FINDINGS if path.name.startswith(f"{name}-")]
+    for data in (b"\xc1" * 64, *found):
+        with pytest.raises(ShuffledError):
+            TARGETS[name][0](data)
