@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -22,5 +23,6 @@ def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
 def test_garbage_and_what_the_fuzzer_found_are_refused(name):
     found = [path.read_bytes() for path in FINDINGS if path.name.startswith(f"{name}-")]
     for data in (b"\xc1" * 64, *found):
-        with pytest.raises(ShuffledError):
+        # The frame's target catches refusals itself, so there any error is a failure.
+        with contextlib.nullcontext() if name == "frame" else pytest.raises(ShuffledError):
             TARGETS[name][0](data)
