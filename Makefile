@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test test-large test-engines simulate chaos fuzz lint clean
-.PHONY: bench bench-training bench-engines bench-compose
+.PHONY: bench bench-peers bench-training bench-engines bench-compose
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -37,6 +37,9 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m bench $(ARGS)
+
+bench-peers: $(VENV)/has-bench-peers
+	$(BIN)/python -m bench.peers $(ARGS)
 
 bench-training: $(VENV)/has-bench-training
 	$(BIN)/python -m bench.training $(ARGS)

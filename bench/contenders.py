@@ -2,94 +2,70 @@
 
 import contextlib
 import functools
+import itertools
 import logging
-import multiprocessing
 import os
-import secrets
 import socket
-import subprocess
-import sys
+import statistics
 import time
 
 import numpy as np
 
 import shuffled
-from bench import workloads
+from bench import hosts, workloads
+from bench.hosts import NODES  # noqa: F401
+from bench.isolation import ISOLATED, can_isolate  # noqa: F401
+from bench.ranks import PATIENCE_S, WORKERS, on_ranks, process, receive  # noqa: F401
 
-WORKERS = NODES = 2
 BULK_BYTES = 1 << 30
-PATIENCE_S = 300
-
-_spawn = multiprocessing.get_context("spawn")
+SMALL_VALUE = np.random.default_rng(0).bytes(1024)
+CALLS = 2000
 
 
 @contextlib.contextmanager
-def _process(target, *arguments):
-    ours, theirs = _spawn.Pipe()
-    process = _spawn.Process(target=target, args=(theirs, *arguments), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        process.kill()
-        process.join()
-
-
-def _receive(pipe):
-    if not pipe.poll(PATIENCE_S):
-        raise TimeoutError("a worker of the benchmark is stuck")
-    return pipe.recv()
-
-
-def _shuffle_worker(pipe, client, workload, rank):
+def _shuffle_job(rank, cluster, workload):
     share = workload.maps // WORKERS
     mine = range(rank * share, (rank + 1) * share)
-    inputs = [workload.batch(map_id) for map_id in mine]
-    expected = workloads.fingerprint(inputs)
-    pipe.send(len(client.nodes()))
-    while name := pipe.recv():
+    expected = workload.fingerprint(mine)
+    source = workload.batch
+    if not workload.is_streamed:
+        source = {map_id: workload.batch(map_id) for map_id in mine}.get
+    numbers = itertools.count()
+
+    def summarise(outputs):
+        return workloads.summarise(expected, map(workload.arrays, outputs))
+
+    def run():
         shuffle = client.shuffle(
-            name, maps=workload.maps, partitions=workload.maps, **workload.rule
+            f"run-{next(numbers)}", maps=workload.maps, partitions=workload.maps, **workload.rule
         )
-        for map_id, batch in zip(mine, inputs, strict=True):
-            shuffle.write(map_id, batch)
-        outputs = [batch for _, batch in shuffle.read_many(mine)]
-        pipe.send("read")
-        pipe.recv()  # checking must not take a core from a worker that is still on the clock
-        pipe.send(workloads.summarise(expected, outputs))
-        del outputs
+        for map_id in mine:
+            shuffle.write(map_id, source(map_id))
+        outputs = (batch for _, batch in shuffle.read_many(mine))
+        return shuffle, summarise(outputs) if workload.is_streamed else list(outputs)
+
+    def finish(result):
+        shuffle, outputs = result
+        client.delete(shuffle.name)
+        return outputs if workload.is_streamed else summarise(outputs)
+
+    with cluster.connect(rank) as client:
+        assert len(client.nodes()) == hosts.NODES
+        yield run, finish
+
+
+def shuffle_on(cluster, workload):
+    return on_ranks(_shuffle_job, functools.partial(workloads.verify, workload), cluster, workload)
 
 
 @contextlib.contextmanager
 def shuffle(workload, **node_options):
-    with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(shuffled.LocalCluster(NODES, **node_options))
-        client = stack.enter_context(cluster.connect())
-        pipes = [
-            stack.enter_context(_process(_shuffle_worker, client, workload, rank))
-            for rank in range(WORKERS)
-        ]
-
-        def ask(message):
-            for pipe in pipes:
-                pipe.send(message)
-            return [_receive(pipe) for pipe in pipes]
-
-        def run():
-            began = time.perf_counter()
-            ask(name := secrets.token_hex(4))
-            seconds = time.perf_counter() - began
-            client.delete(name)
-            workloads.verify(workload, ask("check"))
-            return seconds
-
-        assert [_receive(pipe) for pipe in pipes] == [NODES] * WORKERS
+    with hosts.cluster(**node_options) as cluster, shuffle_on(cluster, workload) as run:
         yield run
 
 
-def _bulk_words():
-    return np.random.default_rng(0).bit_generator.random_raw(BULK_BYTES // 8)
+def bulk_words(size_bytes):
+    return np.random.default_rng(0).bit_generator.random_raw(size_bytes // 8)
 
 
 def _timed_copy(copy, expected_sum):
@@ -100,15 +76,43 @@ def _timed_copy(copy, expected_sum):
     return seconds
 
 
-def _getter(client):
-    client.put("bulk", words := _bulk_words())
-    return functools.partial(_timed_copy, lambda: client.get("bulk"), words.sum())
+def median_call(call):
+    """The median seconds of many calls that each fetch `SMALL_VALUE`."""
+    seconds = []
+    for _ in range(CALLS):
+        began = time.perf_counter()
+        value = call()
+        seconds.append(time.perf_counter() - began)
+        assert value == SMALL_VALUE, "the value differs from the one that was sent"
+    return statistics.median(seconds)
+
+
+def _bulk_getter(writer, reader, size_bytes):
+    writer.put("bulk", words := bulk_words(size_bytes))
+    return functools.partial(_timed_copy, lambda: reader.get("bulk"), words.sum())
 
 
 @contextlib.contextmanager
-def bulk():
-    with shuffled.LocalCluster(NODES) as cluster, cluster.connect() as client:
-        yield _getter(client)
+def _writer_and_reader():
+    with (
+        hosts.cluster() as cluster,
+        cluster.connect(0) as writer,
+        cluster.connect(hosts.ELSEWHERE) as reader,
+    ):
+        yield writer, reader
+
+
+@contextlib.contextmanager
+def bulk(size_bytes=BULK_BYTES):
+    with _writer_and_reader() as clients:
+        yield _bulk_getter(*clients, size_bytes)
+
+
+@contextlib.contextmanager
+def small_get():
+    with _writer_and_reader() as (writer, reader):
+        writer.put("small", SMALL_VALUE)
+        yield lambda: median_call(lambda: reader.get("small"))
 
 
 @contextlib.contextmanager
@@ -117,27 +121,28 @@ def relayed():
     logging.getLogger("shuffled").setLevel(logging.ERROR)
     with shuffled.LocalCluster(0) as cluster, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with cluster.connect(
-            serve=True, advertise=f"127.0.0.1:{closed.getsockname()[1]}"
-        ) as client:
-            yield _getter(client)
+        with (
+            cluster.connect(serve=True, advertise=f"127.0.0.1:{closed.getsockname()[1]}") as writer,
+            cluster.connect(host_id="elsewhere") as reader,
+        ):
+            yield _bulk_getter(writer, reader, BULK_BYTES)
 
 
 @contextlib.contextmanager
 def replicated_read(signal_number):
-    """Streams 512 MiB that has two copies. After the first batch, a node gets the signal."""
+    """Streams 512 MiB that has two copies. After a batch, the reader's node gets the signal."""
     workload = workloads.Workload(rows=1 << 19, row_bytes=1024, maps=16, keyed=False)
     inputs = [workload.batch(map_id) for map_id in range(workload.maps)]
 
     def run():
-        with shuffled.LocalCluster(NODES) as cluster, cluster.connect() as client:
+        with hosts.cluster() as cluster, cluster.connect(0) as client:
             shuffle = client.shuffle("s", maps=workload.maps, partitions=1, by="id", replicas=2)
             for map_id, batch in enumerate(inputs):
                 shuffle.write(map_id, batch)
             began = time.perf_counter()
             outputs = [next(batches := shuffle.read(0))]
             if signal_number:
-                os.kill(cluster.nodes[0].pid, signal_number)
+                os.kill(cluster.node_pids[0], signal_number)
             outputs += batches
             seconds = time.perf_counter() - began
         assert workloads.fingerprint(outputs) == workloads.fingerprint(inputs)
@@ -146,8 +151,8 @@ def replicated_read(signal_number):
     yield run
 
 
-def _socket_sender(pipe, address):
-    words = _bulk_words()
+def _socket_sender(pipe, address, size_bytes):
+    words = bulk_words(size_bytes)
     with socket.create_connection(address) as sock:
         pipe.send(words.sum())
         while sock.recv(1):
@@ -155,12 +160,12 @@ def _socket_sender(pipe, address):
 
 
 @contextlib.contextmanager
-def raw_socket():
+def raw_socket(size_bytes):
     """Blocking `sendall` and `recv_into` between two processes, into fresh memory, unchecked."""
 
     def copy():
         sock.sendall(b"?")
-        words = np.empty(BULK_BYTES // 8, np.uint64)
+        words = np.empty(size_bytes // 8, np.uint64)
         left = memoryview(words).cast("B")
         while left:
             received = sock.recv_into(left, 0, socket.MSG_WAITALL)
@@ -170,51 +175,8 @@ def raw_socket():
 
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        _process(_socket_sender, listener.getsockname()) as pipe,
+        process(_socket_sender, listener.getsockname(), size_bytes) as pipe,
     ):
-        expected_sum = _receive(pipe)
+        expected_sum = receive(pipe)
         with listener.accept()[0] as sock:
             yield lambda: _timed_copy(copy, expected_sum)
-
-
-COLD_SHUFFLED = """
-import numpy as np, shuffled
-with shuffled.LocalCluster(2) as cluster, cluster.connect() as client:
-    s = client.shuffle("cold", maps=2, partitions=2, by="key")
-    for m in range(2):
-        s.write(m, {"key": np.arange(512) + 512 * m})
-    print(sum(len(batch["key"]) for _, batch in s.read_many(range(2))), flush=True)
-"""
-
-COLD_DASK = """
-import dask.dataframe as dd, numpy as np, pandas as pd
-from distributed import Client, LocalCluster
-options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-with LocalCluster(**options, silence_logs=50) as cluster, Client(cluster):
-    frame = dd.from_pandas(pd.DataFrame({"key": np.arange(1024)}), npartitions=2)
-    print(len(frame.shuffle("key", shuffle_method="p2p").compute()), flush=True)
-"""
-
-# Dask probes outside addresses, so both start in a network namespace that has only loopback.
-ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-
-
-def can_isolate():
-    try:
-        return subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
-    except FileNotFoundError:
-        return False
-
-
-@contextlib.contextmanager
-def cold_start(program):
-    """From the start of a Python process to the checked result of a shuffle of 1,024 rows."""
-
-    def run():
-        began = time.perf_counter()
-        command = [*ISOLATED, sys.executable, "-W", "ignore", "-c", program]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            assert process.stdout.readline() == "1024\n"
-            return time.perf_counter() - began
-
-    yield run

@@ -1,15 +1,11 @@
 """Runs the loader in turns with each peer, and prints medians and their ratio."""
 
 import argparse
-import os
-import socket
-import sys
 
-from bench.__main__ import compare
-from bench.contenders import ISOLATED
+from bench import isolation
+from bench.peers import ray
 from bench.training import accuracy, ours, peers
-
-NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+from bench.turns import compare
 
 
 def _pair(mine, theirs):
@@ -21,12 +17,14 @@ def _dropped():
 
 
 CASES = {
-    "epoch": (_pair(_dropped, lambda: peers.gloo(reuse=True)), "s; gloo, reusing its buffers"),
     "epoch-kept": (
         _pair(lambda: ours.epoch(dict), lambda: peers.gloo(reuse=False)),
         "s; gloo, into fresh memory",
     ),
-    "first-batch": (_pair(ours.first_batch, peers.ray_data), "s; Ray Data's shuffle"),
+    "first-batch": (
+        _pair(ours.first_batch, lambda: ray.shuffle(ours.EPOCH)),
+        "s; Ray Data's shuffle",
+    ),
     "waiting": (lambda _: ours.waiting(), "s; the whole loop"),
     "spill": (_pair(ours.from_spill, lambda: ours.from_a_file(1)), "s; direct reads, one by one"),
     "spill-8": (_pair(ours.from_spill, lambda: ours.from_a_file(8)), "s; eight at once"),
@@ -47,9 +45,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)!r}")
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:  # Ray probes outside addresses
-        command = [*ISOLATED, sys.executable, "-m", "bench.training", *sys.argv[1:]]
-        os.execvpe(command[0], command, {**os.environ, **NO_TELEMETRY})
+    isolation.enter()
     print(f"{'case':<14}{'ours':>9}{'baseline':>10}{'ratio':>8}  the unit; the baseline")
     for name in arguments.cases or CASES:
         measure, legend = CASES[name]

@@ -11,10 +11,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-import shuffled
-from bench import workloads
-from bench.contenders import NODES, WORKERS
-from bench.ranks import on_ranks
+from bench import hosts, workloads
+from bench.ranks import WORKERS, on_ranks
 
 EPOCH = workloads.WORKLOADS["epoch"]
 BATCH = 256
@@ -23,11 +21,20 @@ LARGE = workloads.Workload(rows=1 << 14, row_bytes=100_000, maps=16, keyed=False
 
 @contextlib.contextmanager
 def stored(workload, **node_options):
-    with shuffled.LocalCluster(NODES, **node_options) as cluster, cluster.connect() as client:
-        dataset = client.dataset("d", shards=workload.maps)
-        for shard in range(workload.maps):
-            dataset.write(shard, workload.batch(shard))
-        yield dataset
+    """A cluster with the dataset "d", of which each host has written its share."""
+    with hosts.cluster(**node_options) as cluster:
+        for host in range(hosts.NODES):
+            with cluster.connect(host) as client:
+                dataset = client.dataset("d", shards=workload.maps)
+                for shard in range(host, workload.maps, hosts.NODES):
+                    dataset.write(shard, workload.batch(shard))
+        yield cluster
+
+
+@contextlib.contextmanager
+def _opened(cluster, rank):
+    with cluster.connect(rank) as client:
+        yield client.dataset("d")
 
 
 def sample(batch):
@@ -42,19 +49,19 @@ def summariser(workload, rank, ranks, keep):
 
 
 @contextlib.contextmanager
-def _epoch_job(rank, dataset, keep):
-    loader = dataset.loader(BATCH, seed=7, rank=rank, world_size=WORKERS)
-
+def _epoch_job(rank, cluster, workload, keep):
     def run():
         return [keep(batch) for batch in loader.epoch(loader.current_epoch)]
 
-    yield run, summariser(EPOCH, rank, WORKERS, keep)
+    with _opened(cluster, rank) as dataset:
+        loader = dataset.loader(BATCH, seed=7, rank=rank, world_size=WORKERS)
+        yield run, summariser(workload, rank, WORKERS, keep)
 
 
 @contextlib.contextmanager
-def epoch(keep):
-    verify = functools.partial(workloads.verify, EPOCH)
-    with stored(EPOCH) as dataset, on_ranks(_epoch_job, verify, dataset, keep) as run:
+def epoch(keep, workload=EPOCH):
+    verify = functools.partial(workloads.verify, workload)
+    with stored(workload) as cluster, on_ranks(_epoch_job, verify, cluster, workload, keep) as run:
         yield run
 
 
@@ -64,21 +71,18 @@ def first_batch():
 
     def run():
         began = time.perf_counter()
-        with cluster.connect() as fresh:
-            batch = next(fresh.dataset("d").loader(BATCH, seed=7, world_size=WORKERS).epoch(0))
+        with _opened(cluster, 0) as fresh:
+            batch = next(fresh.loader(BATCH, seed=7, world_size=WORKERS).epoch(0))
             seconds = time.perf_counter() - began
         assert workloads.fingerprint([batch]) == workloads.fingerprint([dataset.take(batch["id"])])
         return seconds
 
-    with stored(EPOCH) as dataset:
-        cluster = dataset._inner._client._cluster
+    with stored(EPOCH) as cluster, _opened(cluster, 0) as dataset:
         yield run
 
 
 @contextlib.contextmanager
-def _waiting_job(_, dataset, steps, step_s):
-    loader = dataset.loader(BATCH, seed=7)
-
+def _waiting_job(rank, cluster, steps, step_s):
     def run():
         batches, waited_s, ids = loader.epoch(loader.current_epoch + 1), 0.0, []
         start = time.perf_counter()
@@ -91,13 +95,15 @@ def _waiting_job(_, dataset, steps, step_s):
         assert len(np.unique(ids)) == steps * BATCH
         return waited_s, time.perf_counter() - start
 
-    yield run, tuple
+    with _opened(cluster, rank) as dataset:
+        loader = dataset.loader(BATCH, seed=7)
+        yield run, tuple
 
 
 def waiting(steps=500, step_s=0.01):
     """The seconds that a loop of pure Python waits for batches, and those that it takes in all."""
-    with stored(EPOCH) as dataset:
-        arguments = (_waiting_job, lambda summaries: summaries[0], dataset, steps, step_s)
+    with stored(EPOCH) as cluster:
+        arguments = (_waiting_job, lambda summaries: summaries[0], cluster, steps, step_s)
         with on_ranks(*arguments, ranks=1) as run:
             return np.median([run() for _ in range(3)], axis=0)
 
@@ -133,7 +139,11 @@ def _cold(folder, read):
 
 @contextlib.contextmanager
 def from_spill():
-    with tempfile.TemporaryDirectory() as folder, stored(LARGE, memory=0, dir=folder) as dataset:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stored(LARGE, memory=0, dir=folder) as cluster,
+        _opened(cluster, 0) as dataset,
+    ):
         loader = dataset.loader(32, seed=7)
         with _cold(folder, lambda: loader.epoch(loader.current_epoch)) as run:
             yield run
@@ -165,7 +175,7 @@ def from_a_file(threads):
 
 
 @contextlib.contextmanager
-def _memory_job(_, dataset):
+def _memory_job(rank, cluster):
     def run():
         rows = peak = 0
         for step, batch in enumerate(dataset.loader(BATCH, seed=7).epoch(0)):
@@ -175,14 +185,15 @@ def _memory_job(_, dataset):
         assert rows == len(dataset)
         return peak / 2**20
 
-    yield run, float
+    with _opened(cluster, rank) as dataset:
+        yield run, float
 
 
 @contextlib.contextmanager
 def peak_memory(rows):
     workload = workloads.Workload(rows, 1024, maps=rows >> 16, keyed=False)
     with (
-        stored(workload, memory="3GiB") as dataset,
-        on_ranks(_memory_job, max, dataset, ranks=1) as run,
+        stored(workload, memory="3GiB") as cluster,
+        on_ranks(_memory_job, max, cluster, ranks=1) as run,
     ):
         yield run

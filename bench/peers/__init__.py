@@ -1,0 +1,1 @@
+"""`shuffled` beside what people would pick instead. `make bench-peers` runs it."""

@@ -1,0 +1,100 @@
+"""Runs `shuffled` in turns with one peer after another, and holds the medians to the targets."""
+
+import argparse
+import contextlib
+import json
+import time
+from pathlib import Path
+
+from bench import isolation, turns
+from bench.peers import report
+from bench.peers.cases import OURS, cases
+
+DUEL_S = 30
+
+
+def _duel(case, runs, repeats, scale):
+    """The figures of each of `runs`, by its name."""
+    unit, rounds, began = case.targets[0].unit, [], time.monotonic()
+    for results in turns.rounds(*runs.values(), warm_bytes=turns.WARM_BYTES // scale):
+        rounds.append([each if isinstance(each, dict) else {unit: each} for each in results])
+        is_long = repeats is None and time.monotonic() - began > DUEL_S * (1 + (len(rounds) == 1))
+        if is_long or len(rounds) == case.warms_up + (repeats or case.repeats):
+            break
+    timed = rounds[case.warms_up :] or rounds
+    return dict(zip(runs, zip(*timed, strict=True), strict=True))
+
+
+def _measure(case, names, repeats, scale):
+    """One peer is there at a time: together they would not fit into memory."""
+    with contextlib.ExitStack() as stack:
+        ours = {OURS: stack.enter_context(case.contenders[OURS]())} if OURS in names else {}
+        if names == [OURS]:
+            yield _duel(case, ours, repeats, scale)
+        for name in names:
+            if name != OURS:
+                with case.contenders[name]() as run:
+                    duel = _duel(case, {**ours, name: run}, repeats, scale)
+                yield duel
+
+
+def _show(case_name, duel):
+    for name, runs in duel.items():
+        medians = ", ".join(report.written(report.median(runs, unit), unit) for unit in runs[0])
+        each = " ".join(f"{next(iter(run.values())):.4g}" for run in runs)
+        print(f"{case_name:<8}{name:<10}{medians}  ({each})", flush=True)
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="make bench-peers ARGS=", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=", ".join(cases()))
+    add("--repeats", type=int, help="by default up to 5, and fewer with a slow peer")
+    add("--only", metavar="NAME,...", type=lambda text: text.lower().split(","), help="contenders")
+    add("--scale", type=int, default=1, choices=(1, 4, 16, 64), help="so many times less data")
+    add("--json", type=Path, metavar="FILE", help="gains each case as it ends, and keeps the rest")
+    add("--report", action="store_true", help="run nothing, and report what --json has")
+    add("--chart", type=Path, metavar="FILE.svg")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(cases()):
+        parser.error(f"there is no case {min(unknown)!r}")
+    known = {name.lower() for case in cases().values() for name in case.contenders}
+    if unknown := set(arguments.only or ()) - known:
+        parser.error(f"there is no contender {min(unknown)!r}, only {', '.join(sorted(known))}")
+    if arguments.repeats is not None and arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if arguments.report and not (arguments.json and arguments.json.exists()):
+        parser.error("--report needs --json with the file of an earlier run")
+    return arguments
+
+
+def _run(arguments, results):
+    for case_name in arguments.cases or cases():
+        case, duels, began = cases(arguments.scale)[case_name], [], time.monotonic()
+        names = [n for n in case.contenders if not arguments.only or n.lower() in arguments.only]
+        if not names:
+            continue
+        for duel in _measure(case, names, arguments.repeats, arguments.scale):
+            _show(case_name, duel)
+            duels.append(duel)
+        took_s = round(time.monotonic() - began)
+        print(f"{case_name:<8}took {took_s} s", flush=True)
+        results[case_name] = {"scale": arguments.scale, "took_s": took_s, "duels": duels}
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def main():
+    arguments = _arguments()
+    has_results = arguments.json and arguments.json.exists()
+    results = json.loads(arguments.json.read_text()) if has_results else {}
+    if not arguments.report:
+        isolation.enter()
+        _run(arguments, results)
+    print(report.table(results))
+    if arguments.chart:
+        report.save_chart(arguments.chart, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Ray Data on one node, with its input and output in the object store."""
+
+import contextlib
+import logging
+
+from bench import tables
+from bench.peers import driver
+from bench.ranks import WORKERS
+
+
+def started():
+    import ray
+
+    quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
+    return ray.init(address="local", num_cpus=WORKERS, object_store_memory=8 << 30, **quiet)
+
+
+@contextlib.contextmanager
+def _job(workload):
+    import ray
+
+    def run():
+        if workload.keyed:
+            return data.repartition(workload.maps, keys=["key"]).materialize()
+        return data.random_shuffle().materialize()
+
+    with started():
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        if workload.keyed:
+            context.shuffle_compression = "none"
+            context.shuffle_input_batch_bytes = 128 << 20  # the default would leave one map task
+        load = ray.remote(tables.table)
+        blocks = [load.remote(workload, map_id) for map_id in range(workload.maps)]
+        data = ray.data.from_arrow_refs(blocks).materialize()
+        yield run, lambda output: driver.summaries(map(ray.get, output.to_arrow_refs()))
+
+
+def shuffle(workload):
+    return driver.driven(_job, workload)
