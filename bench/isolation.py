@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+_ROOT = Path(__file__).parent.parent
+
 # All processes of a PID namespace end with its first one, a shell that also reaps the orphans.
 _NAMESPACES = ["--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 ISOLATED = ["unshare", *_NAMESPACES, "sh", "-c", 'ip link set lo up && "$@"; exit', "-"]
@@ -17,7 +19,11 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "PYSPARK_PYTHON": sys.executable,
-    "PYTHONPATH": str(Path(__file__).parent.parent),  # the engines' workers import `bench`
+    # Without bytecode, each worker that an engine starts on the clock would compile its modules.
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONPYCACHEPREFIX": str(_ROOT / "build" / "bytecode"),
+    "PYTHONPATH": str(_ROOT),  # the engines' workers import `bench`
+    "PYTHONWARNINGS": "ignore::FutureWarning",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # gives Ray a loopback address, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
     "SCARF_NO_ANALYTICS": "true",

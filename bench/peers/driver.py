@@ -12,7 +12,8 @@ from bench.ranks import WORKERS, on_ranks
 
 @contextlib.contextmanager
 def _job(_, folder, job, workload):
-    os.environ["TMPDIR"] = os.environ["RAY_TMPDIR"] = tempfile.tempdir = folder
+    os.environ |= dict.fromkeys(("HOME", "RAY_TMPDIR", "TMPDIR"), folder)
+    tempfile.tempdir = folder
     with job(workload) as (run, summarise):
         yield run, summarise
 
