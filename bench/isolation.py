@@ -1,6 +1,7 @@
 """Keeps the engines, which probe outside addresses, on loopback, and ends all that they start."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,7 @@ def can_isolate():
 def enter():
     """Starts this program again in namespaces of its own, unless it is there already."""
     if "BENCH_IS_ISOLATED" in os.environ:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove scratch files
         return
     if not can_isolate():
         sys.exit("this needs `unshare`, `ip` and user namespaces, to keep the peers on loopback")

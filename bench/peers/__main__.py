@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import time
 from pathlib import Path
 
@@ -10,32 +11,45 @@ from bench import isolation, turns
 from bench.peers import report
 from bench.peers.cases import OURS, cases
 
+# Unless --repeats is given, a duel ends early once its timed runs have taken this long, or if
+# the peer is so far behind another that it cannot decide the target.
 DUEL_S = 30
+FAR_BEHIND = 1.5
+# A first run that takes this long counts: warming up is lost in it.
+NO_WARM_UP_S = 45
 
 
-def _duel(case, runs, repeats, scale):
-    """The figures of each of `runs`, by its name."""
-    unit, rounds, began = case.targets[0].unit, [], time.monotonic()
-    for results in turns.rounds(*runs.values(), warm_bytes=turns.WARM_BYTES // scale):
-        rounds.append([each if isinstance(each, dict) else {unit: each} for each in results])
-        is_long = repeats is None and time.monotonic() - began > DUEL_S * (1 + (len(rounds) == 1))
-        if is_long or len(rounds) == case.warms_up + (repeats or case.repeats):
+def _duel(case, runs, arguments, best_s=math.inf):
+    """The figures of each of `runs`, by its name. The last is the peer's."""
+    unit, rounds, warms_up = case.targets[0].unit, [], case.warms_up
+    for results in turns.rounds(*runs.values(), warm_bytes=turns.WARM_BYTES // arguments.scale):
+        figures = [each if isinstance(each, dict) else {unit: each} for each in results]
+        is_warm_up, warms_up = warms_up and figures[-1].get("s", 0) < NO_WARM_UP_S, False
+        if is_warm_up:
+            continue
+        rounds.append(figures)
+        seconds = [each[-1].get("s", 0) for each in rounds]
+        is_enough = sum(seconds) > DUEL_S or min(seconds) > FAR_BEHIND * best_s
+        if len(rounds) == (arguments.repeats or case.repeats):
             break
-    timed = rounds[case.warms_up :] or rounds
-    return dict(zip(runs, zip(*timed, strict=True), strict=True))
+        if is_enough and not arguments.repeats:
+            break
+    return dict(zip(runs, zip(*rounds, strict=True), strict=True))
 
 
-def _measure(case, names, repeats, scale):
+def _measure(case, names, arguments):
     """One peer is there at a time: together they would not fit into memory."""
+    best_s = math.inf
     with contextlib.ExitStack() as stack:
         ours = {OURS: stack.enter_context(case.contenders[OURS]())} if OURS in names else {}
         if names == [OURS]:
-            yield _duel(case, ours, repeats, scale)
-        for name in names:
-            if name != OURS:
-                with case.contenders[name]() as run:
-                    duel = _duel(case, {**ours, name: run}, repeats, scale)
-                yield duel
+            yield _duel(case, ours, arguments)
+        for name in (name for name in names if name != OURS):
+            with case.contenders[name]() as run:
+                duel = _duel(case, {**ours, name: run}, arguments, best_s)
+            if case.targets[0].rivals is None and case.targets[0].unit == "s":
+                best_s = min(best_s, report.median(duel[name], "s"))
+            yield duel
 
 
 def _show(case_name, duel):
@@ -74,7 +88,7 @@ def _run(arguments, results):
         names = [n for n in case.contenders if not arguments.only or n.lower() in arguments.only]
         if not names:
             continue
-        for duel in _measure(case, names, arguments.repeats, arguments.scale):
+        for duel in _measure(case, names, arguments):
             _show(case_name, duel)
             duels.append(duel)
         took_s = round(time.monotonic() - began)

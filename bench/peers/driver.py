@@ -7,7 +7,7 @@ import os
 import tempfile
 
 from bench import tables, workloads
-from bench.ranks import WORKERS, on_ranks
+from bench.ranks import on_ranks
 
 
 @contextlib.contextmanager
@@ -48,5 +48,5 @@ def summaries(partitions):
 
 
 def rehearsal(workload):
-    """What warms up an engine whose run is too long to make twice."""
-    return dataclasses.replace(workload, rows=workload.rows // 64, maps=WORKERS)
+    """A small shuffle of the same kind, for warming up where whole runs would take too long."""
+    return dataclasses.replace(workload, rows=workload.rows // 64, maps=8)

@@ -1,11 +1,15 @@
 """Ray Data on one node, with its input and output in the object store."""
 
 import contextlib
+import functools
 import logging
 
 from bench import tables
 from bench.peers import driver
 from bench.ranks import WORKERS
+
+# Ray starts more workers in each of its first keyed shuffles, which takes seconds.
+REHEARSALS = 4
 
 
 def started():
@@ -19,10 +23,18 @@ def started():
 def _job(workload):
     import ray
 
-    def run():
+    def loaded(workload):
+        make = ray.remote(tables.table)
+        blocks = [make.remote(workload, map_id) for map_id in range(workload.maps)]
+        return ray.data.from_arrow_refs(blocks).materialize()
+
+    def run(data):
         if workload.keyed:
-            return data.repartition(workload.maps, keys=["key"]).materialize()
+            return data.repartition(data.num_blocks(), keys=["key"]).materialize()
         return data.random_shuffle().materialize()
+
+    def summarise(output):
+        return driver.summaries(map(ray.get, output.to_arrow_refs()))
 
     with started():
         context = ray.data.DataContext.get_current()
@@ -31,10 +43,9 @@ def _job(workload):
         if workload.keyed:
             context.shuffle_compression = "none"
             context.shuffle_input_batch_bytes = 128 << 20  # the default would leave one map task
-        load = ray.remote(tables.table)
-        blocks = [load.remote(workload, map_id) for map_id in range(workload.maps)]
-        data = ray.data.from_arrow_refs(blocks).materialize()
-        yield run, lambda output: driver.summaries(map(ray.get, output.to_arrow_refs()))
+            for _ in range(REHEARSALS):
+                run(loaded(driver.rehearsal(workload)))
+        yield functools.partial(run, loaded(workload)), summarise
 
 
 def shuffle(workload):

@@ -12,7 +12,8 @@ from bench import tables, workloads
 from bench.peers import driver
 from bench.ranks import WORKERS
 
-STREAMING_HEAP = "512m"
+# Spark lets its tasks use 434 MiB of this, about what the nodes have.
+STREAMING_HEAP = "1g"
 WATCHED_KEYS = 1024
 
 
@@ -29,7 +30,7 @@ def _started(workload, heap):
         "spark.log.level": "ERROR",
         "spark.network.timeout": "1h",  # it is frozen between its turns
         "spark.shuffle.compress": "false",
-        "spark.shuffle.file.buffer": "1m",
+        "spark.shuffle.file.buffer": "128k" if workload.is_streamed else "1m",  # per partition
         "spark.sql.ansi.enabled": "false",  # integers wrap, as NumPy's do
         "spark.sql.execution.sortBeforeRepartition": "false",
         "spark.sql.inMemoryColumnarStorage.compressed": "false",
