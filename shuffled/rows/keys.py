@@ -5,35 +5,24 @@ Golden values in the tests fix all of this: stored shuffles depend on it.
 """
 
 import decimal
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from shuffled.rows import ranges
+from shuffled.rows.kernels import kernels
+from shuffled.rows.kernels.portable import GAMMA, mix
 from shuffled.rows.ranges import Bytes, Ints
 
 Words = NDArray[np.uint64]
 PartitionIds = NDArray[np.unsignedinteger[Any]]
 
 NULL = np.uint64(0x7FF8_0000_0000_0000)
-GAMMA = np.uint64(0x9E37_79B9_7F4A_7C15)
 
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9}
 _NANOSECONDS |= {"h": 3600 * 10**9, "D": 86400 * 10**9, "W": 7 * 86400 * 10**9}
-_CACHED_ROWS = 1 << 15
-
-
-def mix(words: Words, scratch: Words | None = None) -> Words:
-    """SplitMix64's finaliser, in place. No two words give the same result."""
-    words ^= np.right_shift(words, np.uint64(30), out=scratch)
-    words *= np.uint64(0xBF58_476D_1CE4_E5B9)
-    words ^= np.right_shift(words, np.uint64(27), out=scratch)
-    words *= np.uint64(0x94D0_49BB_1331_11EB)
-    words ^= np.right_shift(words, np.uint64(31), out=scratch)
-    return words
 
 
 def id_type(partitions: int) -> np.dtype[Any]:
@@ -51,16 +40,7 @@ def combine(columns: Sequence[Words]) -> Words:
 
 def partitions_of(columns: Sequence[Words], partitions: int) -> PartitionIds:
     ids = np.empty(len(columns[0]), id_type(partitions))
-    # Made once: under MALLOC_TRIM_THRESHOLD_, which Dask sets, each new array is faulted in.
-    buffers = np.empty((2, min(len(ids), _CACHED_ROWS)), np.uint64)
-    for start in range(0, len(ids), _CACHED_ROWS):  # each pass over a slice finds it in the cache
-        rows = slice(start, start + _CACHED_ROWS)
-        hashed, scratch = buffers[:, : len(ids) - start]
-        mix(np.add(combine([column[rows] for column in columns]), GAMMA, out=hashed), scratch)
-        hashed >>= np.uint64(32)
-        hashed *= np.uint64(partitions)
-        hashed >>= np.uint64(32)
-        ids[rows] = hashed
+    kernels.hash_words(ids, combine(columns), partitions)
     return ids
 
 
@@ -84,28 +64,32 @@ def of_array(values: NDArray[Any]) -> Words:
 
 def of_ranges(data: Bytes, offsets: Ints) -> Words:
     """The words of strings that lie end to end."""
-    whole = data.tobytes()
-    return _of_strings(whole[a:b] for a, b in itertools.pairwise(offsets.tolist()))
+    words = np.empty(len(offsets) - 1, np.uint64)
+    kernels.hash_strings(words, data.reshape(-1), offsets)
+    return words
 
 
 def of_objects(values: Sequence[str | int | float | decimal.Decimal | None]) -> Words:
     words = np.empty(len(values), np.uint64)
-    floats = {}
+    floats, strings = {}, {}
     for row, value in enumerate(values):
         if value is None:
             words[row] = NULL
         elif isinstance(value, str):
-            words[row] = xxhash.xxh3_64_intdigest(value.encode(errors="surrogatepass"))
+            strings[row] = value.encode(errors="surrogatepass")
         elif not isinstance(value, float) and -(2**63) <= value < 2**64 and value == int(value):
             words[row] = int(value) % 2**64
         else:
             floats[row] = float(decimal.Decimal(value))  # a huge int becomes inf, not an error
+    words[list(strings)] = _of_strings(strings.values())
     words[list(floats)] = _of_floats(np.array(list(floats.values())))
     return words
 
 
 def _of_strings(strings: Iterable[bytes]) -> Words:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, strings), np.uint64)
+    strings = list(strings)
+    lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+    return of_ranges(np.frombuffer(b"".join(strings), np.uint8), ranges.offsets_of(lengths))
 
 
 def _of_floats(values: NDArray[Any]) -> Words:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from shuffled import config
 from shuffled.errors import CorruptionError, LimitError
 from shuffled.rows import ranges
+from shuffled.rows.kernels import kernels
 from shuffled.rows.ranges import Bytes, Ints
 
 LENGTH = np.dtype("<u4")
@@ -133,38 +134,39 @@ class Rows:
     def copy(self) -> Self:
         return type(self)(self.layout, self.count, [data.copy() for data in self.lanes])
 
-    def take(self, order: Ints, *, in_one_block: bool = False) -> Self:
-        """These rows, in new memory. `order` must be in range.
-
-        One block for the first level gets huge pages where each of its lanes would be too small.
-        """
+    def take(self, order: Ints) -> Self:
+        """These rows, in new memory."""
         starts = self.positions(order)
         stops = self.positions(order + 1) if self.layout.levels > 1 else starts
-        lanes, places = [], self._places(len(order)) if in_one_block else {}
-        for number, (lane, data) in enumerate(zip(self.layout.lanes, self.lanes, strict=True)):
-            if lane.level == 0:  # "clip" is faster than the checked mode
-                lanes.append(data.take(order, axis=0, out=places.get(number), mode="clip"))
+        lanes = []
+        for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
+            if lane.level == 0:
+                lanes.append(np.empty((len(order), data.shape[1]), np.uint8))
+                kernels.take(lanes[-1], data, order)
                 continue
             at, width = starts[lane.level], data.shape[1]
             counts = stops[lane.level] - at
-            if width:
-                taken = ranges.gather(data.reshape(-1), at * width, counts * width)
-                lanes.append(taken.reshape(-1, width))
-            else:
-                lanes.append(np.empty((counts.sum(), 0), np.uint8))
+            taken = ranges.gather(data.reshape(-1), at * width, counts * width)
+            lanes.append(taken.reshape(counts.sum(), width))
         return type(self)(self.layout, len(order), lanes)
 
-    def _places(self, count: int) -> dict[int, Bytes]:
-        """Room for `count` rows in each lane of the first level, by the lane's number."""
-        widths = {
-            number: self.lanes[number].shape[1]
-            for number, lane in enumerate(self.layout.lanes)
-            if lane.level == 0
-        }
-        block = ranges.allocate(count * sum(widths.values()) + ranges.ALIGNMENT * len(widths))
-        places = {}
-        for number, width in widths.items():
-            size_bytes = count * width
-            places[number] = block[:size_bytes].reshape(count, width)
-            block = block[size_bytes + -size_bytes % ranges.ALIGNMENT :]
-        return places
+    def scatter(self, places: Ints, into: Bytes) -> Self:
+        """Each row goes to its place, and the lanes lie end to end in `into`.
+
+        Reading in order and writing to a few places at a time is faster than `take`.
+        """
+        ranges_by_level, lanes = {}, []
+        if self.layout.levels > 1:
+            for level, starts in enumerate(self.positions(np.arange(self.count + 1))[1:], 1):
+                counts, moved = np.diff(starts), np.empty(self.count, np.int64)
+                moved[places] = counts
+                ranges_by_level[level] = ranges.offsets_of(moved)[places], starts[:-1], counts
+        for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
+            target, into = into[: data.size], into[data.size :]
+            lanes.append(target.reshape(data.shape))
+            if lane.level == 0:
+                kernels.scatter(lanes[-1], data, places)
+            elif data.size:
+                to, at, lengths = (items * data.shape[1] for items in ranges_by_level[lane.level])
+                kernels.copy_ranges(target, to, data.reshape(-1), at, lengths)
+        return type(self)(self.layout, self.count, lanes)

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from shuffled.rows import keys
+from shuffled.rows.kernels.portable import GAMMA, mix
 from shuffled.rows.keys import PartitionIds, Words
 from shuffled.rows.ranges import Ints
 
@@ -24,9 +25,9 @@ def _draws(purpose: bytes, seed: int, stream: int, start: int, count: int) -> Wo
     """Part of an endless sequence of random words, in which none comes twice."""
     digest = xxhash.xxh3_128_intdigest(purpose + struct.pack("<QQ", seed, stream))
     words = np.arange(start, start + count, dtype=np.uint64)
-    words *= keys.GAMMA
+    words *= GAMMA
     words += np.uint64(digest % 2**64)
-    keys.mix(words)
+    mix(words)
     words ^= np.uint64(digest >> 64)  # else all streams would be windows on one sequence
     return words
 
@@ -38,7 +39,7 @@ def scatter(seed: int, map_id: int, first_row: int, count: int, partitions: int)
 
 def permutation(seed: int, partition: int, count: int) -> Ints:
     # There are no ties, so every sorting algorithm gives the same order.
-    return np.argsort(keys.mix(_draws(b"permute", seed, partition, 0, count)))
+    return np.argsort(mix(_draws(b"permute", seed, partition, 0, count)))
 
 
 class EpochOrder:
@@ -57,14 +58,14 @@ class EpochOrder:
     @functools.cached_property
     def _sorted(self) -> Ints:
         assert self._stream is not None
-        return np.argsort(keys.mix(_draws(*self._stream, 0, self._count)))
+        return np.argsort(mix(_draws(*self._stream, 0, self._count)))
 
     def rows_at(self, positions: Ints) -> Ints:
         if self._stream is None:
             return positions
         if self._count <= _MOST_SORTED:
             return self._sorted[positions]
-        round_keys = keys.mix(_draws(*self._stream, 0, _ROUNDS))
+        round_keys = mix(_draws(*self._stream, 0, _ROUNDS))
         rows = self._network(positions, round_keys)
         while len(outside := np.flatnonzero(rows >= self._count)):
             rows[outside] = self._network(rows[outside], round_keys)
@@ -78,7 +79,7 @@ class EpochOrder:
         has_table = len(numbers) > base
         for key in round_keys:
             digits = np.arange(base) if has_table else low
-            shifts = keys.partitions_of([digits.view(np.uint64) * keys.GAMMA ^ key], base)
+            shifts = keys.partitions_of([digits.view(np.uint64) * GAMMA ^ key], base)
             high += shifts.astype(np.int64).take(low) if has_table else shifts.astype(np.int64)
             unsigned = high.view(np.uint64)
             np.minimum(unsigned, unsigned - np.uint64(base), out=unsigned)  # modulo `base`

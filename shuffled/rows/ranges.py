@@ -8,13 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.rows.kernels import kernels
+
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
 ALIGNMENT = 64
-
-_LONG_BYTES = 2048  # from here on, the copy costs more than the Python around it
-_WORTH_A_GROUP = 24
 
 
 def offsets_of(lengths: NDArray[Any]) -> Ints:
@@ -69,43 +68,11 @@ def recut(views: Iterable[memoryview], size_bytes: int) -> Iterator[list[memoryv
         yield group
 
 
-def copy_ranges(target: Bytes, to: Ints, source: Bytes, at: Ints, lengths: Ints) -> None:
-    """`target[to:to + length] = source[at:at + length]`, for each range.
-
-    Short ranges of one length are copied together, as the items of an array that has one
-    overlapping item at every byte.
-    """
-    if len(lengths) >= _WORTH_A_GROUP:
-        keys = np.minimum(lengths, _LONG_BYTES).astype(np.uint16)
-        order = np.argsort(keys, kind="stable")
-        counts = np.bincount(keys, minlength=_LONG_BYTES + 1)
-        bounds = offsets_of(counts)
-        grouped = counts >= _WORTH_A_GROUP
-        grouped[_LONG_BYTES] = False
-        for length in np.flatnonzero(grouped).tolist():
-            if length:
-                group = order[bounds[length] : bounds[length + 1]]
-                _windows(target, length)[to[group]] = _windows(source, length)[at[group]]
-        rest = np.flatnonzero(~grouped[keys])
-        to, at, lengths = to[rest], at[rest], lengths[rest]
-    into, out_of = target.data, source.data
-    for t, a, length in zip(to.tolist(), at.tolist(), lengths.tolist(), strict=True):
-        into[t : t + length] = out_of[a : a + length]
-
-
-def _windows(data: Bytes, length: int) -> NDArray[np.void]:
-    return np.ndarray((len(data) - length + 1,), f"V{length}", data, strides=(1,))
-
-
-def gather(source: Bytes, at: Ints, lengths: Ints | int) -> Bytes:
-    """These ranges of `source`, end to end. One length for all must be short."""
-    if isinstance(lengths, int):
-        return _windows(source, lengths)[at].view(np.uint8) if lengths else np.empty(0, np.uint8)
-    if len(lengths) and lengths[0] < 2**31 and (lengths == lengths[0]).all():
-        return gather(source, at, int(lengths[0]))
+def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
+    """These ranges of `source`, end to end."""
     offsets = offsets_of(lengths)
     target = np.empty(offsets[-1], np.uint8)
-    copy_ranges(target, offsets[:-1], source, at, lengths)
+    kernels.copy_ranges(target, offsets[:-1], source, at, lengths)
     return target
 
 

@@ -5,10 +5,10 @@ records' offsets comes first.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shuffled.errors import CorruptionError
 from shuffled.rows import ranges
+from shuffled.rows.kernels import kernels
 from shuffled.rows.lanes import LENGTH, Layout, Rows
 from shuffled.rows.ranges import Bytes, Ints
 
@@ -24,9 +24,9 @@ def pack(rows: Rows) -> list[Bytes]:
     if rows.layout.levels == 1:
         widths = [data.shape[1] for data in rows.lanes]
         records = np.empty((rows.count, sum(widths)), np.uint8)
+        in_order = np.arange(rows.count)
         for data, field in zip(rows.lanes, _fields(records, widths), strict=False):
-            if data.size:
-                _as_items(field)[:] = _as_items(data)
+            kernels.scatter(field, data, in_order)
         return [records.reshape(-1)]
     positions = rows.positions(np.arange(rows.count + 1))
     pairs = list(zip(rows.layout.lanes, rows.lanes, strict=True))
@@ -37,7 +37,7 @@ def pack(rows: Rows) -> list[Bytes]:
     for lane, data in pairs:
         if data.size:
             bounds = positions[lane.level] * data.shape[1]
-            ranges.copy_ranges(flat, cursors, data.reshape(-1), bounds[:-1], np.diff(bounds))
+            kernels.copy_ranges(flat, cursors, data.reshape(-1), bounds[:-1], np.diff(bounds))
             cursors += np.diff(bounds)
     return [ranges.bytes_of(index), flat]
 
@@ -50,18 +50,12 @@ def unpack_even(layout: Layout, data: Bytes, widths: list[int], places: Ints) ->
     records = data[: len(places) * sum(widths)].reshape(len(places), sum(widths))
     lanes = [np.empty((len(places), width), np.uint8) for width in widths]
     for lane, field in zip(lanes, _fields(records, widths), strict=False):
-        if lane.size:
-            _as_items(lane)[places] = _as_items(field)
+        kernels.scatter(lane, field, places)
     return Rows(layout, len(places), lanes)
 
 
 def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:
     return np.split(records, np.cumsum(widths[:-1], dtype=np.int64), axis=1)
-
-
-def _as_items(lane: Bytes) -> NDArray[np.void]:
-    """NumPy copies a row much faster as one item than as bytes."""
-    return lane.view(f"V{lane.shape[1]}")[:, 0]
 
 
 def unpack(layout: Layout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:
@@ -74,7 +68,7 @@ def unpack(layout: Layout, data: Bytes, starts: Ints, lane_widths: Ints, runs: I
             sizes = counts * (lane_widths[runs, number] if lane.mask else lane.width)
             if lane.mask and sizes.any():  # runs without a null have left it out
                 mask = np.zeros(counts.sum(), np.uint8)
-                ranges.copy_ranges(mask, ranges.offsets_of(counts)[:-1], data, cursors, sizes)
+                kernels.copy_ranges(mask, ranges.offsets_of(counts)[:-1], data, cursors, sizes)
                 lanes.append(mask.reshape(-1, 1))
             else:
                 width = 0 if lane.mask else lane.width

@@ -16,6 +16,7 @@ from shuffled import config
 from shuffled.errors import LimitError
 from shuffled.rows import ranges, records
 from shuffled.rows.batches import unpack_schema
+from shuffled.rows.kernels import kernels
 from shuffled.rows.keys import PartitionIds
 from shuffled.rows.lanes import Rows
 from shuffled.rows.outputs import Piece, Sealer
@@ -169,9 +170,9 @@ def _without_empty_masks(rows: Rows) -> tuple[Rows, list[int]]:
 
 def _sort(rows: Rows, ids: PartitionIds, partitions: int, tally: Tally) -> list[Bytes]:
     """The index, and the lanes in the order of the partitions."""
-    order = np.argsort(ids, kind="stable")
-    rows = rows.take(order, in_one_block=True)
-    firsts = np.searchsorted(ids, np.arange(partitions, dtype=ids.dtype), sorter=order)
-    index = np.stack(rows.positions(np.append(firsts, rows.count)), axis=1)
+    places, firsts = np.empty(rows.count, np.int64), np.empty(partitions + 1, np.int64)
+    kernels.rank(places, firsts, ids)
+    rows = rows.scatter(places, lanes := ranges.allocate(sum(data.size for data in rows.lanes)))
+    index = np.stack(rows.positions(firsts), axis=1)
     tally.add_run(index, rows.layout.item_bytes)
-    return [ranges.bytes_of(index.astype(INDEX)), *map(ranges.bytes_of, rows.lanes)]
+    return [ranges.bytes_of(index.astype(INDEX)), lanes]

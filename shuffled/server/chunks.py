@@ -23,7 +23,7 @@ class _Bundle(NamedTuple):
 
     segment: MemorySegment
     offsets: Ints
-    lengths: Ints | int
+    lengths: Ints
     size_bytes: int
 
     def gather(self) -> memoryview:
@@ -57,7 +57,6 @@ class _Bundler:
         goes_on = is_short[1:] & is_short[:-1] & (copy_ids[1:] == copy_ids[:-1])
         goes_on &= (offsets[1:] >= offsets[:-1]) & (ends[1:] >= ends[:-1])
         self._breaks: list[int] = [*(np.flatnonzero(~goes_on) + 1).tolist(), len(lengths)]
-        self._one_length = int(lengths[0]) if (lengths == lengths[0]).all() else None
         self._useless_until = 0
 
     def take(self, first: int, segment: MemorySegment, start: int, room: int) -> _Bundle | None:
@@ -71,8 +70,7 @@ class _Bundler:
         if stop - first < _WORTH_A_BUNDLE:
             self._useless_until = stop
             return None
-        lengths = self._one_length or self._lengths[first:stop]
-        offsets = self._offsets[first:stop] - start
+        offsets, lengths = self._offsets[first:stop] - start, self._lengths[first:stop]
         return _Bundle(segment, offsets, lengths, totals[stop] - totals[first])
 
 

@@ -11,6 +11,7 @@ from shuffled.deadline import Deadline
 from shuffled.errors import CorruptionError, ShuffledError
 from shuffled.registry.messages import NodeInfo
 from shuffled.rows import ranges
+from shuffled.rows.kernels import kernels
 from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.rows.runs import INDEX
 from shuffled.tasks import together
@@ -148,7 +149,7 @@ async def receive(
             if scratch is None:
                 scratch = np.empty(end - begin, np.uint8)
             await connection.receive_chunk([scratch.data[: end - begin]])
-            ranges.copy_ranges(into, to, scratch, edges[:-1] - begin, lengths)
+            kernels.copy_ranges(into, to, scratch, edges[:-1] - begin, lengths)
         done(end - begin)
 
 

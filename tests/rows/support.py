@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from shuffled.rows import batches, ranges, routing
+from shuffled.rows import batches, routing
 from shuffled.rows.catalog import BlockPlan, Catalog, IndexPlan
+from shuffled.rows.kernels import kernels
 from shuffled.rows.runs import write_map
 
 
@@ -20,7 +21,7 @@ def read(outputs, partitions):
         for number, (data, _) in enumerate(outputs):
             mine = plan.extents[plan.extents.output == number]
             source = np.frombuffer(data, np.uint8)
-            ranges.copy_ranges(plan.buffer, mine.target, source, mine.offset, mine.length)
+            kernels.copy_ranges(plan.buffer, mine.target, source, mine.offset, mine.length)
         return plan
 
     footers = [memoryview(data)[-seal.footer_bytes :] for data, seal in outputs]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from shuffled import CorruptionError, SchemaError, config
-from shuffled.rows import batches, ranges, schema
+from shuffled.rows import batches, schema
 from tests.rows.support import read, through, write
 
 
@@ -81,11 +81,3 @@ def test_an_empty_map_has_no_say_in_the_types():
 def test_a_schema_from_a_peer_cannot_ask_for_object_pointers():
     with pytest.raises(CorruptionError):
         batches.unpack_schema(schema.pack(["arrays", [["v", "|O", []]]]))
-
-
-@given(st.lists(st.sampled_from([0, 1, 3, 8, 3000]), max_size=200), st.integers(0, 99))
-def test_gathering_ranges_equals_slicing_them(lengths, seed):
-    rng = np.random.default_rng(seed)
-    source, starts = rng.integers(0, 256, 5000, np.uint8), rng.integers(0, 2001, len(lengths))
-    expected = b"".join(source[a : a + n].tobytes() for a, n in zip(starts, lengths, strict=True))
-    assert ranges.gather(source, starts, np.array(lengths, int)).tobytes() == expected

@@ -115,6 +115,13 @@ def test_regular_keys_spread_evenly(stride):
     assert_even(np.bincount(places(np.arange(100_000) * stride, partitions=256), minlength=256))
 
 
+@pytest.mark.parametrize("form", ["{}", "user-{:08}", "{0:08}{0:08}", "https://example.org/{:b}/"])
+def test_regular_strings_spread_evenly_and_apart(form):
+    strings = [form.format(number) for number in range(100_000)]
+    assert len(np.unique(keys.of_objects(strings))) == len(strings)
+    assert_even(np.bincount(places(pa.array(strings), partitions=256), minlength=256))
+
+
 def test_the_order_of_key_columns_matters():
     a, b = np.arange(100), np.arange(100) + 1
     assert sum(x == y for x, y in zip(places(a, b), places(b, a), strict=True)) == 0
