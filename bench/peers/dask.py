@@ -11,22 +11,21 @@ from bench import tables, workloads
 from bench.peers import driver
 from bench.ranks import PATIENCE_S, WORKERS
 
-STREAMING_WORKER_MEMORY = "1GiB"
+STREAMING_WORKER_MEMORY = "2GiB"  # at 1 GiB its workers are killed again and again
 
-# With memory to spare, P2P needs no disk, and workers need not hand freed memory back at once.
-_IN_MEMORY = {
-    "distributed.p2p.storage.disk": False,
+# Dask has its workers hand freed memory back at once, and fault it in again.
+_NO_TRIMMING = {
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 1 << 30,
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 32 << 20,
 }
 
 
 @contextlib.contextmanager
-def _started(memory_limit, settings):
+def _started(memory_limit, uses_disk):
     import dask
     from distributed import Client, LocalCluster
 
-    dask.config.set(settings)
+    dask.config.set({**_NO_TRIMMING, "distributed.p2p.storage.disk": uses_disk})
     quiet = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     workers = {"n_workers": WORKERS, "threads_per_worker": 1, "memory_limit": memory_limit}
     with LocalCluster(**workers, **quiet) as cluster, Client(cluster) as client:
@@ -75,7 +74,7 @@ def _job(workload):
         _await_forgetting(client, workload.maps)
         return found
 
-    with _started("10GiB", _IN_MEMORY) as client:
+    with _started("10GiB", uses_disk=False) as client:
         wait(data := _source(workload).persist())
         yield run, summarise
 
@@ -98,7 +97,7 @@ def _streaming_job(workload):
         _await_forgetting(client, 0)
         return summaries
 
-    with _started(STREAMING_WORKER_MEMORY, {}) as client:
+    with _started(STREAMING_WORKER_MEMORY, uses_disk=True) as client:
         finish(run(driver.rehearsal(workload)))
         yield lambda: run(workload), finish
 
