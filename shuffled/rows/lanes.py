@@ -106,7 +106,7 @@ class Rows:
         return offsets
 
     def positions(self, rows: Any) -> list[Any]:
-        """For a row number, or an array of them: the first item at each level."""
+        """For a row number, or an array or a slice of them: the first item at each level."""
         positions = [rows]
         for lane in self.layout.lanes:
             if lane.opens is not None:
@@ -157,7 +157,7 @@ class Rows:
         """
         ranges_by_level, lanes = {}, []
         if self.layout.levels > 1:
-            for level, starts in enumerate(self.positions(np.arange(self.count + 1))[1:], 1):
+            for level, starts in enumerate(self.positions(slice(None))[1:], 1):
                 counts, moved = np.diff(starts), np.empty(self.count, np.int64)
                 moved[places] = counts
                 ranges_by_level[level] = ranges.offsets_of(moved)[places], starts[:-1], counts
@@ -167,6 +167,8 @@ class Rows:
             if lane.level == 0:
                 kernels.scatter(lanes[-1], data, places)
             elif data.size:
-                to, at, lengths = (items * data.shape[1] for items in ranges_by_level[lane.level])
+                to, at, lengths = ranges_by_level[lane.level]
+                if (width := data.shape[1]) > 1:
+                    to, at, lengths = to * width, at * width, lengths * width
                 kernels.copy_ranges(target, to, data.reshape(-1), at, lengths)
         return type(self)(self.layout, self.count, lanes)

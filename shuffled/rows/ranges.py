@@ -16,10 +16,10 @@ Ints = NDArray[np.int64]
 ALIGNMENT = 64
 
 
-def offsets_of(lengths: NDArray[Any]) -> Ints:
+def offsets_of(lengths: Ints | NDArray[np.uint32]) -> Ints:
     """Where each of these lengths starts when they lie end to end, and where the last ends."""
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    kernels.add_up(offsets, lengths)
     return offsets
 
 
@@ -88,6 +88,8 @@ class Extents:
     @classmethod
     def of(cls, output: Any, offset: Any, length: Any, target: Any = None) -> Self:
         """Broadcast, flatten and drop the empty. Without `target`, they lie end to end."""
+        if type(output) is type(offset) is type(length) is int and length > 0 and target is None:
+            return cls(*np.array([[output], [offset], [length], [0]], np.int64))
         arrays = np.broadcast_arrays(output, offset, length, 0 if target is None else target)
         wanted = np.atleast_1d(arrays[2]) > 0
         outputs, offsets, lengths, targets = (
@@ -117,6 +119,8 @@ class Extents:
 
     def places(self) -> tuple[Ints, Ints]:
         """Their targets and lengths, with those joined that follow each other in the buffer."""
+        if len(self) == 1:
+            return self.target, self.length
         begins = np.ones(len(self), np.bool_)
         begins[1:] = self.target[1:] != self.target[:-1] + self.length[:-1]
         return self.target[begins], np.add.reduceat(self.length, np.flatnonzero(begins))

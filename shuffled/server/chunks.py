@@ -8,7 +8,8 @@ import numpy as np
 
 from shuffled.errors import ProtocolError
 from shuffled.rows import ranges
-from shuffled.rows.ranges import Ints
+from shuffled.rows.kernels import kernels
+from shuffled.rows.ranges import Bytes, Ints
 from shuffled.server.segments import DiskSegment, MemorySegment
 from shuffled.server.store import Store
 from shuffled.tasks import in_thread
@@ -26,15 +27,15 @@ class _Bundle(NamedTuple):
     lengths: Ints
     size_bytes: int
 
-    def gather(self) -> memoryview:
-        memory = np.frombuffer(self.segment.view, np.uint8)
-        return ranges.gather(memory, self.offsets, self.lengths).data
+    def gather(self, into: Bytes) -> None:
+        memory, to = np.frombuffer(self.segment.view, np.uint8), ranges.offsets_of(self.lengths)
+        kernels.copy_ranges(into, to[:-1], memory, self.offsets, self.lengths)
 
 
 class _FileRange(NamedTuple):
     segment: DiskSegment
     offset: int
-    length: int
+    size_bytes: int
 
 
 Source = memoryview | _Bundle | _FileRange
@@ -112,22 +113,23 @@ def chunks(store: Store, extents: ExtentList, size_bytes: int) -> Iterator[list[
 
 async def load(chunk: list[Source]) -> list[memoryview]:
     """The bytes of a chunk. Long ranges of memory are not copied."""
+    copied = [source for source in chunk if not isinstance(source, memoryview)]
+    left = buffer = np.empty(sum(source.size_bytes for source in copied), np.uint8)
     views: list[memoryview] = []
     pieces: dict[DiskSegment, list[tuple[int, memoryview]]] = {}
-    file_bytes = sum(source.length for source in chunk if type(source) is _FileRange)
-    left = np.empty(file_bytes, np.uint8).data
     for source in chunk:
         if isinstance(source, memoryview):
             views.append(source)
-        elif isinstance(source, _Bundle):
-            views.append(source.gather())
+            continue
+        into, left = left[: source.size_bytes], left[source.size_bytes :]
+        views.append(into.data)
+        if isinstance(source, _Bundle):
+            source.gather(into)
         else:
-            into, left = left[: source.length], left[source.length :]
-            pieces.setdefault(source.segment, []).append((source.offset, into))
-            views.append(into)
+            pieces.setdefault(source.segment, []).append((source.offset, views[-1]))
     if pieces:
         await in_thread(_read_files, pieces)
-    return views
+    return [buffer.data] if len(copied) == len(chunk) else views
 
 
 def _read_files(pieces: dict[DiskSegment, list[tuple[int, memoryview]]]) -> None:

@@ -1,6 +1,5 @@
 """Fetching extents from whichever nodes hold them. A retry asks only for what has not arrived."""
 
-import dataclasses
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 
@@ -84,6 +83,8 @@ class Fetcher:
                 for holder, share in shares.items()
             )
             failures = [outcome for outcome in outcomes if outcome]
+            if not (failures or len(absent)):
+                return
             extents = Extents.join([absent, *(left for left, _ in failures)])
             if failures:
                 locator.registry.count_retry(cause_of(failures[0][1]))
@@ -91,7 +92,7 @@ class Fetcher:
                     await locator.refresh(deadline)
                 if not locator.loss(extents.output):
                     await deadline.back_off(failures[0][1])
-            elif len(absent):
+            else:
                 await locator.refresh(deadline, deadline.poll_s)
                 if not locator.loss(absent.output):
                     await self._check_still_absent(absent, deadline)
@@ -118,9 +119,10 @@ class Fetcher:
             done_bytes += size_bytes
             deadline.progress()
 
+        of_copies = Extents(copy_ids[wanted.output], wanted.offset, wanted.length, wanted.target)
         try:
             async with routes.fetches, routes.connection(node, deadline.patience_s) as connection:
-                for part in _requests(dataclasses.replace(wanted, output=copy_ids[wanted.output])):
+                for part in _requests(of_copies):
                     await exchange(connection, node, part, done)
         except PASSING as error:
             return wanted.after(done_bytes), error
@@ -132,6 +134,12 @@ async def receive(
 ) -> None:
     """Take the answer to a `Read`, and put each byte in its place."""
     targets, sizes = extents.places()
+    if len(targets) == 1:
+        whole = into.data[targets.item() :][: sizes.item()]
+        for chunk in ranges.recut([whole], config.CHUNK_BYTES):
+            await connection.receive_chunk(chunk)
+            done(len(chunk[0]))
+        return
     starts = ranges.offsets_of(sizes)
     target, scratch = into.data, None
     for begin in range(0, size_bytes := int(starts[-1]), config.CHUNK_BYTES):
@@ -155,7 +163,7 @@ async def receive(
 
 def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]:
     of_extent = holders[extents.output]
-    if (of_extent == of_extent[0]).all():
+    if len(extents) == 1 or (of_extent == of_extent[0]).all():
         yield int(of_extent[0]), extents
         return
     order = np.argsort(of_extent, kind="stable")

@@ -65,8 +65,8 @@ class ExtentList:
         Extents that follow each other become one, unless few do: rows of one size gather faster.
         """
         copy_ids, offsets, lengths = extents.output, extents.offset, extents.length
-        firsts = extents.stretches()
-        if len(extents) > min(2 * len(firsts), config.MAX_EXTENTS):
+        firsts = extents.stretches() if len(extents) > 2 else None
+        if firsts is not None and len(extents) > min(2 * len(firsts), config.MAX_EXTENTS):
             copy_ids, offsets = copy_ids[firsts], offsets[firsts]
             lengths = np.add.reduceat(lengths, firsts)
         array = np.empty(len(lengths), _EXTENT)

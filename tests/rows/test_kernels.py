@@ -57,6 +57,12 @@ def test_strings_hash_as_the_protocol_says_whatever_lies_behind_them(kernels, st
     assert words.tolist() == [expected(string) for string in strings]
 
 
+@given(st.lists(st.integers(0, 2**32 - 1)), st.sampled_from([np.uint32, np.int64]))
+def test_lengths_add_up_past_their_own_type(kernels, lengths, dtype):
+    kernels.add_up(offsets := np.ones(len(lengths) + 1, np.int64), np.array(lengths, dtype))
+    assert offsets.tolist() == [0, *itertools.accumulate(lengths)]
+
+
 @given(st.integers(0, 300), partition_counts, seeds)
 def test_ranks_are_those_of_a_stable_sort(kernels, count, partitions, seed):
     ids = np.random.default_rng(seed).integers(0, partitions, count, keys.id_type(partitions))

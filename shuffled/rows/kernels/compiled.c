@@ -29,6 +29,13 @@ typedef struct {
     ptrdiff_t stride;
 } Array;
 
+/* Like words, these are copied and not pointed at, as a lane has no alignment. */
+typedef union {
+    uint8_t of_1;
+    uint16_t of_2;
+    uint32_t of_4;
+} Narrow;
+
 /* A loop returns false at a position that is out of range, or if its arrays do not match. */
 typedef bool Loop(const Array *arrays, uint64_t number);
 
@@ -48,18 +55,16 @@ INLINE void set_word(Array array, size_t number, uint64_t value) {
 }
 
 INLINE uint32_t id(Array ids, size_t number, size_t width) {
-    const void *at = row(ids, number);
-    return width == 1 ? *(uint8_t *)at : width == 2 ? *(uint16_t *)at : *(uint32_t *)at;
+    Narrow value;
+    memcpy(&value, row(ids, number), width == 1 || width == 2 ? width : 4);
+    return width == 1 ? value.of_1 : width == 2 ? value.of_2 : value.of_4;
 }
 
 INLINE void set_id(Array ids, size_t number, size_t width, uint32_t value) {
-    void *at = row(ids, number);
-    if (width == 1)
-        *(uint8_t *)at = (uint8_t)value;
-    else if (width == 2)
-        *(uint16_t *)at = (uint16_t)value;
-    else
-        *(uint32_t *)at = value;
+    Narrow narrow = width == 1   ? (Narrow){.of_1 = (uint8_t)value}
+                    : width == 2 ? (Narrow){.of_2 = (uint16_t)value}
+                                 : (Narrow){.of_4 = value};
+    memcpy(row(ids, number), &narrow, width == 1 || width == 2 ? width : 4);
 }
 
 INLINE uint64_t mix(uint64_t value) {
@@ -125,7 +130,21 @@ static bool hash_strings(const Array *arrays, uint64_t Py_UNUSED(number)) {
     return true;
 }
 
-/* A counting sort: first the place of each row among those of its id, then where the ids begin. */
+INLINE bool add_up_as(size_t width, Array offsets, Array lengths) {
+    uint64_t total = 0;
+    set_word(offsets, 0, 0);
+    for (size_t i = 0; i < lengths.rows; i++)
+        set_word(offsets, i + 1, total += width == 8 ? word(lengths, i) : id(lengths, i, width));
+    return true;
+}
+
+static bool add_up(const Array *arrays, uint64_t Py_UNUSED(number)) {
+    Array offsets = arrays[0], lengths = arrays[1];
+    return offsets.rows == lengths.rows + 1 &&
+           FOR_WIDTH(lengths.width, add_up_as, offsets, lengths);
+}
+
+/* A counting sort, in which `firsts[id + 1]` moves from the start of that id to its end. */
 INLINE bool rank_as(size_t width, Array places, Array firsts, Array ids) {
     for (size_t i = 0; i < firsts.rows; i++)
         set_word(firsts, i, 0);
@@ -133,16 +152,20 @@ INLINE bool rank_as(size_t width, Array places, Array firsts, Array ids) {
         size_t slot = (size_t)id(ids, i, width) + 1;
         if (slot >= firsts.rows)
             return false;
-        set_word(places, i, word(firsts, slot));
         set_word(firsts, slot, word(firsts, slot) + 1);
     }
-    for (size_t i = 1; i < firsts.rows; i++)
-        set_word(firsts, i, word(firsts, i) + word(firsts, i - 1));
+    for (uint64_t i = 0, total = 0; i < firsts.rows; i++) {
+        uint64_t count = word(firsts, i);
+        set_word(firsts, i, total);
+        total += count;
+    }
     for (size_t i = 0; i < ids.rows; i++) {
-        size_t slot = id(ids, i, width);
+        size_t slot = (size_t)id(ids, i, width) + 1;
         if (slot >= firsts.rows)
             return false;
-        set_word(places, i, word(places, i) + word(firsts, slot));
+        uint64_t place = word(firsts, slot);
+        set_word(places, i, place);
+        set_word(firsts, slot, place + 1);
     }
     return true;
 }
@@ -211,7 +234,7 @@ static bool copy_ranges(const Array *arrays, uint64_t Py_UNUSED(number)) {
     return true;
 }
 
-/* Kinds of argument: r(ows), b(ytes), w(ords of 64 bits), i(ds), n(umber). Capitals are written. */
+/* An argument is r(ows), b(ytes), w(ords), i(ds), l(engths) or a n(umber). Capitals are written. */
 static bool is_of_kind(const Py_buffer *view, char kind) {
     if (kind == 'r')
         return view->ndim == 2 && view->itemsize == 1 &&
@@ -222,6 +245,8 @@ static bool is_of_kind(const Py_buffer *view, char kind) {
         return view->itemsize == 1 && PyBuffer_IsContiguous(view, 'C');
     if (kind == 'w')
         return view->itemsize == 8;
+    if (kind == 'l')
+        return view->itemsize == 4 || view->itemsize == 8;
     return view->itemsize == 1 || view->itemsize == 2 || view->itemsize == 4;
 }
 
@@ -264,6 +289,7 @@ static PyObject *call(Loop *loop, const char *kinds, PyObject *const *arguments,
 #define KERNELS(each)            \
     each(hash_words, "Iwn")      \
     each(hash_strings, "Wbw")    \
+    each(add_up, "Wl")           \
     each(rank, "WWi")            \
     each(take, "Rrw")            \
     each(scatter, "Rrw")         \

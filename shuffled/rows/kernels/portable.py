@@ -65,6 +65,11 @@ def hash_strings(words: Words, data: Bytes, offsets: Ints) -> None:
     words[:] = mix(sums[ends] - sums[ends - counts] + lengths.view(np.uint64))
 
 
+def add_up(offsets: Ints, lengths: Ints | NDArray[np.uint32]) -> None:
+    offsets[0], offsets[1:] = 0, lengths
+    offsets.cumsum(out=offsets)
+
+
 def rank(places: Ints, firsts: Ints, ids: PartitionIds) -> None:
     """Each row's place after a stable sort by id. Also fills `firsts`, where each id begins."""
     places[np.argsort(ids, kind="stable")] = np.arange(len(ids))
