@@ -2,7 +2,6 @@
 
 import builtins
 import dataclasses
-import functools
 import os
 import secrets
 import weakref
@@ -285,7 +284,7 @@ class Client:
         self, name: str, after: int | None = None, timeout: float | None = None
     ) -> tuple[int, Any]:
         """`(version, value)`. Waits until there is a version newer than `after`."""
-        return await named.read_newest(self._session(), name, after, timeout, named.Version.value)
+        return await named.get(self._session(), name, after, timeout)
 
     async def put_file(
         self,
@@ -310,8 +309,7 @@ class Client:
         progress: Progress | None = None,
     ) -> int:
         """Write the newest bytes of a name to `path`, whole or not at all. Returns the version."""
-        save = functools.partial(named.Version.save, path=Path(path), progress=progress)
-        return (await named.read_newest(self._session(), name, None, timeout, save))[0]
+        return await named.get_file(self._session(), name, Path(path), timeout, progress)
 
     async def _statuses(self) -> builtins.list[m.NodeStatus]:
         session = self._session()

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import io
 import mmap
 import os
 import secrets
 import stat
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -25,10 +27,14 @@ from shuffled.rows.ranges import Bytes, Extents
 from shuffled.tasks import in_thread, together
 from shuffled.transfer.fetch import Fetcher
 from shuffled.transfer.locations import Locator
+from shuffled.transfer.messages import ExtentList, Read
 from shuffled.transfer.push import NextPiece, Push
+from shuffled.transfer.routes import PASSING, Routes, cause_of
 
 T = TypeVar("T")
 Progress = Callable[[int, int], object]  # bytes done, bytes in all
+
+_chance = secrets.SystemRandom()
 
 
 def new_block(
@@ -140,16 +146,51 @@ class Version(NamedTuple):
                 full, filling, spare = into, spare, filling
 
 
-async def read_newest(
+async def get(
+    session: Session, name: str, after: int | None, timeout: float | None
+) -> tuple[int, Any]:
+    """A small block gets one attempt without a hold, which saves a round trip."""
+    key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
+    after = 0 if after is None else config.check_int(after, "after", 0, 2**63)
+    if small := await session.registry.call(m.Peek(key, after), deadline):
+        try:
+            return small.version, await _read_small(session.routes, small, deadline)
+        except PASSING as error:  # its node has failed, or an overwrite has taken the copy away
+            session.registry.count_retry(cause_of(error))
+    return await _read_newest(session, key, after, deadline, Version.value)
+
+
+async def _read_small(routes: Routes, small: m.SmallBlock, deadline: Deadline) -> Any:
+    # Chance decides among equals, which spreads the load.
+    place = min(small.places, key=lambda each: (routes.distance(each.node), _chance.random()))
+    data = memoryview(bytearray(small.size_bytes))
+    if small.size_bytes:
+        extents = ExtentList(struct.pack("<3q", place.copy_id, 0, small.size_bytes))
+        async with routes.fetches, routes.connection(place.node, deadline.patience_s) as connection:
+            await connection.request(Read(place.node.incarnation, extents, routes.compression))
+            await connection.receive_chunk([data])
+    if small.meta == values.RAW:
+        return bytes(data)
+    (aligned := ranges.allocate(len(data)))[:] = data
+    return values.read_value(aligned, small.footer_bytes)
+
+
+async def get_file(
+    session: Session, name: str, path: Path, timeout: float | None, progress: Progress | None
+) -> int:
+    key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
+    save = functools.partial(Version.save, path=path, progress=progress)
+    return (await _read_newest(session, key, 0, deadline, save))[0]
+
+
+async def _read_newest(
     session: Session,
-    name: str,
-    after: int | None,
-    timeout: float | None,
+    key: m.Name,
+    after: int,
+    deadline: Deadline,
     read: Callable[[Version], Awaitable[T]],
 ) -> tuple[int, T]:
     """Wait for a version that is newer than `after`, and read it."""
-    key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
-    after = 0 if after is None else config.check_int(after, "after", 0, 2**63)
     while True:
         async with _holding(session, key, after, deadline) as version:
             try:

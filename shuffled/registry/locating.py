@@ -1,5 +1,6 @@
 """What readers are told of where a collection is, and of what it has lost. No I/O."""
 
+from shuffled import config
 from shuffled.registry import messages as m
 from shuffled.registry.members import Members
 from shuffled.registry.model import Collection, Output
@@ -32,6 +33,16 @@ class Locating:
         """As if it were the whole of its collection."""
         lost = [0] if self.is_gone(output) else []
         return m.Located(1, 0.0, lost, output.loss, output.collection.table(output.record.number))
+
+    def small_block(self, collection: Collection) -> m.SmallBlock | None:
+        if collection.record.spec.kind != "block" or not (output := collection.outputs.get(0)):
+            return None
+        record, version = output.record, collection.record.version
+        if record.size_bytes >= config.MIN_BROADCAST_BYTES or not output.has_live_copy:
+            return None
+        places = [m.Place(member.info, id) for member, id in output.copies.items() if member.live]
+        meta = next(iter(collection.metas))
+        return m.SmallBlock(version, record.size_bytes, record.footer_bytes, meta, places)
 
     def pull(self, output: Output, source: str | None) -> m.Pull:
         record = output.record

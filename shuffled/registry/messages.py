@@ -403,6 +403,29 @@ class Lookup(Request[Found | None]):
 
 
 @dataclass(frozen=True)
+class Place:
+    node: NodeInfo
+    copy_id: int
+
+
+@dataclass(frozen=True)
+class SmallBlock:
+    version: int
+    size_bytes: int
+    footer_bytes: int
+    meta: bytes
+    places: list[Place]  # of its live copies, of which there is at least one
+
+
+@dataclass(frozen=True)
+class Peek(Request[SmallBlock | None]):
+    """Finds a block that is too small to broadcast, without a hold. Others need `Lookup`."""
+
+    name: Name
+    after_version: int
+
+
+@dataclass(frozen=True)
 class AwaitName(Wait[bool]):
     name: Name
     after_version: int

@@ -351,6 +351,12 @@ class Registry:
         return m.Found(record.id, record.spec.kind, record.version, located)
 
     @_answer.register
+    def _peek(self, request: m.Peek, session: Session, now: float) -> m.SmallBlock | None:
+        if not self._has_newer(request.name, request.after_version):
+            return None
+        return self._locating.small_block(self.collections.named[request.name])
+
+    @_answer.register
     def _await_name(self, request: m.AwaitName, session: Session, now: float) -> bool:
         return self._has_newer(request.name, request.after_version)
 

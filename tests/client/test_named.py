@@ -8,7 +8,10 @@ import pytest
 import shuffled
 from shuffled import config
 from shuffled.config import MIB
-from tests.support import eventually, noise
+from shuffled.registry import messages as m
+from shuffled.registry.client import RegistryClient
+from shuffled.tasks import in_thread
+from tests.support import eventually, noise, status
 
 
 def assert_same(result, value):
@@ -44,7 +47,7 @@ def test_a_value_comes_back_with_the_same_bits_and_types(client, value):
     assert_same(client.get("v"), value)
 
 
-@pytest.mark.parametrize("size", [MIB - 1, MIB, 16 * MIB, 32 * MIB + 1])
+@pytest.mark.parametrize("size", [1, config.MIN_BROADCAST_BYTES - 1, MIB - 1, MIB, 16 * MIB, 32 * MIB + 1])
 def test_size_changes_nothing(client, size):
     data = noise(size)
     client.put("bytes", data)
@@ -97,6 +100,43 @@ def test_a_read_that_has_begun_finishes_whatever_overwrites_it(client, tmp_path,
     )
     assert (tmp_path / "w").read_bytes() == old
     assert client.get("w") == b"new"
+
+
+def test_a_small_block_takes_one_request_to_the_registry(client, monkeypatch):
+    client.put("w", b"small")
+    call, asked = RegistryClient.call, []
+
+    async def noted(self, request, deadline):
+        if self is client._inner._current.registry:
+            asked.append(type(request))
+        return await call(self, request, deadline)
+
+    monkeypatch.setattr(RegistryClient, "call", noted)
+    assert (client.get("w"), asked) == (b"small", [m.Peek])
+
+
+def test_a_small_block_that_is_overwritten_under_its_read_is_read_again(client, monkeypatch):
+    def only_copy_has(least_bytes):
+        usages = [node.usage for node in status(client) if node.usage.copies]
+        return [(u.copies, u.memory_bytes >= least_bytes) for u in usages] == [(1, True)]
+
+    client.put("w", b"old")
+    eventually(lambda: only_copy_has(1))
+    call, newer = RegistryClient.call, noise(MIB)
+
+    def overwrite():
+        client.put("w", newer, overwrite=True)
+        eventually(lambda: only_copy_has(MIB))
+
+    async def overtaken(self, request, deadline):
+        answer = await call(self, request, deadline)
+        if isinstance(request, m.Peek):
+            await in_thread(overwrite)
+        return answer
+
+    monkeypatch.setattr(RegistryClient, "call", overtaken)
+    assert client.latest("w", timeout=0) == (2, newer)
+    assert client.stats()["retries"] == 1
 
 
 def test_a_file_arrives_whole_or_not_at_all(client, tmp_path):

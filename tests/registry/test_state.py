@@ -118,6 +118,18 @@ def test_an_overwritten_version_stays_for_its_reader_and_no_longer(bench):
     assert bench.ask(m.TakeOrders(), node).drop == [5]
 
 
+def test_a_peek_finds_only_a_newer_block_with_a_live_copy(bench):
+    node, name = bench.join("a"), m.Name("ns", "w")
+    bench.put(node, "w", b"old", copy_id=5)
+    bench.commit(node, bench.open("s", maps=1), 0)
+    assert [place.copy_id for place in bench.ask(m.Peek(name, 0)).places] == [5]
+    assert bench.ask(m.Peek(name, 1)) is None
+    assert bench.ask(m.Peek(m.Name("ns", "s"), 0)) is None
+    bench.freeze(node)
+    bench.wait(5)
+    assert bench.ask(m.Peek(name, 0)) is None
+
+
 def test_nothing_of_a_names_earlier_use_reaches_the_next(bench):
     node, old = bench.join("a"), bench.open()
     bench.ask(m.Release(old))
