@@ -107,41 +107,68 @@ class RegistryService:
         return member
 
     async def serve(self, connection: Connection) -> None:
+        """Requests take effect as they come. Only one whose answer may have to wait gets a task."""
         session, calls = Session(), Background()
-        room = asyncio.Semaphore(config.MAX_CALLS)
+        room = asyncio.Semaphore(config.MAX_CALLS - 1)
         try:
             while True:
-                await room.acquire()
                 call = await connection.receive(Call, config.MAX_REQUEST_BYTES, idle=True)
-                # Tasks begin in the order of their making, so requests take effect in order.
-                task = calls.start(self._reply(connection, session, call))
-                task.add_done_callback(lambda _: room.release())
+                began, outcome = time.monotonic(), self._take(session, call)
+                if not isinstance(outcome, Answer):
+                    reply = self._reply_on_news(connection, session, call.number, outcome)
+                elif self._newest_group and not self._newest_group.is_set():
+                    reply = self._reply(connection, outcome, self._newest_group, began)
+                else:
+                    await self._reply(connection, outcome, None, began)
+                    continue
+                calls.start(reply).add_done_callback(lambda _: room.release())
+                await asyncio.sleep(0)  # lets it begin before the next request takes effect
+                await room.acquire()
         finally:
-            await asyncio.sleep(0)  # lets the last requests take effect
             self.state.disconnect(session, self._clock())
             self._carry_out()
             await calls.close()
 
-    async def _reply(self, connection: Connection, session: Session, call: Call) -> None:
-        began, is_held_back = time.monotonic(), False
+    def _take(self, session: Session, call: Call) -> Answer | messages.Wait[Any]:
+        """The answer, or else the request, if that may be held back."""
         try:
             self.state.heard(session, self._clock())
             request = call.request(_REQUESTS)
-            if isinstance(request, messages.Wait) and (is_held_back := request.wait_s > 0):
-                await self._wait_for_news(session, request)
-            answer = Answer(call.number, self._answer(session, request))
+            if isinstance(request, messages.Wait) and request.wait_s > 0:
+                return request
+            return Answer(call.number, self._answer(session, request))
         except ShuffledError as error:
-            answer = Answer.failure(error, call.number)
+            return Answer.failure(error, call.number)
+        finally:
+            self._carry_out()
+
+    async def _reply_on_news(
+        self, connection: Connection, session: Session, number: int, request: messages.Wait[Any]
+    ) -> None:
+        try:
+            await self._wait_for_news(session, request)
+            answer = Answer(number, self._answer(session, request))
+        except ShuffledError as error:
+            answer = Answer.failure(error, number)
         self._carry_out()
-        if self._newest_group is not None:
-            await self._newest_group.wait()  # no answer may show what a crash would undo
-        if not is_held_back:
+        await self._reply(connection, answer, self._newest_group, None)
+
+    async def _reply(
+        self,
+        connection: Connection,
+        answer: Answer,
+        group: asyncio.Event | None,
+        began: float | None,
+    ) -> None:
+        if group is not None:
+            await group.wait()  # no answer may show what a crash would undo
+        if began is not None:
             self.lookout.latencies.add(time.monotonic() - began)
         with contextlib.suppress(LinkError):
             try:
                 await connection.send(answer)
             except ShuffledError as error:
-                await connection.send(Answer.failure(error, call.number))
+                await connection.send(Answer.failure(error, answer.number))
 
     def _answer(self, session: Session, request: Request[Any]) -> object:
         if isinstance(request, overview.Survey):
