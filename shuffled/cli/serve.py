@@ -68,7 +68,10 @@ log = logging.getLogger("shuffled")
 )
 @click.option("--parent", type=int, hidden=True)
 @click.option("--private", is_flag=True, hidden=True)
-def serve(token_file: str | None, parent: int | None, private: bool, **flags: Any) -> int:
+@click.option("--descriptor", type=int, hidden=True)
+def serve(
+    token_file: str | None, parent: int | None, private: bool, descriptor: int | None, **flags: Any
+) -> int:
     """Run the registry and a node, or one of them."""
     as_json = flags["log_format"] == "json"
     formatter = logs.start(logging.WARNING if parent else logging.INFO, as_json=as_json)
@@ -80,7 +83,9 @@ def serve(token_file: str | None, parent: int | None, private: bool, **flags: An
     try:
         token = formatter.token = config.find_token(token_file)
         settings = ServeSettings.from_flags(**flags, has_token=token is not None)
-        daemon = Daemon(settings, token, private=private, is_child=parent is not None)
+        daemon = Daemon(
+            settings, token, private=private, is_child=parent is not None, descriptor=descriptor
+        )
         uvloop.run(_run(daemon, settings, parent))
     except EXPECTED as error:
         if parent is not None:

@@ -1,6 +1,7 @@
 """A cluster of child processes on this machine."""
 
 import secrets
+import socket
 from typing import Any, Self
 
 from shuffled import config
@@ -58,14 +59,16 @@ class LocalCluster:
         self.nodes: list[LocalNode] = []
         self._tls = {flag: node_options.get(flag) for flag in ("tls_cert", "tls_key", "tls_ca")}
         flags = {"listen": _ANY_PORT, "registry_only": True, "lease": lease, **self._tls}
-        self._registry = Child(flags, self.token)
+        # With the port bound here, the nodes need not wait for the registry to start.
+        with socket.create_server(("127.0.0.1", 0), backlog=config.MAX_STRANGERS) as listening:
+            self.address = str(config.Address(*listening.getsockname()))
+            self._registry = Child(flags, self.token, listening=listening)
         try:
-            self._registry.wait_until_ready()
-            self.address = str(self._registry.address)
             flags = {"host_id": config.default_host_id(), **node_options}
             flags |= {"listen": _ANY_PORT, "join": self.address}
             for number in range(count):
                 self.nodes.append(LocalNode({**flags, "name": f"{prefix}-{number}"}, self.token))
+            self._registry.wait_until_ready()
             for node in self.nodes:
                 node._child.wait_until_ready()
         except BaseException:

@@ -11,6 +11,7 @@ import os
 import selectors
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import weakref
@@ -36,7 +37,14 @@ class Child:
     name: str
     incarnation: str
 
-    def __init__(self, flags: Mapping[str, Any], token: str | None, private: bool = False) -> None:
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        token: str | None,
+        private: bool = False,
+        listening: socket.socket | None = None,
+    ) -> None:
+        """The child takes over a `listening` socket, in place of binding one."""
         flags = {flag: value for flag, value in flags.items() if value is not None}
         settings = ServeSettings.from_flags(**flags, has_token=token is not None)
         # -P keeps files in the working directory from standing in for modules.
@@ -45,8 +53,10 @@ class Child:
             if value is not False:
                 option = f"--{flag.replace('_', '-')}"
                 command.append(option if value is True else f"{option}={value}")
+        descriptors = [listening.fileno()] if listening else []
         self._process = subprocess.Popen(
-            command,
+            command + [f"--descriptor={each}" for each in descriptors],
+            pass_fds=descriptors,
             env=_environment(token),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

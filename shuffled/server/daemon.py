@@ -45,16 +45,24 @@ class Signals:
 
 class Daemon:
     def __init__(
-        self, settings: ServeSettings, token: str | None, *, private: bool, is_child: bool
+        self,
+        settings: ServeSettings,
+        token: str | None,
+        *,
+        private: bool,
+        is_child: bool,
+        descriptor: int | None = None,
     ) -> None:
         """A `private` node belongs to one client, and is the last resort for others' writes.
 
         The registry of a child ends with its program, and leaves no journal for the next to find.
+        `descriptor` is that of a socket that already listens, for the daemon to take over.
         """
         self._settings = settings
         self._credentials = Credentials.load(token, settings.tls.ca if settings.tls else None)
         self._tls = tls.listening_context(settings.tls, self._credentials) if settings.tls else None
         self._private = private
+        self._descriptor = descriptor
         self._journal_dir = None if is_child else settings.dir
         self._incarnation = secrets.token_hex(8)
         self._services: dict[Service, Handler] = {}
@@ -66,7 +74,11 @@ class Daemon:
         """Serve until a signal comes or a part fails. `announce` is called once it is ready."""
         settings, token = self._settings, self._credentials.token
         async with contextlib.AsyncExitStack() as stack:
-            sock = stack.enter_context(bind(settings.listen))
+            if self._descriptor is None:
+                sock = stack.enter_context(bind(settings.listen))
+            else:
+                sock = stack.enter_context(socket.socket(fileno=self._descriptor))
+            sock.setblocking(False)
             address = Address(*sock.getsockname()[:2])
             if settings.join is None:
                 self._add_registry(stack, address)

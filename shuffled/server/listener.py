@@ -39,7 +39,6 @@ def bind(address: Address) -> socket.socket:
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise ShuffledError(f"cannot listen on {address}: {reason}; try another --listen") from None
-    sock.setblocking(False)
     return sock
 
 
