@@ -1,5 +1,6 @@
 """Every setting and limit, with its unit, and the parsers for their written forms."""
 
+import functools
 import ipaddress
 import math
 import operator
@@ -82,7 +83,7 @@ MAX_CALLS = 4096  # unanswered, per connection to the registry
 MAX_TOMBSTONES = 16384
 MAX_PULLS = 4  # copies that one node fetches at once
 MAX_FAN_OUT = 3  # copies that one holder sends of a block that many hosts read
-MIN_BROADCAST_BYTES = 256 * KIB
+MIN_BROADCAST_BYTES = 256 * KIB  # a smaller block is read as one chunk
 PULL_STEP_BYTES = 4 * MIB
 MAX_TUNNELS = 2048  # two connections each, which leaves half of all for heartbeats and clients
 RELAY_BUFFERS = 32
@@ -242,9 +243,12 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+_parse_ip = functools.lru_cache(maxsize=256)(ipaddress.ip_address)  # slow, and in many answers
+
+
 def is_ip(text: str) -> bool:
     try:
-        ipaddress.ip_address(text)
+        _parse_ip(text)
     except ValueError:
         return False
     return True

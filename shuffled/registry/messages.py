@@ -3,13 +3,13 @@
 Every request may be sent again after a lost answer, to the same effect.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeVar
 
 from shuffled import config
 from shuffled.config import Address
 from shuffled.rows.outputs import Seal
-from shuffled.wire.messages import Request
+from shuffled.wire.messages import Request, message
 
 Reply = TypeVar("Reply")
 
@@ -22,7 +22,7 @@ def noun_of(kind: Kind) -> str:
     return "shard" if kind == "dataset" else "map"
 
 
-@dataclass(frozen=True)
+@message
 class Name:
     namespace: str
     name: str
@@ -32,7 +32,7 @@ class Name:
         config.check_name(self.name, "a name")
 
 
-@dataclass(frozen=True)
+@message
 class Spec:
     """The arguments of a creating call. In a request, None is an argument that was left out."""
 
@@ -59,7 +59,7 @@ class Spec:
         return noun_of(self.kind)
 
 
-@dataclass(frozen=True)
+@message
 class NodeInfo:
     """What a node says of itself when it joins."""
 
@@ -84,7 +84,7 @@ class NodeInfo:
         return f"node {self.name!r} at {self.address}"
 
 
-@dataclass(frozen=True)
+@message
 class Usage:
     memory_bytes: int = 0
     memory_limit_bytes: int = 0
@@ -99,14 +99,14 @@ class Usage:
         return size_bytes <= free_memory_bytes + self.disk_limit_bytes - self.disk_bytes
 
 
-@dataclass(frozen=True)
+@message
 class NodeStatus:
     info: NodeInfo
     state: NodeState
     usage: Usage = Usage()
 
 
-@dataclass(frozen=True)
+@message
 class Table:
     """Where a complete collection is. The bytes are arrays of little-endian int64."""
 
@@ -121,7 +121,7 @@ class Table:
     nodes: list[NodeStatus]
 
 
-@dataclass(frozen=True)
+@message
 class Located:
     written: int
     idle_s: float  # since the last commit
@@ -130,7 +130,7 @@ class Located:
     table: Table | None  # if the collection is complete and the asker's version is out of date
 
 
-@dataclass(frozen=True)
+@message
 class Wait(Request[Reply]):
     """A request whose answer may be held back for `wait_s`, until there is news."""
 
@@ -140,12 +140,12 @@ class Wait(Request[Reply]):
 # From nodes.
 
 
-@dataclass(frozen=True)
+@message
 class Welcome:
     heartbeat_s: float
 
 
-@dataclass(frozen=True)
+@message
 class Join(Request[Welcome]):
     """Opens a node's connection. `Report`s of all that it holds must follow."""
 
@@ -153,7 +153,7 @@ class Join(Request[Welcome]):
     draining: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Held:
     copy_id: int
     collection: bytes
@@ -162,18 +162,18 @@ class Held:
     pending: bool = False  # its commit has had no answer, and will be sent again
 
 
-@dataclass(frozen=True)
+@message
 class Report(Request[None]):
     copies: list[Held]
     last: bool
 
 
-@dataclass(frozen=True)
+@message
 class Heartbeat(Request[None]):
     usage: Usage
 
 
-@dataclass(frozen=True)
+@message
 class Pull:
     """An order to fetch a copy, which ends in a `Commit` or a `PullFailed`."""
 
@@ -184,14 +184,14 @@ class Pull:
     source: str | None = None  # the incarnation to prefer
 
 
-@dataclass(frozen=True)
+@message
 class PullFailed(Request[None]):
     collection: bytes
     output: int
     reason: str | None  # None if the fault was not this node's: the last copy was lost
 
 
-@dataclass(frozen=True)
+@message
 class Orders:
     drop: list[int] = field(default_factory=list)
     pull: list[Pull] = field(default_factory=list)
@@ -199,19 +199,19 @@ class Orders:
     draining: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class TakeOrders(Wait[Orders]):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class NewBlock:
     name: Name
     spec: Spec
     overwrite: bool
 
 
-@dataclass(frozen=True)
+@message
 class Destination:
     """What an output is written as. A named block comes into being with its commit."""
 
@@ -221,7 +221,7 @@ class Destination:
     block: NewBlock | None = None
 
 
-@dataclass(frozen=True)
+@message
 class Committed:
     collection: bytes
     version: int
@@ -230,20 +230,20 @@ class Committed:
     staged: bool = False  # a block that overwrites once it has its replicas, and gets `Publish`
 
 
-@dataclass(frozen=True)
+@message
 class Commit(Request[Committed]):
     copy_id: int
     destination: Destination
     seal: Seal
 
 
-@dataclass(frozen=True)
+@message
 class Lose(Request[None]):
     copy_id: int
     reason: str
 
 
-@dataclass(frozen=True)
+@message
 class Leave(Request[None]):
     pass
 
@@ -251,7 +251,7 @@ class Leave(Request[None]):
 # From clients.
 
 
-@dataclass(frozen=True)
+@message
 class Introduce(Request[None]):
     """Opens a client's connection."""
 
@@ -259,13 +259,13 @@ class Introduce(Request[None]):
     process: str = ""  # for the status page
 
 
-@dataclass(frozen=True)
+@message
 class Opened:
     collection: bytes
     spec: Spec
 
 
-@dataclass(frozen=True)
+@message
 class Open(Request[Opened | None]):
     """Without a nonce it creates nothing, and leaves the number of outputs to the creator."""
 
@@ -275,7 +275,7 @@ class Open(Request[Opened | None]):
     hold: int
 
 
-@dataclass(frozen=True)
+@message
 class Hold(Request[None]):
     """Keeps a collection from expiring, until `Unhold` or the end of the connection."""
 
@@ -283,12 +283,12 @@ class Hold(Request[None]):
     hold: int
 
 
-@dataclass(frozen=True)
+@message
 class Unhold(Request[None]):
     hold: int
 
 
-@dataclass(frozen=True)
+@message
 class Locate(Wait[Located]):
     """Waits until the collection is complete in another version, or has lost an output."""
 
@@ -297,7 +297,7 @@ class Locate(Wait[Located]):
     only: int | None = None  # treat this one output as the whole collection
 
 
-@dataclass(frozen=True)
+@message
 class Copies:
     settled: int  # on live nodes that are not draining
     wanted: int
@@ -306,7 +306,7 @@ class Copies:
     obstacle: str
 
 
-@dataclass(frozen=True)
+@message
 class AwaitCopies(Wait[Copies]):
     """Waits until an output has all its replicas, or none."""
 
@@ -314,7 +314,7 @@ class AwaitCopies(Wait[Copies]):
     output: int
 
 
-@dataclass(frozen=True)
+@message
 class Bring(Wait[Located | None]):
     """Waits for a block to come to a node on this host. Answers None while it is on its way."""
 
@@ -323,14 +323,14 @@ class Bring(Wait[Located | None]):
     is_first: bool  # of a read's calls. A later one starts no new attempt.
 
 
-@dataclass(frozen=True)
+@message
 class Claimed:
     output: int | None  # None if the others have claimed all that is lost
     lost: list[int]
     idle_s: float
 
 
-@dataclass(frozen=True)
+@message
 class Claim(Wait[Claimed]):
     """Takes or renews the right to write a lost output again. It ends like a hold."""
 
@@ -339,7 +339,7 @@ class Claim(Wait[Claimed]):
     renew: int | None = None
 
 
-@dataclass(frozen=True)
+@message
 class Draining:
     state: NodeState | None  # None for a node that is gone
     copies: int
@@ -349,7 +349,7 @@ class Draining:
     other_clients: int  # of that namespace, which are not closing
 
 
-@dataclass(frozen=True)
+@message
 class Drain(Request[Draining]):
     """Has a node's copies moved to others, and tells how far that has come."""
 
@@ -357,30 +357,30 @@ class Drain(Request[Draining]):
     closing: str | None = None  # the namespace of the asker, if that is a client on its way out
 
 
-@dataclass(frozen=True)
+@message
 class Gaps:
     unwritten: list[int]
     without_live_copy: list[int]
 
 
-@dataclass(frozen=True)
+@message
 class FindGaps(Request[Gaps]):
     collection: bytes
 
 
-@dataclass(frozen=True)
+@message
 class Sample:
     output: int
     meta: bytes
 
 
-@dataclass(frozen=True)
+@message
 class Outlook:
     live_digest: bytes | None  # if the output has a live copy
     samples: list[Sample]
 
 
-@dataclass(frozen=True)
+@message
 class Preview(Request[Outlook]):
     """What a writer wants to know first: whether its output is there, and what others wrote."""
 
@@ -388,7 +388,7 @@ class Preview(Request[Outlook]):
     output: int
 
 
-@dataclass(frozen=True)
+@message
 class Found:
     collection: bytes
     kind: Kind
@@ -396,19 +396,19 @@ class Found:
     located: Located | None  # for a block that is now held
 
 
-@dataclass(frozen=True)
+@message
 class Lookup(Request[Found | None]):
     name: Name
     hold: int | None = None
 
 
-@dataclass(frozen=True)
+@message
 class Place:
     node: NodeInfo
     copy_id: int
 
 
-@dataclass(frozen=True)
+@message
 class SmallBlock:
     version: int
     size_bytes: int
@@ -417,7 +417,7 @@ class SmallBlock:
     places: list[Place]  # of its live copies, of which there is at least one
 
 
-@dataclass(frozen=True)
+@message
 class Peek(Request[SmallBlock | None]):
     """Finds a block that is too small to broadcast, without a hold. Others need `Lookup`."""
 
@@ -425,38 +425,38 @@ class Peek(Request[SmallBlock | None]):
     after_version: int
 
 
-@dataclass(frozen=True)
+@message
 class AwaitName(Wait[bool]):
     name: Name
     after_version: int
 
 
-@dataclass(frozen=True)
+@message
 class Abort(Request[None]):
     collection: bytes
     reason: str
 
 
-@dataclass(frozen=True)
+@message
 class Release(Request[None]):
     collection: bytes
 
 
-@dataclass(frozen=True)
+@message
 class ListNodes(Wait[list[NodeStatus]]):
     """Waits until `at_least` nodes are live."""
 
     at_least: int = 0
 
 
-@dataclass(frozen=True)
+@message
 class Publish(Request[int]):
     """Makes a staged block the newest version of its name, and returns its number."""
 
     collection: bytes
 
 
-@dataclass(frozen=True)
+@message
 class Abandon(Request[None]):
     """A put has failed. Should its commit still come, it must not overwrite a later one."""
 
@@ -464,12 +464,12 @@ class Abandon(Request[None]):
     nonce: bytes
 
 
-@dataclass(frozen=True)
+@message
 class AskVersion(Request[str]):
     pass
 
 
-@dataclass(frozen=True)
+@message
 class Entry:
     name: Name
     kind: Kind
@@ -484,7 +484,7 @@ class Entry:
     short: int = 0  # outputs that have a copy, but fewer than `replicas`
 
 
-@dataclass(frozen=True)
+@message
 class ListNames(Request[list[Entry]]):
     namespace: str | None  # None for all
     prefix: str = ""

@@ -1,16 +1,15 @@
 """The messages by which the cluster is watched. The state machine knows nothing of them."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from shuffled import config
 from shuffled.registry.messages import Entry, NodeStatus
-from shuffled.wire.messages import Request
+from shuffled.wire.messages import Request, message
 
 RetryCause = Literal["link", "stale", "corrupt", "lost", "registry"]
 
 
-@dataclass(frozen=True)
+@message
 class Retried(Request[None]):
     """Most retries are those of clients, which nobody scrapes. It is never sent twice."""
 
@@ -21,13 +20,13 @@ class Retried(Request[None]):
         config.check_int(self.count, "a count of retries", 1, 2**32)
 
 
-@dataclass(frozen=True)
+@message
 class Skew:
     bars: list[float]  # the largest of each range of partitions, as a share of the largest of all
     summary: str
 
 
-@dataclass(frozen=True)
+@message
 class Progress:
     entry: Entry
     unavailable: int  # outputs that were written, and have no live copy
@@ -35,21 +34,21 @@ class Progress:
     skew: Skew | None
 
 
-@dataclass(frozen=True)
+@message
 class Waiting:
     who: str
     what: str
     age_s: float
 
 
-@dataclass(frozen=True)
+@message
 class Happening:
     kind: str
     text: str
     age_s: float
 
 
-@dataclass(frozen=True)
+@message
 class Overview:
     """What the status page shows. Its size does not grow with the data or the clients."""
 
@@ -61,6 +60,6 @@ class Overview:
     history: list[Happening]  # newest first
 
 
-@dataclass(frozen=True)
+@message
 class Survey(Request[Overview]):
     pass

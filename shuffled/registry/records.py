@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shuffled.registry.messages import Name, NodeInfo, Spec
+from shuffled.wire.messages import message
 
 
-@dataclass(frozen=True)
+@message
 class ClusterRecord:
     id: bytes
 
@@ -20,7 +21,7 @@ class ClusterRecord:
         return b""
 
 
-@dataclass(frozen=True)
+@message
 class NodeRecord:
     """A node to wait for after a restart, before an output without copies counts as lost."""
 
@@ -31,7 +32,7 @@ class NodeRecord:
         return self.info.incarnation.encode(errors="surrogatepass")
 
 
-@dataclass(frozen=True)
+@message
 class CollectionRecord:
     id: bytes
     name: Name
@@ -45,7 +46,7 @@ class CollectionRecord:
         return self.id
 
 
-@dataclass(frozen=True)
+@message
 class MetaRecord:
     collection: bytes
     number: int
@@ -56,7 +57,7 @@ class MetaRecord:
         return self.collection + self.number.to_bytes(4)
 
 
-@dataclass(frozen=True)
+@message
 class OutputRecord:
     collection: bytes
     number: int
@@ -70,7 +71,7 @@ class OutputRecord:
         return self.collection + self.number.to_bytes(4)
 
 
-@dataclass(frozen=True)
+@message
 class Tombstone:
     """Tells old handles what happened, and lets a name's versions go on counting."""
 

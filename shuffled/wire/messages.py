@@ -8,7 +8,6 @@ import functools
 import types
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import msgpack
@@ -21,6 +20,31 @@ T = TypeVar("T")
 Reply = TypeVar("Reply")
 
 
+@typing.dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def message(kind: type[T]) -> type[T]:
+    """A dataclass that compares by value, and that the type checker holds frozen.
+
+    `dataclass(frozen=True)` compiles six methods for each class, which for all messages takes
+    longer than importing NumPy. These share all but `__init__`.
+    """
+    for name, method in (("__eq__", _equal), ("__hash__", _hash), ("__repr__", _show)):
+        setattr(kind, name, method)
+    return dataclasses.dataclass(eq=False, repr=False)(kind)
+
+
+def _equal(self: object, other: object) -> bool:
+    return type(self) is type(other) and vars(self) == vars(other)
+
+
+def _hash(self: object) -> int:
+    return hash(tuple(vars(self).values()))
+
+
+def _show(self: object) -> str:
+    fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+    return f"{type(self).__name__}({fields})"
+
+
 class Request(Generic[Reply]):
     """The base of requests. The class's name is the operation's name on the wire."""
 
@@ -31,7 +55,7 @@ class Request(Generic[Reply]):
             (cls.reply_type,) = typing.get_args(base)
 
 
-@dataclass(frozen=True)
+@message
 class Call:
     number: int
     operation: str
@@ -47,7 +71,7 @@ class Call:
         return parse(known[self.operation], self.body)
 
 
-@dataclass(frozen=True)
+@message
 class Answer:
     number: int
     body: Any = None
@@ -63,8 +87,8 @@ class Answer:
         return parse(reply_type, self.body)
 
 
-def pack(message: object) -> bytes:
-    packed: bytes = msgpack.packb(message, default=vars, unicode_errors="surrogatepass")
+def pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(value, default=vars, unicode_errors="surrogatepass")
     return packed
 
 
@@ -104,7 +128,8 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
         return functools.partial(_one_of, args)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
-        fields = {field.name: _parser(hints[field.name]) for field in dataclasses.fields(kind)}
+        names = [field.name for field in dataclasses.fields(kind)]
+        fields = [(name, hints[name], _parser(hints[name])) for name in names]
         return functools.partial(_instance, kind, fields)
     return lambda value: _expect(value, kind)
 
@@ -115,9 +140,16 @@ def _one_of(choices: tuple[object, ...], value: object) -> object:
     return value
 
 
-def _instance(kind: type, fields: dict[str, Callable[[Any], Any]], value: Any) -> object:
+def _instance(
+    kind: type, fields: list[tuple[str, Any, Callable[[Any], Any]]], value: Any
+) -> object:
     _expect(value, dict)
+    arguments = {}
+    for name, hint, read in fields:
+        if name in value:  # most are of a plain type, and are spared the call
+            item = value[name]
+            arguments[name] = item if type(item) is hint else read(item)
     try:
-        return kind(**{name: read(value[name]) for name, read in fields.items() if name in value})
+        return kind(**arguments)
     except (TypeError, ValueError) as error:
         raise ProtocolError(f"a {kind.__name__} message is not valid: {error}") from error
