@@ -36,7 +36,8 @@ os.register_at_fork(after_in_child=lambda: _portals.append(_Portal()))
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    loop, mailbox, ended = _portals[-1].loop, Mailbox(), threading.Event()
+    loop, mailbox, running = _portals[-1].loop, Mailbox(), threading.Lock()
+    running.acquire()  # an `Event` would cost a small call several percent
     tasks: list[asyncio.Task[T]] = []
 
     def start() -> None:
@@ -47,15 +48,15 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     def end(task: asyncio.Task[T]) -> None:
         if not task.cancelled():
             task.exception()  # marks it as seen, should the caller have left
+        running.release()
         mailbox.close()
-        ended.set()
 
     try:
         loop.call_soon_threadsafe(start, context=contextvars.Context())
         mailbox.serve()
     except BaseException:  # Ctrl-C
         loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
-        ended.wait(config.MIN_PATIENCE_S)
+        running.acquire(timeout=config.MIN_PATIENCE_S)
         raise
     return tasks.pop().result()
 
