@@ -47,7 +47,9 @@ def test_a_value_comes_back_with_the_same_bits_and_types(client, value):
     assert_same(client.get("v"), value)
 
 
-@pytest.mark.parametrize("size", [1, config.MIN_BROADCAST_BYTES - 1, MIB - 1, MIB, 16 * MIB, 32 * MIB + 1])
+@pytest.mark.parametrize(
+    "size", [1, config.MIN_BROADCAST_BYTES - 1, MIB - 1, MIB, 16 * MIB, 32 * MIB + 1]
+)
 def test_size_changes_nothing(client, size):
     data = noise(size)
     client.put("bytes", data)
