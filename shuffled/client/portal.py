@@ -36,8 +36,7 @@ os.register_at_fork(after_in_child=lambda: _portals.append(_Portal()))
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    loop, mailbox, running = _portals[-1].loop, Mailbox(), threading.Lock()
-    running.acquire()  # an `Event` would cost a small call several percent
+    loop, mailbox, ended = _portals[-1].loop, Mailbox(), threading.Event()
     tasks: list[asyncio.Task[T]] = []
 
     def start() -> None:
@@ -48,15 +47,15 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     def end(task: asyncio.Task[T]) -> None:
         if not task.cancelled():
             task.exception()  # marks it as seen, should the caller have left
-        running.release()
         mailbox.close()
+        ended.set()
 
     try:
         loop.call_soon_threadsafe(start, context=contextvars.Context())
         mailbox.serve()
     except BaseException:  # Ctrl-C
         loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
-        running.acquire(timeout=config.MIN_PATIENCE_S)
+        ended.wait(config.MIN_PATIENCE_S)
         raise
     return tasks.pop().result()
 
