@@ -22,7 +22,7 @@ from dask.dataframe.utils import clear_known_categories
 
 from shuffled import config
 from shuffled.client.blocking import Client, Dataset
-from shuffled.engines import dask_graph, datasets, frames
+from shuffled.engines import dask_graph, dask_shards, datasets, frames
 from shuffled.engines.nodes import NodeGroup
 
 __all__ = ["from_dataset", "shuffle", "start_nodes", "to_dataset"]
@@ -76,12 +76,7 @@ def to_dataset(
 
     def plan() -> tuple[int, datasets.Job]:
         partitions = ddf.to_delayed()  # the optimizer may change their number
-
-        def job(dataset: Dataset, _: datasets.IfExists) -> None:
-            write = dask.delayed(functools.partial(_write_shard, dataset), pure=False)
-            dask.compute([write(*each) for each in enumerate(partitions)])
-
-        return len(partitions), job
+        return len(partitions), functools.partial(dask_shards.write_all, partitions)
 
     return datasets.Target(client, name, fingerprint, schema, replicas, ttl).fill(plan)
 
@@ -112,11 +107,6 @@ def start_nodes(
 def _check_frame(ddf: object) -> None:
     if not isinstance(ddf, dd.DataFrame):
         raise TypeError(f"ddf must be a Dask DataFrame, not {type(ddf)}")
-
-
-def _write_shard(dataset: Dataset, shard_id: int, partition: pd.DataFrame) -> None:
-    # Never "keep": a step that Dask has run again may have dealt its rows out differently.
-    dataset.write(shard_id, partition)
 
 
 class _ShardReader:

@@ -4,7 +4,7 @@
 
 A write returns nothing, but Dask runs it again if the worker with that nothing dies. So a write
 does not depend on the tasks that make its partition. It contains them, and runs them only if the
-registry has no copy of the map.
+registry has no copy of the map, or if the barrier has asked for a check (see `dask_lineage`).
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import os
 import secrets
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import distributed
 import pandas as pd
@@ -28,9 +28,10 @@ from dask.dataframe.dask_expr._expr import (
 from dask.dataframe.dask_expr.io import BlockwiseIO
 from dask.task_spec import Task, TaskRef
 
-from shuffled.client.blocking import Client, Shuffle
-from shuffled.engines import dask_lifetime, dask_maps, frames
-from shuffled.errors import DataLostError, ReleasedError
+from shuffled import AbortedError, Client, ConflictError, DataLostError, ReleasedError, Shuffle
+from shuffled.engines import dask_lineage, dask_maps, dask_runs, frames
+from shuffled.engines.dask_runs import Round
+from shuffled.engines.datasets import IfExists
 
 _READ_ATTEMPTS = 4
 
@@ -98,7 +99,7 @@ class _Written(Expr):
 
     @functools.cached_property
     def _name(self) -> str:
-        return f"shuffled-barrier-{self.deterministic_token}"
+        return f"{dask_lineage.BARRIER}-{self.deterministic_token}"
 
     @property
     def write_name(self) -> str:
@@ -124,7 +125,7 @@ class _Written(Expr):
         for map_id, recipe in enumerate(dask_maps.recipes(self.frame, self.steps)):
             inputs = opened.ref(), *map(TaskRef, recipe.inputs)
             writes.append(Task((self.write_name, map_id), _write, map_id, recipe, *inputs))
-        barrier = Task((self._name, 0), _first, opened.ref(), *(task.ref() for task in writes))
+        barrier = Task((self._name, 0), _barrier, opened.ref(), *(task.ref() for task in writes))
         return {task.key: task for task in (opened, *writes, barrier)}
 
 
@@ -151,32 +152,51 @@ class _Read(PartitionsFiltered, BlockwiseIO):
         return Task(name, _read, shuffle, index, self._meta, self.written.write_name)
 
 
-def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Shuffle:
+def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Round:
     name = f"dask-shuffle-{secrets.token_hex(8)}"
     shuffle = plan.client.shuffle(
         name, maps=maps, partitions=plan.partitions, by=by, replicas=plan.replicas
     )
-    if dask_lifetime.is_on_worker():
-        return dask_lifetime.entrust_to_scheduler(key, shuffle)
-    if os.getpid() == plan.caller_pid:  # else the handle is about to be pickled and dropped
-        dask_lifetime.release_with_handle(shuffle)
-    return shuffle
+    # In another process, the handle is about to be pickled and dropped.
+    if os.getpid() == plan.caller_pid and not dask_runs.is_on_worker():
+        dask_runs.release_with_handle(shuffle)
+    return dask_runs.begin(key, shuffle)
 
 
-def _write(map_id: int, recipe: dask_maps.Recipe, shuffle: Shuffle, *inputs: Any) -> None:
+def _write(map_id: int, recipe: dask_maps.Recipe, current: Round, *inputs: Any) -> None:
+    shuffle = cast(Shuffle, current.shuffle)
+    if_exists: IfExists = "check" if map_id in current.to_check else "keep"
     table = functools.cache(lambda: recipe(*inputs))
 
     def on_demand() -> Iterator[pa.Table]:
         yield table()
 
     try:
-        shuffle.write(map_id, on_demand(), if_exists="keep")
-    except DataLostError:  # its node died, and a table can be sent again where a stream cannot
-        shuffle.write(map_id, table(), if_exists="keep")
-    except ReleasedError:
-        # Dask lets a cancelled task that still runs stand in for its twin in the next computation,
-        # whose readers will see that the map is missing. Only an error of the input counts.
-        table()
+        try:
+            shuffle.write(map_id, on_demand(), if_exists=if_exists)
+        except DataLostError:  # its node died, and a table can be sent again where a stream cannot
+            shuffle.write(map_id, table(), if_exists=if_exists)
+    except ConflictError as error:
+        if current.is_read or not table.cache_info().currsize:  # the latter is the input's error
+            raise
+        with contextlib.suppress(AbortedError, ReleasedError):
+            shuffle.abort(error)
+    except (AbortedError, ReleasedError):
+        if _missing(shuffle) is not None:  # then it is the input's error
+            raise
+
+
+def _barrier(current: Round, *_: None) -> Shuffle:
+    lost = _missing(shuffle := cast(Shuffle, current.shuffle))
+    dask_runs.conclude(current, lost or [], start_over=lost is None)
+    return shuffle
+
+
+def _missing(shuffle: Shuffle) -> list[int] | None:
+    """None if the shuffle has been given up, for a conflict or with its computation."""
+    with contextlib.suppress(AbortedError, ReleasedError):
+        return shuffle.missing()
+    return None
 
 
 def _first(value: object, *_: None) -> object:
@@ -184,7 +204,7 @@ def _first(value: object, *_: None) -> object:
 
 
 def _read(shuffle: Shuffle, partition: int, meta: pd.DataFrame, write_name: str) -> pd.DataFrame:
-    for _ in range(_READ_ATTEMPTS - 1 if dask_lifetime.is_on_worker() else 0):
+    for _ in range(_READ_ATTEMPTS - 1 if dask_runs.is_on_worker() else 0):
         if missing := shuffle.missing():
             _run_again([(write_name, map_id) for map_id in missing])
         with contextlib.suppress(DataLostError):

@@ -1,0 +1,123 @@
+"""Dask computes a step again that feeds several partitions, and it may give other rows then."""
+
+from tests.engines.support import count, need, note, trainer, whole
+
+need("dask", "dask.dataframe", "distributed")
+
+import os
+import signal
+
+import dask
+import dask.dataframe as dd
+import distributed
+import numpy as np
+import pandas as pd
+import pytest
+
+import shuffled
+from shuffled.dask import shuffle, to_dataset
+from tests.support import eventually
+
+ROWS = 400
+META = pd.DataFrame({"id": np.arange(0)})
+
+
+@pytest.fixture(autouse=True)
+def one_task_at_a_time(dask_client):
+    with dask.annotate(workers=list(dask_client.nthreads())[:1]):
+        yield
+
+
+def query(folder, *, is_ordered=False, parts=1):
+    """Each part has its own ids, in a new order each time unless `is_ordered`. Cut into four."""
+
+    def load(part):
+        turn = note(folder, f"query {part}")
+        ids = np.random.default_rng(0 if is_ordered else turn).permutation(ROWS // parts)
+        return pd.DataFrame({"id": ids + part * ROWS // parts})
+
+    return dd.from_map(load, range(parts), meta=META).repartition(npartitions=4 * parts)
+
+
+def at_turns(ddf, folder, turns, action):
+    """Adds a step to each partition, of which those that run as one of `turns` call `action`."""
+
+    def step(part):
+        if note(folder, "map") in turns:
+            action()
+        return part
+
+    return ddf.map_partitions(step, meta=META)
+
+
+def lose_results(*, of_writes=False):
+    """From a task. To the scheduler it is as if workers had died, but none has to be restarted."""
+
+    def lose(dask_scheduler):
+        held = [task for task in dask_scheduler.tasks.values() if task.state == "memory"]
+        lost = [task.key for task in held if of_writes or "NoneType" not in task.type]
+        dask_scheduler.transitions(dict.fromkeys(lost, "released"), "lost")
+        dask_scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="lost")
+
+    distributed.get_client().run_on_scheduler(lose)
+
+
+def assert_each_once(ids):
+    assert sorted(np.asarray(ids).tolist()) == list(range(ROWS))
+
+
+def test_a_worker_killed_after_some_maps_of_an_unordered_query_costs_no_row(client, tmp_path):
+    ddf = at_turns(query(tmp_path), tmp_path, [3], lambda: os.kill(os.getpid(), signal.SIGKILL))
+    with dask.annotate(allow_other_workers=True):
+        assert_each_once(shuffle(ddf, "id", client=client).compute()["id"])
+    assert count(tmp_path, "query 0") > 1
+    eventually(lambda: not client.list(), 30)
+
+
+@pytest.mark.parametrize(
+    "turns", [[2], [4], [3, 7], [3, 7, 10]], ids=["early", "late", "in the check", "thrice"]
+)
+def test_losses_at_any_time_cost_no_row_of_an_unordered_query(client, tmp_path, turns):
+    ddf = at_turns(query(tmp_path), tmp_path, turns, lose_results)
+    assert_each_once(shuffle(ddf, "id", client=client).compute()["id"])
+    assert count(tmp_path, "map") > max(turns)
+    eventually(lambda: not client.list(), 30)
+
+
+@pytest.mark.parametrize("then", ["one map", "P2P", "two shuffles", "persisted"])
+def test_it_does_not_matter_what_lies_between_the_query_and_the_maps(
+    client, dask_client, tmp_path, then
+):
+    ddf = query(tmp_path)
+    if then == "P2P":
+        ddf = ddf.shuffle("id", shuffle_method="p2p").repartition(npartitions=8)
+    elif then == "persisted":
+        distributed.wait(ddf := ddf.persist())
+    ddf = at_turns(ddf, tmp_path, [3], lose_results)
+    if then == "one map":
+        ddf = ddf.repartition(npartitions=1)
+    results = [shuffle(ddf, "id", client=client) for _ in range(1 + (then == "two shuffles"))]
+    for result in dask.compute(*results):
+        assert_each_once(result["id"])
+    assert count(tmp_path, "query 0") > 1
+
+
+def test_only_the_maps_of_a_step_that_was_repeated_between_them_are_checked(client, tmp_path):
+    ddf = query(tmp_path, is_ordered=True, parts=2)
+    ddf = at_turns(ddf, tmp_path, [8], lambda: lose_results(of_writes=True))
+    assert_each_once(shuffle(ddf, "id", client=client).compute()["id"])
+    assert count(tmp_path, "map") == 8 + 4
+
+
+def test_shards_that_do_not_fit_together_never_reach_a_trainer(client, tmp_path):
+    ddf = at_turns(query(tmp_path), tmp_path, [3], lose_results)
+    with trainer(client, "d") as waiting, pytest.raises(shuffled.ConflictError, match="Dask lost"):
+        to_dataset(ddf, client, "d")
+    with pytest.raises(shuffled.AbortedError, match="deterministic"):
+        waiting.result()
+
+
+def test_shards_that_come_out_the_same_make_a_dataset(client, tmp_path):
+    ddf = at_turns(query(tmp_path, is_ordered=True), tmp_path, [3], lose_results)
+    assert_each_once(whole(to_dataset(ddf, client, "d"))["id"])
+    assert count(tmp_path, "query 0") > 1
