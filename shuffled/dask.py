@@ -40,11 +40,13 @@ def shuffle(
     client: Client,
     npartitions: int | None = None,
     replicas: int = 1,
+    timeout: float = 3600.0,
 ) -> dd.DataFrame:
     """A lazy frame in which rows with equal values of `on` share a partition, in input order.
 
     `on` names columns or levels of the index. Frames with equal `npartitions` put equal keys into
     partitions of the same number. Each computation writes the data anew, and frees it at its end.
+    `timeout` is how many seconds a reader waits for Dask to write the next lost map again.
     """
     _check_frame(ddf)
     datasets.check_client(client)
@@ -57,6 +59,7 @@ def shuffle(
         labels,
         config.check_int(partitions, "npartitions", 1, config.MAX_PARTITIONS),
         config.check_int(replicas, "replicas", 1, config.MAX_REPLICAS),
+        config.check_seconds(timeout, "timeout"),
     )
     return new_collection(dask_graph.Shuffled(ddf.expr, plan))
 

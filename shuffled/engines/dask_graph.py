@@ -15,7 +15,6 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import distributed
 import pandas as pd
 import pyarrow as pa
 from dask.dataframe.dask_expr._expr import (
@@ -29,7 +28,7 @@ from dask.dataframe.dask_expr.io import BlockwiseIO
 from dask.task_spec import Task, TaskRef
 
 from shuffled import AbortedError, Client, ConflictError, DataLostError, ReleasedError, Shuffle
-from shuffled.engines import dask_lineage, dask_maps, dask_runs, frames
+from shuffled.engines import dask_lineage, dask_maps, dask_recovery, dask_runs, frames
 from shuffled.engines.dask_runs import Round
 from shuffled.engines.datasets import IfExists
 
@@ -44,6 +43,7 @@ class Plan:
     on: list[Hashable]
     partitions: int
     replicas: int
+    timeout_s: float
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     caller_pid: int = field(default_factory=os.getpid)
 
@@ -149,7 +149,8 @@ class _Read(PartitionsFiltered, BlockwiseIO):
 
     def _filtered_task(self, name: Hashable, index: int) -> Task:
         shuffle = TaskRef((self.written._name, 0))
-        return Task(name, _read, shuffle, index, self._meta, self.written.write_name)
+        write_name, timeout_s = self.written.write_name, self.plan.timeout_s
+        return Task(name, _read, shuffle, index, self._meta, write_name, timeout_s)
 
 
 def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Round:
@@ -199,23 +200,12 @@ def _missing(shuffle: Shuffle) -> list[int] | None:
     return None
 
 
-def _first(value: object, *_: None) -> object:
-    return value
-
-
-def _read(shuffle: Shuffle, partition: int, meta: pd.DataFrame, write_name: str) -> pd.DataFrame:
+def _read(
+    shuffle: Shuffle, partition: int, meta: pd.DataFrame, write_name: str, timeout_s: float
+) -> pd.DataFrame:
     for _ in range(_READ_ATTEMPTS - 1 if dask_runs.is_on_worker() else 0):
         if missing := shuffle.missing():
-            _run_again([(write_name, map_id) for map_id in missing])
+            dask_recovery.write_again(shuffle, missing, write_name, timeout_s)
         with contextlib.suppress(DataLostError):
             return frames.to_frame(shuffle.read_all(partition), meta)
     return frames.to_frame(shuffle.read_all(partition), meta)
-
-
-def _run_again(keys: list[Hashable]) -> None:
-    """The scheduler still knows these tasks, and runs each once for all who now depend on it.
-
-    `recompute=` would not do: readers that wait for its claim would take up all of Dask's threads.
-    """
-    with distributed.worker_client() as dask_client:
-        dask_client.submit(_first, *map(TaskRef, keys), pure=False).result()

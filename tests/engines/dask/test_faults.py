@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from distributed.worker_state_machine import RescheduleEvent
 from pandas.testing import assert_frame_equal
 
 import shuffled
@@ -157,6 +158,54 @@ def test_a_node_that_dies_with_its_worker_costs_its_own_maps_or_none_with_replic
         dask_client.wait_for_workers(2, timeout=100)
         assert len(pids := node_pids(dask_client)) == 2
     assert all(map(has_ended, pids))
+
+
+def test_one_reader_on_each_worker_waits_for_lost_maps_and_not_for_ever(
+    new_cluster, dask_client, tmp_path
+):
+    cluster, client = new_cluster(1)
+
+    def lose_maps_while_reading(folder, **options):
+        """They are written again once the folder has a file named "write"."""
+
+        def stall(map_id):
+            if count(folder, map_id) and not (folder / "write").exists():
+                distributed.secede()
+                eventually((folder / "write").exists, 100)
+
+        def hold(part):
+            note(folder, "read")
+            eventually((folder / "read").exists, 100)
+            return part
+
+        folder.mkdir()
+        result = shuffled.dask.shuffle(source(folder, stall), "key", client=client, **options)
+        future = dask_client.compute(result.map_partitions(hold, meta=result._meta))
+        eventually(lambda: count(folder, "read"), 60)
+        cluster.nodes[0].kill()
+        cluster.nodes[0].restart()
+        (folder / "read").touch()
+        return future
+
+    def readers(dask_worker):
+        """Those that hold a thread of their own, and how often others have made way."""
+        state = dask_worker.state
+        waiting = [task for task in state.long_running if "write" not in task.key[0]]
+        return len(waiting), sum(isinstance(e, RescheduleEvent) for e in state.stimulus_log)
+
+    def made_way():
+        return sum(times for _, times in dask_client.run(readers).values())
+
+    before, future = made_way(), lose_maps_while_reading(tmp_path / "slow")
+    eventually(lambda: made_way() > before + MAPS, 60)
+    assert max(waiting for waiting, _ in dask_client.run(readers).values()) == 1
+    (tmp_path / "slow" / "write").touch()
+    assert_whole(future.result())
+
+    with pytest.raises(shuffled.DeadlineError, match="Dask has written none") as caught:
+        lose_maps_while_reading(tmp_path / "stuck", timeout=0.2).result()
+    (tmp_path / "stuck" / "write").touch()
+    assert caught.value.missing == list(range(MAPS))
 
 
 def test_a_worker_that_is_retired_hands_its_data_to_the_other_nodes(

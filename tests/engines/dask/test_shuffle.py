@@ -254,6 +254,7 @@ def test_wrong_arguments_are_refused_before_anything_runs(client, dask_client):
         (TypeError, "labels of columns", ddf, ddf["key"], {}),
         (ValueError, "npartitions", ddf, "key", {"npartitions": 0}),
         (ValueError, "replicas", ddf, "key", {"replicas": 0}),
+        (ValueError, "timeout", ddf, "key", {"timeout": -1}),
         (TypeError, "shuffled.connect", ddf, "key", {"client": dask_client}),
         (TypeError, "Dask DataFrame", numbers(), "key", {}),
         (TypeError, "column 'z', of dtype complex128", ddf.assign(z=1j), "key", {}),
