@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+from pyspark import RDD
 from pyspark.sql import DataFrame, Row, SparkSession, functions
 from pyspark.sql.pandas.types import to_arrow_schema
 
@@ -53,6 +54,7 @@ def to_dataset(
             return 1, lambda dataset, if_exists: dataset.write(0, empty, if_exists=if_exists)
 
         def job(dataset: Dataset, if_exists: IfExists) -> None:
+            if_exists = "check" if _may_deal_anew(df, packed) else if_exists
             write = functools.partial(_write_shard, dataset, if_exists, empty, list(_groups))
             packed.mapPartitionsWithIndex(write).collect()
 
@@ -95,6 +97,16 @@ def start_nodes(
 def _check_session(spark: SparkSession) -> None:
     if not isinstance(spark, SparkSession):
         raise TypeError("shuffled.spark needs a classic session, and this one is Spark Connect's")
+
+
+def _may_deal_anew(df: DataFrame, packed: "RDD[Row]") -> bool:
+    """Whether a repeated stage may send rows to other partitions, as far as Spark's plan tells.
+
+    Spark then fails the job if it knows of a finished task, and else runs all of them again. But
+    a task that it has not heard from may have committed its shard.
+    """
+    is_deterministic = df._jdf.queryExecution().analyzed().deterministic()
+    return not is_deterministic and b"ShuffledRowRDD" in (packed.toDebugString() or b"")
 
 
 def _without_vectors(df: DataFrame) -> DataFrame:

@@ -60,8 +60,8 @@ def count(folder, event):
     return path.stat().st_size if path.exists() else 0
 
 
-class FailsAfterCommit:
-    """Wraps a dataset, and kills the process that is the first to have written shard 1."""
+class Wrapped:
+    """Stands in for the datasets of a client, with a `write` of its own."""
 
     def __init__(self, dataset, folder):
         self.dataset, self.folder = dataset, folder
@@ -71,8 +71,15 @@ class FailsAfterCommit:
         create = client.dataset
         monkeypatch.setattr(client, "dataset", lambda *a, **k: cls(create(*a, **k), folder))
 
+    def abort(self, reason):
+        self.dataset.abort(reason)
+
     def sizes(self):
         return self.dataset.sizes()
+
+
+class FailsAfterCommit(Wrapped):
+    """Kills the process that is the first to have written shard 1."""
 
     def write(self, shard_id, *arguments, **options):
         self.dataset.write(shard_id, *arguments, **options)

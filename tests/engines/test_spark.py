@@ -3,6 +3,7 @@
 from tests.engines.support import (
     QUICK_JVM,
     FailsAfterCommit,
+    Wrapped,
     count,
     need,
     need_java,
@@ -19,6 +20,7 @@ need("spark", "pyspark")
 need_java()
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,20 @@ from shuffled.spark import from_dataset, start_nodes, to_dataset
 from tests.support import eventually, has_ended
 
 ROWS = 40_000
+NEVER = "1e9"  # as a multiple of the other tasks' time
+
+
+def java_with_a_host_for_each_executor(folder):
+    """A JAVA_HOME. Spark speculates only on another host, and the last `--hostname` counts."""
+    home = os.environ.get("JAVA_HOME")
+    java = Path(home, "bin", "java") if home else shutil.which("java")
+    (script := folder / "bin" / "java").parent.mkdir()
+    script.write_text(
+        '#!/bin/sh\nall="$*"; id="${all##*--executor-id }"\n'
+        f'exec "{java}" "$@" --hostname "127.0.0.$((${{id%% *}} + 2))"\n'
+    )
+    script.chmod(0o755)
+    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +61,17 @@ def spark(tmp_path_factory):
     settings = {
         "spark.driver.extraJavaOptions": QUICK_JVM,
         "spark.executor.extraJavaOptions": QUICK_JVM,
+        "spark.executorEnv.JAVA_HOME": java_with_a_host_for_each_executor(folder),
+        "spark.speculation": "true",
+        "spark.speculation.quantile": "0.5",
+        "spark.speculation.multiplier": NEVER,
+        "spark.speculation.efficiency.enabled": "false",
         "spark.driver.host": "127.0.0.1",
         "spark.local.dir": str(folder),
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.task.maxFailures": "2",
+        "spark.shuffle.io.maxRetries": "0",
         "spark.scheduler.minRegisteredResourcesRatio": "1",
         "spark.cores.max": "2",
         "spark.sql.shuffle.partitions": "4",
@@ -125,6 +147,61 @@ def test_a_task_that_dies_after_its_commit_and_is_retried_gives_every_row_once(
     dataset = to_dataset(df, client, "d").dataset
     assert [count(tmp_path, shard_id) for shard_id in range(3)] == [1, 2, 1]
     assert whole(dataset).to_pydict() == {"id": list(range(3000)), "attempt": [0] * 3000}
+
+
+class MeetsItsTwin(Wrapped):
+    """An attempt at shard 1 stops half way, until another has come as far."""
+
+    def write(self, shard_id, tables, **options):
+        def meeting():
+            for number, table in enumerate(tables):
+                if (shard_id, number) == (1, 10):
+                    note(self.folder, "half way")
+                    eventually(lambda: count(self.folder, "half way") == 2, 100)
+                yield table
+
+        self.dataset.write(shard_id, meeting(), **options)
+
+
+def test_a_speculated_task_and_its_twin_write_at_once_and_one_of_them_counts(
+    spark, client, tmp_path, monkeypatch, stack
+):
+    settings = spark.sparkContext._jsc.sc().conf()  # the live ones, which each stage reads anew
+    settings.set("spark.speculation.multiplier", "0")
+    stack.callback(settings.set, "spark.speculation.multiplier", NEVER)
+    MeetsItsTwin.install(client, tmp_path, monkeypatch)
+    attempt = f.udf(lambda: pyspark.TaskContext.get().attemptNumber(), "int").asNondeterministic()
+    df = spark.range(0, ROWS, 1, 2).withColumn("attempt", attempt())
+    rows = whole(to_dataset(df, client, "d").dataset)
+    assert count(tmp_path, "half way") == 2
+    assert np.array_equal(rows["id"], np.arange(ROWS))
+    assert rows["attempt"][ROWS // 2 :].unique().to_pylist() in ([0], [1])
+
+
+class LosesItsInput(Wrapped):
+    """Shard 0 is committed, but no task is reported done before Spark's shuffle files are gone."""
+
+    def write(self, shard_id, tables, **options):
+        is_first, tables = note(self.folder, shard_id) == 1, list(tables)
+        if shard_id == 0 or not is_first:
+            self.dataset.write(shard_id, tables, **options)
+        if is_first:
+            for event in ("has read", "has deleted"):  # each executor has one of the two tasks
+                note(self.folder, event)
+                eventually(lambda event=event: count(self.folder, event) >= 2, 100)
+                for file in list(Path(os.environ["SPARK_LOCAL_DIRS"]).rglob("shuffle_*")):
+                    file.unlink(missing_ok=True)
+            raise OSError("the task ends here")
+
+
+def test_a_stage_that_is_repeated_with_other_rows_does_not_keep_a_shard_of_the_first(
+    spark, client, tmp_path, monkeypatch
+):
+    LosesItsInput.install(client, tmp_path, monkeypatch)
+    deal = f.udf(lambda: os.urandom(1)[0], "int").asNondeterministic()
+    df = spark.range(0, 200, 1, 1).withColumn("key", deal()).repartition(2, "key")
+    with pytest.raises(Exception, match="shard 0 of dataset 'd' was committed with other rows"):
+        to_dataset(df, client, "d")
 
 
 def test_a_task_whose_input_fails_half_way_commits_nothing(spark, client, tmp_path):
