@@ -98,11 +98,12 @@ def start_nodes(
     """Start a node beside each worker of the current Dask client, and each that joins later.
 
     The arguments are those of `shuffled.connect(serve=True)`. The nodes stop at the end of a `with`
-    on the result, or on its `close()`.
+    on the result, on its `close()`, or when that Dask client is gone.
     """
     dask_client, group = distributed.get_client(), NodeGroup.plan(address, token, options)
     with contextlib.ExitStack() as stack:
         stack.callback(_stop_nodes, dask_client, group)
+        dask_client.register_plugin(_NodeOwner(group.name, dask_client.id), name=group.name)
         dask_client.register_plugin(_NodePlugin(group), name=group.name)
         return stack.pop_all()
 
@@ -165,6 +166,22 @@ class _NodePlugin(distributed.WorkerPlugin):
             await asyncio.to_thread(self._client.close)
 
 
+class _NodeOwner(distributed.SchedulerPlugin):
+    """Stops the nodes of a driver that is gone without having done so."""
+
+    def __init__(self, group_name: str, client_id: str) -> None:
+        self._group_name, self._client_id = group_name, client_id
+
+    def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
+        if client == self._client_id:
+            scheduler.remove_plugin(self._group_name)
+            if self._group_name in scheduler.worker_plugins:
+                scheduler.loop.add_callback(
+                    scheduler.unregister_worker_plugin, None, self._group_name
+                )
+
+
 def _stop_nodes(dask_client: distributed.Client, group: NodeGroup) -> None:
-    if dask_client.status == "running":  # else they end with their workers
+    if dask_client.status == "running":  # else the scheduler has stopped them
         dask_client.unregister_worker_plugin(group.name)
+        dask_client.unregister_scheduler_plugin(group.name)

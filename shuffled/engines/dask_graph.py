@@ -27,10 +27,11 @@ from dask.dataframe.dask_expr._expr import (
 from dask.dataframe.dask_expr.io import BlockwiseIO
 from dask.task_spec import Task, TaskRef
 
-from shuffled import AbortedError, Client, ConflictError, DataLostError, ReleasedError, Shuffle
+from shuffled.client.blocking import Client, Shuffle
 from shuffled.engines import dask_lineage, dask_maps, dask_recovery, dask_runs, frames
 from shuffled.engines.dask_runs import Round
 from shuffled.engines.datasets import IfExists
+from shuffled.errors import AbortedError, ConflictError, DataLostError, ReleasedError
 
 _READ_ATTEMPTS = 4
 

@@ -13,7 +13,8 @@ import time
 import distributed
 from dask.task_spec import TaskRef
 
-from shuffled import DeadlineError, Shuffle
+from shuffled.client.blocking import Shuffle
+from shuffled.errors import DeadlineError
 
 log = logging.getLogger("shuffled")
 

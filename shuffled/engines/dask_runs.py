@@ -19,8 +19,9 @@ import distributed
 from distributed.scheduler import Scheduler, TaskState
 from tornado.ioloop import PeriodicCallback
 
-from shuffled import ReleasedError, Shuffle, ShuffledError
+from shuffled.client.blocking import Shuffle
 from shuffled.engines.dask_lineage import BARRIER, Lineage, inputs_first
+from shuffled.errors import ReleasedError, ShuffledError
 
 log = logging.getLogger("shuffled")
 

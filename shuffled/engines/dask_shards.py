@@ -13,10 +13,11 @@ import dask
 import pandas as pd
 from dask.delayed import Delayed
 
-from shuffled import ConflictError, Dataset
+from shuffled.client.blocking import Dataset
 from shuffled.engines import dask_runs
 from shuffled.engines.dask_runs import Round
 from shuffled.engines.datasets import IfExists
+from shuffled.errors import ConflictError
 
 
 def write_all(partitions: Sequence[Delayed], dataset: Dataset, if_exists: IfExists) -> None:

@@ -40,6 +40,8 @@ class Target:
         check_client(self.client)
         if isinstance(self.schema, Mapping):
             raise TypeError("an engine writes tables, so schema must be a pyarrow.Schema")
+        with contextlib.suppress(AbortedError, ConflictError):
+            self._existing()  # refuses a wrong argument now, as planning may run most of the job
         begun = self._claim_name()
         if begun is not None and not begun.missing():
             return begun
@@ -49,14 +51,7 @@ class Target:
             with contextlib.suppress(ShuffledError):  # trainers may be waiting for the name already
                 _abort(self._existing() or self.client.dataset(self.name, shards=1), error)
             raise
-        dataset = self.client.dataset(
-            self.name,
-            shards=shards,
-            fingerprint=self.fingerprint,
-            schema=self.schema,
-            replicas=self.replicas,
-            ttl=self.ttl,
-        )
+        dataset = self._open(shards=shards)
         try:
             # Another job's shards fit with this one's only if both cut the rows alike.
             job(dataset, "keep" if begun is None else "check")
@@ -67,9 +62,19 @@ class Target:
             raise
         return dataset
 
+    def _open(self, **more: Any) -> Dataset:
+        return self.client.dataset(
+            self.name,
+            fingerprint=self.fingerprint,
+            schema=self.schema,
+            replicas=self.replicas,
+            ttl=self.ttl,
+            **more,
+        )
+
     def _existing(self) -> Dataset | None:
         try:
-            return self.client.dataset(self.name, fingerprint=self.fingerprint, timeout=0)
+            return self._open(timeout=0)
         except DeadlineError:
             return None
 
@@ -88,7 +93,7 @@ class Target:
                 f"dataset {self.name!r} has been written to already: delete it first, use another "
                 "name, or give jobs of the same data one fingerprint to keep the shards that it has"
             )
-        self._existing()  # refuses another fingerprint
+        self._existing()  # refuses another fingerprint, or other options
         return dataset if is_begun else None
 
 

@@ -109,6 +109,14 @@ def test_a_job_that_fails_tells_the_trainers_why(client, step, message):
         waiting.result()
 
 
+def test_wrong_options_are_refused_before_the_pipeline_runs(client):
+    failing = ray.data.range(1).map(lambda row: {"x": 1 // int(row["id"])})
+    for option in ("replicas", "ttl"):
+        with pytest.raises(ValueError, match=f"^{option} must be"):
+            to_dataset(failing, client, "d", **{option: -1})
+    assert client.list() == []
+
+
 def test_each_machine_gets_a_node_which_outlives_task_workers_and_comes_back_with_its_actor(
     tmp_path, monkeypatch
 ):

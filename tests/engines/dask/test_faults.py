@@ -226,6 +226,15 @@ def test_a_worker_that_is_retired_hands_its_data_to_the_other_nodes(
         assert len(client.wait_for_nodes(2)) == 2
 
 
+def test_nodes_stop_when_their_driver_is_gone(registry, dask_client):
+    cluster, _ = registry
+    driver = distributed.Client(dask_client.scheduler.address, set_as_default=False)
+    with driver, driver.as_current():
+        shuffled.dask.start_nodes(cluster.address, token=cluster.token)
+        pids = node_pids(dask_client)
+    eventually(lambda: list(map(has_ended, pids)) == [True, True], 60)
+
+
 def test_a_node_that_cannot_start_is_an_error_and_leaves_no_plugin(registry, dask_client):
     cluster, client = registry
     with pytest.raises(ValueError, match="memory must be a size"):
