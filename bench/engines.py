@@ -1,6 +1,7 @@
 """`shuffled.dask.shuffle` beside Dask's P2P shuffle, in turns on one Dask cluster.
 
-keyed: the time of the keyed workload, from persisted input to persisted output.
+keyed: the time of the keyed workload, from persisted input to persisted output. P2P runs with
+its defaults, and then without files.
 kills: how many maps run again if a worker is killed while writing, or while reading.
 """
 
@@ -16,11 +17,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.dataframe as dd
 import distributed
 import pandas as pd
+from dask.dataframe.dask_expr._shuffle import P2PShuffle
 
 import shuffled
 import shuffled.dask
@@ -42,6 +45,19 @@ def _arrays(frame):
 
 def _p2p(ddf):
     return ddf.shuffle("key", shuffle_method="p2p", ignore_index=True)
+
+
+def _p2p_in_memory():
+    """`distributed.p2p.storage.disk: False`, which Dask heeds for arrays but not for DataFrames."""
+    on_disk = P2PShuffle._layer
+
+    def layer(shuffle):
+        tasks = on_disk(shuffle)
+        [barrier] = [task for task in tasks.values() if hasattr(task, "spec")]
+        barrier.spec = dataclasses.replace(barrier.spec, disk=False)
+        return tasks
+
+    return mock.patch.object(P2PShuffle, "_layer", layer)  # the scheduler is in this process
 
 
 def _verify(dask_client, workload, result):
@@ -78,13 +94,17 @@ def keyed(dask_client, client, shuffles, repeats):
     source = dd.from_map(load, range(KEYED.maps), meta=load(0).iloc[:0].copy()).persist()
     distributed.wait(source, contenders.PATIENCE_S)
 
-    def run(shuffle):
-        _settle(dask_client, client, KEYED.maps)
-        return _timed(dask_client, KEYED, lambda: shuffle(source))
+    def case(shuffle, setting=contextlib.nullcontext):
+        def run():
+            _settle(dask_client, client, KEYED.maps)
+            with setting():
+                return _timed(dask_client, KEYED, lambda: shuffle(source))
 
-    runs = (contextlib.nullcontext(functools.partial(run, each)) for each in shuffles.values())
-    ours, theirs = compare(*runs, repeats)
-    print(f"keyed: shuffled {ours:.2f} s, P2P {theirs:.2f} s, ratio {theirs / ours:.2f}")
+        return contextlib.nullcontext(run)
+
+    for name, setting in {"P2P": contextlib.nullcontext, "P2P in memory": _p2p_in_memory}.items():
+        ours, theirs = compare(case(shuffles["shuffled"]), case(_p2p, setting), repeats)
+        print(f"keyed: shuffled {ours:.2f} s, {name} {theirs:.2f} s, ratio {theirs / ours:.2f}")
 
 
 def _count(path, kill_at):
