@@ -13,9 +13,7 @@ import numpy as np
 
 import shuffled
 from bench import hosts, workloads
-from bench.hosts import NODES  # noqa: F401
-from bench.isolation import ISOLATED, can_isolate  # noqa: F401
-from bench.ranks import PATIENCE_S, WORKERS, on_ranks, process, receive  # noqa: F401
+from bench.ranks import WORKERS, on_ranks, process, receive
 
 BULK_BYTES = 1 << 30
 SMALL_VALUE = np.random.default_rng(0).bytes(1024)

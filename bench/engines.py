@@ -13,7 +13,6 @@ import gc
 import os
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -27,12 +26,12 @@ from dask.dataframe.dask_expr._shuffle import P2PShuffle
 
 import shuffled
 import shuffled.dask
-from bench import contenders, workloads
-from bench.__main__ import compare
+from bench import hosts, isolation, workloads
+from bench.ranks import PATIENCE_S, WORKERS
+from bench.turns import compare
 
 KEYED = workloads.WORKLOADS["keyed"]
 SMALL = dataclasses.replace(KEYED, rows=KEYED.rows // 16)
-ISOLATED_FLAG = "--isolated"
 
 
 def _frame(workload, map_id):
@@ -73,17 +72,17 @@ def _verify(dask_client, workload, result):
 
 def _settle(dask_client, client, keys):
     """Waits until the last run has been forgotten, or Dask would answer from it."""
-    give_up_at = time.monotonic() + contenders.PATIENCE_S
+    give_up_at = time.monotonic() + PATIENCE_S
     while client.list() or sum(map(len, dask_client.has_what().values())) > keys:
         assert time.monotonic() < give_up_at, "the last run's data was not freed"
         gc.collect()
         time.sleep(0.1)
-    dask_client.wait_for_workers(contenders.WORKERS, contenders.PATIENCE_S)
+    dask_client.wait_for_workers(WORKERS, PATIENCE_S)
 
 
 def _timed(dask_client, workload, build):
     began = time.perf_counter()
-    distributed.wait(result := build().persist(), contenders.PATIENCE_S)
+    distributed.wait(result := build().persist(), PATIENCE_S)
     seconds = time.perf_counter() - began
     _verify(dask_client, workload, result)
     return seconds
@@ -92,7 +91,7 @@ def _timed(dask_client, workload, build):
 def keyed(dask_client, client, shuffles, repeats):
     load = functools.partial(_frame, KEYED)
     source = dd.from_map(load, range(KEYED.maps), meta=load(0).iloc[:0].copy()).persist()
-    distributed.wait(source, contenders.PATIENCE_S)
+    distributed.wait(source, PATIENCE_S)
 
     def case(shuffle, setting=contextlib.nullcontext):
         def run():
@@ -161,15 +160,10 @@ def main():
         action="store_true",
         help="let the workers keep freed memory, which by default Dask has them give back at once",
     )
-    parser.add_argument(ISOLATED_FLAG, action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)!r}")
-    if not arguments.isolated:
-        if not contenders.can_isolate():
-            parser.error("this needs `unshare` and `ip`, to keep Dask on loopback")
-        command = [*contenders.ISOLATED, *sys.orig_argv, ISOLATED_FLAG]
-        os.execvp(command[0], command)
+    isolation.enter()
     if arguments.no_trim:
         limits = {"MALLOC_TRIM_THRESHOLD_": 1 << 30, "MALLOC_MMAP_THRESHOLD_": 32 << 20}
         dask.config.set({f"distributed.nanny.pre-spawn-environ.{k}": v for k, v in limits.items()})
@@ -177,10 +171,10 @@ def main():
     dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
-        shuffled.LocalCluster(contenders.NODES) as cluster,
+        shuffled.LocalCluster(hosts.NODES) as cluster,
         cluster.connect() as client,
         distributed.LocalCluster(
-            n_workers=contenders.WORKERS, threads_per_worker=1, memory_limit="10GiB", **options
+            n_workers=WORKERS, threads_per_worker=1, memory_limit="10GiB", **options
         ) as dask_cluster,
         distributed.Client(dask_cluster) as dask_client,
     ):

@@ -8,7 +8,6 @@ import mmap
 import os
 import secrets
 import stat
-import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -165,7 +164,7 @@ async def _read_small(routes: Routes, small: m.SmallBlock, deadline: Deadline) -
     place = min(small.places, key=lambda each: (routes.distance(each.node), _chance.random()))
     data = memoryview(bytearray(small.size_bytes))
     if small.size_bytes:
-        extents = ExtentList(struct.pack("<3q", place.copy_id, 0, small.size_bytes))
+        extents = ExtentList.one(place.copy_id, 0, small.size_bytes)
         async with routes.fetches, routes.connection(place.node, deadline.patience_s) as connection:
             await connection.request(Read(place.node.incarnation, extents, routes.compression))
             await connection.receive_chunk([data])

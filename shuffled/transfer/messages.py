@@ -1,6 +1,6 @@
 """What is asked of a node. Every request names the incarnation that it is meant for."""
 
-from dataclasses import dataclass
+import struct
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from shuffled.config import Compression
 from shuffled.registry.messages import Committed, Destination
 from shuffled.rows.outputs import Seal
 from shuffled.rows.ranges import Extents, Ints
-from shuffled.wire.messages import Request
+from shuffled.wire.messages import Request, message
 
 Reply = TypeVar("Reply")
 
@@ -18,22 +18,22 @@ _EXTENT = np.dtype([("copy_id", "<i8"), ("offset", "<i8"), ("length", "<i8")])
 SUM = np.dtype("<i8")
 
 
-@dataclass(frozen=True)
+@message
 class NodeRequest(Request[Reply]):
     incarnation: str
 
 
-@dataclass(frozen=True)
+@message
 class Ping(NodeRequest[None]):
     """Follows each dial, which has failed if another incarnation has the address."""
 
 
-@dataclass(frozen=True)
+@message
 class OpenTunnel(NodeRequest[None]):
     """Asked of the relay. After its answer, the connection leads to the node."""
 
 
-@dataclass(frozen=True)
+@message
 class Examination:
     version: str
     disk_fault: str | None
@@ -42,14 +42,14 @@ class Examination:
     tasks: int
 
 
-@dataclass(frozen=True)
+@message
 class Examine(NodeRequest[Examination]):
     """Has a node try its disk, and dial other registered nodes."""
 
     peers: list[str]  # their incarnations
 
 
-@dataclass(frozen=True)
+@message
 class ExtentList:
     """Byte ranges of copies, as one binary array, which costs no Python object per range."""
 
@@ -73,6 +73,10 @@ class ExtentList:
         array["copy_id"], array["offset"], array["length"] = copy_ids, offsets, lengths
         return cls(array.tobytes())
 
+    @classmethod
+    def one(cls, copy_id: int, offset: int, length: int) -> Self:
+        return cls(struct.pack("<3q", copy_id, offset, length))
+
     def _array(self) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
         return np.frombuffer(self.packed, _EXTENT)
 
@@ -82,7 +86,7 @@ class ExtentList:
         return array["copy_id"], array["offset"], array["length"]
 
 
-@dataclass(frozen=True)
+@message
 class Read(NodeRequest[None]):
     """Answered by the extents' bytes, end to end, in chunks."""
 
@@ -90,7 +94,7 @@ class Read(NodeRequest[None]):
     compression: Compression
 
 
-@dataclass(frozen=True)
+@message
 class Sum(NodeRequest[bytes]):
     """Adds up arrays of `entries` uint32 each, which the extents hold end to end."""
 
@@ -101,13 +105,13 @@ class Sum(NodeRequest[bytes]):
         config.check_int(self.entries, "the length of a sum", 1, config.CHUNK_BYTES // SUM.itemsize)
 
 
-@dataclass(frozen=True)
+@message
 class Finish:
     destination: Destination
     seal: Seal
 
 
-@dataclass(frozen=True)
+@message
 class Append(NodeRequest[Committed | None]):
     """Followed by `size_bytes` in chunks. With `finish`, the copy is then committed."""
 
@@ -121,7 +125,7 @@ class Append(NodeRequest[Committed | None]):
         config.check_int(self.size_bytes, "a segment's size", 0, config.MAX_SEGMENT_BYTES)
 
 
-@dataclass(frozen=True)
+@message
 class Discard(NodeRequest[None]):
     """Gives up a copy that was not finished."""
 
