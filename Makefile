@@ -51,9 +51,9 @@ bench-compose: $(VENV)/has-bench-compose
 	$(BIN)/python -m bench.compose $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist .hypothesis .*_cache
+	rm -rf $(VENV) build dist *.egg-info shuffled/rows/kernels/*.so .hypothesis .*_cache
 
-$(VENV)/has-core: pyproject.toml
+$(VENV)/has-core: pyproject.toml shuffled/rows/kernels/compiled.c
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shuffled needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'

@@ -10,10 +10,13 @@ import click
 from shuffled import config
 from shuffled.cli import blocks, demo, doctor, drain, serve, shuffle, status
 from shuffled.cli.console import EXPECTED, describe
+from shuffled.rows.kernels import IS_COMPILED
+
+_VERSION = f"shuffled {config.VERSION}, with {'compiled' if IS_COMPILED else 'NumPy'} kernels"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(config.VERSION, prog_name="shuffled")
+@click.version_option(config.VERSION, message=_VERSION)
 def commands() -> None:
     """A peer-to-peer shuffle and block transfer service."""
 
