@@ -5,6 +5,7 @@ and miss its heartbeats. `subprocess` works even in daemonic workers, where `mul
 not. The child watches its parent, and ends with it.
 """
 
+import fcntl
 import inspect
 import json
 import os
@@ -53,16 +54,22 @@ class Child:
             if value is not False:
                 option = f"--{flag.replace('_', '-')}"
                 command.append(option if value is True else f"{option}={value}")
-        descriptors = [listening.fileno()] if listening else []
-        self._process = subprocess.Popen(
-            command + [f"--descriptor={each}" for each in descriptors],
-            pass_fds=descriptors,
-            env=_environment(token),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C in a notebook must not end the cluster
-        )
+        # With a standard stream closed, the socket has its number, which the child would overwrite.
+        descriptors = [fcntl.fcntl(listening, fcntl.F_DUPFD_CLOEXEC, 3)] if listening else []
+        try:
+            self._process = subprocess.Popen(
+                command + [f"--descriptor={each}" for each in descriptors],
+                pass_fds=descriptors,
+                env=_environment(token),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C in a notebook must not end the cluster
+            )
+        finally:
+            for each in descriptors:
+                os.close(each)
         self.pid = self._process.pid
+        self._is_ready = False
         self._owner_pid = os.getpid()
         self._leftovers: list[Path] = []
         # The node of a client that was never closed still gets to hand over its copies.
@@ -87,6 +94,7 @@ class Child:
         self.name, self.incarnation = report["name"], report["incarnation"]
         if report["directory"]:
             self._leftovers.append(Path(report["directory"]))
+        self._is_ready = True
 
     def kill(self) -> None:
         self._process.kill()
@@ -98,8 +106,11 @@ class Child:
         return os.getpid() == self._owner_pid
 
     def ask_to_stop(self) -> None:
-        if self.is_ours:
-            _signal(self._process, signal.SIGINT)
+        if not self.is_ours:
+            return
+        if not self._is_ready:  # amid its imports, SIGINT alone would have it print a traceback
+            self._process.terminate()
+        _signal(self._process, signal.SIGINT)
 
     def stop(self) -> None:
         """At once, without a drain."""

@@ -181,6 +181,32 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_client_and_its_cluster_usable():
     assert python(program) == "1"
 
 
+def test_ctrl_c_during_a_clusters_start_ends_its_children_quietly():
+    program = """if True:
+        import time, psutil, shuffled
+        from shuffled.client.launcher import Child
+        def interrupted(_):
+            time.sleep(0.05)
+            raise KeyboardInterrupt
+        Child.wait_until_ready = interrupted
+        try:
+            shuffled.LocalCluster(2)
+        except KeyboardInterrupt:
+            print(psutil.Process().children())
+    """
+    assert python(program) == "[]"
+
+
+def test_a_cluster_starts_in_a_process_without_standard_input():
+    program = """if True:
+        import os, shuffled
+        os.close(0)
+        with shuffled.LocalCluster(1) as cluster, cluster.connect() as client:
+            print(client.put("v", 1))
+    """
+    assert python(program) == "1"
+
+
 def test_children_end_with_a_parent_that_is_killed(tmp_path):
     program = """if True:
         import sys, shuffled
