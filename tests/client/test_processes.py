@@ -74,7 +74,8 @@ def write_and_close(client, shuffle, map_id):
 @pytest.mark.filterwarnings("ignore:.*use of fork.. may lead:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_copy_in_another_process_owns_nothing_of_its_parents(new_cluster, stack, method):
-    cluster, _ = new_cluster(nodes=0)
+    cluster, other = new_cluster(nodes=0)
+    other.close()  # or the only node would wait for it at the end
     client = stack.enter_context(cluster.connect(serve=True, timeout=30))
     shuffle = client.shuffle("s", maps=3, partitions=2, by="key")
     shuffle.write(0, numbered(0))
