@@ -1,10 +1,10 @@
 """Runs each case beside its baseline, in turns, and prints medians and their ratio."""
 
-import argparse
 import dataclasses
 import signal
 
 from bench import contenders
+from bench.arguments import cases_and_repeats
 from bench.turns import compare
 from bench.workloads import WORKLOADS
 
@@ -29,16 +29,11 @@ CASES = {
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--repeats", type=int, default=5, help="after one warm-up")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)!r}")
+    names, repeats = cases_and_repeats("bench", __doc__, CASES)
     print(f"{'case':<16}{'seconds':>8}{'baseline':>10}{'ratio':>8}  the baseline is")
-    for name in arguments.cases or CASES:
+    for name in names:
         make, baseline_name = CASES[name]
-        ours, theirs = compare(*make(), arguments.repeats)
+        ours, theirs = compare(*make(), repeats)
         print(f"{name:<16}{ours:>8.2f}{theirs:>10.2f}{ours / theirs:>8.2f}  {baseline_name}")
 
 

@@ -1,8 +1,7 @@
 """Runs the loader in turns with each peer, and prints medians and their ratio."""
 
-import argparse
-
 from bench import isolation
+from bench.arguments import cases_and_repeats
 from bench.peers import ray
 from bench.training import accuracy, ours, peers
 from bench.turns import compare
@@ -39,17 +38,12 @@ CASES = {
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="make bench-training ARGS=", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--repeats", type=int, default=5, help="after one warm-up")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)!r}")
+    names, repeats = cases_and_repeats("bench-training", __doc__, CASES)
     isolation.enter()
     print(f"{'case':<14}{'ours':>9}{'baseline':>10}{'ratio':>8}  the unit; the baseline")
-    for name in arguments.cases or CASES:
+    for name in names:
         measure, legend = CASES[name]
-        mine, theirs = measure(arguments.repeats)
+        mine, theirs = measure(repeats)
         print(f"{name:<14}{mine:>9.3f}{theirs:>10.3f}{mine / theirs:>8.3f}  {legend}", flush=True)
 
 
