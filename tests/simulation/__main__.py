@@ -4,21 +4,10 @@ import argparse
 import concurrent.futures
 import functools
 import sys
-import traceback
 
 from tests import sabotage
 from tests.simulation import scale
-from tests.simulation.scenario import Scenario
-
-
-def attempt(without, seed):
-    if without:
-        sabotage.turn_off(without)
-    try:
-        Scenario(seed).run()
-    except Exception as error:
-        return f"seed {seed}: {traceback.format_exception_only(error)[-1].strip()[:300]}"
-    return None
+from tests.simulation.scenario import Scenario, attempt
 
 
 def main():

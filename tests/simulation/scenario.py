@@ -5,12 +5,14 @@ import contextlib
 import hashlib
 import logging
 import random
+import traceback
 from unittest import mock
 
 import numpy as np
 
 from shuffled import DataLostError, config
 from shuffled.transfer.routes import Routes
+from tests import sabotage
 from tests.simulation import world
 from tests.simulation.cluster import Cluster
 
@@ -280,3 +282,14 @@ class Scenario:
         flip,
         lose_route,
     )
+
+
+def attempt(without, seed):
+    """The failure, if any. A pool's workers import this, and cannot import a `__main__`."""
+    if without:
+        sabotage.turn_off(without)
+    try:
+        Scenario(seed).run()
+    except Exception as error:
+        return f"seed {seed}: {traceback.format_exception_only(error)[-1].strip()[:300]}"
+    return None
