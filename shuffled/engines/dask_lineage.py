@@ -30,6 +30,10 @@ class Lineage:
         self._first = {step: version(step) for step in reach(held, self._inputs)}
         self._again = dict.fromkeys(self._repeated_before(held), -1)
 
+    @property
+    def tasks(self) -> set[TaskState]:
+        return self._steps | self._ends
+
     def note(self, task: TaskState) -> None:
         """A task has finished."""
         if task in self._steps or task in self._ends:

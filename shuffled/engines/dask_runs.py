@@ -136,6 +136,9 @@ class _Keeper(distributed.SchedulerPlugin):
             if run.round.shuffle:
                 run.round = replace(run.round, to_check=frozenset(), is_read=True)
                 run.passed = {barrier: barrier.run_id} if barrier.prefix.name == BARRIER else {}
+                # Readers that wait for a lost map take each free slot ahead of Dask's queue.
+                for task in run.lineage.tasks:
+                    task._queueable = False
             return True
         stale = run.lineage.tied_to([*doubtful, *(writes.values() if start_over else ())])
         self._compute_again(run, {run.opener, *stale, *(writes[number] for number in lost)})

@@ -208,6 +208,29 @@ def test_one_reader_on_each_worker_waits_for_lost_maps_and_not_for_ever(
     assert caught.value.missing == list(range(MAPS))
 
 
+def test_readers_that_go_back_to_the_scheduler_do_not_keep_lost_maps_in_its_queue(
+    new_cluster, tmp_path
+):
+    cluster, client = new_cluster(1)
+
+    def hold(part, _):
+        note(tmp_path, "read")
+        eventually((tmp_path / "go").exists, 100)
+        return part
+
+    # Readers with a second input, as in a join, are never queued, and so take up all slots.
+    distributed.wait(other := dd.from_map(rows_of, range(MAPS)).persist())
+    ddf = source(tmp_path).repartition(npartitions=2 * MAPS)
+    result = shuffled.dask.shuffle(ddf, "key", client=client, npartitions=MAPS, timeout=20)
+    parts = dd.map_partitions(hold, result, other, meta=ddf._meta, align_dataframes=False).persist()
+    eventually(lambda: count(tmp_path, "read"), 60)
+    cluster.nodes[0].kill()
+    cluster.nodes[0].restart()
+    (tmp_path / "go").touch()
+    assert_whole(parts.compute())
+    assert runs(tmp_path) == [2] * MAPS
+
+
 def test_a_worker_that_is_retired_hands_its_data_to_the_other_nodes(
     registry, dask_client, tmp_path
 ):
