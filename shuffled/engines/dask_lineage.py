@@ -9,7 +9,7 @@ sends a task to a worker.
 
 import graphlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from distributed.scheduler import TaskState
 
@@ -30,13 +30,15 @@ class Lineage:
         self._first = {step: version(step) for step in reach(held, self._inputs)}
         self._again = dict.fromkeys(self._repeated_before(held), -1)
 
-    @property
-    def tasks(self) -> set[TaskState]:
-        return self._steps | self._ends
+    def __iter__(self) -> Iterator[TaskState]:
+        return iter(self._steps | self._ends)
+
+    def __contains__(self, task: TaskState) -> bool:
+        return task in self._steps or task in self._ends
 
     def note(self, task: TaskState) -> None:
         """A task has finished."""
-        if task in self._steps or task in self._ends:
+        if task in self:
             version = self._version(task)
             if self._first.setdefault(task, version) != version:
                 self._again.setdefault(task, version)
@@ -73,7 +75,7 @@ class Lineage:
     def _users(self, task: TaskState) -> set[TaskState]:
         if task in self._ends:
             return set()
-        return {user for user in task.dependents if user in self._steps or user in self._ends}
+        return {user for user in task.dependents if user in self}
 
     def _repeated_before(self, held: list[TaskState]) -> set[TaskState]:
         """Nobody was looking yet, but a step that is newer than its user has run again."""

@@ -110,6 +110,10 @@ class _Keeper(distributed.SchedulerPlugin):
         if finish == "memory":
             for run in self._runs.values():
                 run.lineage.note(self._scheduler.tasks[key])
+        elif finish == "processing" and not (task := self._scheduler.tasks[key])._queueable:
+            if any(task in run.lineage for run in self._runs.values()):
+                # Or Dask sends that worker its share of all maps, which may be all that are lost.
+                task.group.last_worker = None
 
     def begin(self, opener: TaskState | None, key: str, shuffle: Shuffle | None) -> Round:
         if opener is None:  # it has been cancelled
@@ -137,7 +141,7 @@ class _Keeper(distributed.SchedulerPlugin):
                 run.round = replace(run.round, to_check=frozenset(), is_read=True)
                 run.passed = {barrier: barrier.run_id} if barrier.prefix.name == BARRIER else {}
                 # Readers that wait for a lost map take each free slot ahead of Dask's queue.
-                for task in run.lineage.tasks:
+                for task in run.lineage:
                     task._queueable = False
             return True
         stale = run.lineage.tied_to([*doubtful, *(writes.values() if start_over else ())])
