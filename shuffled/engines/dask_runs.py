@@ -28,6 +28,7 @@ log = logging.getLogger("shuffled")
 _SWEEP_MS = 200
 _CLOSE_S = 3.0  # how long a scheduler that closes waits for the registry
 _MAX_ROUNDS = 10
+_MAX_STRAYS = 10
 _PENDING = {"waiting", "queued", "no-worker", "processing"}
 
 
@@ -95,6 +96,29 @@ class _Run:
     passed: dict[TaskState, int] = field(default_factory=dict)  # the barrier, and when
 
 
+@dataclass
+class _Notes:
+    """What outlasts a run. It is kept on the barrier, and goes when Dask forgets that task."""
+
+    strays: int = 0  # attempts in a row whose round was over
+
+
+def _notes(barrier: TaskState) -> _Notes:
+    barrier.metadata = barrier.metadata or {}
+    notes: _Notes = barrier.metadata.setdefault(_Keeper.name, _Notes())
+    return notes
+
+
+def _count_stray(barrier: TaskState) -> None:
+    """A worker may resume a cancelled attempt, with its old round. The next has the current one."""
+    (notes := _notes(barrier)).strays += 1
+    if notes.strays >= _MAX_STRAYS:
+        raise ShuffledError(
+            f"Dask keeps giving {barrier.key!r} the input of a computation that has ended or was "
+            "cancelled: drop the futures of both, and compute it again"
+        )
+
+
 class _Keeper(distributed.SchedulerPlugin):
     name = "shuffled"
     idempotent = True
@@ -129,9 +153,13 @@ class _Keeper(distributed.SchedulerPlugin):
     def conclude(
         self, barrier: TaskState | None, token: str, lost: set[int], start_over: bool
     ) -> bool:
-        run = next((run for run in self._runs.values() if run.round.token == token), None)
-        if run is None or barrier is None or barrier.state != "processing":
+        if barrier is None or barrier.state != "processing":
             return False  # this attempt of it has been cancelled
+        run = next((run for run in self._runs.values() if run.round.token == token), None)
+        if run is None:
+            _count_stray(barrier)
+            return False
+        _notes(barrier).strays = 0
         if run.round.is_read or barrier is run.opener:  # one task, that uses a local scheduler
             return True
         writes = {task.key[1]: task for task in run.opener.dependents & barrier.dependencies}

@@ -4,6 +4,7 @@ from tests.engines.support import count, need, note, trainer, whole
 
 need("dask", "dask.dataframe", "distributed")
 
+import dataclasses
 import os
 import signal
 
@@ -107,6 +108,19 @@ def test_only_the_maps_of_a_step_that_was_repeated_between_them_are_checked(clie
     ddf = at_turns(ddf, tmp_path, [8], lambda: lose_results(of_writes=True))
     assert_each_once(shuffle(ddf, "id", client=client).compute()["id"])
     assert count(tmp_path, "map") == 8 + 4
+
+
+def test_a_barrier_whose_run_the_scheduler_does_not_know_fails(client, tmp_path):
+    def forget_runs(dask_scheduler):
+        for run in dask_scheduler.plugins["shuffled"]._runs.values():
+            run.round = dataclasses.replace(run.round, token="another")
+
+    def forget():
+        distributed.get_client().run_on_scheduler(forget_runs)
+
+    with pytest.raises(shuffled.ShuffledError, match="compute it again"):
+        shuffle(at_turns(query(tmp_path), tmp_path, [4], forget), "id", client=client).compute()
+    eventually(lambda: not client.list(), 30)
 
 
 def test_shards_that_do_not_fit_together_never_reach_a_trainer(client, tmp_path):
