@@ -104,6 +104,9 @@ def _may_deal_anew(df: DataFrame, packed: "RDD[Row]") -> bool:
 
     Spark then fails the job if it knows of a finished task, and else runs all of them again. But
     a task that it has not heard from may have committed its shard.
+
+    A step that depends on the order of its input does not count. A check compares the order of rows
+    too, which any shuffle may change, so it would fail the retries of ordinary queries.
     """
     is_deterministic = df._jdf.queryExecution().analyzed().deterministic()
     return not is_deterministic and b"ShuffledRowRDD" in (packed.toDebugString() or b"")
