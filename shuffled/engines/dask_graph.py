@@ -17,6 +17,7 @@ from typing import Any, cast
 
 import pandas as pd
 import pyarrow as pa
+import xxhash
 from dask.dataframe.dask_expr._expr import (
     Blockwise,
     Expr,
@@ -27,13 +28,17 @@ from dask.dataframe.dask_expr._expr import (
 from dask.dataframe.dask_expr.io import BlockwiseIO
 from dask.task_spec import Task, TaskRef
 
+from shuffled.client import portal
 from shuffled.client.blocking import Client, Shuffle
 from shuffled.engines import dask_lineage, dask_maps, dask_recovery, dask_runs, frames
 from shuffled.engines.dask_runs import Round
 from shuffled.engines.datasets import IfExists
 from shuffled.errors import AbortedError, ConflictError, DataLostError, ReleasedError
+from shuffled.registry.messages import Preview
+from shuffled.tasks import together
 
 _READ_ATTEMPTS = 4
+_DIGESTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -184,26 +189,53 @@ def _write(map_id: int, recipe: dask_maps.Recipe, current: Round, *inputs: Any) 
         with contextlib.suppress(AbortedError, ReleasedError):
             shuffle.abort(error)
     except (AbortedError, ReleasedError):
-        if _missing(shuffle) is not None:  # then it is the input's error
+        if not _is_given_up(shuffle):  # then it is the input's error
             raise
 
 
-def _barrier(current: Round, *_: None) -> Shuffle:
-    lost = _missing(shuffle := cast(Shuffle, current.shuffle))
-    dask_runs.conclude(current, lost or [], start_over=lost is None)
+def _barrier(current: Round, *_: None) -> Shuffle | ConflictError:
+    shuffle = cast(Shuffle, current.shuffle)
+    try:
+        digests = portal.run(_digests(shuffle))
+    except (AbortedError, ReleasedError):
+        dask_runs.conclude(current, [], start_over=True)
+    else:
+        lost = [map_id for map_id, digest in enumerate(digests) if digest is None]
+        content = xxhash.xxh3_128_digest(b"".join(filter(None, digests)))
+        try:
+            dask_runs.conclude(current, lost, content=content)
+        except ConflictError as error:
+            return error  # for the readers, as Dask loses the error of a task whose users it holds
     return shuffle
 
 
-def _missing(shuffle: Shuffle) -> list[int] | None:
-    """None if the shuffle has been given up, for a conflict or with its computation."""
+async def _digests(shuffle: Shuffle) -> list[bytes | None]:
+    """That of each map, or None if it has no live copy."""
+    inner, digests = shuffle._inner, []
+    for first in range(0, shuffle.maps, _DIGESTS_AT_ONCE):
+        map_ids = range(first, min(first + _DIGESTS_AT_ONCE, shuffle.maps))
+        calls = (inner._call("looking at", Preview(inner._id, map_id)) for map_id in map_ids)
+        digests += [outlook.live_digest for outlook in await together(calls)]
+    return digests
+
+
+def _is_given_up(shuffle: Shuffle) -> bool:
+    """For a conflict, or with its computation."""
     with contextlib.suppress(AbortedError, ReleasedError):
-        return shuffle.missing()
-    return None
+        shuffle.missing()
+        return False
+    return True
 
 
 def _read(
-    shuffle: Shuffle, partition: int, meta: pd.DataFrame, write_name: str, timeout_s: float
+    shuffle: Shuffle | ConflictError,
+    partition: int,
+    meta: pd.DataFrame,
+    write_name: str,
+    timeout_s: float,
 ) -> pd.DataFrame:
+    if isinstance(shuffle, ConflictError):
+        raise shuffle
     for _ in range(_READ_ATTEMPTS - 1 if dask_runs.is_on_worker() else 0):
         if missing := shuffle.missing():
             dask_recovery.write_again(shuffle, missing, write_name, timeout_s)

@@ -103,5 +103,10 @@ def reach(
     return seen
 
 
+def results_of(barrier: TaskState) -> set[TaskState]:
+    """What is made of a shuffle, as far as the barriers of later ones."""
+    return reach(barrier.dependents, lambda t: () if t.prefix.name == BARRIER else t.dependents)
+
+
 def inputs_first(tasks: set[TaskState]) -> Iterable[TaskState]:
     return graphlib.TopologicalSorter({t: t.dependencies & tasks for t in tasks}).static_order()

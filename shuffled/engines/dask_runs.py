@@ -20,8 +20,8 @@ from distributed.scheduler import Scheduler, TaskState
 from tornado.ioloop import PeriodicCallback
 
 from shuffled.client.blocking import Shuffle
-from shuffled.engines.dask_lineage import BARRIER, Lineage, inputs_first
-from shuffled.errors import ReleasedError, ShuffledError
+from shuffled.engines.dask_lineage import BARRIER, Lineage, inputs_first, results_of
+from shuffled.errors import ConflictError, ReleasedError, ShuffledError
 
 log = logging.getLogger("shuffled")
 
@@ -61,9 +61,14 @@ def begin(key: str, shuffle: Shuffle | None = None) -> Round:
     return current
 
 
-def conclude(current: Round, lost: Iterable[int], *, start_over: bool = False) -> None:
-    """From the barrier. Returns if the writes fit together, and else has Dask come back later."""
-    if is_on_worker() and not _ask(_Keeper.conclude, current.token, set(lost), start_over):
+def conclude(
+    current: Round, lost: Iterable[int], *, start_over: bool = False, content: bytes = b""
+) -> None:
+    """From the barrier. Returns if the writes fit together, and else has Dask come back later.
+
+    `content` is a digest of all that a shuffle holds.
+    """
+    if is_on_worker() and not _ask(_Keeper.conclude, current.token, set(lost), start_over, content):
         raise distributed.Reschedule
 
 
@@ -101,6 +106,7 @@ class _Notes:
     """What outlasts a run. It is kept on the barrier, and goes when Dask forgets that task."""
 
     strays: int = 0  # attempts in a row whose round was over
+    contents: frozenset[bytes] = frozenset()  # of the runs whose results Dask may still hold
 
 
 def _notes(barrier: TaskState) -> _Notes:
@@ -119,6 +125,22 @@ def _count_stray(barrier: TaskState) -> None:
         )
 
 
+def _check_against_held_results(barrier: TaskState, content: bytes) -> None:
+    """A new run may make up for lost partitions of a frame only if it equals the earlier ones."""
+    notes, contents = _notes(barrier), frozenset([content])
+    results = results_of(barrier) if notes.contents else set()
+    if held := {task.group for task in results if task.state == "memory"}:
+        contents |= notes.contents
+    if len(contents) > 1 and any(t.state in _PENDING and t.group in held for t in results):
+        raise ConflictError(
+            "Dask holds some partitions of a shuffled frame and must compute the others, as after "
+            "the loss of a worker, but the shuffle's input came out differently this time: drop "
+            "the frame and persist it anew, or make its input deterministic, also in the order "
+            "of its rows"
+        )
+    notes.contents = contents
+
+
 class _Keeper(distributed.SchedulerPlugin):
     name = "shuffled"
     idempotent = True
@@ -134,8 +156,9 @@ class _Keeper(distributed.SchedulerPlugin):
         if finish == "memory":
             for run in self._runs.values():
                 run.lineage.note(self._scheduler.tasks[key])
-        elif finish == "processing" and not (task := self._scheduler.tasks[key])._queueable:
-            if any(task in run.lineage for run in self._runs.values()):
+        elif finish == "processing":
+            task = self._scheduler.tasks[key]
+            if not task._queueable and any(task in run.lineage for run in self._runs.values()):
                 # Or Dask sends that worker its share of all maps, which may be all that are lost.
                 task.group.last_worker = None
 
@@ -151,7 +174,12 @@ class _Keeper(distributed.SchedulerPlugin):
         return run.round
 
     def conclude(
-        self, barrier: TaskState | None, token: str, lost: set[int], start_over: bool
+        self,
+        barrier: TaskState | None,
+        token: str,
+        lost: set[int],
+        start_over: bool,
+        content: bytes,
     ) -> bool:
         if barrier is None or barrier.state != "processing":
             return False  # this attempt of it has been cancelled
@@ -166,6 +194,7 @@ class _Keeper(distributed.SchedulerPlugin):
         doubtful = run.lineage.doubtful(barrier)
         if not (doubtful or lost or start_over):
             if run.round.shuffle:
+                _check_against_held_results(barrier, content)
                 run.round = replace(run.round, to_check=frozenset(), is_read=True)
                 run.passed = {barrier: barrier.run_id} if barrier.prefix.name == BARRIER else {}
                 # Readers that wait for a lost map take each free slot ahead of Dask's queue.

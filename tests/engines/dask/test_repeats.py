@@ -110,6 +110,63 @@ def test_only_the_maps_of_a_step_that_was_repeated_between_them_are_checked(clie
     assert count(tmp_path, "map") == 8 + 4
 
 
+def persist_and_free(ddf, client):
+    distributed.wait(ddf := ddf.persist())
+    eventually(lambda: not client.list(), 30)
+    return ddf
+
+
+def held_keys(dask_client):
+    return [key for keys in dask_client.has_what().values() for key in keys]
+
+
+def lose_partitions(dask_client, ddf, number):
+    def lose(dask_scheduler, keys):
+        dask_scheduler.transitions(dict.fromkeys(keys, "released"), "lost")
+
+    keys = [future.key for future in distributed.futures_of(ddf)]
+    dask_client.run_on_scheduler(lose, keys=keys[:number])
+
+
+@pytest.mark.parametrize("then", ["kept", "replaced by a later step"])
+def test_lost_partitions_of_a_persisted_shuffle_are_not_made_of_other_rows(
+    client, dask_client, tmp_path, then
+):
+    result = persist_and_free(shuffle(query(tmp_path), "id", client=client), client)
+    if then != "kept":
+        earlier = distributed.futures_of(result)
+        result = persist_and_free(result.assign(more=1), client)
+        for future in earlier:
+            future.release()
+        eventually(lambda: not {each.key for each in earlier} & set(held_keys(dask_client)), 30)
+    lose_partitions(dask_client, result, 1)
+    for _ in range(2):  # while Dask makes up for it, and after that has failed
+        with pytest.raises(shuffled.ConflictError, match="persist it anew"):
+            result.compute()
+        eventually(lambda: not client.list(), 30)
+
+
+@pytest.mark.parametrize(("is_ordered", "lost"), [(True, 1), (False, 4)], ids=["same", "all lost"])
+def test_a_persisted_shuffle_recovers_if_no_two_versions_meet(
+    client, dask_client, tmp_path, is_ordered, lost
+):
+    ddf = query(tmp_path, is_ordered=is_ordered)
+    result = persist_and_free(shuffle(ddf, "id", client=client), client)
+    for _ in range(2):
+        lose_partitions(dask_client, result, lost)
+        assert_each_once(result.compute()["id"])
+        eventually(lambda: not client.list(), 30)
+    assert count(tmp_path, "query 0") == 3
+
+
+def test_another_result_of_the_same_shuffle_may_be_made_of_other_rows(client, tmp_path):
+    result = shuffle(query(tmp_path), "id", client=client)
+    first = persist_and_free(result.assign(more=1), client)
+    assert_each_once(result.compute()["id"])
+    assert_each_once(first.compute()["id"])
+    assert count(tmp_path, "query 0") == 2
+
+
 def test_a_barrier_whose_run_the_scheduler_does_not_know_fails(client, tmp_path):
     def forget_runs(dask_scheduler):
         for run in dask_scheduler.plugins["shuffled"]._runs.values():
