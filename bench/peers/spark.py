@@ -12,8 +12,8 @@ from bench import tables, workloads
 from bench.peers import driver
 from bench.ranks import WORKERS
 
-# Spark lets its tasks use 434 MiB of this, about what the nodes have.
-STREAMING_HEAP = "1g"
+# Spark's resident peak is then about that of our nodes and workers together.
+STREAMING_HEAP = "2g"
 WATCHED_KEYS = 1024
 
 
