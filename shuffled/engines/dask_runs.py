@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -99,6 +99,7 @@ class _Run:
     round: Round
     rounds: int = 1
     passed: dict[TaskState, int] = field(default_factory=dict)  # the barrier, and when
+    unqueued: list[TaskState] = field(default_factory=list)
 
 
 @dataclass
@@ -125,18 +126,19 @@ def _count_stray(barrier: TaskState) -> None:
         )
 
 
-def _check_against_held_results(barrier: TaskState, content: bytes) -> None:
-    """A new run may make up for lost partitions of a frame only if it equals the earlier ones."""
+def _check_against_held_results(
+    barrier: TaskState, content: bytes, lost: Container[TaskState]
+) -> None:
+    """A new run may make up for some lost results only if it equals the earlier ones."""
     notes, contents = _notes(barrier), frozenset([content])
     results = results_of(barrier) if notes.contents else set()
-    if held := {task.group for task in results if task.state == "memory"}:
+    if any(task.state == "memory" for task in results):
         contents |= notes.contents
-    if len(contents) > 1 and any(t.state in _PENDING and t.group in held for t in results):
+    if len(contents) > 1 and any(task in lost for task in results):
         raise ConflictError(
-            "Dask holds some partitions of a shuffled frame and must compute the others, as after "
-            "the loss of a worker, but the shuffle's input came out differently this time: drop "
-            "the frame and persist it anew, or make its input deterministic, also in the order "
-            "of its rows"
+            "Dask holds some results of a shuffle and has lost others, as with a worker, but the "
+            "shuffle's input came out differently this time: drop them all and persist them anew, "
+            "or make the input deterministic, also in the order of its rows"
         )
     notes.contents = contents
 
@@ -148,19 +150,26 @@ class _Keeper(distributed.SchedulerPlugin):
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._runs: dict[tuple[int, str], _Run] = {}
+        self._lost: weakref.WeakSet[TaskState] = weakref.WeakSet()  # and still needed
         self._releases: list[threading.Thread] = []
         self._sweeper = PeriodicCallback(self._sweep, _SWEEP_MS)
         self._sweeper.start()
 
     def transition(self, key: Hashable, start: str, finish: str, *_: Any, **__: Any) -> None:
+        task = self._scheduler.tasks[key]
+        if finish == "memory" or not (task.who_wants or task.waiters):
+            self._lost.discard(task)
+        elif start == "memory":
+            self._lost.add(task)
         if finish == "memory":
             for run in self._runs.values():
-                run.lineage.note(self._scheduler.tasks[key])
-        elif finish == "processing":
-            task = self._scheduler.tasks[key]
-            if not task._queueable and any(task in run.lineage for run in self._runs.values()):
-                # Or Dask sends that worker its share of all maps, which may be all that are lost.
-                task.group.last_worker = None
+                run.lineage.note(task)
+        elif finish == "processing" and not task._queueable and self._is_in_a_run(task):
+            # Or Dask sends that worker its share of all maps, which may be all that are lost.
+            task.group.last_worker = None
+
+    def _is_in_a_run(self, task: TaskState) -> bool:
+        return any(task in run.lineage for run in self._runs.values())
 
     def begin(self, opener: TaskState | None, key: str, shuffle: Shuffle | None) -> Round:
         if opener is None:  # it has been cancelled
@@ -194,11 +203,12 @@ class _Keeper(distributed.SchedulerPlugin):
         doubtful = run.lineage.doubtful(barrier)
         if not (doubtful or lost or start_over):
             if run.round.shuffle:
-                _check_against_held_results(barrier, content)
+                _check_against_held_results(barrier, content, self._lost)
                 run.round = replace(run.round, to_check=frozenset(), is_read=True)
                 run.passed = {barrier: barrier.run_id} if barrier.prefix.name == BARRIER else {}
                 # Readers that wait for a lost map take each free slot ahead of Dask's queue.
-                for task in run.lineage:
+                run.unqueued = [task for task in run.lineage if task._queueable]
+                for task in run.unqueued:
                     task._queueable = False
             return True
         stale = run.lineage.tied_to([*doubtful, *(writes.values() if start_over else ())])
@@ -241,6 +251,8 @@ class _Keeper(distributed.SchedulerPlugin):
         for key, run in list(self._runs.items()):
             if not _feeds_pending_work(run.opener):
                 self._release(self._runs.pop(key).round.shuffle)
+                for task in run.unqueued:
+                    task._queueable = not self._is_in_a_run(task)
 
     def _release(self, shuffle: Shuffle | None) -> None:
         if shuffle:

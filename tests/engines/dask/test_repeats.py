@@ -141,7 +141,7 @@ def test_lost_partitions_of_a_persisted_shuffle_are_not_made_of_other_rows(
         eventually(lambda: not {each.key for each in earlier} & set(held_keys(dask_client)), 30)
     lose_partitions(dask_client, result, 1)
     for _ in range(2):  # while Dask makes up for it, and after that has failed
-        with pytest.raises(shuffled.ConflictError, match="persist it anew"):
+        with pytest.raises(shuffled.ConflictError, match="persist them anew"):
             result.compute()
         eventually(lambda: not client.list(), 30)
 
@@ -164,6 +164,25 @@ def test_another_result_of_the_same_shuffle_may_be_made_of_other_rows(client, tm
     first = persist_and_free(result.assign(more=1), client)
     assert_each_once(result.compute()["id"])
     assert_each_once(first.compute()["id"])
+    assert count(tmp_path, "query 0") == 2
+
+
+def test_a_loss_is_checked_against_held_results_of_another_name(client, dask_client, tmp_path):
+    result = shuffle(query(tmp_path), "id", client=client)
+    distributed.wait(halves := dask.persist(result.partitions[:1], result.partitions[1:]))
+    eventually(lambda: not client.list(), 30)
+    lose_partitions(dask_client, halves[0], 1)
+    with pytest.raises(shuffled.ConflictError, match="persist them anew"):
+        dask.compute(*halves)
+
+
+def test_without_a_loss_results_of_one_name_may_come_from_two_runs(client, dask_client, tmp_path):
+    parts = shuffle(query(tmp_path), "id", client=client).to_delayed()
+    futures = []
+    for part in parts[:2]:
+        futures.append(dask_client.compute(dask.delayed(len)(part)))
+        assert futures[-1].result() > 0
+        eventually(lambda: not client.list(), 30)
     assert count(tmp_path, "query 0") == 2
 
 
