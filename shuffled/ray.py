@@ -60,7 +60,13 @@ def start_nodes(
     on the result, or on its `close()`.
     """
     group = NodeGroup.plan(address, token, options)
-    actor_class = ray.remote(num_cpus=0, max_restarts=-1)(_NodeActor)
+    actor_class = ray.remote(
+        num_cpus=0,
+        max_restarts=-1,
+        max_task_retries=-1,  # else Ray drops a `stop` that comes during a restart
+        # A node that inherits a worker's low priority may miss heartbeats on a busy machine.
+        runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
+    )(_NodeActor)
     actors = [
         actor_class.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)

@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "PYTHONPATH": str(ROOT),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "1",  # at the default of 15, tests that run alongside starve the workers
     "SPARK_LOCAL_IP": "127.0.0.1",
 }
 

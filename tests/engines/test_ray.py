@@ -15,6 +15,9 @@ from tests.engines.support import (
 
 need("ray", "ray.data")
 
+import os
+import time
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -23,6 +26,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import shuffled
+from shuffled.engines.nodes import NodeGroup
 from shuffled.ray import from_dataset, start_nodes, to_dataset
 from tests.support import eventually, has_ended
 
@@ -124,6 +128,7 @@ def test_each_machine_gets_a_node_which_outlives_task_workers_and_comes_back_wit
         with start_nodes(cluster.address, token=cluster.token, memory="64MiB"):
             before = client.nodes()
             assert {node.name for node in before} == {f"ray-{m['NodeID'][:8]}" for m in ray.nodes()}
+            assert {process.nice() for process in node_processes(cluster)} == {os.nice(0)}
             FailsAfterCommit.install(client, tmp_path, monkeypatch)
             ds = ray.data.range(300, override_num_blocks=3)
             dataset = to_dataset(ds, client, "d", replicas=2).dataset
@@ -132,6 +137,28 @@ def test_each_machine_gets_a_node_which_outlives_task_workers_and_comes_back_wit
             eventually(lambda: len(set(client.nodes()) - set(before)) == 1, 100)
             assert whole(dataset)["id"].to_pylist() == list(range(300))
             dataset.release()
+            nodes = node_processes(cluster)
+        assert all(has_ended(node.pid) for node in nodes)
+
+
+def test_the_nodes_stop_although_an_actor_is_restarting_and_a_machine_is_gone(
+    ray_cluster, monkeypatch
+):
+    class SlowToStart(NodeGroup):
+        def serve(self, name):
+            client = super().serve(name)
+            time.sleep(3)
+            return client
+
+    monkeypatch.setattr("shuffled.ray.NodeGroup", SlowToStart)
+    machine = ray_cluster.add_node(num_cpus=0, object_store_memory=80 << 20)
+    with shuffled.LocalCluster(0) as cluster, cluster.connect() as client:
+        with start_nodes(cluster.address, token=cluster.token, memory="64MiB"):
+            before = set(client.nodes())
+            ray_cluster.remove_node(machine)
+            eventually(lambda: len(node_processes(cluster)) == 2, 100)
+            node_processes(cluster)[0].parent().kill()
+            eventually(lambda: set(client.nodes()) - before, 100)
             nodes = node_processes(cluster)
         assert all(has_ended(node.pid) for node in nodes)
 
