@@ -156,6 +156,7 @@ BAD_INPUT = {
     "no such column": ({"a.parquet": parquet(v=[1])}, ["--by", "k"], "no column 'k'"),
     "types": ({"a.pq": parquet(v=[1]), "b.pq": parquet(v=["x"])}, [], "int64 in in/a.pq"),
     "hive": ({"y=1/a.pq": parquet(v=[1]), "y=2/a.pq": parquet(v=[1])}, [], "'y' is only in the"),
+    "hive of one value": ({"y=1/a.pq": parquet(v=[1])}, [], "'y' is only in the"),
     "Delta": ({"_delta_log/0.json": b"{}", "a.pq": parquet(v=[1])}, [], "is a Delta or Hudi table"),
     "two arrays": ({"a.npy": NPY + bytes(200)}, [], "goes on after its first array"),
     "two streams": ({"a.arrows": STREAM * 2}, [], "goes on after its first Arrow stream"),
@@ -174,6 +175,14 @@ def test_bad_input_gets_one_line_and_no_output(tmp_path, files, flags, message):
         (tmp_path / "in" / name).write_bytes(data)
     assert message in cli_error("shuffle", "in", "--out", "new/out", *flags)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_hive_folder_is_shuffled_only_if_it_is_spelled_out(tmp_path):
+    (tmp_path / "y=1").mkdir()
+    (tmp_path / "y=1" / "a.pq").write_bytes(parquet(v=[1]))
+    assert "'y' is only in the" in cli_error("shuffle", "*/*.pq", "--out", "out")
+    cli("shuffle", "y=1", "--out", "out")
+    assert [pq.read_table(path).to_pydict() for path in outputs(tmp_path)] == [{"v": [1]}]
 
 
 def test_existing_files_are_never_replaced(tmp_path):

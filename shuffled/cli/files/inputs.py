@@ -45,6 +45,13 @@ def find_files(arguments: Sequence[str]) -> list[Path]:
     return list(files.values())
 
 
+def find_root(arguments: Sequence[str], files: Sequence[Path]) -> Path:
+    """The deepest folder that the user has spelled out, and that holds all of the files."""
+    paths = [path.absolute() for path in (*map(Path, arguments), *files)]
+    folders = [next(filter(Path.is_dir, (path, *path.parents))) for path in paths]
+    return Path(os.path.commonpath(folders))
+
+
 def _is_bookkeeping(name: str) -> bool:
     """Hidden files, and what Spark and Hadoop leave beside data, such as _SUCCESS."""
     return name.startswith(".") or (name.startswith("_") and not Path(name).suffix)
@@ -96,7 +103,7 @@ def _identify(path: Path, forced: str | None) -> tuple[str, str]:
     return name, suffix or f".{name}"
 
 
-def choose_format(files: Sequence[Path], forced: str | None, by: list[str]) -> Format:
+def choose_format(files: Sequence[Path], root: Path, forced: str | None, by: list[str]) -> Format:
     name, suffix = _identify(files[0], forced)
     for file in files[1:]:
         other, other_suffix = _identify(file, forced)
@@ -113,7 +120,6 @@ def choose_format(files: Sequence[Path], forced: str | None, by: list[str]) -> F
         need_arrow(f"reading {files[0]}")
         from shuffled.cli.files.tables import ArrowIpc, Parquet
 
-        root = Path(os.path.commonpath([file.absolute().parent for file in files]))
         return (Parquet if name == "parquet" else ArrowIpc)(suffix, by, files[0], root)
     kinds: dict[str, type[Format]] = {"npy": Npy, "jsonl": JsonLines, "text": Lines}
     return kinds[name](suffix, by)

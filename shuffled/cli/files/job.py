@@ -39,7 +39,7 @@ def run(
 ) -> tuple[int, int, int]:
     """Returns the numbers of rows, of files read and of files written."""
     files = [venue.locate(file) for file in inputs.find_files(arguments)]
-    format = inputs.choose_format(files, format_name, by)
+    format = inputs.choose_format(files, inputs.find_root(arguments, files), format_name, by)
     splits = [split for file in files for split in format.splits(file, _SPLIT_BYTES)]
     step = -(-len(splits) // _MAX_MAPS)
     maps = [splits[start : start + step] for start in range(0, len(splits), step)]
