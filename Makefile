@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -W 'ignore:Editable installation' -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test test-large test-engines simulate chaos fuzz lint clean
 .PHONY: bench bench-peers bench-training bench-engines bench-compose
