@@ -40,7 +40,7 @@ def main():
         shuffled.dask.start_nodes(registry.address, token=registry.token, memory="512MiB"),
     ):
         dataset = shuffled.dask.to_dataset(join(client), client, "clicks")
-        counts = shuffled.dask.from_dataset(dataset)["country"].value_counts().compute()
+        counts = shuffled.dask.from_dataset(dataset)["country"].compute().value_counts()
         assert counts.sum() == DAYS * CLICKS_A_DAY
         print(f"all {len(dataset):,} clicks found their user: {counts.to_dict()}")
 
