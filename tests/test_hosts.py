@@ -203,6 +203,8 @@ def test_two_hosts_that_both_think_they_have_one_address_shuffle_with_each_other
     for number, host in enumerate(hosts):
         network.plug(host, "172.17.0.2", f"docker{number}")
         host.serve("--join", REGISTRY, env={"POD_IP": "172.17.0.2"})
+    # The second seems to have replaced the first, which is suspect until its next heartbeat.
+    finish(master.python("\n    shuffled.connect(sys.argv[1]).wait_for_nodes(2)", REGISTRY))
     for ips, log in run_ranks(hosts):
         assert ips == "172.17.0.2 172.17.0.2"
         assert "its address now belongs to incarnation" in log
