@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -11,7 +12,8 @@ CAN_BUILD = sys.byteorder == "little" and not sysconfig.get_config_var("Py_GIL_D
 kernels = Extension(
     "shuffled.rows.kernels.compiled",
     ["shuffled/rows/kernels/compiled.c"],
-    extra_compile_args=["-O2"],
+    depends=sorted(map(str, Path("shuffled/rows/kernels").glob("*.h"))),
+    extra_compile_args=["-O3"],  # under which the checksums use vector instructions
     py_limited_api=True,
     optional=True,
 )

@@ -3,7 +3,7 @@
 import dataclasses
 import signal
 
-from bench import contenders
+from bench import contenders, restarts
 from bench.arguments import cases_and_repeats
 from bench.turns import compare
 from bench.workloads import WORKLOADS
@@ -19,12 +19,25 @@ def _failover(number):
     return lambda: (contenders.replicated_read(number), contenders.replicated_read(None))
 
 
+def _persisting(**pace):
+    return lambda: (restarts.writes("--persist", **pace), restarts.writes(**pace))
+
+
+def _journals(writers):
+    return lambda: tuple(restarts.commits(writers, in_postgres=each) for each in (True, False))
+
+
 CASES = {
     "relayed": (lambda: (contenders.relayed(), contenders.bulk()), "bulk, direct"),
     "node-killed": (_failover(signal.SIGKILL), "the same read, undisturbed"),
     "node-frozen": (_failover(signal.SIGSTOP), "the same read, undisturbed"),
     "tenfold-memory": (_tenfold(), "a tenth of the data"),
     "tenfold-disk": (_tenfold(memory=0), "a tenth of the data"),
+    "persist-paced": (_persisting(pause_s=0.05), "without --persist"),
+    "persist-burst": (_persisting(), "without --persist"),
+    "persist-start": (lambda: (restarts.start(restarts.COPIES), restarts.start(1)), "one copy"),
+    "postgres-1": (_journals(1), "SQLite"),
+    "postgres-16": (_journals(16), "SQLite"),
 }
 
 

@@ -91,24 +91,20 @@ def _bulk_getter(writer, reader, size_bytes):
 
 
 @contextlib.contextmanager
-def _writer_and_reader():
-    with (
-        hosts.cluster() as cluster,
-        cluster.connect(0) as writer,
-        cluster.connect(hosts.ELSEWHERE) as reader,
-    ):
+def _writer_and_reader(host):
+    with hosts.cluster() as cluster, cluster.connect(0) as writer, cluster.connect(host) as reader:
         yield writer, reader
 
 
 @contextlib.contextmanager
-def bulk(size_bytes=BULK_BYTES):
-    with _writer_and_reader() as clients:
+def bulk(size_bytes=BULK_BYTES, host=hosts.ELSEWHERE):
+    with _writer_and_reader(host) as clients:
         yield _bulk_getter(*clients, size_bytes)
 
 
 @contextlib.contextmanager
-def small_get():
-    with _writer_and_reader() as (writer, reader):
+def small_get(host=hosts.ELSEWHERE):
+    with _writer_and_reader(host) as (writer, reader):
         writer.put("small", SMALL_VALUE)
         yield lambda: median_call(lambda: reader.get("small"))
 
@@ -133,7 +129,8 @@ def replicated_read(signal_number):
     inputs = [workload.batch(map_id) for map_id in range(workload.maps)]
 
     def run():
-        with hosts.cluster() as cluster, cluster.connect(0) as client:
+        # With shared memory, the reader would not notice that its node is frozen.
+        with hosts.cluster() as cluster, cluster.connect(0, shared_memory=False) as client:
             shuffle = client.shuffle("s", maps=workload.maps, partitions=1, by="id", replicas=2)
             for map_id, batch in enumerate(inputs):
                 shuffle.write(map_id, batch)

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 
 import shuffled
-from shuffled.client.launcher import Child
+from shuffled.cluster.child import Child
 
 NODES = 2
 ELSEWHERE = NODES  # a host without a node: all that it reads crosses TCP, every time
@@ -18,9 +18,9 @@ class Cluster:
     registry_pid: int
     node_pids: list[int]
 
-    def connect(self, host):
+    def connect(self, host, **options):
         """A client on the host of node number `host`, to which it then writes."""
-        return shuffled.connect(self.address, token=self.token, host_id=_host_id(host))
+        return shuffled.connect(self.address, token=self.token, host_id=_host_id(host), **options)
 
 
 def _host_id(number):

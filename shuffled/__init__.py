@@ -6,13 +6,10 @@ The public interface is the names in this module, in `shuffled.aio`, and in the 
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from shuffled import aio
-from shuffled.client.blocking import Client, Dataset, Loader, Shuffle, connect
-from shuffled.client.client import Node
-from shuffled.client.cluster import LocalCluster
-from shuffled.config import VERSION as __version__  # noqa: N811
-from shuffled.errors import (
+from shuffled.base.errors import (
     AbortedError,
     AuthError,
     ConflictError,
@@ -26,10 +23,27 @@ from shuffled.errors import (
     ShuffledError,
     UnreachableError,
 )
+from shuffled.base.version import VERSION as __version__  # noqa: N811
+from shuffled.client.blocking import (
+    Client,
+    Dataset,
+    Loader,
+    Mixture,
+    Shuffle,
+    Stream,
+    Weights,
+    connect,
+    mix,
+)
+from shuffled.client.client import Node
+from shuffled.cluster.local import LocalCluster
+from shuffled.rows.schemas.schema import Batch
+from shuffled.training.packing import pack
 
 __all__ = [
     "AbortedError",
     "AuthError",
+    "Batch",
     "Client",
     "ConflictError",
     "CorruptionError",
@@ -39,21 +53,33 @@ __all__ = [
     "LimitError",
     "Loader",
     "LocalCluster",
+    "Mixture",
     "Node",
     "OutOfSpaceError",
     "ReleasedError",
     "SchemaError",
     "Shuffle",
     "ShuffledError",
+    "Stream",
     "UnreachableError",
+    "Weights",
     "__version__",
     "aio",
     "connect",
+    "mix",
+    "pack",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """An adapter is imported on first use, and with it its engine."""
-    if name not in ("torch", "spark", "dask", "ray"):
-        raise AttributeError(f"module 'shuffled' has no attribute {name!r}")
-    return importlib.import_module(f"shuffled.{name}")
+if TYPE_CHECKING:
+    from shuffled import dask as dask
+    from shuffled import ray as ray
+    from shuffled import spark as spark
+    from shuffled import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """An adapter is imported on first use, and with it its engine."""
+        if name not in ("torch", "spark", "dask", "ray"):
+            raise AttributeError(f"module 'shuffled' has no attribute {name!r}")
+        return importlib.import_module(f"shuffled.{name}")

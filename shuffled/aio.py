@@ -1,8 +1,21 @@
-"""The same interface as `shuffled`, with `await`, `async with` and `async for`."""
+"""The same calls as `shuffled`, with `await`, `async with` and `async for`."""
 
 from shuffled.client.client import Client, connect
 from shuffled.client.dataset import Dataset
-from shuffled.client.loader import Loader
+from shuffled.client.mixture import Mixture, mix
 from shuffled.client.shuffle import Shuffle
+from shuffled.client.stream import Stream
+from shuffled.client.weights import Weights
+from shuffled.training.loader import Loader
 
-__all__ = ["Client", "Dataset", "Loader", "Shuffle", "connect"]
+__all__ = [
+    "Client",
+    "Dataset",
+    "Loader",
+    "Mixture",
+    "Shuffle",
+    "Stream",
+    "Weights",
+    "connect",
+    "mix",
+]

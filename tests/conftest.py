@@ -6,8 +6,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shuffled
-from shuffled.errors import LinkError
+from shuffled.base.errors import LinkError
 from shuffled.transfer.routes import Routes
+from tests.limits import limits
+from tests.samples import write_samples
 from tests.support import Daemons, Proxy, eventually, status
 
 settings.register_profile(
@@ -18,6 +20,8 @@ settings.load_profile("seeded")
 for variable in list(os.environ):
     if variable.startswith("SHUFFLED_") or variable in ("POD_IP", "NODE_NAME"):
         del os.environ[variable]
+# In each process that a test starts, NumPy's idle threads would cost a tenth of a second.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
@@ -72,6 +76,17 @@ def stack():
 
 
 @pytest.fixture
+def among_samples(tmp_path, monkeypatch):
+    write_samples(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def set_limits(stack):
+    return lambda **values: stack.enter_context(limits(**values))
+
+
+@pytest.fixture
 def new_cluster(stack, tmp_path):
     """Gives a cluster of the test's own, and a client of it."""
 
@@ -89,13 +104,19 @@ def daemons(stack, tmp_path):
 
 
 @pytest.fixture
-def behind_proxy(daemons, stack, monkeypatch):
+def over_tcp(monkeypatch):
+    """For tests of the links, which the memory of a node on this host would bypass."""
+    monkeypatch.setenv("SHUFFLED_SHARED_MEMORY", "0")
+
+
+@pytest.fixture
+def behind_proxy(over_tcp, daemons, stack, monkeypatch):
     """A client whose only node is reached through a proxy, and in no other way."""
 
     async def no_relay(*_):
         raise LinkError("the test has no relay")
 
-    monkeypatch.setattr(Routes, "dial_relayed", no_relay)
+    monkeypatch.setattr(Routes, "connect_relayed", no_relay)
     registry, proxy = daemons.start("--registry-only"), stack.enter_context(Proxy())
     proxy.target = daemons.start("--join", registry.address, "--advertise", proxy.address).address
     return daemons.connect(registry), proxy

@@ -1,23 +1,64 @@
-"""Turns off a safeguard, to show that the harnesses notice. Run, it is `shuffled` without it."""
+"""Turns off a safeguard, to show that the harnesses notice.
 
+Run as a program, it is `shuffled` without that safeguard, on a disk that the test can stall.
+"""
+
+import functools
 import os
+import sys
+import time
+from pathlib import Path
 
 from shuffled.cli import main
-from shuffled.server.blocks import BlockService
-from shuffled.wire.frames import Kind, Prefix
+from shuffled.protocol.frames import FrameKind, Prefix
+from shuffled.protocol.registry import Heartbeat
+from shuffled.registry.journals import election
+from shuffled.registry.journals.sqlite import JournalFile
+from shuffled.registry.service import RegistryService
+from shuffled.rows.checksums import StoredSegments
+from shuffled.server.service import NodeService
+from shuffled.server.store.disk import SpillFile
 
-VARIABLE = "SABOTAGE"
-SAFEGUARDS = ("incarnation", "checksum")
+SAFEGUARDS = ("incarnation", "checksum", "rollback", "liveness", "lease")
+
+
+def command(stalls, without=None):
+    """Writes to the disk wait while the folder `stalls` has a file named for the daemon's pid."""
+    return [sys.executable, "-m", __name__, str(stalls), without or ""]
 
 
 def turn_off(safeguard):
     if safeguard == "incarnation":
-        BlockService._check_incarnation = lambda self, request: None
+        NodeService._check_incarnation = lambda self, request: None
     elif safeguard == "checksum":  # of data only, so that what is caught is a wrong row
         verify = Prefix.verify
-        Prefix.verify = lambda self, data: self.kind == Kind.MESSAGE and verify(self, data)
+        Prefix.verify = lambda self, *args: self.kind == FrameKind.MESSAGE and verify(self, *args)
+        StoredSegments.copy = lambda self, extents, into: self._read(extents, into)[0]
+    elif safeguard == "rollback":  # a journal that is full ends the registry
+
+        def end(self, records, fault):
+            raise fault
+
+        RegistryService._roll_back = end
+    elif safeguard == "liveness":  # the answer to a heartbeat waits for the journal
+        Heartbeat.shows_journal = True
+    elif safeguard == "lease":  # a leader goes on until it hears that it was replaced
+        election.LEADER_LEASE_S = 1000
+
+
+def _stalling(write, flag):
+    @functools.wraps(write)
+    def write_later(*arguments):
+        while flag.exists():
+            time.sleep(0.02)
+        return write(*arguments)
+
+    return write_later
 
 
 if __name__ == "__main__":
-    turn_off(os.environ[VARIABLE])
+    flag = Path(sys.argv.pop(1), str(os.getpid()))
+    turn_off(sys.argv.pop(1))
+    for kind in (JournalFile, SpillFile):
+        kind.write = _stalling(kind.write, flag)
     main()

@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 
 import shuffled
-from shuffled.client import portal
-from shuffled.config import Address
+from shuffled.base.address import Address
+from shuffled.client.admin import Admin
 
 COMMAND = [sys.executable, "-m", "shuffled"]
 TOKEN = "a token for tests"
@@ -29,7 +29,7 @@ def eventually(check, timeout_s=10):
 
 
 def status(client):
-    return portal.run(client._inner._statuses())
+    return Admin(client).nodes()
 
 
 def has_ended(pid):
@@ -41,6 +41,16 @@ def has_ended(pid):
 
 def spill_files(folder):
     return sorted(folder.glob("**/incarnation-*/*"))
+
+
+@contextlib.contextmanager
+def stalled_disk(folder, daemon):
+    """For a daemon that was started with `sabotage.command(folder)`."""
+    (flag := folder / str(daemon.pid)).touch()
+    try:
+        yield
+    finally:
+        flag.unlink()
 
 
 def free_port():
@@ -77,7 +87,7 @@ def python(program, *arguments, env=None):
     done = subprocess.run(
         command, capture_output=True, text=True, env={**os.environ, **(env or {})}
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()
 
 
@@ -200,6 +210,7 @@ class Proxy:
         self.recording = None
         self._lock = threading.Lock()
         self._sockets, self._threads = set(), []
+        self._first_bytes = {}  # that each socket has sent
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._stopped = threading.Event()
@@ -224,6 +235,10 @@ class Proxy:
 
     def cut_all(self):
         self._cut(*self._sockets.copy())
+
+    def cut_tunnels(self):
+        """Cut only the connections whose handshake has asked for the relay."""
+        self._cut(*(sock for sock, first in self._first_bytes.copy().items() if b"relay" in first))
 
     def _cut(self, *sockets):
         for sock in sockets:
@@ -256,10 +271,13 @@ class Proxy:
             self._pump(near, far, "up")
             back.join()
             self._sockets -= {near, far}
+            self._first_bytes.pop(near, None)
 
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 18)):
+                if direction == "up":
+                    self._first_bytes.setdefault(source, data[:256])
                 if self.recording is not None:
                     self.recording += data
                 fault, at = self._next_fault(direction, len(data))

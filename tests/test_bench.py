@@ -3,9 +3,11 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 from bench import tables, workloads
+from bench.peers import files
 
 KEYED = [
     kind(rows=4096, row_bytes=32, maps=2, keyed=True)
@@ -78,3 +80,24 @@ def test_an_epoch_passes_only_in_a_random_order():
     verify(EPOCH, [rows.take(np.random.default_rng(0).permutation(len(rows)))])
     with pytest.raises(AssertionError, match="not random"):
         verify(EPOCH, [rows])
+
+
+@pytest.mark.parametrize(
+    ("order", "ids", "complaint"),
+    [
+        ("random", [[0, 1, 1, 3]], "lost or repeated"),
+        ("random", [[0, 1, 2, 3]], "not random"),
+        ("sorted", [[0, 1, 2, 3]], "not sorted"),
+        ("keyed", [[0, 1], [2, 3]], "in two files"),
+    ],
+)
+def test_wrong_files_fail(tmp_path, order, ids, complaint):
+    for folder, parts in {"in": [[0, 1, 2, 3]], "good": [[0, 2], [1, 3]], "bad": ids}.items():
+        (tmp_path / folder).mkdir()
+        for number, part in enumerate(parts):
+            table = pa.table({"id": part, files.KEY: [n % 2 for n in part]})
+            pq.write_table(table, tmp_path / folder / f"{number}.parquet")
+    for good in ("sorted", "keyed"):
+        files.verify(tmp_path / "in", tmp_path / "good", good)
+    with pytest.raises(AssertionError, match=complaint):
+        files.verify(tmp_path / "in", tmp_path / "bad", order)

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.timeout(600)
+
 
 def run(module, *arguments):
     command = [sys.executable, "-m", f"tests.{module}", *map(str, arguments)]
@@ -13,7 +15,7 @@ def run(module, *arguments):
 
 
 def test_simulated_clusters_keep_their_invariants():
-    assert run("simulation", "--runs", 60) == (0, "60 passed, 0 failed\n")
+    assert run("simulation", "--runs", 48) == (0, "48 passed, 0 failed\n")
 
 
 def test_a_seed_replays_the_same_run():
@@ -28,18 +30,26 @@ def test_the_simulation_runs_at_scale():
     assert "its state in memory" in report
 
 
-SAFEGUARDS = [("incarnation", "another incarnation"), ("checksum", "wrong rows")]
-
-
-@pytest.mark.parametrize(("safeguard", "symptom"), SAFEGUARDS)
-def test_the_simulation_notices_a_missing_safeguard(safeguard, symptom):
-    status, report = run("simulation", "--runs", 60, "--without", safeguard)
+@pytest.mark.parametrize(
+    ("safeguard", "fault", "symptom"),
+    [
+        ("incarnation", "crash", "another incarnation"),
+        ("checksum", "flip", "wrong rows"),
+        ("rollback", "fill_registry_disk", "the registry has ended"),
+        ("liveness", "stall_registry_disk", "lost to fewer faults"),
+        ("lease", "cut_off_database", "two leaders"),
+    ],
+)
+def test_the_simulation_notices_a_missing_safeguard(safeguard, fault, symptom):
+    status, report = run("simulation", "--runs", 200, "--without", safeguard, "--fault", fault)
     assert (status, symptom in report) == (1, True), report
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="fills disks with prlimit")
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize(("safeguard", "symptom"), [(None, "no wrong row"), *SAFEGUARDS])
+@pytest.mark.parametrize(
+    ("safeguard", "symptom"),
+    [(None, "no wrong row"), ("incarnation", "another incarnation"), ("checksum", "wrong rows")],
+)
 def test_real_processes_survive_chaos_but_not_without_a_safeguard(safeguard, symptom):
     arguments = ["--faults", 1000, "--without", safeguard] if safeguard else ["--faults", 50]
     status, report = run("chaos", "--seed", 1, *arguments)

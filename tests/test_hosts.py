@@ -2,7 +2,7 @@
 
 import pytest
 
-from shuffled.config import GIB, KIB, MIB
+from shuffled.base.units import GIB, KIB, MIB
 from tests.hosts import Network, finish, need_namespaces
 from tests.support import noise, spill_files
 
@@ -105,6 +105,7 @@ def test_doctor_names_the_pair_with_no_route(network, pods):
     assert "--advertise" in report
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_a_registry_outside_the_cluster_never_needs_to_dial_a_pod(network, master):
     """As behind NAT: the pods' own addresses lead nowhere, from the registry or from each other."""
     hosts = [network.host(f"pod-{n}", f"10.77.0.{10 + n}") for n in range(2)]

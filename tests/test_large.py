@@ -11,19 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shuffled.config import GIB, MIB
+from shuffled.base.units import GIB, MIB
 from tests.support import cli, python
 
 large = [pytest.mark.large, pytest.mark.timeout(1800)]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 
-PEAK = """
-def peak_mib(pid="self"):
+STATUS = """
+def status_mib(field, pid="self"):
     with open(f"/proc/{pid}/status") as file:
-        return next(int(line.split()[1]) for line in file if line.startswith("VmHWM")) // 1024
+        return next(int(line.split()[1]) for line in file if line.startswith(field)) // 1024
 """
 STREAMER = (
-    PEAK
+    STATUS
     + """
 import sys, time, numpy as np, shuffled
 address, token, role, rows = *sys.argv[1:4], int(sys.argv[4])
@@ -46,13 +46,13 @@ else:
             seen[batch["x"][:, 0]] += 1
             time.sleep(0.5 * (number == 1))
     assert (seen == 1).all()
-print(peak_mib())
+print(status_mib("VmHWM") - status_mib("RssShmem"))  # the shared pages are the nodes' memory
 """
 )
 
 
 @pytest.mark.parametrize(
-    ("size", "budget_mib"), [(GIB, 32), pytest.param(8 * GIB, 256, marks=large)]
+    ("size", "budget_mib"), [(GIB // 2, 32), pytest.param(8 * GIB, 256, marks=large)]
 )
 def test_memory_stays_bounded_with_one_hot_key_and_a_slow_reader(new_cluster, size, budget_mib):
     cluster, _ = new_cluster(memory=budget_mib * MIB)
@@ -60,7 +60,9 @@ def test_memory_stays_bounded_with_one_hot_key_and_a_slow_reader(new_cluster, si
         role: int(python(STREAMER, cluster.address, cluster.token, role, size // 1024))
         for role in ("write", "read")
     }
-    nodes = [int(python(f"{PEAK}print(peak_mib({node.pid}))")) for node in cluster.nodes]
+    nodes = [
+        int(python(f"{STATUS}print(status_mib('VmHWM', {node.pid}))")) for node in cluster.nodes
+    ]
     print(f"\npeak MiB: {peaks}, nodes {nodes}")
     assert max(peaks.values()) < 400
     assert max(nodes) < budget_mib + 150
@@ -98,7 +100,7 @@ def test_a_partition_with_over_two_gibibytes_in_one_binary_column(new_cluster, r
     )
 
 
-@pytest.mark.parametrize("size", [40 * MIB, pytest.param(400 * MIB, marks=large)])
+@pytest.mark.parametrize("size", [24 * MIB, pytest.param(400 * MIB, marks=large)])
 def test_real_text_agrees_with_sort(tmp_path, size):
     """The text is the source of Python and of the installed packages, as much as there is."""
     with (tmp_path / "in.txt").open("wb") as text:

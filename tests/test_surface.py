@@ -11,11 +11,13 @@ from pathlib import Path
 
 import shuffled
 from shuffled.cli import commands
-from shuffled.client import blocking, cluster, loader
+from shuffled.client import blocking
+from shuffled.cluster import local
+from shuffled.training import epochs, loader
 
 FIXTURE = Path(__file__).parent / "fixtures" / "surface.txt"
-ADAPTERS = ("torch", "spark", "dask", "ray")
-RETURNED = {"Epoch": blocking.Epoch, "aio.Epoch": loader.Epoch, "LocalNode": cluster.LocalNode}
+ADAPTERS = {"torch": "torch/*", "spark": "spark/adapter", "dask": "dask/adapter", "ray": "ray"}
+RETURNED = {"Epoch": blocking.Epoch, "aio.Epoch": loader.Epoch, "LocalNode": local.LocalNode}
 PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitems__"}
 
 
@@ -64,12 +66,19 @@ def of_adapter(adapter):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         arguments = ast.unparse(function.args).removeprefix("self").removeprefix(", ")
+        arguments = arguments.replace("DEFAULT_RANK", repr(epochs.DEFAULT_RANK))
         return f"{adapter}.{name.removesuffix('.__init__')}({arguments})"
 
-    body = ast.parse(Path(shuffled.__file__).with_name(f"{adapter}.py").read_text()).body
+    def statements(modules):
+        paths = sorted(Path(shuffled.__file__).parent.glob(f"{modules}.py"))
+        return [node for path in paths for node in ast.parse(path.read_text()).body]
+
     [names] = (
-        ast.literal_eval(node.value) for node in body if ast.unparse(node).startswith("__all__")
+        ast.literal_eval(node.value)
+        for node in statements(adapter)
+        if ast.unparse(node).startswith("__all__")
     )
+    body = statements(f"engines/{ADAPTERS[adapter]}")
     for node in (node for node in body if getattr(node, "name", None) in names):
         if isinstance(node, ast.FunctionDef):
             yield written(node.name, node)

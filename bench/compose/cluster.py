@@ -9,6 +9,7 @@ from bench.compose import engine
 from bench.compose.engine import BenchError
 
 PATIENCE_S = 300
+DAEMONS = ["registry", "node"]
 FILES = ["--file", "docker/compose.yaml", "--file", "bench/compose/compose.yaml"]
 
 
@@ -60,10 +61,32 @@ class Worker:
 
 
 class Cluster:
-    def __init__(self, image, workers, driver):
-        self._image = image
-        self.workers = workers
-        self.driver = driver
+    def __init__(self, stack, run, image, nodes):
+        self._stack, self._run, self._image = stack, run, image
+        self._variables = {"RUN": run.name, "IMAGE": image, "NODES": str(nodes), "PORT": ""}
+        self._variables |= dict.fromkeys(("MEMORY", "JOURNAL", "REGISTRIES"), "")
+        self._variables["SHUFFLED_TOKEN"] = secrets.token_hex(32)
+        self._compose("up", "--detach")
+        [self.driver], self.workers = self._workers_in("driver"), self._workers_in("node")
+        self.driver.call("wait_for_nodes", nodes)
+
+    def _compose(self, *arguments, persist=False):
+        project = ["--project-name", self._run.name, *FILES]
+        variables = self._variables | {"PERSIST": str(persist)}
+        engine.run(*engine.compose_command(), *project, *arguments, env=variables)
+
+    def _workers_in(self, service):
+        labels = [f"{engine.LABEL}={self._run.name}", f"com.docker.compose.service={service}"]
+        found = engine.run("docker", "ps", "--quiet", *(f"--filter=label={x}" for x in labels))
+        return [self._stack.enter_context(contextlib.closing(Worker(c))) for c in found.split()]
+
+    def stop(self):
+        self._compose("stop", *DAEMONS)
+
+    def recreate(self, *, persist):
+        """New containers for the registry and all nodes, as an upgrade makes them."""
+        self._compose("up", "--detach", "--force-recreate", *DAEMONS, persist=persist)
+        self.workers[:] = self._workers_in("node")
 
     @contextlib.contextmanager
     def limited(self, bits_per_s):
@@ -83,17 +106,5 @@ class Cluster:
 @contextlib.contextmanager
 def composed(run, image, nodes):
     """The containers are the run's to remove."""
-    variables = {"RUN": run.name, "IMAGE": image, "NODES": str(nodes), "PORT": "", "MEMORY": ""}
-    variables["SHUFFLED_TOKEN"] = secrets.token_hex(32)
-    project = ["--project-name", run.name, *FILES]
-    engine.run(*engine.compose_command(), *project, "up", "--detach", env=variables)
     with contextlib.ExitStack() as stack:
-
-        def workers_in(service):
-            labels = [f"{engine.LABEL}={run.name}", f"com.docker.compose.service={service}"]
-            found = engine.run("docker", "ps", "--quiet", *(f"--filter=label={x}" for x in labels))
-            return [stack.enter_context(contextlib.closing(Worker(c))) for c in found.split()]
-
-        cluster = Cluster(image, workers_in("node"), *workers_in("driver"))
-        cluster.driver.call("wait_for_nodes", nodes)
-        yield cluster
+        yield Cluster(stack, run, image, nodes)

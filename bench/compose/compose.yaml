@@ -10,6 +10,8 @@ services:
 
   node:
     user: shuffled
+    environment:
+      SHUFFLED_SOCKET_DIR: /nowhere  # so that the containers share no memory, like hosts
     restart: "no"
 
   driver:
@@ -31,5 +33,7 @@ networks:
     labels: *labels
 
 volumes:
+  sockets:
+    labels: *labels
   journal:
     labels: *labels

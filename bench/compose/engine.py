@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent.parent
 LABEL = "shuffled.bench"
 LOCAL_BASE = "shuffled-base"  # what docker/make-base makes, with WHEELS
+LOCAL_BUILDER = "shuffled-builder"
 WHEELS = "docker/wheels"
 
 COMMAND_S = 120
@@ -82,7 +83,9 @@ def why_unusable():
 
 
 def has_local_base():
-    return (ROOT / WHEELS).is_dir() and succeeds("docker", "image", "inspect", LOCAL_BASE)
+    return (ROOT / WHEELS).is_dir() and succeeds(
+        "docker", "image", "inspect", LOCAL_BASE, LOCAL_BUILDER
+    )
 
 
 def choose_base():
@@ -93,7 +96,7 @@ def choose_base():
             return official, {}
         say(f"{official} cannot be pulled: running docker/make-base")
         run(ROOT / "docker/make-base", timeout_s=BUILD_S, env={"PYTHON": sys.executable})
-    return LOCAL_BASE, {"WHEELS": WHEELS}
+    return LOCAL_BASE, {"WHEELS": WHEELS, "BUILDER": LOCAL_BUILDER}
 
 
 def _build(dockerfile, tag, **arguments):

@@ -31,7 +31,7 @@ class Result:
 
 
 class Scenarios:
-    NAMES = ("plain", "limited", "restart", "outside")
+    NAMES = ("plain", "limited", "restart", "outside", "recreate")
 
     def __init__(self, cluster, shrink, repeats):
         self._cluster = cluster
@@ -75,6 +75,33 @@ class Scenarios:
             _get(peer, case, driver.call("put", case, "tokens", size_bytes))
             holder.call("delete", case)
 
+    def recreate(self):
+        """The driver writes half of the maps, and the rest once the daemons are being replaced."""
+        cluster, driver = self._cluster, self._cluster.driver
+        workload = self._shrunk("epoch")
+        maps, half = range(workload.maps), workload.maps // 2
+        cluster.recreate(persist=True)
+        driver.call("wait_for_nodes", len(self._workers))
+
+        def job(is_disturbed):
+            name, began = secrets.token_hex(4), time.perf_counter()
+            driver.call("shuffle", name, workload, maps, writes=maps[:half], reads=0)
+            if is_disturbed:
+                cluster.stop()
+            driver.send("shuffle", name, workload, maps, writes=maps[half:])
+            if is_disturbed:
+                cluster.recreate(persist=True)
+            facts, seconds = {"maps_recomputed": driver.receive()}, time.perf_counter() - began
+            workloads.verify(workload, [driver.call("summarise", workload, maps)])
+            driver.call("delete", name)
+            return seconds, facts
+
+        driver.call("load", workload, maps)
+        variants = {"undisturbed": lambda: job(False), "recreated": lambda: job(True)}
+        yield from self._compare("epoch, persisted", workload.size_bytes, variants)
+        driver.call("unload")
+        cluster.recreate(persist=False)
+
     def _compare(self, case, size_bytes, variants, more=1):
         """The first round only warms up, if there are others. Quick runs vary, and get `more`."""
 
@@ -97,11 +124,14 @@ class Scenarios:
             yield from self._compare(f"{data}, {link}", self._block_bytes, variants, more)
         holder.call("delete", "block", **where)
 
-    def _compare_shuffles(self, case, name, variants):
+    def _shrunk(self, name):
         full = workloads.WORKLOADS[name]
         maps = max(len(self._workers), min(full.maps, 16), full.maps // self._shrink)
         rows = full.rows // self._shrink // maps * maps
-        workload = dataclasses.replace(full, rows=rows, maps=maps)
+        return dataclasses.replace(full, rows=rows, maps=maps)
+
+    def _compare_shuffles(self, case, name, variants):
+        workload = self._shrunk(name)
         self._ask_all("load", workload)
         variants = {k: functools.partial(self._verified, f, workload) for k, f in variants.items()}
         yield from self._compare(case, workload.size_bytes, variants)

@@ -13,7 +13,8 @@ import xxhash
 
 import shuffled
 from bench import workloads
-from shuffled.config import DEFAULT_PORT, TICK_S
+from shuffled.base.address import DEFAULT_PORT
+from shuffled.base.deadline import TICK_S
 
 JOIN_S = 60
 VOCABULARY = 128_256
@@ -73,8 +74,10 @@ class Worker:
     def load(self, workload, share):
         self._inputs = {map_id: workload.batch(map_id) for map_id in share}
 
-    def shuffle(self, name, workload, share, *, compression="auto", replicas=1, reads=None):
-        """Write what is loaded, and read the share, or its first `reads` partitions."""
+    def shuffle(
+        self, name, workload, share, *, compression="auto", replicas=1, reads=None, writes=None
+    ):
+        """Write what is loaded or `writes`, and read the share or its first `reads` partitions."""
         recomputed = []
 
         def recompute(map_id):
@@ -84,8 +87,10 @@ class Worker:
         with shuffled.connect(node=OWN_NODE, compression=compression) as client:
             sizes = {"maps": workload.maps, "partitions": workload.maps}
             shuffle = client.shuffle(name, **sizes, **workload.rule, replicas=replicas)
-            for map_id, batch in self._inputs.items():
-                shuffle.write(map_id, batch)
+            for map_id in writes or self._inputs:
+                shuffle.write(map_id, self._inputs[map_id])
+            if reads == 0:
+                return 0
             partitions = shuffle.read_many(share[:reads], recompute=recompute)
             self._outputs = [batch for _, batch in partitions]
         return len(recomputed)
@@ -116,7 +121,7 @@ class Worker:
 
     def get(self, name, *, compression="auto", loopback=False):
         """On new connections, so that `auto` has to learn the link on the clock."""
-        with self._connect(loopback, compression=compression) as client:
+        with self._connect(loopback, compression=compression, shared_memory=False) as client:
             began = time.perf_counter()
             value = client.get(name)
             seconds = time.perf_counter() - began

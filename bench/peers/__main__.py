@@ -26,6 +26,12 @@ def _duel(case, runs, arguments, best_s=math.inf):
         figures = [each if isinstance(each, dict) else {unit: each} for each in results]
         is_warm_up, warms_up = warms_up and figures[-1].get("s", 0) < NO_WARM_UP_S, False
         if is_warm_up:
+            firsts = zip(runs, figures, strict=True)
+            print(
+                "first round:",
+                ", ".join(f"{n} {f[unit]:.4g} {unit}" for n, f in firsts),
+                flush=True,
+            )
             continue
         rounds.append(figures)
         seconds = [each[-1].get("s", 0) for each in rounds]
@@ -56,7 +62,7 @@ def _show(case_name, duel):
     for name, runs in duel.items():
         medians = ", ".join(report.written(report.median(runs, unit), unit) for unit in runs[0])
         each = " ".join(f"{next(iter(run.values())):.4g}" for run in runs)
-        print(f"{case_name:<8}{name:<10}{medians}  ({each})", flush=True)
+        print(f"{case_name:<17}{name:<10}{medians}  ({each})", flush=True)
 
 
 def _arguments():
@@ -92,7 +98,7 @@ def _run(arguments, results):
             _show(case_name, duel)
             duels.append(duel)
         took_s = round(time.monotonic() - began)
-        print(f"{case_name:<8}took {took_s} s", flush=True)
+        print(f"{case_name:<17}took {took_s} s", flush=True)
         results[case_name] = {"scale": arguments.scale, "took_s": took_s, "duels": duels}
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")

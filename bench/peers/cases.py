@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bench import contenders, hosts, tables
-from bench.peers import daft, dask, flight, footprint, processes, ray, spark
+from bench.peers import daft, dask, files, flight, footprint, processes, ray, spark
 from bench.training import ours as loader
 from bench.training import peers as trainers
 from bench.workloads import WORKLOADS, Streamed, Workload
@@ -78,35 +78,70 @@ def _per_block(workload):
         yield lambda: statistics.median(run() for _ in range(3)) / workload.maps**2
 
 
+def _file_cases(scale):
+    commands = {
+        OURS: files.ours,
+        "DuckDB": files.duckdb,
+        "Polars": files.polars,
+        "shuf": files.shuf,
+    }
+
+    def case(what, ratio, kind, order, peers=("DuckDB",), is_large=False):
+        targets = [Target(f"files: {what}", ratio)]
+        if "DuckDB" in peers and not is_large:
+            targets.append(Target(f"files: {what}, the output's size", 1 / 1.05, "MB", ("DuckDB",)))
+        contenders = {
+            name: partial(files.contender, commands[name], kind, order, scale, is_large)
+            for name in (OURS, *peers)
+        }
+        return Case(targets, contenders, 1 if is_large else 3, warms_up=not is_large)
+
+    both = "DuckDB", "Polars"
+    return {
+        "files-text": case("text at random", 1.1, "text", "random", both),
+        "files-numbers": case("numbers at random", 1.5, "numbers", "random", both),
+        "files-text-by": case("text by key", 0.8, "text", "keyed"),
+        "files-numbers-by": case("numbers by key", 0.8, "numbers", "keyed"),
+        "files-lines": case("JSON Lines at random", 1.3, "lines", "random", ["shuf"]),
+        "files-sort": case("numbers sorted", 1, "numbers", "sorted"),
+        "files-large": case("8 GB at random in 1 GiB", 1.5, "text", "random", is_large=True),
+    }
+
+
 def cases(scale=1):
     keyed, tiny, epoch = (WORKLOADS[name].shrunk(scale) for name in ("keyed", "tiny", "epoch"))
     text, spill, many = (workload.shrunk(scale) for workload in (TEXT, SPILL, MANY))
     bulk_bytes = contenders.BULK_BYTES // scale
-    blocks = f"{many.maps:,} x {many.maps:,} blocks of {many.size_bytes // many.maps**2} B"
+    blocks = f"{many.maps:,} x {many.maps:,} of {many.size_bytes // many.maps**2} B"
     return {
-        "keyed": Case([Target("keyed", 3)], _shuffles(keyed, ENGINES)),
-        "tiny": Case([Target("tiny", 10)], _shuffles(tiny, ENGINES)),
-        "epoch": Case([Target("epoch, by a seeded shuffle", 1.3)], _shuffles(epoch, ["Ray"]), 5),
+        "keyed": Case([Target("keyed", 3.5)], _shuffles(keyed, ENGINES)),
+        "tiny": Case([Target("tiny", 13)], _shuffles(tiny, ENGINES)),
+        "epoch": Case([Target("epoch, by a seeded shuffle", 1.7)], _shuffles(epoch, ["Ray"]), 5),
         "loader": Case(
-            [Target("epoch, by the loader", 1 / 1.2)],
+            [Target("epoch, by the loader", 1)],
             {
                 OURS: partial(loader.epoch, loader.sample, epoch),
                 "gloo": _frozen(trainers.gloo, True, epoch),
             },
             repeats=5,
         ),
-        "text": Case([Target("keyed by a string, with text", 1.5)], _shuffles(text, ENGINES)),
+        "text": Case([Target("keyed by a string, with text", 2.5)], _shuffles(text, ENGINES)),
         "spill": Case(
-            [Target("keyed, 8 GiB through 512 MiB", 2)],
+            [Target("keyed, 8 GiB through 512 MiB", 2.5)],
             _spills(spill, SPILL_NODES_BYTES // scale),
             repeats=1,
             warms_up=False,
         ),
+        "near": Case(
+            [Target("get of 1 GiB on the node's host", 2.5)],
+            {
+                OURS: partial(contenders.bulk, bulk_bytes, host=0),
+                "Flight": partial(flight.bulk, bulk_bytes),
+            },
+            repeats=5,
+        ),
         "bulk": Case(
-            [
-                Target("bulk, beside the socket", 0.9, rivals=("socket",)),
-                Target("bulk, beside Flight", 2.5, rivals=("Flight",)),
-            ],
+            [Target("get of 1 GiB from another host", 0.9)],
             {
                 OURS: partial(contenders.bulk, bulk_bytes),
                 "socket": partial(contenders.raw_socket, bulk_bytes),
@@ -114,13 +149,17 @@ def cases(scale=1):
             },
             repeats=5,
         ),
+        "near-get": Case(
+            [Target("get of 1 KiB on the node's host", 1)],
+            {OURS: partial(contenders.small_get, host=0), "Flight": flight.action},
+        ),
         "get": Case(
-            [Target("get of 1 KiB", 1 / 1.5)],
+            [Target("get of 1 KiB from another host", 1)],
             {OURS: contenders.small_get, "Flight": flight.action},
         ),
         "many": Case(
             [
-                Target(f"{blocks}: time per block", 1, "s a block"),
+                Target(f"{blocks}: time per fragment", 1, "s a block"),
                 Target(f"{blocks}: the registry's peak", 1, "MiB", rivals=(), limit=100),
             ],
             {OURS: partial(_many_blocks, many), "tiny": partial(_per_block, tiny)},
@@ -136,6 +175,7 @@ def cases(scale=1):
             repeats=1,
             warms_up=False,
         ),
+        **_file_cases(scale),
         "cold": Case(
             [Target("cold start", 3)],
             {

@@ -1,10 +1,19 @@
 """Runs the loader in turns with each peer, and prints medians and their ratio."""
 
+import argparse
+import contextlib
+import functools
+import os
+import tempfile
+import time
+from pathlib import Path
+
 from bench import isolation
-from bench.arguments import cases_and_repeats
 from bench.peers import ray
-from bench.training import accuracy, ours, peers
+from bench.training import accuracy, from_files, ours, peers, streams
+from bench.training.corpora import Corpora, Shape
 from bench.turns import compare
+from tools import s3_server
 
 
 def _pair(mine, theirs):
@@ -29,6 +38,10 @@ CASES = {
     "spill-8": (_pair(ours.from_spill, lambda: ours.from_a_file(8)), "s; eight at once"),
     "hugging-face": (_pair(_dropped, peers.hugging_face), "s; Hugging Face datasets"),
     "mosaic": (_pair(_dropped, peers.mosaic), "s; MosaicML Streaming"),
+    "data-loader": (
+        _pair(lambda: ours.epoch(ours.sample, as_tensors=True), _dropped),
+        "s for shuffled.torch.DataLoader; the plain loader",
+    ),
     "memory": (
         _pair(lambda: ours.peak_memory(1 << 22), lambda: ours.peak_memory(1 << 19)),
         "MiB with 4 GiB of rows; with an eighth",
@@ -36,15 +49,74 @@ CASES = {
     "accuracy": (lambda _: accuracy.compare(), "right; a buffer of 1,000 rows"),
 }
 
+TEXT, TINY_TEXT = Shape(16, 1 << 15), Shape(8, 1 << 11)
+LONG = TEXT._replace(copies=5), TINY_TEXT._replace(copies=10)
+MANY_ROWS = TEXT._replace(copies=100), TINY_TEXT._replace(copies=2)
+MANY_FILES = Shape(10_000, 64), Shape(100, 64)
+_IDS = functools.partial(streams.long_stream, columns=["id"])
+_BUSY = functools.partial(streams.long_stream, step=streams.hold_the_gil)
+
+# Each has a function that gives a report's lines, its files, those for --tiny, and whether on S3.
+FROM_FILES = {
+    "parquet": (from_files.epochs, TEXT, TINY_TEXT, False),
+    "many-rows": (from_files.first_batch, *MANY_ROWS, False),
+    "many-files": (from_files.first_batch, *MANY_FILES, False),
+    "long-stream": (streams.long_stream, *LONG, False),
+    "long-stream-ids": (_IDS, *LONG, False),
+    "long-stream-gil": (_BUSY, *LONG, False),
+    "parquet-s3": (from_files.epochs, TEXT, TINY_TEXT, True),
+    "downloads-s3": (streams.downloads, TEXT, TINY_TEXT, True),
+    "long-stream-s3": (streams.long_stream, *LONG, True),
+    "many-files-s3": (from_files.first_batch, *MANY_FILES, True),
+}
+
+
+class Bench:
+    """What the cases from files share."""
+
+    def __init__(self, stack, repeats):
+        self.repeats = repeats
+        self._stack, self._scratch = stack, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.corpora = Corpora(stack, self._scratch)
+
+    @functools.cached_property
+    def ranks(self):
+        return from_files.Ranks(self._stack, self._scratch, self.corpora)
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="make bench-training ARGS=", description=__doc__)
+    groups = {name: [name] for name in CASES | FROM_FILES}
+    groups["from-files"] = [name for name in FROM_FILES if name != "many-files-s3"]  # a slow upload
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(groups))
+    parser.add_argument("--repeats", type=int, default=5, help="after one warm-up")
+    parser.add_argument("--tiny", action="store_true", help="few files, to check that all works")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(groups):
+        parser.error(f"there is no case {min(unknown)!r}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    names = [name for each in arguments.cases for name in groups[each]] or [*CASES, *FROM_FILES]
+    return names, arguments.repeats, arguments.tiny
+
 
 def main():
-    names, repeats = cases_and_repeats("bench-training", __doc__, CASES)
+    names, repeats, is_tiny = _arguments()
     isolation.enter()
-    print(f"{'case':<14}{'ours':>9}{'baseline':>10}{'ratio':>8}  the unit; the baseline")
-    for name in names:
+    os.environ |= s3_server.variables()
+    if pairs := [name for name in names if name in CASES]:
+        print(f"{'case':<14}{'ours':>9}{'baseline':>10}{'ratio':>8}  the unit; the baseline")
+    for name in pairs:
         measure, legend = CASES[name]
         mine, theirs = measure(repeats)
         print(f"{name:<14}{mine:>9.3f}{theirs:>10.3f}{mine / theirs:>8.3f}  {legend}", flush=True)
+    with contextlib.ExitStack() as stack:
+        bench = Bench(stack, repeats)
+        for name in filter(FROM_FILES.__contains__, names):
+            report, *shapes, on_s3 = FROM_FILES[name]
+            began, lines = time.monotonic(), list(report(bench, shapes[is_tiny], on_s3))
+            title = f"{name}: {shapes[is_tiny]}, in {time.monotonic() - began:.0f} s"
+            print("", title, *lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

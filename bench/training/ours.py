@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+import shuffled
 from bench import hosts, workloads
 from bench.ranks import WORKERS, on_ranks
 
@@ -49,19 +50,22 @@ def summariser(workload, rank, ranks, keep):
 
 
 @contextlib.contextmanager
-def _epoch_job(rank, cluster, workload, keep):
+def _epoch_job(rank, cluster, workload, keep, as_tensors):
     def run():
-        return [keep(batch) for batch in loader.epoch(loader.current_epoch)]
+        if as_tensors:
+            return [keep({name: each.numpy() for name, each in batch.items()}) for batch in loader]
+        return [keep(batch) for batch in loader]
 
     with _opened(cluster, rank) as dataset:
-        loader = dataset.loader(BATCH, seed=7, rank=rank, world_size=WORKERS)
+        new = shuffled.torch.DataLoader if as_tensors else shuffled.Dataset.loader
+        loader = new(dataset, BATCH, seed=7, rank=rank, world_size=WORKERS)
         yield run, summariser(workload, rank, WORKERS, keep)
 
 
 @contextlib.contextmanager
-def epoch(keep, workload=EPOCH):
-    verify = functools.partial(workloads.verify, workload)
-    with stored(workload) as cluster, on_ranks(_epoch_job, verify, cluster, workload, keep) as run:
+def epoch(keep, workload=EPOCH, as_tensors=False):
+    verify, arguments = functools.partial(workloads.verify, workload), (workload, keep, as_tensors)
+    with stored(workload) as cluster, on_ranks(_epoch_job, verify, cluster, *arguments) as run:
         yield run
 
 
@@ -181,7 +185,8 @@ def _memory_job(rank, cluster):
         for step, batch in enumerate(dataset.loader(BATCH, seed=7).epoch(0)):
             rows += len(batch["id"])
             if step % 16 == 0:
-                peak = max(peak, psutil.Process().memory_info().rss)
+                memory = psutil.Process().memory_info()
+                peak = max(peak, memory.rss - memory.shared)  # which leaves out the node's pages
         assert rows == len(dataset)
         return peak / 2**20
 

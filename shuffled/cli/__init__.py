@@ -1,5 +1,6 @@
 """The `shuffled` command."""
 
+import gc
 import os
 import signal
 import sys
@@ -7,16 +8,16 @@ from typing import NoReturn
 
 import click
 
-from shuffled import config
-from shuffled.cli import blocks, demo, doctor, drain, serve, shuffle, status
+from shuffled.base.version import VERSION
+from shuffled.cli import blocks, demo, doctor, drain, move_journal, serve, shuffle, status
 from shuffled.cli.console import EXPECTED, describe
 from shuffled.rows.kernels import IS_COMPILED
 
-_VERSION = f"shuffled {config.VERSION}, with {'compiled' if IS_COMPILED else 'NumPy'} kernels"
+_VERSION = f"shuffled {VERSION}, with {'compiled' if IS_COMPILED else 'NumPy'} kernels"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(config.VERSION, message=_VERSION)
+@click.version_option(VERSION, message=_VERSION)
 def commands() -> None:
     """A peer-to-peer shuffle and block transfer service."""
 
@@ -26,6 +27,7 @@ for command in (
     status.status,
     doctor.doctor,
     drain.drain,
+    move_journal.move_journal,
     blocks.put,
     blocks.get,
     blocks.ls,
@@ -41,7 +43,10 @@ def _terminated(number: int, _: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    gc.freeze()  # what was imported stays, so no collection needs to look at it, nor the exit
     signal.signal(signal.SIGTERM, _terminated)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _terminated)
     try:
         sys.exit(commands.main(prog_name="shuffled", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

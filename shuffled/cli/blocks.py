@@ -7,7 +7,7 @@ import click
 from shuffled.cli import console
 from shuffled.cli.options import with_client
 from shuffled.cli.status import ENTRY_HEADER, entry_row
-from shuffled.client import portal
+from shuffled.client.admin import Admin
 from shuffled.client.blocking import Client
 
 
@@ -41,7 +41,8 @@ def get(client: Client, name: str, file: str) -> None:
 @with_client
 def ls(client: Client, prefix: str) -> None:
     """List the names that begin with PREFIX."""
-    if entries := portal.run(client._inner._entries(prefix, client._inner._options.namespace)):
+    admin = Admin(client)
+    if entries := admin.names(prefix, admin.options.namespace):
         console.table(ENTRY_HEADER, [entry_row(entry) for entry in entries])
 
 
@@ -49,6 +50,6 @@ def ls(client: Client, prefix: str) -> None:
 @click.argument("name")
 @with_client
 def rm(client: Client, name: str) -> None:
-    """Delete a block, or release a shuffle."""
+    """Delete a block, or release anything else that has a name."""
     if not client.delete(name):
         raise ValueError(f"nothing is named {name!r}; `shuffled ls` lists the names")

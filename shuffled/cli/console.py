@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import click
 
-from shuffled.config import format_size
-from shuffled.errors import ShuffledError
+from shuffled.base.errors import ShuffledError
+from shuffled.base.units import format_size
 
 # What a user can cause, and so gets one line for.
 EXPECTED = (ShuffledError, OSError, ValueError, TypeError, IndexError, ImportError, MemoryError)

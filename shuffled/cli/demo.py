@@ -7,11 +7,12 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base.errors import CorruptionError, DataLostError
+from shuffled.base.units import format_size
+from shuffled.base.wording import list_ids
 from shuffled.cli import console
 from shuffled.client.blocking import Shuffle
-from shuffled.client.cluster import LocalCluster
-from shuffled.config import format_size
-from shuffled.errors import CorruptionError, DataLostError, list_ids
+from shuffled.cluster.local import LocalCluster
 
 _NODES, _MAPS, _PARTITIONS = 3, 12, 8
 _ROWS_PER_MAP, _USERS = 250_000, 100_003
@@ -44,7 +45,7 @@ def _verify(shuffle: Shuffle) -> None:
 
 @click.command()
 def demo() -> None:
-    """Run a verified shuffle on a local cluster, and mend it after a crash."""
+    """Run a verified shuffle on a local cluster, and repair it after a crash."""
     with LocalCluster(_NODES) as cluster, cluster.connect() as client:
         pids = ", ".join(str(node.pid) for node in cluster.nodes)
         click.echo(f"started a registry at {cluster.address} and {_NODES} nodes (pids {pids})")

@@ -4,14 +4,12 @@ from typing import Any
 
 import click
 
-from shuffled import config
+from shuffled.base.errors import AuthError, ProtocolError, StandbyError, UnreachableError
 from shuffled.cli import console
 from shuffled.cli.options import connect_with, connection_options
-from shuffled.client import checkup, portal
-from shuffled.client.blocking import Client
-from shuffled.client.checkup import Finding
-from shuffled.errors import AuthError, ProtocolError, UnreachableError
-from shuffled.registry import messages as m
+from shuffled.client.admin import Admin
+from shuffled.client.diagnostics import Finding
+from shuffled.net.connection import CONNECT_TIMEOUT_S
 
 _MOST_OF_A_KIND = 20
 
@@ -19,7 +17,7 @@ _MOST_OF_A_KIND = 20
 @click.command()
 @connection_options
 def doctor(**options: Any) -> int:
-    """Test the registry, the token, versions, disks and routes, and say how to mend a fault."""
+    """Test the registry, the token, versions, disks and routes, and say how to repair a fault."""
     findings = _examine(options)
     shown: dict[tuple[str, bool], int] = {}
     for subject, text, remedy in findings:
@@ -38,24 +36,15 @@ def doctor(**options: Any) -> int:
 
 def _examine(options: dict[str, Any]) -> list[Finding]:
     try:
-        client = connect_with(**{**options, "timeout": min(options["timeout"], config.DIAL_S)})
+        client = connect_with(**{**options, "timeout": min(options["timeout"], CONNECT_TIMEOUT_S)})
     except UnreachableError as error:
         remedy = "pass its address as --registry; for other machines it needs --listen 0.0.0.0:PORT"
+        if isinstance(error.__cause__, StandbyError):
+            remedy = "pass all registries as --registry; their logs show a fault of the database"
         return [Finding("registry", str(error.__cause__), remedy)]
-    except (AuthError, ProtocolError) as error:
-        text, _, remedy = str(error).rpartition(": ")
-        return [Finding("access" if isinstance(error, AuthError) else "registry", text, remedy)]
+    except AuthError as error:
+        return [Finding("access", str(error), "run this with the registry's token and its CA")]
+    except ProtocolError as error:
+        return [Finding("registry", str(error), "pass the registry's address as --registry")]
     with client:
-        return portal.run(_examine_cluster(client))
-
-
-async def _examine_cluster(client: Client) -> list[Finding]:
-    session = client._inner._session()
-    address, credentials = session.options.address, session.options.credentials
-    access = "the token is right" if credentials.token else "the cluster has no token"
-    access += ", and the certificate is trusted" if credentials.ca_pem else ""
-    findings = [Finding("registry", f"it answers at {address}"), Finding("access", access)]
-    version = await session.registry.call(m.AskVersion(), session.deadline("asking its version"))
-    text = f"the registry runs {version}, and this machine {config.VERSION}"
-    remedy = None if version == config.VERSION else "install the same release everywhere"
-    return [*findings, Finding("version", text, remedy), *await checkup.examine(session)]
+        return Admin(client).diagnose()

@@ -4,9 +4,8 @@ import click
 
 from shuffled.cli import console
 from shuffled.cli.options import with_client
-from shuffled.client import draining, portal
+from shuffled.client.admin import Admin
 from shuffled.client.blocking import Client
-from shuffled.client.session import Session
 
 
 @click.command()
@@ -17,7 +16,7 @@ def drain(client: Client, node: str) -> None:
 
     NODE is a name, an IP:PORT or an incarnation.
     """
-    nodes = [each for each in portal.run(client._inner._statuses()) if each.state != "suspect"]
+    nodes = [each for each in Admin(client).nodes() if each.state != "suspect"]
     found = [
         n.info for n in nodes if node in (n.info.name, str(n.info.address), n.info.incarnation)
     ]
@@ -28,12 +27,9 @@ def drain(client: Client, node: str) -> None:
     if not any(each.state == "live" and each.info != found[0] for each in nodes):
         raise ValueError(f"{found[0]} is the only one that takes data: start another one first")
 
-    async def session() -> Session:
-        return client._inner._session()
-
     most, last = 0, None
     with console.progress("drain", "move") as progress:
-        for left in portal.iterate(draining.drain(portal.run(session()), found[0])):
+        for left in Admin(client).drain(found[0]):
             if (most := max(most, left)) and left != last:
                 progress(most - (last := left), most)
     click.echo(console.printable(f"{found[0]} is empty, and can be stopped"))

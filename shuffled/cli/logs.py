@@ -4,13 +4,15 @@ import datetime
 import json
 import logging
 
+from shuffled.base.watched import Watched
 from shuffled.cli.console import printable
+from shuffled.protocol.handshake import split_tokens
 
 
 class Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
-        self.token: str | None = None
+        self.tokens: list[Watched[str]] = []
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
@@ -32,14 +34,14 @@ class Formatter(logging.Formatter):
 
     def _without_token(self, text: str) -> str:
         """Nothing logs it on purpose, but it can be pasted where a name belongs."""
-        if self.token:
-            for form in (self.token, repr(self.token)[1:-1]):
-                text = text.replace(form, "[token]")
+        for watched in self.tokens:
+            for token in reversed(split_tokens(watched.latest)):
+                text = text.replace(token, "[token]").replace(repr(token)[1:-1], "[token]")
         return text
 
 
 def start(level: int, *, as_json: bool) -> Formatter:
-    """Log to stderr. The formatter is to be told the token once that is known."""
+    """Log to stderr. The formatter is to be told the tokens once they are known."""
     handler = logging.StreamHandler()
     handler.setFormatter(formatter := Formatter(as_json))
     logging.basicConfig(level=level, handlers=[handler])

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from shuffled import config
+from shuffled.base.address import DEFAULT_PORT
 from shuffled.client.blocking import Client, connect
+from shuffled.protocol.registry import DEFAULT_NAMESPACE
 
 _TIMEOUT_S = 10.0
 
@@ -36,12 +37,12 @@ def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
             default=_TIMEOUT_S,
             help="How long to wait without progress.",
         ),
-        option("--namespace", default=config.DEFAULT_NAMESPACE, help="Where names live."),
+        option("--namespace", default=DEFAULT_NAMESPACE, help="Where names live."),
         option(
             "--registry",
-            metavar="HOST:PORT",
-            default=f"127.0.0.1:{config.DEFAULT_PORT}",
-            help="The registry's address.",
+            metavar="HOST:PORT,...",
+            default=f"127.0.0.1:{DEFAULT_PORT}",
+            help="The registry's address, and those of its standbys.",
         ),
     ):
         command = add(command)
@@ -51,8 +52,9 @@ def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def connect_with(
     registry: str, namespace: str, timeout: float, token_file: str | None, tls_ca: str | None
 ) -> Client:
-    token = config.find_token(token_file)
-    return connect(registry, token=token, namespace=namespace, timeout=timeout, tls_ca=tls_ca)
+    return connect(
+        registry, token_file=token_file, namespace=namespace, timeout=timeout, tls_ca=tls_ca
+    )
 
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:

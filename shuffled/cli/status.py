@@ -11,20 +11,19 @@ from typing import NoReturn
 
 import click
 
-from shuffled import config
+from shuffled.base.deadline import POLL_S, Deadline
+from shuffled.base.errors import UnreachableError
+from shuffled.base.units import format_size
 from shuffled.cli import console
 from shuffled.cli.options import with_client
-from shuffled.client import portal
+from shuffled.client.admin import Admin
 from shuffled.client.blocking import Client
 from shuffled.client.session import Options
-from shuffled.config import format_size
-from shuffled.deadline import Deadline
-from shuffled.errors import UnreachableError
-from shuffled.registry import messages as m
+from shuffled.net.connection import Counters
+from shuffled.protocol import registry as m
+from shuffled.protocol.monitoring import Overview, Progress, Survey
 from shuffled.registry.client import RegistryClient
-from shuffled.registry.overview import Overview, Progress, Survey
 from shuffled.server import views
-from shuffled.wire.connection import Counters
 
 _REFRESH_S = 1.0
 _REST_PER_WORK = 10  # a registry that is slow to answer is asked less often
@@ -42,26 +41,37 @@ def status(client: Client, as_json: bool, watch: bool) -> None:
     """Show the nodes, and what the cluster holds in all namespaces."""
     if watch and as_json:
         raise click.UsageError("--watch is for people and --json for programs: choose one.")
+    admin = Admin(client)
     if watch:
         client.close()  # else the node of a job that has ended would stay for it
-        asyncio.run(_watch(client._inner._options))
-    nodes = portal.run(client._inner._statuses())
-    entries = portal.run(client._inner._entries("", None))
+        asyncio.run(_watch(admin.options))
+    nodes, entries, leader = admin.nodes(), admin.names(), admin.leader()
     if as_json:
-        click.echo(json.dumps(views.status_json(nodes, entries), indent=2))
+        click.echo(json.dumps(views.status_json(nodes, entries, leader), indent=2))
         return
+    if leader:
+        click.echo(f"{_leader_line(leader)}\n")
     click.echo("\n".join(_node_lines(nodes)))
     if entries:
         click.echo("\n".join(["", *_entry_lines(entries)]))
 
 
 def entry_row(entry: m.Entry) -> list[str]:
-    return [entry.name.name, entry.kind, format_size(entry.size_bytes), views.state_of(entry)]
+    return [
+        entry.name.name,
+        entry.variant or entry.kind,
+        format_size(entry.size_bytes),
+        views.state_of(entry),
+    ]
 
 
 def _entry_lines(entries: list[m.Entry]) -> list[str]:
     rows = [[entry.name.namespace, *entry_row(entry)] for entry in entries]
     return console.table_lines(["NAMESPACE", *ENTRY_HEADER], rows)
+
+
+def _leader_line(leader: str) -> str:
+    return f"leader: {console.printable(leader)}"
 
 
 def _node_lines(nodes: list[m.NodeStatus]) -> list[str]:
@@ -78,14 +88,14 @@ def _node_row(node: m.NodeStatus) -> list[object]:
 
 async def _watch(options: Options) -> NoReturn:
     """It outlasts a restart of the registry, which is one of the things to watch."""
-    registry = RegistryClient(options.address, options.credentials, None, Counters())
+    registry = RegistryClient(options.addresses, options.credentials, None, Counters())
     registry.start()
     try:
         while True:
             began, deadline = time.monotonic(), Deadline(options.timeout_s, "watching the cluster")
             try:
                 sections = list(_sections(await registry.call(Survey(), deadline)))
-                rest_s = min(_REST_PER_WORK * (time.monotonic() - began), config.POLL_S)
+                rest_s = min(_REST_PER_WORK * (time.monotonic() - began), POLL_S)
             except UnreachableError as error:
                 cause = console.describe(error.__cause__ or error)
                 sections, rest_s = [[f"still trying: {cause}"]], 0.0
@@ -96,6 +106,8 @@ async def _watch(options: Options) -> NoReturn:
 
 
 def _sections(overview: Overview) -> Iterator[list[str]]:
+    if overview.leader:
+        yield [_leader_line(overview.leader)]
     yield _node_lines(overview.nodes)
     if overview.names:
         header, *rows = _entry_lines([progress.entry for progress in overview.names])

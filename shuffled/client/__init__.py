@@ -1,1 +1,1 @@
-"""The library: an asyncio client, its blocking wrapper, and local clusters."""
+"""The library: an asyncio client with its handles, and the blocking API around it."""

@@ -3,32 +3,55 @@
 import builtins
 import dataclasses
 import os
-import secrets
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from shuffled import config
-from shuffled.client import draining, launcher, named
+from shuffled.base.address import Addresses
+from shuffled.base.checks import FilePath, Unstated, check_int, check_name, check_seconds
+from shuffled.base.deadline import DEFAULT_TIMEOUT_S
+from shuffled.base.environment import default_host_id, find_token
+from shuffled.base.errors import CLOSED
+from shuffled.base.tasks import in_thread
+from shuffled.base.units import parse_size
+from shuffled.client import blocks, draining
+from shuffled.client.blocks import OnProgress
 from shuffled.client.dataset import Dataset
-from shuffled.client.handle import Handle, make_spec
-from shuffled.client.named import Progress
-from shuffled.client.session import Options, Session
+from shuffled.client.from_files import LoadedDataset, find_corpus
+from shuffled.client.handle import make_spec, open_handle
+from shuffled.client.misfits import freeing_misfit
+from shuffled.client.session import Connector, Options
 from shuffled.client.shuffle import Shuffle, check_rule
-from shuffled.config import Address, Compression, FilePath
-from shuffled.errors import CLOSED, DeadlineError, ShuffledError, again
-from shuffled.registry import messages as m
-from shuffled.rows import values
-from shuffled.tasks import in_thread
-from shuffled.wire.tls import Credentials
+from shuffled.client.stream import Stream
+from shuffled.client.weights import Weights
+from shuffled.cluster.child import Child, check_options
+from shuffled.net.credentials import Credentials
+from shuffled.net.shared_memory import is_enabled
+from shuffled.protocol import registry as m
+from shuffled.protocol import weights
+from shuffled.protocol.frames import Compression, check_compression
+from shuffled.protocol.registry import DEFAULT_NAMESPACE, HEARTBEAT_S, MAX_MAPS, MAX_PARTITIONS
+from shuffled.protocol.weights import MAX_KEEP, VARIANT
+from shuffled.rows.stored import values
 
-H = TypeVar("H", bound=Handle[Any])
+DEFAULT_KEEP: int = Unstated(weights.DEFAULT_KEEP)
+DEFAULT_REPLICAS: int = Unstated(1)
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node of the cluster, as `Client.nodes` lists it.
+
+    Attributes:
+        name: What messages call the node.
+        ip: The address at which peers reach it.
+        port: Its port at that address.
+        incarnation: The id of this run of the node. A restart gives it a new one.
+        state: "live", or "draining" while it hands its data to other nodes.
+        host_id: Which machine it is on.
+    """
+
     name: str
     ip: str
     port: int
@@ -42,34 +65,62 @@ async def connect(
     *,
     token: str | None = None,
     namespace: str | None = None,
-    timeout: float = config.DEFAULT_TIMEOUT_S,
+    timeout: float = DEFAULT_TIMEOUT_S,
     compression: Compression = "auto",
     tls_ca: FilePath | None = None,
     node: str | None = None,
     serve: bool = False,
+    shared_memory: bool | None = None,
     **node_options: Any,
 ) -> "Client":
-    """Connect to the registry at `address`, else at SHUFFLED_REGISTRY.
+    """Connect to a cluster. Close the client when you are done, or use it in a `with`.
 
-    `timeout` is the default for every wait, this one included. Writes go to the daemons on this
-    host, or to all where it has none; `node` names one to prefer. With `serve=True` they go to a
-    node of this client's own, which takes the flags of `shuffled serve` as `node_options`.
+    Args:
+        address: The registry's `host:port`. For a registry with standbys, give all of their
+            addresses, with commas between them. By default `SHUFFLED_REGISTRY`.
+        token: The cluster's shared secret. By default `SHUFFLED_TOKEN`, or else the contents of the
+            file `SHUFFLED_TOKEN_FILE`, which is read again when it changes.
+        namespace: Where this client's names live. By default `SHUFFLED_NAMESPACE`, or "default".
+        timeout: Seconds without progress after which a wait ends. It is the default for all of the
+            client's calls, and also limits the wait for the registry to start.
+        compression: "lz4" compresses all data that gets smaller by it, and "none" never does.
+            "auto" compresses only on links that it makes faster, and never on loopback.
+        tls_ca: The file of the cluster's certificate authority, if the cluster uses TLS. By default
+            `SHUFFLED_TLS_CA`.
+        node: The name of a node that writes prefer while it is live and has room. Otherwise they
+            are spread over the daemons on this host, or over all daemons if it has none.
+        serve: Start a node of this client's own, as a child process, and write to it. The node
+            hands its data to other nodes and ends when the client is closed.
+        shared_memory: Whether data goes to and from the nodes on this host through memory that
+            both map, where that is possible. By default it does, unless `SHUFFLED_SHARED_MEMORY`
+            is 0.
+        **node_options: With `serve=True`, the flags of `shuffled serve` other than `join`,
+            `registry_only` and `lease`, such as `memory="1GiB"`. `host_id` and `token_file` also
+            work without `serve`.
+
+    Returns:
+        A client that has reached the registry.
+
+    Raises:
+        UnreachableError: The registry did not answer in time.
+        AuthError: The registry has another token, or its certificate is not trusted.
     """
     if (address := address or os.environ.get("SHUFFLED_REGISTRY") or None) is None:
         raise ValueError(
             "no registry to connect to: pass its address or set SHUFFLED_REGISTRY; "
             "to try things on one machine, use shuffled.LocalCluster()"
         )
-    if token is None:
-        token = config.find_token(node_options.pop("token_file", None))
-    elif not isinstance(token, str):
+    if not isinstance(token, str | None):
         raise TypeError(f"token must be text, not {type(token).__name__}")
-    launcher.check_options(node_options, taken=("join", "registry_only", "lease"))
+    secret = find_token(node_options.pop("token_file", None)) if token is None else token.strip()
+    check_options(node_options, taken=("join", "registry_only", "lease"))
     if not serve and (of_node := node_options.keys() - {"host_id"}):
         raise TypeError(f"{min(of_node)!r} is an option of a node: it needs serve=True")
+    if shared_memory not in (None, False, True):
+        raise TypeError(f"shared_memory must be True, False or None, not {shared_memory!r}")
     host_id = node_options.get("host_id")
     if namespace is None:
-        namespace = os.environ.get("SHUFFLED_NAMESPACE") or config.DEFAULT_NAMESPACE
+        namespace = os.environ.get("SHUFFLED_NAMESPACE") or DEFAULT_NAMESPACE
     tls_ca = tls_ca or os.environ.get("SHUFFLED_TLS_CA") or None
     if serve and tls_ca:
         node_options["tls_ca"] = tls_ca
@@ -78,20 +129,23 @@ async def connect(
             if not node_options[option]:
                 raise ValueError("under TLS, a node of its own needs tls_cert= and tls_key= too")
     options = Options(
-        address=Address.parse(address, "the registry's address"),
-        credentials=Credentials.load((token or "").strip() or None, tls_ca),
-        namespace=config.check_name(namespace, "namespace"),
-        timeout_s=config.check_seconds(timeout, "timeout"),
-        compression=config.check_compression(compression),
-        node=None if node is None else config.check_name(node, "node"),
-        own_host_id=None if host_id is None else config.check_name(host_id, "host_id"),
+        addresses=Addresses.parse(address, "the registry's address"),
+        credentials=Credentials.load(secret or None, tls_ca),
+        namespace=check_name(namespace, "namespace"),
+        timeout_s=check_seconds(timeout, "timeout"),
+        compression=check_compression(compression),
+        node=None if node is None else check_name(node, "node"),
+        own_host_id=None if host_id is None else check_name(host_id, "host_id"),
+        shared_memory=is_enabled() if shared_memory is None else bool(shared_memory),
     )
-    client = Client(options)
+    client = Client(connector := Connector(options))
     try:
-        session = client._session()
+        session = connector.session()
         await session.registry.connected(session.deadline("connecting"))
         if serve:
             await client._start_node(node_options)
+        if node is not None:
+            await session.check_preferred_node()
     except BaseException:
         await client._end()
         raise
@@ -99,37 +153,30 @@ async def connect(
 
 
 class Client:
-    """Made by `connect`. A pickled or forked copy connects by itself, and owns nothing of this."""
+    """A connection to a cluster. `connect` makes one.
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._current: Session | None = None
-        self._child: launcher.Child | None = None
-        self._cluster: object = None  # a LocalCluster, which lives as long as its clients
-        self._closed: ShuffledError | None = None
+    A client can be pickled, and it survives a fork. The copy connects on first use, and closing it
+    closes nothing of the original. A pickled client holds the token, so treat it as a secret.
+    """
+
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+        self._child: Child | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Client, (dataclasses.replace(self._options, own_host_id=None),)
+        return Client, (self._connector,)
 
     def __repr__(self) -> str:
-        return f"<client of {self._options.address}, namespace {self._options.namespace!r}>"
-
-    def _session(self) -> Session:
-        if self._closed:
-            raise again(self._closed)
-        if self._current is None or not self._current.is_here:
-            if self._current is not None:
-                self._current.close_soon()
-            self._current = Session(self._options)
-            weakref.finalize(self, self._current.close_soon).atexit = False
-        return self._current
+        options, state = self._connector.options, "closed " if self._connector.closed else ""
+        return f"<{state}client of {options.addresses}, namespace {options.namespace!r}>"
 
     async def _start_node(self, node_options: dict[str, Any]) -> None:
-        flags = {"host_id": config.default_host_id(), **node_options}
-        flags["join"] = str(self._options.address)
-        self._child = child = launcher.Child(flags, self._options.credentials.token, private=True)
+        flags = {"host_id": default_host_id(), **node_options}
+        flags["join"] = str(self._connector.options.addresses)
+        self._child = child = Child(flags, self._connector.options.credentials.token, private=True)
+        self._connector.owned.append(child)
         await in_thread(child.wait_until_ready)
-        self._session().placement.adopt(child.incarnation)
+        self._connector.session().placement.adopt(child.incarnation)
 
     async def __aenter__(self) -> Self:
         return self
@@ -145,39 +192,48 @@ class Client:
     async def close(self) -> None:
         """End this client's connections, and its own node if it has one.
 
-        That node first hands its last copies to another. If there is none, it stays until the other
-        clients of the namespace are closing too, or the timeout ends.
+        Calls that are waiting fail. The client's own node first hands its data to another node. If
+        there is none, the node stays until the other clients of the namespace are closing too, or
+        until the timeout ends.
         """
         await self._close(linger=True)
 
     async def _close(self, linger: bool) -> None:
         try:
-            if self._child is not None and self._child.is_ours and not self._closed:
-                session, self._closed = self._session(), CLOSED
+            if self._child is not None and self._child.is_ours and not self._connector.closed:
+                session, self._connector.closed = self._connector.session(), CLOSED
                 await draining.hand_over(session, self._child.incarnation, linger=linger)
         finally:
             await self._end()
 
-    async def _interrupt(self, reason: ShuffledError) -> None:
-        """Fail every running and later call with this."""
-        self._closed = self._closed or reason
-        if self._current is not None and self._current.is_here:
-            await self._current.close(self._closed)
-        elif self._current is not None:
-            self._current.close_soon()
-
     async def _end(self) -> None:
-        await self._interrupt(CLOSED)
+        await self._connector.close()
         if self._child is not None:
             await in_thread(self._child.stop)
 
     async def nodes(self) -> builtins.list[Node]:
-        """The nodes that answer the registry, whether they are live or draining."""
-        return [_public(each) for each in await self._statuses() if each.state != "suspect"]
+        """List the nodes of the cluster.
+
+        Returns:
+            The nodes that answer the registry, whether they are live or draining, sorted by name.
+        """
+        statuses = await self._connector.session().list_nodes()
+        return [_public(each) for each in statuses if each.state != "suspect"]
 
     async def wait_for_nodes(self, n: int, timeout: float | None = None) -> builtins.list[Node]:
-        """Wait until at least `n` nodes are live, and return them."""
-        n, session = config.check_int(n, "n", 0, 2**31), self._session()
+        """Wait until enough nodes are live.
+
+        Args:
+            n: How many nodes are needed.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            All live nodes, sorted by name.
+
+        Raises:
+            DeadlineError: Too few nodes came. The message names those that did.
+        """
+        n, session = check_int(n, "n", 0, 2**31), self._connector.session()
         deadline, most = session.deadline(f"waiting for {n} nodes", timeout), 0
         wait_s = 0.0
         while True:
@@ -189,10 +245,8 @@ class Client:
                 most = len(live)
                 deadline.progress()
             state = f"{len(live)} came" + "".join(f", {status.info}" for status in live)
-            if deadline.expired:
-                raise DeadlineError(f"{deadline.summary(state)}; look at the others' logs")
-            deadline.report(state)
-            wait_s = min(deadline.poll_s, config.HEARTBEAT_S)
+            deadline.check(state, "look at the others' logs")
+            wait_s = min(deadline.poll_s, HEARTBEAT_S)
 
     async def shuffle(
         self,
@@ -206,14 +260,35 @@ class Client:
         replicas: int | None = None,
         ttl: float | None = None,
     ) -> Shuffle:
-        """Create a shuffle, or open it. What an opener leaves out is inherited."""
-        maps = config.check_int(maps, "maps", 1, config.MAX_MAPS)
-        partitions = config.check_int(partitions, "partitions", 1, config.MAX_PARTITIONS)
+        """Create a shuffle, or open it if it exists, so that every process can make the same call.
+
+        An opener inherits the optional arguments that it leaves out. If the shuffle has neither
+        `by` nor `seed`, each write says which partition each of its rows goes to.
+
+        Args:
+            name: Any text that no other shuffle, dataset or block of the namespace has.
+            maps: The number of writes that make up the shuffle.
+            partitions: The number of parts that the rows are divided into.
+            by: A column, or a list of columns. Rows with equal values go to the same partition.
+            seed: Put the rows in a random order, which is the same for the same seed and maps.
+            schema: The types to cast every batch to as it is written: a `pyarrow.Schema`, or a dict
+                of NumPy or torch dtypes by column.
+            replicas: How many nodes keep a copy, on different hosts if there are enough. Default 1.
+            ttl: Seconds that the data stays once no client has a handle to it. By default an hour.
+
+        Returns:
+            A handle, which keeps the data from expiring.
+
+        Raises:
+            ConflictError: The name is in use with other arguments.
+        """
+        maps = check_int(maps, "maps", 1, MAX_MAPS)
+        partitions = check_int(partitions, "partitions", 1, MAX_PARTITIONS)
         rule = check_rule(by, seed)
         spec = make_spec(
             "shuffle", schema, replicas, ttl, outputs=maps, partitions=partitions, **rule
         )
-        return await self._open(Shuffle, name, spec, may_create=True)
+        return await open_handle(self._connector, Shuffle, name, spec)
 
     async def dataset(
         self,
@@ -226,42 +301,188 @@ class Client:
         ttl: float | None = None,
         timeout: float | None = None,
     ) -> Dataset:
-        """Create a dataset, or open it. Without `shards`, this waits for its creator.
+        """Create a dataset, or open it if it exists, so that every process can make the same call.
 
-        `fingerprint` names this version of the data. What an opener leaves out is inherited.
+        An opener inherits the optional arguments that it leaves out.
+
+        Args:
+            name: Any text that no other shuffle, dataset or block of the namespace has.
+            shards: The number of writes that make up the dataset. Each shard lies on one node, so
+                have at least as many as nodes. Without `shards`, this waits for the creator.
+            fingerprint: Your name for this version of the data. An opener that gives another is
+                refused, and so is a checkpoint that was made with another.
+            schema: The types to cast every batch to as it is written: a `pyarrow.Schema`, or a dict
+                of NumPy or torch dtypes by column.
+            replicas: How many nodes keep a copy, on different hosts if there are enough. Default 1.
+            ttl: Seconds that the data stays once no client has a handle to it. By default an hour.
+            timeout: Seconds to wait for the creator. By default the client's timeout.
+
+        Returns:
+            A handle, which keeps the data from expiring.
+
+        Raises:
+            ConflictError: The name is in use with other arguments.
+            DeadlineError: Without `shards`, nobody created the dataset in time.
         """
-        outputs = 1 if shards is None else config.check_int(shards, "shards", 1, config.MAX_MAPS)
+        outputs = 1 if shards is None else check_int(shards, "shards", 1, MAX_MAPS)
         if fingerprint is not None:
-            config.check_name(fingerprint, "fingerprint", 0)
+            check_name(fingerprint, "fingerprint", 0)
         spec = make_spec("dataset", schema, replicas, ttl, outputs=outputs, fingerprint=fingerprint)
-        return await self._open(Dataset, name, spec, timeout, may_create=shards is not None)
+        return await open_handle(
+            self._connector, Dataset, name, spec, timeout, may_create=shards is not None
+        )
 
-    async def _open(
+    async def dataset_from_files(
         self,
-        kind: type[H],
         name: str,
-        spec: m.Spec,
-        timeout: float | None = None,
+        paths: FilePath | Sequence[FilePath],
         *,
-        may_create: bool,
-    ) -> H:
-        session = self._session()
-        key, deadline = session.name(name), session.deadline(f"opening {name!r}", timeout)
-        nonce = secrets.token_bytes(16) if may_create else None
-        request = m.Open(key, spec, nonce, session.new_hold())
-        try:
-            while (opened := await session.registry.call(request, deadline)) is None:
-                state = f"nobody has created it in namespace {key.namespace!r}"
-                if deadline.expired:
-                    raise DeadlineError(f"{deadline.summary(state)}; to create it, pass shards")
-                deadline.report(state)
-                await session.registry.call(m.AwaitName(key, 0, wait_s=deadline.poll_s), deadline)
-            handle = kind(self, name, opened)
-        except BaseException:
-            session.unhold(request.hold)
-            raise
-        handle._bind(session, request.hold)
-        return handle
+        format: str | None = None,
+        columns: Sequence[str] | None = None,
+        schema: Any = None,
+        prepare: Callable[[Any], Any] | None = None,
+        fingerprint: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        replicas: int = 1,
+        ttl: float | None = None,
+        timeout: float | None = None,
+    ) -> Dataset:
+        """Load files into a dataset, whose rows are numbered in the order of the files.
+
+        Every process that reads the dataset makes the same call, and they share the loading. One
+        process alone can load everything. If the cluster holds the dataset already, no data is
+        read. A shard that is lost later is loaded again from its file.
+
+        Args:
+            name: Any text that nothing else in the namespace has.
+            paths: A file, a folder, a glob or a URL such as `s3://bucket/web/`, or a list of them.
+            format: "parquet", "arrow", "npy", "jsonl", "text", "csv", "tsv" or "webdataset", where
+                the files' names do not tell. With "files", each file is one row.
+            columns: The columns to read, in this order. By default all.
+            schema: A `pyarrow.Schema` with the columns to read and their types. By default, JSON
+                Lines and CSV get the types that the start of the first file has.
+            prepare: A function that is given each `pyarrow.Table` of consecutive rows, and returns
+                a batch with any number of rows. It must be deterministic and thread-safe.
+            fingerprint: Your name for this version of the data. Change it when `prepare` changes,
+                or when a file is edited and keeps its size.
+            storage_options: Keywords for the fsspec file system of the URLs.
+            replicas: How many nodes keep a copy, on different hosts if there are enough.
+            ttl: Seconds that the data stays once no client has a handle to it. By default an hour.
+            timeout: Seconds after which to give up if no process makes progress. By default the
+                client's.
+
+        Returns:
+            A handle, once all shards are loaded.
+
+        Raises:
+            ConflictError: The name is in use with other files or other arguments.
+            SchemaError: A value does not fit its column's type. The message names the file.
+            FileNotFoundError: A path matches no file.
+        """
+        corpus = await find_corpus(
+            paths,
+            format=format,
+            columns=columns,
+            schema=schema,
+            prepare=prepare,
+            options=storage_options,
+        )
+        origin, shards = corpus.origin(fingerprint, None), len(corpus.sizes)
+        spec = make_spec("dataset", None, replicas, ttl, outputs=shards, origin=origin)
+        dataset = await open_handle(self._connector, LoadedDataset, name, spec, timeout)
+        async with freeing_misfit(dataset):
+            await dataset._load_from(corpus, range(shards), timeout)
+            await dataset._describe(timeout)
+        return dataset
+
+    async def stream_from_files(
+        self,
+        name: str,
+        paths: FilePath | Sequence[FilePath],
+        *,
+        window: int | str = "1GiB",
+        format: str | None = None,
+        columns: Sequence[str] | None = None,
+        schema: Any = None,
+        prepare: Callable[[Any], Any] | None = None,
+        fingerprint: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        replicas: int = 1,
+        ttl: float | None = None,
+        timeout: float | None = None,
+    ) -> Stream:
+        """Open files as a stream, which may be larger than the cluster and starts within seconds.
+
+        Every process that reads the stream makes the same call. The call only lists the files.
+
+        Args:
+            name: Any text that nothing else in the namespace has.
+            paths: A file, a folder, a glob or a URL such as `s3://bucket/web/`, or a list of them.
+            window: About how many bytes of the files are shuffled together. The nodes hold up to
+                three windows at once.
+            format: As for `dataset_from_files`.
+            columns: The columns to read, in this order. By default all.
+            schema: As for `dataset_from_files`.
+            prepare: As for `dataset_from_files`. It runs again in each epoch.
+            fingerprint: As for `dataset_from_files`.
+            storage_options: Keywords for the fsspec file system of the URLs.
+            replicas: How many nodes keep a copy of a window.
+            ttl: Seconds that the name stays once no client has a handle to it. By default an hour.
+            timeout: Seconds after which a loader gives up if no process makes progress. By default
+                the client's.
+
+        Returns:
+            A handle, whose method `loader` gives the batches.
+
+        Raises:
+            ConflictError: The name is in use with other files or other arguments.
+            FileNotFoundError: A path matches no file.
+        """
+        window_bytes = check_int(parse_size(window, "window"), "window", 1, 1 << 62)
+        corpus = await find_corpus(
+            paths,
+            format=format,
+            columns=columns,
+            schema=schema,
+            prepare=prepare,
+            options=storage_options,
+        )
+        shards, origin = len(corpus.sizes), corpus.origin(fingerprint, window_bytes)
+        spec = make_spec(
+            "dataset", None, replicas, ttl, outputs=shards, origin=origin, variant="stream"
+        )
+        stream = await open_handle(self._connector, Stream, name, spec, timeout)
+        stream._corpus, stream._timeout = corpus, timeout
+        return stream
+
+    async def weights(
+        self,
+        name: str,
+        *,
+        keep: int = DEFAULT_KEEP,
+        replicas: int = DEFAULT_REPLICAS,
+        ttl: float | None = None,
+    ) -> Weights:
+        """Create a series of versions of a model's state, or open it if it exists.
+
+        A caller that leaves `keep` or `replicas` out follows those who state them.
+
+        Args:
+            name: Any text that nothing else in the namespace has.
+            keep: How many of the newest versions can be loaded.
+            replicas: How many nodes keep a copy, on different hosts if there are enough.
+            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+
+        Returns:
+            A handle, which keeps the series from expiring.
+
+        Raises:
+            ConflictError: The name is in use for something else, or with other arguments.
+        """
+        kept = None if isinstance(keep, Unstated) else check_int(keep, "keep", 1, MAX_KEEP)
+        copies = None if isinstance(replicas, Unstated) else replicas
+        spec = make_spec("dataset", None, copies, ttl, variant=VARIANT, keep=kept)
+        return await open_handle(self._connector, Weights, name, spec)
 
     async def put(
         self,
@@ -272,19 +493,69 @@ class Client:
         replicas: int | None = None,
         ttl: float | None = None,
     ) -> int:
-        """Store a value under a name, and return its version."""
-        block = named.new_block(session := self._session(), name, overwrite, replicas, ttl)
-        return await named.put(session, block, lambda: values.write_value(value))
+        """Store a value under a name, as a block. Nothing is pickled.
+
+        Args:
+            name: Any text that no shuffle or dataset of the namespace has.
+            value: Bytes, a NumPy array or scalar, a tensor, a table, None, a boolean, a number,
+                text, or dicts, lists and tuples of those, such as a model's state dict. A pandas or
+                Polars frame comes back as a `pyarrow.Table`, and a tensor comes back on the CPU.
+            overwrite: Make a new version if the name is taken. Without it, putting the same content
+                again changes nothing.
+            replicas: How many nodes keep a copy, on different hosts if there are enough. Default 1.
+            ttl: Seconds from now for which the block stays. By default an hour.
+
+        Returns:
+            The version. Versions count from 1, and go on counting after a `delete`.
+
+        Raises:
+            ConflictError: Without `overwrite`, the name has other content.
+            OutOfSpaceError: No node has room for the block.
+            TypeError: The value holds something else. The message says where.
+        """
+        block = blocks.new_block(
+            session := self._connector.session(), name, overwrite, replicas, ttl
+        )
+        return await blocks.put(session, block, lambda: values.write_value(value))
 
     async def get(self, name: str, timeout: float | None = None) -> Any:
-        """The newest value of a name. Waits until there is one."""
+        """Read the newest value of a block, and wait for it if there is none yet.
+
+        Args:
+            name: The name that was given to `put` or `put_file`.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            The value. That of a file is its bytes.
+
+        Raises:
+            DeadlineError: Nobody put the block in time.
+            DataLostError: The block has no copy left.
+            ConflictError: The name is that of a shuffle or a dataset.
+        """
         return (await self.latest(name, None, timeout))[1]
 
     async def latest(
         self, name: str, after: int | None = None, timeout: float | None = None
     ) -> tuple[int, Any]:
-        """`(version, value)`. Waits until there is a version newer than `after`."""
-        return await named.get(self._session(), name, after, timeout)
+        """Read the newest version of a block, once there is one that is newer than `after`.
+
+        A read that has begun finishes, even if the block is overwritten meanwhile.
+
+        Args:
+            name: The name that was given to `put` or `put_file`.
+            after: The version that the caller has already.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            The version and its value.
+
+        Raises:
+            DeadlineError: No newer version came in time.
+            DataLostError: The block has no copy left.
+            ConflictError: The name is that of a shuffle or a dataset.
+        """
+        return await blocks.get(self._connector.session(), name, after, timeout)
 
     async def put_file(
         self,
@@ -294,11 +565,30 @@ class Client:
         overwrite: bool = False,
         replicas: int | None = None,
         ttl: float | None = None,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
     ) -> int:
-        """Store a file's bytes, and return their version. `progress` gets (done, total) bytes."""
-        block = named.new_block(session := self._session(), name, overwrite, replicas, ttl)
-        return await named.put_file(session, block, Path(path), progress)
+        """Store the bytes of a file under a name, as a block, in bounded memory.
+
+        Args:
+            name: Any text that no shuffle or dataset of the namespace has.
+            path: The file to read.
+            overwrite: Make a new version if the name is taken. Without it, putting the same content
+                again changes nothing.
+            replicas: How many nodes keep a copy, on different hosts if there are enough. Default 1.
+            ttl: Seconds from now for which the block stays. By default an hour.
+            progress: A function that is called now and then with the bytes done and the total.
+
+        Returns:
+            The version. Versions count from 1, and go on counting after a `delete`.
+
+        Raises:
+            ConflictError: Without `overwrite`, the name has other content.
+            OutOfSpaceError: No node has room for the block.
+        """
+        block = blocks.new_block(
+            session := self._connector.session(), name, overwrite, replicas, ttl
+        )
+        return await blocks.put_file(session, block, Path(path), progress)
 
     async def get_file(
         self,
@@ -306,38 +596,68 @@ class Client:
         path: FilePath,
         *,
         timeout: float | None = None,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
     ) -> int:
-        """Write the newest bytes of a name to `path`, whole or not at all. Returns the version."""
-        return await named.get_file(self._session(), name, Path(path), timeout, progress)
+        """Write the newest bytes of a block to a file, and wait for them if there are none yet.
 
-    async def _statuses(self) -> builtins.list[m.NodeStatus]:
-        session = self._session()
-        return await session.placement.refresh(session.deadline("listing nodes"))
+        Args:
+            name: The name that was given to `put_file`, or to `put` with bytes.
+            path: The file to write. It appears whole or not at all, and replaces what was there.
+            timeout: Seconds without progress after which to give up. By default the client's.
+            progress: A function that is called now and then with the bytes done and the total.
 
-    async def _entries(self, prefix: str, namespace: str | None) -> builtins.list[m.Entry]:
-        request = m.ListNames(namespace, config.check_name(prefix, "prefix", 0))
-        session = self._session()
-        entries = await session.registry.call(request, session.deadline("listing names"))
-        return sorted(entries, key=lambda entry: (entry.name.namespace, entry.name.name))
+        Returns:
+            The version that was written.
+
+        Raises:
+            SchemaError: The block holds a Python value other than bytes.
+            DeadlineError: Nobody put the block in time.
+            DataLostError: The block has no copy left.
+            ConflictError: The name is that of a shuffle or a dataset.
+        """
+        return await blocks.get_file(self._connector.session(), name, Path(path), timeout, progress)
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
-        """The names in this namespace, of blocks, shuffles and datasets alike, in order."""
-        return [entry.name.name for entry in await self._entries(prefix, self._options.namespace)]
+        """List the names of the blocks, shuffles and datasets in this client's namespace.
+
+        Args:
+            prefix: List only the names that begin with this text.
+
+        Returns:
+            The names, sorted.
+        """
+        session = self._connector.session()
+        return [
+            entry.name.name for entry in await session.list_names(prefix, session.options.namespace)
+        ]
 
     async def delete(self, name: str) -> bool:
-        """Free a block, a shuffle or a dataset by its name. Returns whether there was one."""
-        session = self._session()
+        """Free a block, a shuffle or a dataset on all nodes, and free its name.
+
+        Args:
+            name: The name in this client's namespace.
+
+        Returns:
+            Whether anything had that name.
+        """
+        session = self._connector.session()
         deadline = session.deadline(f"deleting {name!r}")
         # In two steps, so that a request that is sent twice cannot delete a later use of the name.
         if found := await session.registry.call(m.Lookup(session.name(name)), deadline):
             await session.registry.call(m.Release(found.collection), deadline)
+            session.note_end(found.collection)
         return found is not None
 
     async def stats(self) -> dict[str, int]:
-        """This client's counters, in this process."""
-        session = self._current if self._closed and self._current else self._session()
-        return dataclasses.asdict(session.counters)
+        """Read this client's counters for this process.
+
+        Returns:
+            `bytes_sent` and `bytes_received` count data before compression. `wire_bytes_sent` and
+                `wire_bytes_received` count it as it crossed a socket. `shared_bytes_sent` and
+                `shared_bytes_received` count the part of the data that went through shared memory
+                instead. `retries` counts the attempts that were repeated after a failure.
+        """
+        return dataclasses.asdict(self._connector.counters)
 
 
 def _public(status: m.NodeStatus) -> Node:

@@ -7,11 +7,11 @@ import logging
 import math
 from collections.abc import AsyncGenerator
 
-from shuffled import config
-from shuffled.client.session import Session
-from shuffled.deadline import Deadline, backoff_s
-from shuffled.errors import DataLostError, DeadlineError, UnreachableError
-from shuffled.registry import messages as m
+from shuffled.base.deadline import TICK_S, Deadline, backoff_s
+from shuffled.base.errors import DataLostError, DeadlineError, UnreachableError
+from shuffled.client.session import Connector, Session
+from shuffled.protocol import registry as m
+from shuffled.registry.client import REGISTRY_TIMEOUT_S
 
 log = logging.getLogger("shuffled")
 
@@ -23,7 +23,7 @@ async def _watch(
     fewest = math.inf
     for looks in itertools.count():
         # An absent registry ends this early, or a job's clean-up would wait for the whole timeout.
-        patience = Deadline(min(deadline.timeout_s, config.REGISTRY_PATIENCE_S), deadline.doing)
+        patience = Deadline(min(deadline.timeout_s, REGISTRY_TIMEOUT_S), deadline.doing)
         state = await session.registry.call(request, patience)
         yield state
         if state.state != "suspect" and not state.copies:
@@ -35,11 +35,12 @@ async def _watch(
         if deadline.expired and not state.is_growing:
             raise DeadlineError(deadline.summary(left))
         deadline.report(left)
-        await asyncio.sleep(min(backoff_s(looks), config.TICK_S if state.is_moving else math.inf))
+        await asyncio.sleep(min(backoff_s(looks), TICK_S if state.is_moving else math.inf))
 
 
-async def drain(session: Session, node: m.NodeInfo) -> AsyncGenerator[int]:
+async def drain(connector: Connector, node: m.NodeInfo) -> AsyncGenerator[int]:
     """Yields the number of copies that are left."""
+    session = connector.session()
     deadline = session.deadline(f"draining {node}")
     async with contextlib.aclosing(_watch(session, m.Drain(node.incarnation), deadline)) as states:
         async for state in states:

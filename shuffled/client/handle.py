@@ -1,212 +1,215 @@
-"""What the handles of shuffles and datasets share: a hold, writing an output, and reading on."""
+"""What handles share: opening, a hold, and the start of writes and reads."""
 
 import abc
 import contextlib
 import functools
+import secrets
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Generic, TypeVar, get_args
 
-from shuffled import config
-from shuffled.client.caller import from_any_thread, user_thread
-from shuffled.client.reader import Source
-from shuffled.client.recovery import Recompute, Recovery, check_recompute
-from shuffled.client.session import Session
-from shuffled.deadline import Deadline
-from shuffled.errors import OutOfSpaceError
-from shuffled.registry import messages as m
-from shuffled.rows import batches
-from shuffled.rows.outputs import Piece
-from shuffled.rows.routing import Routed
-from shuffled.rows.runs import MapMeta, joint_schema, write_map
-from shuffled.tasks import in_thread
-from shuffled.transfer.fetch import Fetcher
-from shuffled.transfer.locations import Locator
-from shuffled.transfer.push import NextPiece, Push, UploadLostError
-from shuffled.wire.messages import Reply, Request
-
-if TYPE_CHECKING:
-    from shuffled.client.client import Client
+from shuffled.base.checks import check_id, check_seconds
+from shuffled.client.operation import Operation
+from shuffled.client.reading import Reading
+from shuffled.client.recovery import Recompute, check_recompute
+from shuffled.client.session import Connector, Session
+from shuffled.client.user_thread import from_any_thread, user_thread
+from shuffled.client.writer import IfExists, WriteContext, Writer
+from shuffled.protocol import registry as m
+from shuffled.protocol import weights
+from shuffled.protocol.registry import MAX_REASON_CHARS, check_replicas
+from shuffled.rows.partitioners import Partitioner
+from shuffled.rows.schemas import batches
+from shuffled.rows.schemas.batches import unpack_schema
+from shuffled.rows.schemas.schema import Schema
+from shuffled.rows.stored.formats import RunFormat
+from shuffled.transfer.locations import Locator, Repair
 
 T = TypeVar("T")
-U = TypeVar("U")
-R = TypeVar("R")
-IfExists = Literal["check", "keep"]
+Part = TypeVar("Part")
+Reader = TypeVar("Reader")
+H = TypeVar("H", bound="Holder")
 
 
-def make_spec(kind: m.Kind, schema: Any, replicas: Any, ttl: Any, **particular: Any) -> m.Spec:
+def make_spec(
+    kind: m.CollectionKind, schema: Any, replicas: Any, ttl: Any, **particular: Any
+) -> m.Spec:
     return m.Spec(
         kind,
         schema=None if schema is None else batches.declare_schema(schema).pack(),
-        ttl_s=None if ttl is None else config.check_seconds(ttl, "ttl"),
-        replicas=config.check_replicas(replicas),
+        ttl_s=None if ttl is None else check_seconds(ttl, "ttl"),
+        replicas=check_replicas(replicas),
         **particular,
     )
 
 
-class Handle(abc.ABC, Generic[R]):
-    """`R` is what reads this kind of collection."""
+async def open_handle(
+    connector: Connector,
+    kind: Callable[[Connector, str, m.Opened], H],
+    name: str,
+    spec: m.Spec,
+    timeout: float | None = None,
+    *,
+    may_create: bool = True,
+) -> H:
+    session = connector.session()
+    key, deadline = session.name(name), session.deadline(f"opening {name!r}", timeout)
+    nonce = secrets.token_bytes(16) if may_create else None
+    opening = m.OpenLoaded if spec.origin or spec.part else m.Open
+    opening = weights.OpenSeries if spec.variant == weights.VARIANT else opening
+    request = opening(key, spec, nonce, session.new_hold())
+    try:
+        while (opened := await session.registry.call(request, deadline)) is None:
+            state = f"nobody has created it in namespace {key.namespace!r}"
+            deadline.check(state, "to create it, pass shards")
+            await session.registry.call(m.AwaitName(key, 0, wait_s=deadline.poll_s), deadline)
+        handle = kind(connector, name, opened)
+    except BaseException:
+        session.unhold(request.hold)
+        raise
+    handle._bind(session, request.hold)
+    return handle
 
-    def __init__(self, client: "Client", name: str, opened: m.Opened) -> None:
-        self._client = client
+
+class Holder:
+    """Keeps a collection from expiring, in each process that has used it."""
+
+    def __init__(
+        self, connector: Connector, name: str, opened: m.Opened, located: m.Located | None = None
+    ) -> None:
+        self._connector = connector
         self._name = name
-        self._opened = opened
         self._id, self._spec = opened.collection, opened.spec
-        self._label = f"{self._spec.kind} {name!r}"
-        self._declared = batches.unpack_schema(self._spec.schema) if self._spec.schema else None
+        self._label = f"{self._spec.title} {name!r}"
         self._bound: tuple[Session, Locator] | None = None
-        self._checked_meta: bytes | None = None
+        self._inherited = located  # from the process that pickled this handle
+        self._let_go: Callable[[], object] = lambda: None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._client, self._name, self._opened)
+        opened = m.Opened(self._id, self._spec)
+        return type(self), (self._connector, self._name, opened, self._located())
 
-    @property
-    def name(self) -> str:
-        return self._name
+    def _located(self) -> m.Located | None:
+        return self._bound[1].snapshot() if self._bound else self._inherited
 
     def _bind(self, session: Session, hold: int) -> tuple[Session, Locator]:
         session.keep(hold, self._id)
-        weakref.finalize(self, session.unhold_soon, hold).atexit = False
-        self._bound = session, Locator(session.registry, self._id, self._label, self._spec)
+        self._let_go = finalizer = weakref.finalize(self, session.unhold_soon, hold)
+        finalizer.atexit = False
+        locator = Locator(session.registry, self._id, self._label, self._spec)
+        session.locators.add(locator)
+        if located := self._located():
+            locator.learn(located)
+        self._bound, self._inherited = (session, locator), None
         return self._bound
 
-    async def _enter(
-        self, verb: str, timeout: float | None = None
-    ) -> tuple[Session, Locator, Callable[[], Deadline]]:
-        """Begin a call. The first one in a process takes a hold for this handle."""
-        session = self._client._session()
-        new_deadline = functools.partial(session.deadline, f"{verb} {self._label}", timeout)
-        deadline, bound = new_deadline(), self._bound
+    async def _begin(self, verb: str, timeout: float | None = None) -> Operation:
+        """The first call in a process takes a hold for this handle."""
+        session, bound, doing = self._connector.session(), self._bound, f"{verb} {self._label}"
+        deadline = session.deadline(doing, timeout)
         if bound is None or bound[0] is not session:
+            is_located = self._located() is not None
             bound = self._bind(session, hold := session.new_hold())
-            await session.registry.call(m.Hold(self._id, hold), deadline)
-        return *bound, new_deadline
+            if is_located:  # then a read needs no registry
+                session.tell(m.Hold(self._id, hold))
+            else:
+                await session.registry.call(m.Hold(self._id, hold), deadline)
+        return Operation(*bound, self._id, self._spec, doing, timeout)
 
-    def _check_output(self, number: int) -> int:
-        return config.check_id(number, f"{self._spec.noun} id", self._spec.outputs)
+    @property
+    def name(self) -> str:
+        """The name under which it was created."""
+        return self._name
 
-    async def _write_batches(
-        self,
-        number: int,
-        data: Any,
-        route: Callable[[Iterator[batches.Typed]], Iterator[Routed]],
-        if_exists: str,
-    ) -> None:
-        def routed(source: Any) -> Iterator[Routed]:
-            return route(batches.typed_batches(source, self._declared))
+    async def release(self) -> None:
+        """Free the data on all nodes, and free the name for another use.
 
-        if isinstance(data, AsyncIterable):
-            with from_any_thread(data) as pulled:
-                await self._write(number, lambda: routed(pulled), if_exists, can_replay=False)
-        else:
-            await self._write(number, lambda: routed(data), if_exists, batches.can_replay(data))
+        Later reads and writes through any handle to this data raise `ReleasedError`.
+        """
+        await self._end("releasing", m.Release(self._id))
 
-    async def _write(
-        self, number: int, route: Callable[[], Iterator[Routed]], if_exists: str, can_replay: bool
-    ) -> None:
-        if if_exists not in ("check", "keep"):
-            raise ValueError(f"if_exists must be 'check' or 'keep', not {if_exists!r}")
-        spec = self._spec
-        partitions = None if spec.kind == "dataset" else spec.partitions
-        session, _, new_deadline = await self._enter(f"writing {spec.noun} {number} of")
-        deadline, preview = new_deadline(), m.Preview(self._id, number)
-        destination = m.Destination(self._id, number, keep_existing=if_exists == "keep")
-        push = Push(session.routes, session.placement, destination, number, deadline)
-        if if_exists == "keep" and (await session.registry.call(preview, deadline)).live_digest:
-            with contextlib.suppress(UploadLostError):
-                return await push.wait_for_replicas(self._id)
+    async def _end(self, verb: str, request: m.Release | m.Abort) -> None:
+        await (operation := await self._begin(verb)).call(request)
+        operation.session.note_end(self._id)
 
-        def own_digest() -> bytes:
-            pieces = write_map(route(), partitions, spec.outputs, volatile=False)
-            return next(piece.seal.digest for piece in pieces if piece.seal)
 
-        def start() -> NextPiece:
-            pieces = write_map(route(), partitions, spec.outputs, volatile=not can_replay)
+class Handle(Holder, abc.ABC, Generic[Reader]):
+    """Of a shuffle or a dataset."""
 
-            async def next_piece() -> Piece:
-                piece = await thread.run(pieces.__next__)
-                # A long write learns of an abort as it goes, and a bad schema is never committed.
-                if piece.seal is None or piece.seal.meta != self._checked_meta:
-                    deadline.progress()
-                    samples = (await session.registry.call(preview, deadline)).samples
-                    if piece.seal is not None:
-                        await in_thread(self._check_schema, number, piece.seal.meta, samples)
-                        self._checked_meta = piece.seal.meta
-                return piece
+    @functools.cached_property
+    def _declared(self) -> Schema | None:
+        return unpack_schema(self._spec.schema) if self._spec.schema else None
 
-            return next_piece
+    @functools.cached_property
+    def _write_context(self) -> WriteContext:
+        return WriteContext(self._format, self._declared)
 
-        with user_thread() as thread:
-            try:
-                await push.run(start, can_restart=can_replay)
-            except OutOfSpaceError:
-                # It needs no room if it is there already.
-                digest = (await session.registry.call(preview, deadline)).live_digest
-                if not (digest and can_replay and digest == await thread.run(own_digest)):
-                    raise
-
-    def _check_schema(self, number: int, meta: bytes, samples: list[m.Sample]) -> None:
-        """Readers check all outputs. This catches most mismatches while they can be mended."""
-        if others := [each for each in samples if each.output != number and each.meta != meta]:
-            metas = [*((each.output, each.meta) for each in others), (number, meta)]
-            joint_schema(((n, MapMeta.unpack(packed)) for n, packed in metas), self._spec.noun)
+    @property
+    @abc.abstractmethod
+    def _format(self) -> RunFormat: ...
 
     @abc.abstractmethod
-    async def _new_reader(self, source: Source) -> R:
+    async def _new_reader(self, reading: Reading) -> Reader:
         """Called once the collection is complete."""
 
-    async def _iterate(
+    def _repair(self, timeout: float | None) -> Repair | None:
+        """What restores lost outputs for a read that has no `recompute`."""
+        return None
+
+    def _check_output(self, number: int) -> int:
+        return check_id(number, f"{self._spec.noun} id", self._spec.outputs)
+
+    async def _write(
+        self, number: int, data: Any, partitioner: Partitioner, if_exists: str
+    ) -> None:
+        if if_exists not in get_args(IfExists):
+            raise ValueError(f"if_exists must be 'check' or 'keep', not {if_exists!r}")
+        operation = await self._begin(f"writing {self._spec.noun} {number} of")
+        with from_any_thread(data) as batches, user_thread() as thread:
+            writer = Writer(operation, self._write_context, number, batches, partitioner, thread)
+            await writer.write(keep_existing=if_exists == "keep")
+
+    async def _open_reader(
+        self, timeout: float | None, recompute: Recompute | None, verb: str = "reading"
+    ) -> Reader:
+        operation = await self._begin(verb, timeout)
+        reading = Reading(operation, check_recompute(recompute), self._repair(timeout))
+        await reading.wait_until_complete()
+        return await self._new_reader(reading)
+
+    async def _stream(
         self,
-        items: Callable[[R], AsyncGenerator[T]],
+        read: Callable[[Reader, Part], AsyncGenerator[T]],
+        part: Part,
         timeout: float | None,
         recompute: Recompute | None,
-        verb: str = "reading",
     ) -> AsyncGenerator[T]:
-        session, locator, new_deadline = await self._enter(verb, timeout)
-        recovery = None
-        if recompute := check_recompute(recompute):
-            recovery = Recovery(session, self._id, self._spec.noun, recompute, new_deadline)
-
-        def attend(step: Awaitable[U]) -> Awaitable[U]:
-            return recovery.attend(step) if recovery else step
-
-        async def begin() -> R:
-            fetcher = Fetcher(session.routes, locator, recovery.mend if recovery else None)
-            await locator.wait_until_complete(new_deadline(), fetcher.mend)
-            return await self._new_reader(Source(fetcher, new_deadline))
-
-        async with contextlib.aclosing(items(await attend(begin()))) as iterator:
-            with contextlib.suppress(StopAsyncIteration):
-                while True:
-                    yield await attend(anext(iterator))
-
-    async def _read(
-        self,
-        read: Callable[[R], Awaitable[T]],
-        timeout: float | None,
-        recompute: Recompute | None,
-        verb: str = "reading",
-    ) -> T:
-        async def items(reader: R) -> AsyncGenerator[T]:
-            yield await read(reader)
-
-        [result] = [item async for item in self._iterate(items, timeout, recompute, verb)]
-        return result
-
-    async def _call(self, verb: str, request: Request[Reply]) -> Reply:
-        session, _, new_deadline = await self._enter(verb)
-        return await session.registry.call(request, new_deadline())
+        """Calls the reader's method `read` once the first item is asked for."""
+        reader = await self._open_reader(timeout, recompute)
+        async with contextlib.aclosing(read(reader, part)) as items:
+            async for item in items:
+                yield item
 
     async def missing(self) -> list[int]:
-        """The ids of the maps or shards that have no live copy: not yet written, or lost."""
-        gaps = await self._call("looking at", m.FindGaps(self._id))
+        """Find the maps or shards that must be written before a read can succeed.
+
+        Returns:
+            The ids of those that are not yet written or have no live copy, in order.
+
+        Raises:
+            ReleasedError: The data was released or has expired.
+            AbortedError: Someone has called `abort`.
+        """
+        gaps = await (await self._begin("looking at")).call(m.FindGaps(self._id))
         return sorted(gaps.unwritten + gaps.without_live_copy)
 
     async def abort(self, reason: object) -> None:
-        """Free the data, and fail every waiting and later call with `AbortedError`."""
-        text = repr(reason) if isinstance(reason, BaseException) else str(reason)
-        await self._call("aborting", m.Abort(self._id, text[: config.MAX_REASON_CHARS]))
+        """Free the data, and make every waiting and later call fail with `AbortedError`.
 
-    async def release(self) -> None:
-        """Free the data everywhere, and the name for another use."""
-        await self._call("releasing", m.Release(self._id))
+        The name stays taken until it is released or expires.
+
+        Args:
+            reason: Text or an exception, which the other processes see in their errors.
+        """
+        text = repr(reason) if isinstance(reason, BaseException) else str(reason)
+        await self._end("aborting", m.Abort(self._id, text[:MAX_REASON_CHARS]))

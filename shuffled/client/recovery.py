@@ -7,13 +7,16 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
-from shuffled import config
-from shuffled.client.caller import user_thread
-from shuffled.client.session import Session
-from shuffled.deadline import Deadline
-from shuffled.errors import DataLostError, ShuffledError, list_ids
-from shuffled.registry import messages as m
-from shuffled.tasks import cancel
+from shuffled.base.errors import DataLostError, ShuffledError
+from shuffled.base.tasks import cancel
+from shuffled.base.wording import list_ids
+from shuffled.client.operation import Operation
+from shuffled.client.user_thread import user_thread
+from shuffled.protocol import registry as m
+from shuffled.protocol.registry import HEARTBEAT_S
+
+MAX_RECOMPUTES = 3  # of one map, by one read
+
 
 T = TypeVar("T")
 
@@ -28,30 +31,21 @@ def check_recompute(recompute: Any) -> Recompute | None:
 
 class Recovery:
     """One read's. Losses are met by fetches in the background, but user code runs only while the
-    reader is inside a call, on its own thread: `mend` waits for the next `attend`.
+    reader is inside a call, on its own thread: `repair` waits for the next `attend`.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        collection: bytes,
-        noun: str,
-        recompute: Recompute,
-        new_deadline: Callable[[], Deadline],
-    ) -> None:
-        self._session = session
-        self._collection = collection
-        self._noun = noun
+    def __init__(self, operation: Operation, recompute: Recompute) -> None:
+        self._operation = operation
+        self._session = operation.session
         self._recompute = recompute
-        self._new_deadline = new_deadline
         self._attempts = collections.Counter[int]()
         self._needed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._mended = asyncio.Event()
+        self._repaired = asyncio.Event()
 
-    async def mend(self, loss: DataLostError) -> None:
+    async def repair(self, loss: DataLostError) -> None:
         if not self._needed.done():
             self._needed.set_result(None)
-        await self._mended.wait()
+        await self._repaired.wait()
 
     async def attend(self, step: Awaitable[T]) -> T:
         task = asyncio.ensure_future(step)
@@ -61,8 +55,8 @@ class Recovery:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not task.done():
                     await self._restore_all()
-                    self._mended.set()
-                    self._needed, self._mended = task.get_loop().create_future(), asyncio.Event()
+                    self._repaired.set()
+                    self._needed, self._repaired = task.get_loop().create_future(), asyncio.Event()
         finally:
             if not task.done():
                 await cancel([task])
@@ -70,10 +64,10 @@ class Recovery:
 
     async def _restore_all(self) -> None:
         """One map at a time, so that readers who miss the same maps share the work."""
-        deadline, wait_s, hold = self._new_deadline(), 0.0, self._session.new_hold()
+        deadline, wait_s, hold = self._operation.deadline(), 0.0, self._session.new_hold()
         try:
             while True:
-                request = m.Claim(self._collection, hold, wait_s=wait_s)
+                request = m.Claim(self._operation.collection, hold, wait_s=wait_s)
                 claimed = await self._session.registry.call(request, deadline)
                 if not claimed.lost:
                     return
@@ -82,7 +76,8 @@ class Recovery:
                     await self._restore(claimed.output, hold, claimed.lost)
                     deadline.progress()
                     continue
-                state = f"other readers are writing {list_ids(self._noun, claimed.lost)} again"
+                lost = list_ids(self._operation.spec.noun, claimed.lost)
+                state = f"other readers are writing {lost} again"
                 if deadline.expired:
                     raise DataLostError(deadline.summary(state), claimed.lost)
                 deadline.report(state)
@@ -91,10 +86,10 @@ class Recovery:
             self._session.unhold(hold)
 
     async def _restore(self, map_id: int, hold: int, lost: list[int]) -> None:
-        if self._attempts[map_id] == config.MAX_RECOMPUTES:
+        if self._attempts[map_id] == MAX_RECOMPUTES:
             raise DataLostError(
-                f"gave up {self._new_deadline().doing}: {self._noun} {map_id} is lost after "
-                f"{config.MAX_RECOMPUTES} calls of recompute, which must write it",
+                f"gave up {self._operation.doing}: {self._operation.spec.noun} {map_id} is lost "
+                f"after {MAX_RECOMPUTES} calls of recompute, which must write it",
                 lost,
             )
         self._attempts[map_id] += 1
@@ -109,7 +104,6 @@ class Recovery:
 
     async def _renew(self, map_id: int, hold: int) -> None:
         while True:
-            await asyncio.sleep(config.HEARTBEAT_S)
+            await asyncio.sleep(HEARTBEAT_S)
             with contextlib.suppress(ShuffledError):  # the write will meet the same trouble
-                claim = m.Claim(self._collection, hold, renew=map_id)
-                await self._session.registry.call(claim, self._new_deadline())
+                await self._operation.call(m.Claim(self._operation.collection, hold, renew=map_id))

@@ -1,4 +1,1 @@
-"""What `shuffled.spark`, `shuffled.dask` and `shuffled.ray` are made of.
-
-It is private, and uses nothing of the client but its public calls.
-"""
+"""The adapters for torch, Spark, Dask and Ray, which `shuffled.torch` and the others export."""

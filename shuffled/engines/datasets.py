@@ -1,18 +1,24 @@
 """What `to_dataset` and `from_dataset` do alike on every engine."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shuffled.base.errors import (
+    AbortedError,
+    ConflictError,
+    DeadlineError,
+    ReleasedError,
+    ShuffledError,
+)
 from shuffled.client.blocking import Client, Dataset
-from shuffled.errors import AbortedError, ConflictError, DeadlineError, ShuffledError
+from shuffled.client.writer import IfExists
+from shuffled.engines.locks import JobLock
 
-IfExists = Literal["check", "keep"]
 Job = Callable[[Dataset, IfExists], object]
 
 _REASON_CHARS = 4000  # from each end: an engine's error has its cause at either
@@ -42,6 +48,12 @@ class Target:
             raise TypeError("an engine writes tables, so schema must be a pyarrow.Schema")
         with contextlib.suppress(AbortedError, ConflictError):
             self._existing()  # refuses a wrong argument now, as planning may run most of the job
+        with JobLock(self.client, self.name) as lock:
+            # A job of the same data is worth waiting for, as its dataset is this one's too.
+            lock.take(None if self.fingerprint is None else self._count_missing)
+            return self._fill(plan, lock)
+
+    def _fill(self, plan: Callable[[], tuple[int, Job]], lock: JobLock) -> Dataset:
         begun = self._claim_name()
         if begun is not None and not begun.missing():
             return begun
@@ -51,6 +63,7 @@ class Target:
             with contextlib.suppress(ShuffledError):  # trainers may be waiting for the name already
                 _abort(self._existing() or self.client.dataset(self.name, shards=1), error)
             raise
+        lock.take()  # planning may take hours, in which the lock may have lapsed
         dataset = self._open(shards=shards)
         try:
             # Another job's shards fit with this one's only if both cut the rows alike.
@@ -77,6 +90,13 @@ class Target:
             return self._open(timeout=0)
         except DeadlineError:
             return None
+
+    def _count_missing(self) -> int | None:
+        """Of the shards that another job is writing. Refuses another fingerprint."""
+        with contextlib.suppress(AbortedError, ReleasedError):
+            if (dataset := self._existing()) is not None:
+                return len(dataset.missing())
+        return None
 
     def _claim_name(self) -> Dataset | None:
         """The dataset, if an earlier job of the same data has written to it."""
@@ -136,24 +156,3 @@ def _as_column(values: Any) -> pa.Array:
     kind = pa.fixed_shape_tensor(flat.type, values.shape[1:])
     storage = pa.Array.from_buffers(kind.storage_type, len(values), [None], children=[flat])
     return kind.wrap_array(storage)
-
-
-def tensors_as_lists(table: pa.Table) -> pa.Table:
-    """For engines without tensors: a level of lists for each axis."""
-    for number, field in enumerate(table.schema):
-        if isinstance(field.type, pa.FixedShapeTensorType):
-            column = _nested(table.column(number).combine_chunks())
-            table = table.set_column(number, field.name, column)
-    return table
-
-
-def _nested(column: pa.FixedShapeTensorArray) -> pa.Array:
-    shape, storage = column.type.shape, column.storage
-    size = math.prod(shape)
-    items = storage.values.slice(storage.offset * size, len(column) * size)
-    for axis in reversed(range(len(shape))):
-        offsets = np.arange(len(column) * math.prod(shape[:axis]) + 1) * shape[axis]
-        items = pa.LargeListArray.from_arrays(
-            offsets, items, mask=None if axis else column.is_null()
-        )
-    return items

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from shuffled import config
+from shuffled.base.environment import find_token
 from shuffled.client.blocking import Client, connect
 
 _TIMEOUT_S = 30.0  # for reaching the registry, and for each step of a hand-over
@@ -32,8 +32,10 @@ class NodeGroup:
         if taken := options.keys() & {"name", "namespace", "node", "serve"}:
             raise TypeError(f"start_nodes sets {min(taken)!r} itself")
         options = dict(options)
+        if not token and (found := find_token(options.pop("token_file", None))):
+            token = found.get()
         connection = {
-            "token": token or config.find_token(options.pop("token_file", None)),
+            "token": token or None,
             "timeout": options.pop("timeout", _TIMEOUT_S),
             "tls_ca": options.pop("tls_ca", os.environ.get("SHUFFLED_TLS_CA")),
         }

@@ -3,10 +3,11 @@
 Such a copy is an extra one: it does not count as a replica, and is no surplus either.
 """
 
-from shuffled import config
 from shuffled.registry.members import Members
-from shuffled.registry.model import Member, Output, Spread
+from shuffled.registry.model import Broadcast, Member, Output
 from shuffled.registry.records import Effects
+
+MAX_FAN_OUT = 3  # copies that one holder sends of a block that many hosts read
 
 
 def want(members: Members, output: Output, host_id: str, now: float) -> None:
@@ -16,12 +17,12 @@ def want(members: Members, output: Output, host_id: str, now: float) -> None:
     takers = [
         member
         for member in members.all.values()
-        if member.info.host_id == host_id and member.is_settled and member.rests_until <= now
+        if member.info.host_id == host_id and member.is_settled and member.cooldown_until <= now
         if member.usage.has_room_for(output.record.size_bytes)
     ]
     if takers and output.has_live_copy:
         taker = max(takers, key=lambda member: (member in output.pullers, member.info.daemon))
-        output.spread = spread = output.spread or Spread()
+        output.spread = spread = output.spread or Broadcast()
         spread.queue[taker] = None
         spread.awaited_on.add(host_id)
         members.unreviewed[output] = None
@@ -37,13 +38,13 @@ def source_for(puller: Member, output: Output) -> str | None:
     return source.info.incarnation if source else None
 
 
-def feed(effects: Effects, output: Output, spread: Spread) -> None:
+def feed(effects: Effects, output: Output, spread: Broadcast) -> None:
     """Give each idle copy the next node in the queue."""
     holders = [member for member in output.copies if member.live]
     _forget_the_finished(output, spread, can_feed=bool(holders))
     busy = set(spread.sources.values())
     for source in sorted(holders, key=spread.fed.__getitem__):
-        if not spread.queue or (spread.fed[source] >= config.MAX_FAN_OUT and spread.sources):
+        if not spread.queue or (spread.fed[source] >= MAX_FAN_OUT and spread.sources):
             break  # in the second case a fresh copy is on its way
         if source not in busy:
             del spread.queue[target := next(iter(spread.queue))]
@@ -59,7 +60,7 @@ def feed(effects: Effects, output: Output, spread: Spread) -> None:
         effects.wake((output, host_id))
 
 
-def _forget_the_finished(output: Output, spread: Spread, can_feed: bool) -> None:
+def _forget_the_finished(output: Output, spread: Broadcast, can_feed: bool) -> None:
     pullers = set(output.pullers)
     involved = pullers | output.copies.keys()
     spread.extra &= involved

@@ -1,32 +1,32 @@
-"""The connection to the registry, for clients and nodes: many calls at once, and redialling."""
+"""The connection to the registry, for clients and nodes: many calls at once, and reconnecting."""
 
 import asyncio
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import cast
 
-from shuffled import config
-from shuffled.config import Address
-from shuffled.deadline import Deadline, backoff_s
-from shuffled.errors import (
+from shuffled.base.address import Address, Addresses
+from shuffled.base.deadline import MAX_PEER_TIMEOUT_S, Deadline, backoff_s
+from shuffled.base.errors import (
     CLOSED,
-    CorruptionError,
+    TRANSIENT,
     LinkError,
     ProtocolError,
     ShuffledError,
     StaleError,
+    StandbyError,
     again,
 )
-from shuffled.registry.messages import Wait
-from shuffled.registry.overview import Retried, RetryCause
-from shuffled.tasks import Background, together
-from shuffled.wire.connection import Connection, Counters
-from shuffled.wire.messages import Answer, Reply, Request
-from shuffled.wire.tls import Credentials
+from shuffled.base.tasks import Background, abandon, together
+from shuffled.net.connection import CONNECT_TIMEOUT_S, Connection, Counters
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.codec import MAX_REPLY_BYTES, Answer, Reply, Request
+from shuffled.protocol.monitoring import Retried, RetryCause
+from shuffled.protocol.registry import Wait
 
-_PASSING = (LinkError, StaleError, CorruptionError)
+REGISTRY_TIMEOUT_S = 8.0  # of silence, before a client connects anew
 
 
 class Channel:
@@ -38,13 +38,13 @@ class Channel:
         self._unanswered: dict[int, asyncio.Future[Answer | None]] = {}
 
     async def call(
-        self, request: Request[Reply], patience_s: float = config.MAX_PATIENCE_S
+        self, request: Request[Reply], peer_timeout_s: float = MAX_PEER_TIMEOUT_S
     ) -> Reply:
         number, loop = next(self._numbers), asyncio.get_running_loop()
         future = self._unanswered[number] = loop.create_future()
-        patience_s += request.wait_s if isinstance(request, Wait) else 0
-        reason = f"no answer for {patience_s:.3g} s"
-        timer = loop.call_later(patience_s, self.connection.close, reason)
+        peer_timeout_s += request.wait_s if isinstance(request, Wait) else 0
+        reason = f"no answer for {peer_timeout_s:.3g} s"
+        timer = loop.call_later(peer_timeout_s, self.connection.close, reason)
         try:
             await self.connection.request(request, number)
             answer = await future
@@ -58,7 +58,7 @@ class Channel:
     async def receive_answers(self) -> None:
         try:
             while True:
-                answer = await self.connection.receive(Answer, config.MAX_REPLY_BYTES, idle=True)
+                answer = await self.connection.receive(Answer, MAX_REPLY_BYTES, idle=True)
                 if (future := self._unanswered.get(answer.number)) and not future.done():
                     future.set_result(answer)
         except ShuffledError as error:
@@ -81,12 +81,13 @@ class RegistryClient:
 
     def __init__(
         self,
-        address: Address,
+        addresses: Addresses,
         credentials: Credentials,
         greet: Callable[[Channel], Awaitable[None]] | None,
         counters: Counters,
     ) -> None:
-        self.address = address
+        self.addresses = addresses
+        self._leader = addresses[0]
         self._credentials = credentials
         self._greet = greet
         self._counters = counters
@@ -111,14 +112,21 @@ class RegistryClient:
         """The connection, if there is one at the moment."""
         return self._channel if self._channel and self._channel.connection.stream.is_open else None
 
+    async def is_up(self) -> bool:
+        """Waits only if it is not yet known how the attempt to connect ends."""
+        if not (self.channel or self._failure or self._closed):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                    await self._attempted.wait()
+        return self.channel is not None
+
     async def _stay_connected(self) -> None:
         failures = 0
         while True:
             try:
-                connection = await Connection.dial(
-                    self.address, "registry", self._credentials, config.DIAL_S
-                )
-                connection.patience_s = config.MAX_PATIENCE_S
+                connection = await self._connect()
+                connection.peer_timeout_s = MAX_PEER_TIMEOUT_S
+                connection.peer_name = f"the registry at {self._leader}"
                 channel = Channel(connection)
                 await together([channel.receive_answers(), self._open(channel)])
             except ShuffledError as error:
@@ -128,6 +136,39 @@ class RegistryClient:
                 else:
                     self._channel, failures = None, 0
             await asyncio.sleep(backoff_s(failures))
+
+    async def _connect(self) -> Connection:
+        """All registries are tried at once, as a frozen one would hold up the others."""
+        attempts = {
+            asyncio.create_task(
+                Connection.connect(address, "registry", self._credentials, CONNECT_TIMEOUT_S)
+            ): address
+            for address in self.addresses
+        }
+        winner, pending = None, set(attempts)
+        try:
+            while pending and not winner:
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                winner = next(_succeeded(attempts), None)
+        finally:
+            for other in _succeeded(attempts):
+                if other is not winner:
+                    other.result().close()
+            abandon(task for task in attempts if not task.done())
+        if winner:
+            self._leader = attempts[winner]
+            return winner.result()
+        failures = {address: task.exception() for task, address in attempts.items()}
+        for failure in failures.values():
+            if failure and (len(failures) == 1 or not isinstance(failure, TRANSIENT)):
+                raise failure
+        is_running = any(isinstance(failure, StandbyError) for failure in failures.values())
+        reasons = "; ".join(f"{address}: {why}" for address, why in failures.items())
+        raise (StandbyError if is_running else LinkError)(reasons)
+
+    def leader(self) -> Address:
+        """The registry that answered last."""
+        return self._leader
 
     async def _open(self, channel: Channel) -> None:
         if self._greet:
@@ -160,7 +201,7 @@ class RegistryClient:
         while True:
             channel = await self.connected(deadline)
             try:
-                return await channel.call(request, deadline.allow_s(config.REGISTRY_PATIENCE_S))
+                return await channel.call(request, deadline.allow_s(REGISTRY_TIMEOUT_S))
             except (LinkError, StaleError) as error:
                 channel.connection.close(str(error))
                 self.count_retry("registry")
@@ -177,13 +218,19 @@ class RegistryClient:
                     await self._attempted.wait()
                     failure = self._failure
             if failure is not None and not self._closed:
-                if not isinstance(failure, _PASSING):
-                    raise type(failure)(f"the registry at {self.address} refused: {failure}")
+                if not isinstance(failure, TRANSIENT):
+                    raise type(failure)(f"the registry at {self.addresses} refused: {failure}")
                 deadline.survive(self._explain(failure))
         raise again(self._closed)
 
     def _explain(self, failure: ShuffledError) -> LinkError:
+        if isinstance(failure, StandbyError):
+            return StandbyError(f"no registry leads at {self.addresses} ({failure})")
         return LinkError(
-            f"cannot reach the registry at {self.address} ({failure}); "
+            f"cannot reach the registry at {self.addresses} ({failure}); "
             "check that `shuffled serve` is running there"
         )
+
+
+def _succeeded(tasks: Iterable[asyncio.Task[Connection]]) -> Iterator[asyncio.Task[Connection]]:
+    return (task for task in tasks if task.done() and not (task.cancelled() or task.exception()))

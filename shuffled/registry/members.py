@@ -4,12 +4,18 @@ import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from shuffled import config
-from shuffled.registry.messages import NodeInfo
-from shuffled.registry.model import Collection, Member, Output, Session
+from shuffled.protocol.registry import NodeInfo
+from shuffled.registry.model import Collection, Member, Output, Peer
 from shuffled.registry.records import Effects, EventKind, NodeRecord
 
+MAX_DEPARTED = 4096  # nodes that are remembered, to know a restart from a new node
+SUSPECT_S = 3.0  # of silence, after which a node gets no reads or writes
+NODE_RECONNECT_S = 2.0  # before a node whose connection closed counts as dead
+
+
+UNKNOWN_COPY_S = 3600.0  # for the operator to restore the journal that knows it
 NODES_TOPIC = "nodes"
+DROPS_TOPIC = "drops"
 
 _MOST_LOSSES = 3  # collections that one event names
 
@@ -36,24 +42,33 @@ class Members:
         self.all[info.incarnation] = member
         self._awaited.add(member)
 
-    def join(self, session: Session, info: NodeInfo, now: float) -> None:
+    def join(self, peer: Peer, info: NodeInfo, now: float) -> None:
         member = self.all.get(info.incarnation)
         if member is None:
             member = self.all[info.incarnation] = Member(info, now, "")
             member.follows = self._predecessor(info)
-        if member.session is not None:
-            member.session.member = None
+        if member.peer is not None:
+            member.peer.member = None
         self._set_live(member, False)
-        member.info, member.session, session.member = info, session, member
+        member.info, member.peer, peer.member = info, peer, member
         member.unreported, member.drops, member.knows_draining = set(member.copies), {}, False
         self.heard(member, now)
-        if not info.embedded:  # such a node ends with the registry, so it is never waited for
+        if info.persists or not info.embedded:  # else its copies end with the registry
             self._effects.save(NodeRecord(info))
         for other in self.all.values():
             if other.info.port == info.port and other.info.ip == info.ip and other is not member:
                 self._doubt(other, now, "was replaced by a new incarnation at its address")
 
-    def finish_joining(self, member: Member, now: float) -> None:
+    def finish_joining(self, member: Member, succeeds: list[str], now: float) -> None:
+        for incarnation in succeeds:
+            # A folder can be cloned, so its earlier owner may still be there.
+            if (
+                (earlier := self.all.get(incarnation))
+                and not earlier.live
+                and earlier is not member
+            ):
+                self.remove(earlier, "has left its folder to a successor", "node_stopped")
+                member.follows = incarnation
         self.lose(member, sorted(member.unreported or ()), "no longer has its copy")
         member.unreported = None
         self._awaited.discard(member)
@@ -83,12 +98,16 @@ class Members:
         self._set_live(member, member.unreported is None)
 
     def disconnect(self, member: Member, now: float) -> None:
-        member.session = None
+        member.peer = None
         self._doubt(member, now, "closed its connection: it was stopped or killed")
 
     def _doubt(self, member: Member, now: float, cause: str) -> None:
-        """Give a node that is probably gone a moment to show that it is not."""
-        member.dies_at = min(member.dies_at, now + config.NODE_RECONNECT_S)
+        """Give a node that is probably gone a moment to show that it is not.
+
+        One that persists its copies keeps its lease, within which a successor may bring them back.
+        """
+        if not (member.info.persists and (member.copies or member in self._awaited)):
+            member.dies_at = min(member.dies_at, now + NODE_RECONNECT_S)
         member.cause = cause
         self._set_live(member, False)
 
@@ -96,22 +115,31 @@ class Members:
         for member in list(self.all.values()):
             if now >= member.dies_at:
                 self.remove(member, member.cause)
-            elif now >= member.heard_at + config.SUSPECT_S:
+            elif now >= member.heard_at + SUSPECT_S:
                 self._set_live(member, False)
+            while member.unknown and next(iter(member.unknown.values())) <= now:
+                del member.unknown[copy_id := next(iter(member.unknown))]
+                self.drop(member, copy_id)
+
+    def keep_unknown(self, member: Member, copy_ids: list[int], now: float) -> None:
+        """The registry once acknowledged these copies, and its journal has no trace of that."""
+        if news := [copy_id for copy_id in copy_ids if copy_id not in member.unknown]:
+            member.unknown |= dict.fromkeys(news, now + UNKNOWN_COPY_S)
+            self._effects.tell("journal_outdated", outdated_journal(member))
 
     def remove(self, member: Member, cause: str, event: EventKind = "node_died") -> None:
         self._effects.tell(event, f"{member.info} {cause}")
         self._set_live(member, False)
         self.lose(member, list(member.copies), cause)
-        if member.session is not None:
-            member.session.member = None
+        if member.peer is not None:
+            member.peer.member = None
         del self.all[member.info.incarnation]
         self._awaited.discard(member)
         self._effects.delete(NodeRecord(member.info))
         self._effects.wake(member)
         if not any(other.info.name == member.info.name for other in self.all.values()):
             self._departed[member.info.name] = member.info.incarnation
-            if len(self._departed) > config.MAX_DEPARTED:
+            if len(self._departed) > MAX_DEPARTED:
                 self._departed.popitem(last=False)
 
     def drain(self, member: Member, now: float) -> None:
@@ -155,15 +183,16 @@ class Members:
     def attach(self, member: Member, copy_id: int, output: Output) -> bool:
         """Take a copy into account. Returns False if its node has another, or must drop it."""
         if member in output.pullers:
-            member.rest_s = 0.0
+            member.cooldown_s = 0.0
             self.end_pull(member, output)
         if member in output.copies or copy_id in member.drops or copy_id in member.copies:
             return output.copies.get(member) == copy_id
-        if not output.copies and output.claimant:
+        if output.collection.claimants.pop(output.record.number, None):
             self._effects.wake(output.collection)
         output.copies[member], member.copies[copy_id] = copy_id, output
         output.collection.without_copy.discard(output.record.number)
-        output.pull_failure = output.claimant = None
+        output.pull_failure = None
+        output.pulls_begun = ()
         self.unreviewed[output] = None
         self.changed(output.collection)
         return True
@@ -193,3 +222,21 @@ class Members:
         self.detach(member, copy_id, "its copy was dropped")
         member.drops[copy_id] = None
         self._effects.wake(member)
+
+    def confirm_drops(self, member: Member) -> None:
+        if member.drops_done < member.drops_sent:
+            member.drops_done = member.drops_sent
+            self._effects.wake(DROPS_TOPIC)
+
+    def pending_drops(self) -> dict[Member, int]:
+        """What `drops_done` of each node will be, once it has obeyed the orders so far."""
+        goals = {member: member.drops_sent + len(member.drops) for member in self.all.values()}
+        return {member: goal for member, goal in goals.items() if member.drops_done < goal}
+
+
+def outdated_journal(member: Member) -> str:
+    return (
+        f"the journal seems to be an older copy, as it does not know {len(member.unknown)} copies "
+        f"on {member.info}; they are kept for an hour, so that the registry can be restarted with "
+        "the newest journal"
+    )

@@ -7,22 +7,29 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shuffled import config
-from shuffled.errors import counted
-from shuffled.registry.messages import Entry, NodeInfo, NodeState, NodeStatus, Table, Usage
-from shuffled.registry.records import CollectionRecord, MetaRecord, OutputRecord
-from shuffled.rows.tally import Tally
+from shuffled.base.wording import counted
+from shuffled.protocol.registry import (
+    MAX_PULLS,
+    Entry,
+    NodeInfo,
+    NodeState,
+    NodeStatus,
+    Table,
+    Usage,
+)
+from shuffled.registry.records import CollectionRecord, DigestRecord, MetaRecord, OutputRecord
+from shuffled.rows.stored.tally import Tally
 
 
 @dataclass(eq=False)
-class Session:
+class Peer:
     """One connection to the registry."""
 
     member: "Member | None" = None
     namespace: str | None = None  # of a client that is not closing
     process: str = ""  # what a client calls itself
     holds: dict[int, "Collection"] = field(default_factory=dict)
-    claims: dict[int, "Output"] = field(default_factory=dict)
+    claims: dict[int, tuple["Collection", int]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -32,7 +39,7 @@ class Member:
     info: NodeInfo
     dies_at: float
     cause: str  # of its death, should that come
-    session: Session | None = None
+    peer: Peer | None = None
     follows: str | None = None  # until it has joined: the incarnation that had its name before
     live: bool = False
     heard_at: float = 0.0
@@ -40,10 +47,14 @@ class Member:
     usage: Usage = field(default_factory=Usage)
     copies: dict[int, "Output"] = field(default_factory=dict)
     draining_since: float | None = None
-    rests_until: float = 0.0
-    rest_s: float = 0.0  # not zero if its last attempt to fetch a copy failed
+    cooldown_until: float = 0.0
+    cooldown_s: float = 0.0  # not zero if its last attempt to fetch a copy failed
+    unknown: dict[int, float] = field(default_factory=dict)  # copies, and when they are dropped
+
     # Its orders.
     drops: dict[int, None] = field(default_factory=dict)
+    drops_sent: int = 0
+    drops_done: int = 0  # a node asks for its next orders when it has dropped these
     to_pull: dict["Output", None] = field(default_factory=dict)
     pulling: dict["Output", None] = field(default_factory=dict)
     tickets: list[bytes] = field(default_factory=list)
@@ -65,19 +76,19 @@ class Member:
 
     @property
     def has_orders(self) -> bool:
-        can_pull = self.to_pull and len(self.pulling) < config.MAX_PULLS
+        can_pull = self.to_pull and len(self.pulling) < MAX_PULLS
         return bool(self.drops or can_pull or self.tickets or self.draining > self.knows_draining)
 
 
 @dataclass(frozen=True)
 class Claimant:
-    session: Session
+    peer: Peer
     hold: int
     until: float
 
 
 @dataclass
-class Spread:
+class Broadcast:
     """How a block travels to its readers' hosts."""
 
     awaited_on: set[str] = field(default_factory=set)  # hosts
@@ -96,8 +107,8 @@ class Output:
     pullers: tuple[Member, ...] = ()
     attended_until: float = 0.0  # by its writer, who waits for replicas and would send it again
     pull_failure: str | None = None
-    claimant: Claimant | None = None
-    spread: Spread | None = None
+    pulls_begun: tuple[Member, ...] = ()  # since it last gained a copy; each node at most twice
+    spread: Broadcast | None = None
 
     @property
     def settled(self) -> list[Member]:
@@ -116,17 +127,21 @@ class Collection:
     progress_at: float
     expires_at: float = math.inf
     holds: int = 0
+    base_until: float = 0.0  # it is superseded, but hosts may yet fetch a difference from it
     outputs: dict[int, Output] = field(default_factory=dict)
     metas: dict[bytes, MetaRecord] = field(default_factory=dict)
     meta_bytes: int = 0
     first_with_meta: dict[int, int] = field(default_factory=dict)
     without_copy: set[int] = field(default_factory=set)
+    claimants: dict[int, Claimant] = field(default_factory=dict)  # by output, until it has a copy
+    first_unclaimed: int = 0  # all outputs before it are written, or in `claimants`
+    digests: dict[int, DigestRecord] = field(default_factory=dict)
     tally: Tally | None = None
     table_version: int = 0
     _table: Table | None = None
 
     def __str__(self) -> str:
-        return f"{self.record.spec.kind} {self.record.name.name!r}"
+        return f"{self.record.spec.title} {self.record.name.name!r}"
 
     def part(self, count: int) -> str:
         """Name so many of its outputs in a message."""
@@ -177,22 +192,30 @@ class Collection:
             copy_nodes=_array(numbers[member] for output in outputs for member in output.copies),
             copy_ids=_array(id for output in outputs for id in output.copies.values()),
             nodes=[member.status for member in numbers],
+            known_footers=[output.record.footer for output in outputs],
         )
 
-    def entry(self, lost: int) -> Entry:
-        record = self.record
+    def entry(self, lost: int, parts: dict[bytes, dict[str, "Collection"]]) -> Entry:
+        """A stream or a series is listed with what its parts hold."""
+        record, holders = self.record, [self]
+        for holder in holders if record.spec.variant else ():
+            holders += parts.get(holder.record.id, {}).values()
+        holders = holders[1:] if record.spec.variant else holders
+        outputs = [output for holder in holders for output in holder.outputs.values()]
         return Entry(
             name=record.name,
             kind=record.spec.kind,
             version=record.version,
-            outputs=record.spec.outputs,
+            outputs=sum(holder.record.spec.outputs for holder in holders),
             partitions=record.spec.partitions,
-            written=len(self.outputs),
+            written=len(outputs),
             lost=lost,
-            size_bytes=sum(output.record.size_bytes for output in self.outputs.values()),
+            size_bytes=sum(output.record.size_bytes for output in outputs),
             aborted=record.aborted,
             replicas=self.replicas,
-            short=sum(0 < len(each.copies) < self.replicas for each in self.outputs.values()),
+            short=sum(0 < len(each.copies) < self.replicas for each in outputs),
+            unavailable=sum(not each.has_live_copy for each in outputs) - lost,
+            variant=record.spec.variant,
         )
 
 

@@ -8,8 +8,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from shuffled.registry.messages import Name, NodeInfo, Spec
-from shuffled.wire.messages import message
+from shuffled.base.errors import JournalFullError, again
+from shuffled.protocol.codec import message
+from shuffled.protocol.registry import Name, NodeInfo, Spec
 
 
 @message
@@ -40,6 +41,8 @@ class CollectionRecord:
     version: int  # 0 while it is staged
     aborted: str | None = None
     superseded: bool = False  # by a newer version, and kept only for reads that have begun
+    has_appeared: bool = False  # of a version of weights
+    attempts: list[str] = field(default_factory=list)  # of a series of weights, the latest last
 
     @property
     def key(self) -> bytes:
@@ -65,6 +68,20 @@ class OutputRecord:
     size_bytes: int
     footer_bytes: int
     meta: int
+    footer: bytes | None = None
+
+    @property
+    def key(self) -> bytes:
+        return self.collection + self.number.to_bytes(4)
+
+
+@message
+class DigestRecord:
+    """What a shard of a stream held when it was first loaded, into whichever window."""
+
+    collection: bytes
+    number: int
+    digest: bytes
 
     @property
     def key(self) -> bytes:
@@ -85,7 +102,8 @@ class Tombstone:
         return self.id
 
 
-Record = ClusterRecord | NodeRecord | CollectionRecord | MetaRecord | OutputRecord | Tombstone
+OfCollection = CollectionRecord | MetaRecord | OutputRecord | DigestRecord | Tombstone
+Record = ClusterRecord | NodeRecord | OfCollection
 Change = tuple[Record, bool]  # and whether it is saved or deleted
 
 RECORD_KINDS: dict[str, type[Record]] = {
@@ -94,8 +112,15 @@ RECORD_KINDS: dict[str, type[Record]] = {
     "collection": CollectionRecord,
     "meta": MetaRecord,
     "output": OutputRecord,
+    "digest": DigestRecord,
     "tombstone": Tombstone,
 }
+
+
+def format_of(record: Record) -> int:
+    """The first journal format that has such a record. An earlier release would misread it."""
+    spec = record.spec if isinstance(record, CollectionRecord) else None
+    return 2 if spec and (spec.variant or spec.part) else 1
 
 
 EventKind = Literal[
@@ -108,6 +133,9 @@ EventKind = Literal[
     "node_died",
     "data_lost",
     "copy_failed",
+    "journal_full",
+    "journal_writable",
+    "journal_outdated",
 ]
 
 
@@ -126,6 +154,12 @@ class Effects:
     topics: dict[Hashable, None] = field(default_factory=dict)  # whose waiters should look again
     events: list[Event] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    journal_fault: JournalFullError | None = None  # set by the driver, while the disk is full
+
+    def check_room(self) -> None:
+        """Call this ahead of a change that a crash must not undo. All others free something."""
+        if self.journal_fault:
+            raise again(self.journal_fault)
 
     def wake(self, topic: Hashable) -> None:
         self.topics[topic] = None

@@ -7,11 +7,16 @@ settled nodes, so a node is told to fetch one; or it has too many, so one is dro
 import math
 from collections.abc import Iterable
 
-from shuffled import config
+from shuffled.protocol.registry import MAX_PULLS
 from shuffled.registry import broadcast
 from shuffled.registry.members import Members
 from shuffled.registry.model import Member, Output
 from shuffled.registry.records import Effects
+
+FIRST_COOLDOWN_S = 3.0  # a node that failed to fetch a copy is given no other
+MAX_COOLDOWN_S = 30.0
+DRAIN_SHORT_S = 4.0  # before a drain makes do with fewer replicas; longer than SUSPECT_S
+REWRITE_S = 10.0  # a writer whose only copy is lost before its replicas has this long to resend
 
 
 def _hosts(members: list[Member]) -> set[str]:
@@ -44,6 +49,11 @@ class Replicas:
         self._turn = 0
         # Short of copies or hosts, with no node to take one.
         self._stranded: dict[Output, None] = {}
+
+    def attend(self, output: Output, now: float) -> None:
+        """Note that the writer waits for the replicas, and could send the output again."""
+        is_short = len(output.settled) < output.collection.replicas
+        output.attended_until = now + REWRITE_S if is_short else 0.0
 
     def review(self, now: float) -> None:
         members = self._members
@@ -81,7 +91,7 @@ class Replicas:
             if member.draining_since is None or not settled:
                 continue
             # By then a replacement has had time to come, and a holder that is silent has shown it.
-            makes_do_at = member.draining_since + config.DRAIN_SHORT_S
+            makes_do_at = member.draining_since + DRAIN_SHORT_S
             if len(settled) == wanted or (now >= makes_do_at and not output.pullers):
                 members.drop(member, copy_id)
             elif now < makes_do_at:
@@ -105,8 +115,8 @@ class Replicas:
         """A daemon before a client's own node."""
         if not self._rings:
             settled = [member for member in self._members.all.values() if member.is_settled]
-            ready = [member for member in settled if member.rests_until <= now]
-            rests = (member.rests_until for member in settled if member.rests_until > now)
+            ready = [member for member in settled if member.cooldown_until <= now]
+            rests = (member.cooldown_until for member in settled if member.cooldown_until > now)
             self._look_again_at = min([self._look_again_at, *rests])
             self._rings = [_Ring([member for member in ready if member.info.daemon]), _Ring(ready)]
         self._turn += 1
@@ -115,9 +125,11 @@ class Replicas:
 
     def start_pulls(self, member: Member) -> list[Output]:
         started = []
-        while member.to_pull and len(member.pulling) < config.MAX_PULLS:
+        while member.to_pull and len(member.pulling) < MAX_PULLS:
             del member.to_pull[output := next(iter(member.to_pull))]
             member.pulling[output] = None
+            if output.pulls_begun.count(member) < 2:
+                output.pulls_begun += (member,)
             started.append(output)
         return started
 
@@ -127,14 +139,19 @@ class Replicas:
         elif member in output.pullers:
             output.pull_failure = f"{member.info} could not take a copy: {reason}"
             self._effects.tell("copy_failed", output.pull_failure)
-            member.rest_s = min(max(2 * member.rest_s, config.FIRST_REST_S), config.MAX_REST_S)
-            member.rests_until = now + member.rest_s
+            member.cooldown_s = min(max(2 * member.cooldown_s, FIRST_COOLDOWN_S), MAX_COOLDOWN_S)
+            member.cooldown_until = now + member.cooldown_s
             self._members.roster_changed = True
             self._members.cancel_pulls(member)
 
     def is_growing(self, outputs: Iterable[Output]) -> bool:
-        """A node gives up a fetch that stalls, so the work of a sound one is progress."""
-        return any(not member.rest_s for output in outputs for member in output.pullers)
+        """A node gives up a fetch that stalls, so its first attempt at an output is progress."""
+        return any(
+            not member.cooldown_s
+            and output.pulls_begun.count(member) + (output in member.to_pull) < 2
+            for output in outputs
+            for member in output.pullers
+        )
 
     def obstacle(self, outputs: Iterable[Output]) -> str:
         """Why these outputs do not have their copies yet."""

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shuffled import config
-from shuffled.registry import messages as m
-from shuffled.registry.model import Session
+from shuffled.protocol import registry as m
+from shuffled.registry.model import Peer
 
-_Key = tuple[Session, m.Wait[Any]]
+BETWEEN_POLLS_S = 2.0  # of one wait; longer than MAX_BACKOFF_S
+
+
+_Key = tuple[Peer, m.Wait[Any]]
 
 
 @dataclass
@@ -29,18 +31,18 @@ class Waits:
         self._all: dict[_Key, _Wait] = {}  # oldest first
 
     @contextlib.contextmanager
-    def polling(self, session: Session, request: m.Wait[Any]) -> Iterator[None]:
+    def polling(self, peer: Peer, request: m.Wait[Any]) -> Iterator[None]:
         """A poll that ends in a `TimeoutError` is expected to be followed by another."""
         if isinstance(request, m.TakeOrders):  # every node does, all the time
             yield
             return
-        key = session, dataclasses.replace(request, wait_s=0.0)
+        key = peer, dataclasses.replace(request, wait_s=0.0)
         wait = self._all.setdefault(key, _Wait(self._clock()))
         wait.polls, wait.lapses_at = wait.polls + 1, 0.0
         try:
             yield
         except TimeoutError:
-            wait.lapses_at = self._clock() + config.BETWEEN_POLLS_S
+            wait.lapses_at = self._clock() + BETWEEN_POLLS_S
             raise
         finally:
             wait.polls -= 1
@@ -52,7 +54,7 @@ class Waits:
         for key in [key for key, w in self._all.items() if not w.polls and w.lapses_at <= now]:
             del self._all[key]
 
-    def current(self) -> list[tuple[Session, m.Wait[Any], float]]:
+    def current(self) -> list[tuple[Peer, m.Wait[Any], float]]:
         """Each with its age in seconds, oldest first."""
         now = self._clock()
         return [(*key, now - wait.since) for key, wait in self._all.items()]

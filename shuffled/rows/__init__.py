@@ -1,1 +1,1 @@
-"""Data as bytes and back: schemas, the row layout, key hash, permutation, outputs. No I/O."""
+"""Rows as bytes and back. No I/O."""

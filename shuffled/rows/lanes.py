@@ -14,11 +14,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shuffled import config
-from shuffled.errors import CorruptionError, LimitError
+from shuffled.base.errors import CorruptionError, LimitError
+from shuffled.base.units import MIB
 from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
+from shuffled.rows.kernels.portable import PartitionIds
 from shuffled.rows.ranges import Bytes, Ints
+
+MAX_NESTING = 64
+MAX_ITEMS = (1 << 32) - 1  # bytes of one string, items of one list, and of each in one run
+# The form of an output. Digests depend on these two, so they are part of the journal's format.
+RUN_BYTES = 16 * MIB
+MIN_ROW_BYTES = 16  # what a narrower row counts as, which bounds the rows of a run
+
 
 LENGTH = np.dtype("<u4")
 
@@ -61,13 +69,13 @@ class Layout:
     def weights(self) -> Ints:
         """What an item of each level counts for when rows are cut into bounded pieces."""
         weights = np.maximum(self.item_bytes, 1)
-        weights[0] = max(weights[0], config.MIN_ROW_BYTES)
+        weights[0] = max(weights[0], MIN_ROW_BYTES)
         return weights
 
 
 def lengths_lane(lengths: NDArray[Any]) -> Bytes:
-    if len(lengths) and (longest := int(lengths.max())) > config.MAX_ITEMS:
-        raise LimitError(f"one value has {longest} items, and the limit is {config.MAX_ITEMS}")
+    if len(lengths) and (longest := int(lengths.max())) > MAX_ITEMS:
+        raise LimitError(f"one value has {longest} items, and the limit is {MAX_ITEMS}")
     return ranges.bytes_of(lengths.astype(LENGTH)).reshape(-1, LENGTH.itemsize)
 
 
@@ -100,7 +108,7 @@ class Rows:
         offsets: dict[int, Ints] = {}
         for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
             if lane.level and len(data) != offsets[lane.level][-1]:
-                raise CorruptionError("the lengths in a block do not add up to its size")
+                raise CorruptionError("the lengths in a fragment do not add up to its size")
             if lane.opens is not None:
                 offsets[lane.opens] = ranges.offsets_of(data.reshape(-1).view(LENGTH))
         return offsets
@@ -150,25 +158,23 @@ class Rows:
             lanes.append(taken.reshape(counts.sum(), width))
         return type(self)(self.layout, len(order), lanes)
 
-    def scatter(self, places: Ints, into: Bytes) -> Self:
-        """Each row goes to its place, and the lanes lie end to end in `into`.
+    def sorted_by(self, ids: PartitionIds, partitions: int) -> tuple[Ints, Bytes]:
+        """The first item of each partition at each level, and the lanes end to end in new memory.
 
         Reading in order and writing to a few places at a time is faster than `take`.
         """
-        ranges_by_level, lanes = {}, []
-        if self.layout.levels > 1:
-            for level, starts in enumerate(self.positions(slice(None))[1:], 1):
-                counts, moved = np.diff(starts), np.empty(self.count, np.int64)
-                moved[places] = counts
-                ranges_by_level[level] = ranges.offsets_of(moved)[places], starts[:-1], counts
+        index = np.empty((partitions + 1, self.layout.levels), np.int64)
+        kernels.rank(places := np.empty(self.count, np.int64), index[:, 0], ids)
+        into = lanes = ranges.allocate(sum(data.size for data in self.lanes))
+        filled: dict[int, list[tuple[Bytes, Bytes]]] = {}
         for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
-            target, into = into[: data.size], into[data.size :]
-            lanes.append(target.reshape(data.shape))
-            if lane.level == 0:
-                kernels.scatter(lanes[-1], data, places)
-            elif data.size:
-                to, at, lengths = ranges_by_level[lane.level]
-                if (width := data.shape[1]) > 1:
-                    to, at, lengths = to * width, at * width, lengths * width
-                kernels.copy_ranges(target, to, data.reshape(-1), at, lengths)
-        return type(self)(self.layout, self.count, lanes)
+            if data.size:
+                filled.setdefault(lane.level, []).append((into[: data.size], data))
+                into = into[data.size :]
+        for target, data in filled.get(0, ()):
+            kernels.scatter(target.reshape(data.shape), data, places)
+        for level, starts in enumerate(self.positions(slice(None))[1:], 1):
+            firsts, scratch = index[:, level], np.empty(partitions + 1, np.int64)
+            for target, data in filled.get(level, [(into, into.reshape(0, 0))]):
+                kernels.deal(target, firsts, scratch, data.reshape(-1), starts, ids, data.shape[1])
+        return index, lanes

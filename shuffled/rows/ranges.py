@@ -107,6 +107,10 @@ class Extents:
     def __len__(self) -> int:
         return len(self.length)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.length.item() if len(self.length) == 1 else int(self.length.sum())
+
     def __getitem__(self, which: slice | NDArray[Any]) -> Self:
         return type(self)(
             self.output[which], self.offset[which], self.length[which], self.target[which]
@@ -116,6 +120,33 @@ class Extents:
         """What is left once the first `done_bytes` have arrived."""
         skip = np.clip(done_bytes - offsets_of(self.length)[:-1], 0, self.length)
         return self.of(self.output, self.offset + skip, self.length - skip, self.target + skip)
+
+    def cut(self, size_bytes: int) -> Iterator[Self]:
+        """The same bytes in groups of exactly `size_bytes`, but for the last."""
+        starts = offsets_of(self.length)
+        if (total_bytes := starts.item(-1)) <= size_bytes:
+            yield self
+            return
+        for begin in range(0, total_bytes, size_bytes):
+            end = min(begin + size_bytes, total_bytes)
+            after_first, stop = starts.searchsorted((begin + 1, end)).tolist()
+            some, skip = slice(after_first - 1, stop), begin - starts.item(after_first - 1)
+            offset, length, target = (
+                self.offset[some].copy(),
+                self.length[some].copy(),
+                self.target[some].copy(),
+            )
+            offset[0] += skip
+            target[0] += skip
+            length[0] -= skip
+            length[-1] -= starts.item(stop) - end
+            yield type(self)(self.output[some], offset, length, target)
+
+    def outputs(self) -> list[int]:
+        """Sorted, and each once."""
+        if len(output := self.output) > 64:
+            output = output[np.append(0, np.flatnonzero(output[1:] != output[:-1]) + 1)]
+        return sorted(set(output.tolist()))
 
     def places(self) -> tuple[Ints, Ints]:
         """Their targets and lengths, with those joined that follow each other in the buffer."""

@@ -12,22 +12,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shuffled import config
-from shuffled.config import Address, ServeSettings
-from shuffled.registry.journal import open_for_port
-from shuffled.registry.messages import NodeInfo
+from shuffled.base.address import Address, Addresses, is_ip
+from shuffled.base.tasks import cancel
+from shuffled.base.watched import Watched
+from shuffled.net import shared_memory, tls
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.handshake import Service
+from shuffled.protocol.registry import NodeInfo
+from shuffled.registry.journals.election import SharedJournal
+from shuffled.registry.journals.journal import Journal
+from shuffled.registry.journals.sqlite import SqliteJournal, check_is_moved, open_for_port
 from shuffled.registry.service import RegistryService
 from shuffled.server import directory
+from shuffled.server.components import Components, RegistryComponents
 from shuffled.server.listener import Handler, Listener, bind
-from shuffled.server.node import Node
-from shuffled.server.parts import Parts, RegistryParts
+from shuffled.server.local_sockets import local_sockets
+from shuffled.server.node import StorageNode
 from shuffled.server.relay import Relay
-from shuffled.tasks import cancel
-from shuffled.wire import tls
-from shuffled.wire.handshake import Service
-from shuffled.wire.tls import Credentials
+from shuffled.server.settings import ServeSettings
 
 log = logging.getLogger("shuffled")
+
+DRAIN_ALONE_S = 5.0  # a stopping node waits for somewhere to put its copies
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,9 @@ class Daemon:
     def __init__(
         self,
         settings: ServeSettings,
-        token: str | None,
+        token: Watched[str] | None,
         *,
+        monitoring_token: Watched[str] | None,
         private: bool,
         is_child: bool,
         descriptor: int | None = None,
@@ -60,19 +67,22 @@ class Daemon:
         """
         self._settings = settings
         self._credentials = Credentials.load(token, settings.tls.ca if settings.tls else None)
-        self._tls = tls.listening_context(settings.tls, self._credentials) if settings.tls else None
+        self._monitoring_token = monitoring_token
+        self._tls: Watched[tls.Certified] | None = None
+        if (files := settings.tls) and (ca_pem := self._credentials.ca_pem):
+            self._tls = Watched(functools.partial(tls.certify, files, ca_pem.get), *files)
         self._private = private
         self._descriptor = descriptor
         self._journal_dir = None if is_child else settings.dir
         self._incarnation = secrets.token_hex(8)
         self._services: dict[Service, Handler] = {}
-        self._node: Node | None = None
-        self._registry: RegistryParts | None = None
-        self._parts: list[asyncio.Task[None]] = []
+        self._node: StorageNode | None = None
+        self._registry: RegistryComponents | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self, signals: Signals, announce: Callable[[Started], None]) -> None:
         """Serve until a signal comes or a part fails. `announce` is called once it is ready."""
-        settings, token = self._settings, self._credentials.token
+        settings, tokens = self._settings, self._credentials.tokens
         async with contextlib.AsyncExitStack() as stack:
             if self._descriptor is None:
                 sock = stack.enter_context(bind(settings.listen))
@@ -81,8 +91,8 @@ class Daemon:
             sock.setblocking(False)
             address = Address(*sock.getsockname()[:2])
             if settings.join is None:
-                self._add_registry(stack, address)
-            listener = Listener(sock, token, self._tls, self._services, self._show)
+                await self._add_registry(stack, address)
+            listener = Listener(sock, tokens, self._tls, self._services, self._components)
             self._start(stack, listener.run())
             if settings.registry_only:
                 announce(Started(address))
@@ -90,38 +100,58 @@ class Daemon:
                 self._add_node(stack, address, announce)
             self._start(stack, signals.stop.wait())
             self._start(stack, self._drain_on(signals.drain))
-            done, _ = await asyncio.wait(self._parts, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
             for part in done:
                 part.result()
 
     def _start(self, stack: contextlib.AsyncExitStack, part: Coroutine[Any, Any, Any]) -> None:
-        self._parts.append(task := asyncio.create_task(part))
+        self._tasks.append(task := asyncio.create_task(part))
         stack.push_async_callback(cancel, [task])
 
     async def _drain_on(self, signal: asyncio.Event) -> None:
         await signal.wait()
+        await self._drain()
+        if self._registry:
+            await self._registry.service.announce_stop()
+
+    async def _drain(self) -> None:
         settings = self._settings
         # A registry without a journal takes all knowledge of the copies with it.
         if self._node is None or not (settings.join or self._journal_dir):
             return
-        if not self._private:
-            await self._node.drain(settings.grace_s, config.DRAIN_ALONE_S)
+        if self._node.membership.expects_successor:
+            await self._node.persist(settings.grace_s)
+        elif not self._private:
+            await self._node.drain(settings.grace_s, DRAIN_ALONE_S)
         elif self._node.membership.registry.channel:  # a program is waiting to exit
             await self._node.drain(settings.grace_s, 0)
 
-    def _add_registry(self, stack: contextlib.AsyncExitStack, address: Address) -> None:
-        journal = None
+    def _open_journal(self, port: int) -> Journal | None:
+        if url := self._settings.journal:
+            from shuffled.registry.journals.postgres import Postgres  # which needs an extra
+
+            if self._journal_dir:
+                check_is_moved(self._journal_dir, port)
+            return SharedJournal(Postgres(url), self._name(port))
         if self._journal_dir is None:
             log.info("without --dir the registry keeps no journal: a restart empties the cluster")
-        else:
-            journal = open_for_port(directory.prepare(self._journal_dir), address.port)
-            stack.callback(journal.close)
+            return None
+        return SqliteJournal(open_for_port(directory.prepare(self._journal_dir), port))
+
+    def _name(self, port: int) -> str:
+        return self._settings.name or f"{socket.gethostname()}:{port}"
+
+    async def _add_registry(self, stack: contextlib.AsyncExitStack, address: Address) -> None:
+        if journal := self._open_journal(address.port):
+            stack.push_async_callback(journal.close)
         registry = RegistryService(journal, self._settings.lease_s)
+        if not self._settings.journal:  # else it may stand by for good
+            await registry.take_lead()
         relay = Relay(registry)
-        self._registry = RegistryParts(registry, relay, _dialable(address))
+        self._registry = RegistryComponents(registry, relay, _reachable(address))
         self._services |= {
             "registry": registry.serve,
-            "relay": relay.serve_dialler,
+            "relay": relay.serve_initiator,
             "tunnel": relay.serve_node,
         }
         self._start(stack, registry.run())
@@ -135,10 +165,24 @@ class Daemon:
         settings = self._settings
         parent = directory.prepare(settings.dir)
         own = stack.enter_context(directory.own_directory(parent, self._incarnation))
-        registry = settings.join or _dialable(address)
+        registry = settings.join or Addresses([_reachable(address)])
         describe = functools.partial(self._describe, address)
-        node = Node(self._incarnation, own, settings, registry, self._credentials, describe)
+        node = StorageNode(
+            self._incarnation,
+            own,
+            settings,
+            registry,
+            self._credentials,
+            describe,
+            shared=shared_memory.is_enabled(),
+        )
         self._node, self._services["node"] = node, node.serve
+        if node.store.memory.arena.descriptor is not None:
+            tokens = functools.partial(
+                shared_memory.tokens_for, self._credentials, self._incarnation
+            )
+            for sock in stack.enter_context(local_sockets(self._incarnation)):
+                self._start(stack, Listener(sock, tokens, None, {"node": node.serve}, None).run())
         self._start(stack, node.run(lambda: announce(Started(address, node.membership.info, own))))
 
     def _describe(self, listening: Address, towards_registry: Address) -> NodeInfo:
@@ -148,11 +192,11 @@ class Daemon:
         elif not listening.is_wildcard:
             address = listening  # it could be reached at no other
         else:
-            ip = pod_ip if config.is_ip(pod_ip) else towards_registry.host
+            ip = pod_ip if is_ip(pod_ip) else towards_registry.host
             address = Address(ip, listening.port)
         return NodeInfo(
             incarnation=self._incarnation,
-            name=settings.name or f"{socket.gethostname()}:{address.port}",
+            name=self._name(address.port),
             ip=address.host,
             port=address.port,
             host_id=settings.host_id,
@@ -160,11 +204,20 @@ class Daemon:
             embedded=settings.join is None,
         )
 
-    def _show(self) -> Parts:
-        host_id = self._settings.host_id
-        return Parts(self._credentials, host_id, self._not_ready, self._node, self._registry)
+    def _components(self) -> Components:
+        return Components(
+            credentials=self._credentials,
+            monitoring_token=self._monitoring_token,
+            certified=self._tls,
+            host_id=self._settings.host_id,
+            why_not_ready=self._not_ready,
+            node=self._node,
+            registry=self._registry,
+        )
 
     def _not_ready(self) -> str | None:
+        if self._registry and not self._registry.service.is_leading:
+            return "standing by"
         if self._node and not self._node.membership.registry.channel:
             return "not connected to the registry"
         # A process that also runs the registry must stay in its Service while its node drains.
@@ -172,7 +225,7 @@ class Daemon:
         return "draining" if is_draining else None
 
 
-def _dialable(listening: Address) -> Address:
+def _reachable(listening: Address) -> Address:
     if listening.is_wildcard:
         return Address("::1" if ":" in listening.host else "127.0.0.1", listening.port)
     return listening

@@ -5,18 +5,24 @@ import fcntl
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from shuffled import config
+import xxhash
 
-_NAME = re.compile(r"incarnation-[0-9a-f]{16}")
+from shuffled.base.deadline import FIRST_BACKOFF_S, MAX_PEER_TIMEOUT_S
+from shuffled.base.environment import boot_id
+from shuffled.base.mounts import file_system_of
+
+# On these, a lock is seen by all who see the files.
+_LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
 def prepare(parent: Path | None) -> Path:
     """Make --dir, or the default one, which must not be another user's to tamper with."""
-    path = parent or config.default_dir()
+    path = parent or _default_dir()
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -29,24 +35,36 @@ def prepare(parent: Path | None) -> Path:
 @contextlib.contextmanager
 def own_directory(parent: Path, incarnation: str) -> Iterator[Path]:
     """A new directory, locked for as long as this process lives, and removed on the way out."""
-    path = parent / f"incarnation-{incarnation}"
+    suffix = _lock_domain(parent)
+    path = parent / f"incarnation-{incarnation}{suffix}"
+    pattern = re.compile(f"incarnation-(?!{incarnation})[0-9a-f]{{16}}{suffix}")
+    # The sweep comes first, as a full disk may have no room for another directory.
+    with contextlib.ExitStack() as orphans:
+        with _locked(parent, wait=True):
+            siblings = [each for each in parent.iterdir() if pattern.fullmatch(each.name)]
+            paths = [each for each in siblings if _claim(each, orphans)]
+        for orphan in paths:
+            shutil.rmtree(orphan, ignore_errors=True)
     with contextlib.ExitStack() as stack:
         # Without this lock, a sibling's sweep could come between our mkdir and our flock.
         with _locked(parent, wait=True):
             path.mkdir(mode=0o700)
             stack.enter_context(_locked(path, wait=False))
             stack.callback(shutil.rmtree, path, ignore_errors=True)
-            orphans = contextlib.ExitStack()
-            paths = [each for each in parent.iterdir() if _claim(each, orphans)]
-        with orphans:
-            for orphan in paths:
-                shutil.rmtree(orphan, ignore_errors=True)
         yield path
 
 
+def _lock_domain(parent: Path) -> str:
+    """Ends the names of the directories whose locks this process can see.
+
+    On NFS, FUSE and the like, a lock on a directory holds only within one mount on one host.
+    """
+    if file_system_of(parent) in _LOCAL:
+        return ""
+    return "-" + xxhash.xxh3_64_hexdigest(f"{boot_id()} {parent.stat().st_dev}".encode())
+
+
 def _claim(path: Path, locks: contextlib.ExitStack) -> bool:
-    if not _NAME.fullmatch(path.name):
-        return False
     try:
         locks.enter_context(_locked(path, wait=False))
     except OSError:
@@ -58,7 +76,7 @@ def _claim(path: Path, locks: contextlib.ExitStack) -> bool:
 def _locked(directory: Path, *, wait: bool) -> Iterator[None]:
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        give_up_at = time.monotonic() + (config.MAX_PATIENCE_S if wait else 0)
+        give_up_at = time.monotonic() + (MAX_PEER_TIMEOUT_S if wait else 0)
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -66,7 +84,11 @@ def _locked(directory: Path, *, wait: bool) -> Iterator[None]:
             except BlockingIOError:
                 if time.monotonic() >= give_up_at:
                     raise BlockingIOError(f"another process keeps {directory} locked") from None
-                time.sleep(config.FIRST_BACKOFF_S)
+                time.sleep(FIRST_BACKOFF_S)
         yield
     finally:
         os.close(descriptor)
+
+
+def _default_dir() -> Path:
+    return Path(tempfile.gettempdir()) / f"shuffled-{os.getuid()}"

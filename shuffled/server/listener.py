@@ -9,20 +9,25 @@ import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
-from shuffled import config
-from shuffled.config import Address
-from shuffled.errors import AuthError, ShuffledError
-from shuffled.server.parts import Parts
-from shuffled.tasks import Background, in_thread
-from shuffled.wire import frames, tls
-from shuffled.wire.connection import Connection
-from shuffled.wire.handshake import Hello, Service
-from shuffled.wire.stream import Stream
+from shuffled.base.address import Address
+from shuffled.base.deadline import MAX_PEER_TIMEOUT_S, TICK_S
+from shuffled.base.errors import AuthError, ShuffledError, StandbyError
+from shuffled.base.tasks import Background, in_thread
+from shuffled.base.watched import Watched
+from shuffled.net import tls
+from shuffled.net.connection import MAX_UNAUTHENTICATED, Connection
+from shuffled.net.stream import Stream, readable
+from shuffled.protocol import frames
+from shuffled.protocol.handshake import HANDSHAKE_S, MAX_HANDSHAKE_BYTES, Hello, Service, Tokens
+from shuffled.server.components import Components
 
 if TYPE_CHECKING:
     from shuffled.server.web.app import Web
 
 log = logging.getLogger("shuffled")
+
+MAX_CONNECTIONS = 8192
+
 
 Handler = Callable[[Connection], Awaitable[None]]
 
@@ -33,11 +38,11 @@ def bind(address: Address) -> socket.socket:
         sock = socket.create_server(
             address,
             family=family,
-            backlog=config.MAX_STRANGERS,
+            backlog=MAX_UNAUTHENTICATED,
             dualstack_ipv6=address.host == "::" and socket.has_dualstack_ipv6(),
         )
     except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
+        reason = getattr(error.__context__ or error, "strerror", error)  # without the address again
         raise ShuffledError(f"cannot listen on {address}: {reason}; try another --listen") from None
     return sock
 
@@ -46,25 +51,26 @@ class Listener:
     def __init__(
         self,
         sock: socket.socket,
-        token: str | None,
-        tls_context: ssl.SSLContext | None,
+        tokens: Callable[[], Tokens],
+        certified: Watched[tls.Certified] | None,
         services: Mapping[Service, Handler],
-        parts: Callable[[], Parts],
+        components: Callable[[], Components] | None,
     ) -> None:
+        """Without `components`, there is no HTTP."""
         self._sock = sock
-        self._token = token
-        self._tls = tls_context
+        self._tokens = tokens
+        self._tls = certified
         self._services = services
-        self._parts = parts
+        self._components = components
         self._connections = Background()
-        self._strangers: dict[asyncio.Task[None], None] = {}  # oldest first
+        self._unauthenticated: dict[asyncio.Task[None], None] = {}  # oldest first
         self._web: Web | None = None
         self._web_lock = asyncio.Lock()
 
     async def run(self) -> None:
         try:
             while True:
-                await _readable(self._sock)
+                await readable(self._sock)
                 await self._accept()
         finally:
             await self._connections.close()
@@ -78,35 +84,35 @@ class Listener:
             return
         except OSError as error:
             log.warning("cannot accept a connection: %s", error)
-            self._evict_stranger()
-            await asyncio.sleep(config.TICK_S)
+            self._evict_unauthenticated()
+            await asyncio.sleep(TICK_S)
             return
-        is_full = len(self._connections) >= config.MAX_CONNECTIONS
-        if is_full and not self._strangers:
+        is_full = len(self._connections) >= MAX_CONNECTIONS
+        if is_full and not self._unauthenticated:
             sock.close()
             return
-        if is_full or len(self._strangers) >= config.MAX_STRANGERS:
-            self._evict_stranger()
+        if is_full or len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+            self._evict_unauthenticated()
         task = self._connections.start(self._serve(sock))
-        self._strangers[task] = None
-        task.add_done_callback(lambda _: self._strangers.pop(task, None))
+        self._unauthenticated[task] = None
+        task.add_done_callback(lambda _: self._unauthenticated.pop(task, None))
         task.add_done_callback(lambda _: sock.close())  # even if it was cancelled before it began
 
-    def _evict_stranger(self) -> None:
+    def _evict_unauthenticated(self) -> None:
         """The oldest goes, so that idle connections cannot lock out one that means business."""
-        if oldest := next(iter(self._strangers), None):
-            del self._strangers[oldest]
+        if oldest := next(iter(self._unauthenticated), None):
+            del self._unauthenticated[oldest]
             oldest.cancel()
 
     async def _serve(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         with contextlib.suppress(OSError):
-            async with asyncio.timeout(config.HANDSHAKE_S) as unproved:
-                await _readable(sock)
+            async with asyncio.timeout(HANDSHAKE_S) as unproved:
+                await readable(sock)
                 first = sock.recv(1, socket.MSG_PEEK)
                 if not (first.isalpha() or first in (tls.FIRST_BYTE, bytes([frames.MAGIC]))):
                     return
-                context = self._tls if first == tls.FIRST_BYTE else None
+                context = self._tls.get().context if self._tls and first == tls.FIRST_BYTE else None
                 stream = await _take_over(sock, context)
                 if stream.tls:
                     is_http = stream.tls.selected_alpn_protocol() != tls.PROTOCOL_NAME
@@ -120,25 +126,33 @@ class Listener:
 
     async def _serve_frames(self, connection: Connection, unproved: asyncio.Timeout) -> None:
         if self._tls and not connection.stream.tls:
-            await connection.receive(Hello, config.MAX_HANDSHAKE_BYTES)
-            raise AuthError("it needs TLS: pass the cluster's CA as --tls-ca or tls_ca=")
-        service = await connection.admit(self._services, self._token)
+            await connection.receive(Hello, MAX_HANDSHAKE_BYTES)
+            raise AuthError(
+                "it needs TLS: pass the cluster's CA as --tls-ca or tls_ca=, and give a node its "
+                "certificate and key too"
+            )
+        if self._components and self._components().is_standby:
+            await connection.receive(Hello, MAX_HANDSHAKE_BYTES)
+            raise StandbyError("it stands by, or cannot reach its database")
+        service = await connection.admit(self._services, self._tokens())
         unproved.reschedule(None)
-        self._strangers.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
+        self._unauthenticated.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
         await self._services[service](connection)
 
     async def _serve_http(self, stream: Stream, deadline: asyncio.Timeout) -> None:
+        if self._components is None:
+            return
         task = asyncio.current_task()
 
         def renew() -> None:
             if stream.is_open and not deadline.expired():
-                self._strangers.pop(task, None)  # type: ignore[arg-type]
-                deadline.reschedule(asyncio.get_running_loop().time() + config.MAX_PATIENCE_S)
+                self._unauthenticated.pop(task, None)  # type: ignore[arg-type]
+                deadline.reschedule(asyncio.get_running_loop().time() + MAX_PEER_TIMEOUT_S)
 
         async with self._web_lock:
             if self._web is None:
                 module = await in_thread(importlib.import_module, "shuffled.server.web.app")
-                await (web := module.Web(self._parts())).start()
+                await (web := module.Web(self._components())).start()
                 self._web = web
         assert self._web is not None
         if stream.is_open:
@@ -149,12 +163,3 @@ async def _take_over(sock: socket.socket, context: ssl.SSLContext | None) -> Str
     stream = Stream()  # not taken from the result, where uvloop puts its own TLS layer
     await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock, ssl=context)
     return stream
-
-
-async def _readable(sock: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor := sock.fileno(), ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(descriptor)

@@ -7,18 +7,19 @@ import logging
 import math
 from collections.abc import Callable
 
-from shuffled import config
-from shuffled.config import Address
-from shuffled.deadline import Deadline
-from shuffled.errors import AuthError, LinkError, ProtocolError, ShuffledError, StaleError
-from shuffled.registry import messages as m
-from shuffled.registry.client import Channel, RegistryClient
-from shuffled.server.store import Copy, Store
-from shuffled.tasks import Background
-from shuffled.transfer.messages import Finish
-from shuffled.wire.connection import Counters
-from shuffled.wire.messages import Reply, Request
-from shuffled.wire.tls import Credentials
+from shuffled.base.address import Address, Addresses
+from shuffled.base.deadline import DISCARD_S, MIN_PEER_TIMEOUT_S, Deadline
+from shuffled.base.errors import AuthError, LinkError, ProtocolError, ShuffledError, StaleError
+from shuffled.base.tasks import Background
+from shuffled.net.connection import Counters
+from shuffled.net.credentials import Credentials
+from shuffled.protocol import registry as m
+from shuffled.protocol.codec import Reply, Request
+from shuffled.protocol.node import Finish
+from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
+from shuffled.registry.client import REGISTRY_TIMEOUT_S, Channel, RegistryClient
+from shuffled.server.store.persistence import Persister
+from shuffled.server.store.store import Copy, Store
 
 log = logging.getLogger("shuffled")
 
@@ -29,17 +30,22 @@ class Membership:
     def __init__(
         self,
         store: Store,
-        registry: Address,
+        registry: Addresses,
         credentials: Credentials,
         describe: Callable[[Address], m.NodeInfo],
+        persister: Persister | None,
     ) -> None:
         """`describe` is given the local end of the connection to the registry."""
         self.registry = RegistryClient(registry, credentials, self._join, Counters())
         self.info: m.NodeInfo | None = None
-        self.draining = False
+        self.draining = self.registry_has_stopped = False
+        self.persister = persister
+        self.expects_successor = persister is not None
+        self._is_stopping = False
+        self._epochs: dict[bytes, int] = {}  # the highest seen, by cluster
         self._store = store
         self._describe = describe
-        self._heartbeat_s = config.HEARTBEAT_S
+        self._heartbeat_s = HEARTBEAT_S
         self._commits: dict[int, asyncio.Task[m.Committed | ShuffledError]] = {}
         self._background = Background()
 
@@ -50,19 +56,46 @@ class Membership:
 
     async def close(self) -> None:
         await self._background.close()
-        if channel := self.registry.channel:
+        has_successor = self.expects_successor and self._store.copies
+        if (channel := self.registry.channel) and not has_successor:
             with contextlib.suppress(ShuffledError):
-                await channel.call(m.Leave(), config.DISCARD_S)
+                await channel.call(m.Leave(), DISCARD_S)
         await self.registry.close()
 
     async def _join(self, channel: Channel) -> None:
+        self.registry_has_stopped = False
         self.info = self._describe(channel.connection.stream.local)
-        self._heartbeat_s = (await channel.call(m.Join(self.info, self.draining))).heartbeat_s
+        self.info = dataclasses.replace(self.info, persists=self.persister is not None)
+        welcome = await channel.call(m.Join(self.info, self.draining))
+        if 0 < welcome.epoch < self._epochs.get(welcome.cluster, 0):
+            raise LinkError("it was the leader before another that this node has had")
+        if welcome.epoch:
+            self._epochs[welcome.cluster] = welcome.epoch
+        self._heartbeat_s, succeeds = welcome.heartbeat_s, await self._adopt(welcome.cluster)
         held = [copy.held for copy in self._store.copies.values() if copy.held]
         await channel.call(m.Heartbeat(self._store.usage))
-        for start in range(0, max(len(held), 1), config.PAGE_ENTRIES):
-            end = start + config.PAGE_ENTRIES
-            await channel.call(m.Report(held[start:end], last=end >= len(held)))
+        for start in range(0, max(len(held), 1), PAGE_ENTRIES):
+            end = start + PAGE_ENTRIES
+            await channel.call(m.Report(held[start:end], end >= len(held), succeeds))
+        if self.persister:
+            # The owner of a cloned folder still runs, and a later registry must wait for it.
+            self.persister.predecessors.clear()
+
+    async def _adopt(self, cluster: bytes) -> list[str]:
+        """Returns the incarnations whose copies this node has taken over, and not yet reported."""
+        self.expects_successor = bool(self.persister and cluster)  # none adopts under 0.1.0
+        if self.persister and cluster:
+            await self.persister.enter(cluster)
+        elif self.persister and not self.persister.cluster:
+            log.warning("--persist is off for this node, as its registry is of release 0.1.0")
+            self.persister = None
+        return self.persister.predecessors if self.persister else []
+
+    async def stop_commits(self) -> None:
+        """Their writers try again, and in the end turn to another node or to the successor."""
+        self._is_stopping = True
+        if self._commits:
+            await asyncio.wait(self._commits.values(), timeout=MIN_PEER_TIMEOUT_S)
 
     async def call(self, request: Request[Reply]) -> Reply:
         """A node outlasts any absence of the registry."""
@@ -82,13 +115,18 @@ class Membership:
                 async with asyncio.timeout(self._heartbeat_s - pause_s):
                     await self._store.changed.wait()
             self._store.changed.clear()
-            await self.call(m.Heartbeat(self._store.usage))
+            if self.registry.channel:  # else joining again sends one
+                await self.call(m.Heartbeat(self._store.usage))
 
     async def commit(self, copy: Copy, finish: Finish) -> m.Committed:
         """Have a copy committed, or drop it and raise the refusal.
 
         The writer may go away meanwhile, but the node must still learn whether the copy counts.
         """
+        if copy.committed:  # a repeat could cross an order to drop the copy, and have it counted
+            return copy.committed
+        if self._is_stopping:
+            raise LinkError("it is stopping")
         if copy.id not in self._commits:
             destination = finish.destination
             copy.held = copy.held or m.Held(
@@ -96,7 +134,7 @@ class Membership:
             )
             self._commits[copy.id] = self._background.start(self._commit(copy, finish))
         task = self._commits[copy.id]
-        await asyncio.wait([task], timeout=config.MIN_PATIENCE_S * 0.75)
+        await asyncio.wait([task], timeout=MIN_PEER_TIMEOUT_S * 0.75)
         if not task.done():
             raise LinkError("it is waiting for the registry to take the commit")
         if isinstance(outcome := task.result(), ShuffledError):
@@ -113,10 +151,13 @@ class Membership:
         finally:
             del self._commits[copy.id]
         copy.held = dataclasses.replace(copy.held, collection=committed.collection, pending=False)
+        copy.committed = committed
         if not committed.wanted:
             self._store.drop([copy.id])
         elif copy.id not in self._store.copies:  # an order or a bad disk came in between
             await self.lose(copy.id, "no longer has its copy")
+        elif self.persister:
+            self.persister.add(copy)
         return committed
 
     async def lose(self, copy_id: int, reason: str) -> None:
@@ -124,4 +165,4 @@ class Membership:
         self._store.drop([copy_id])
         if channel := self.registry.channel:
             with contextlib.suppress(LinkError, StaleError):
-                await channel.call(m.Lose(copy_id, reason), config.REGISTRY_PATIENCE_S)
+                await channel.call(m.Lose(copy_id, reason), REGISTRY_TIMEOUT_S)

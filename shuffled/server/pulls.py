@@ -2,24 +2,38 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
 
 import numpy as np
 
-from shuffled import config
-from shuffled.deadline import Deadline
-from shuffled.errors import DataLostError, ShuffledError
-from shuffled.registry import messages as m
-from shuffled.rows.outputs import Seal
-from shuffled.rows.ranges import Extents
+from shuffled.base.deadline import FIRST_PEER_TIMEOUT_S, Deadline
+from shuffled.base.errors import DataLostError, ShuffledError
+from shuffled.base.tasks import in_pool
+from shuffled.protocol import registry as m
+from shuffled.protocol.frames import LARGE_CHUNK_BYTES
+from shuffled.protocol.node import Finish
+from shuffled.protocol.registry import MAX_PULLS, Seal
+from shuffled.rows.lanes import RUN_BYTES
+from shuffled.rows.ranges import Bytes, Extents
+from shuffled.rows.stored.outputs import Sealer
+from shuffled.server.differences import Links, Patcher, UnlikeError
 from shuffled.server.membership import Membership
-from shuffled.server.segments import MemorySegment, Segment
-from shuffled.server.store import Copy, Store
-from shuffled.tasks import in_thread
-from shuffled.transfer.fetch import Fetcher
+from shuffled.server.store.chunks import UnknownCopyError
+from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.tier import DamageError, MappedSegment, Segment
+from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
-from shuffled.transfer.messages import Finish
 from shuffled.transfer.routes import Routes
+
+log = logging.getLogger("shuffled")
+
+PULL_STEP_BYTES = LARGE_CHUNK_BYTES
+PULL_TIMEOUT_S = 15.0
+
+Fill = Callable[[int, Bytes], Awaitable[None]]  # an array, with the bytes from an offset on
 
 
 class Puller:
@@ -27,19 +41,21 @@ class Puller:
         self._store = store
         self._membership = membership
         self._routes = routes
+        self._links = Links()
         # The registry keeps to this too, but gives orders again after it has lost sight of them.
-        self._turns = asyncio.Semaphore(config.MAX_PULLS)
+        self._slots = asyncio.Semaphore(MAX_PULLS)
 
     async def pull(self, order: m.Pull) -> None:
         locator = Locator(self._membership.registry, order.collection, "it", only=order.output)
         locator.learn(order.located)
         size_bytes, footer_bytes = locator.locations.sizes[0], locator.locations.footers[0]
         seal = Seal(order.digest, int(size_bytes), int(footer_bytes), meta=b"")
+        downloader = Downloader(self._routes, locator, prefer=order.source)
         with contextlib.suppress(ShuffledError):  # a refusal ends the order as well
             try:
-                async with self._turns:
-                    fetcher = Fetcher(self._routes, locator, prefer=order.source)
-                    copy = await self._fetch(fetcher, seal.size_bytes)
+                async with self._slots:
+                    copy = await self._fetch_changes(order, downloader, seal.size_bytes)
+                    copy = copy or await self._fetch_all(downloader, seal.size_bytes)
             except (ShuffledError, OSError) as error:
                 reason = None if isinstance(error, DataLostError) else str(error)
                 await self._membership.call(m.PullFailed(order.collection, order.output, reason))
@@ -48,26 +64,77 @@ class Puller:
                 destination = m.Destination(order.collection, order.output)
                 await self._membership.commit(copy, Finish(destination, seal))
 
-    async def _fetch(self, fetcher: Fetcher, size_bytes: int) -> Copy:
-        copy = Copy(secrets.randbits(63))
-        deadline = Deadline(config.PULL_TIMEOUT_S, "fetching a copy")
+    async def _fetch_all(self, downloader: Downloader, size_bytes: int) -> Copy:
+        deadline = Deadline(PULL_TIMEOUT_S, "fetching a copy")
+
+        async def fill(offset: int, into: Bytes) -> None:
+            holder = downloader.holder_of(0)
+            with self._links.timing(holder[0].host_id if holder else "", len(into)):
+                await downloader.fetch(Extents.of(0, offset, len(into)), into, deadline)
+
+        return await self._fetch(fill, size_bytes, RUN_BYTES)
+
+    async def _fetch_changes(
+        self, order: m.Pull, downloader: Downloader, size_bytes: int
+    ) -> Copy | None:
+        """None if there is no base, if the plain bytes are as quick, or if anything goes wrong."""
+        base, holder = order.base, downloader.holder_of(0)
+        if not (base and holder and holder[0].incarnation in base.holders):
+            return None
+        node, sealer = holder[0], Sealer()
+        if self._links.is_fast(node.host_id):
+            return None
+        base_id = base.holders_copy_ids[base.holders.index(node.incarnation)]
+        patcher = Patcher(self._store, base.copy_id, *holder, base_id)
+
+        async def fill(offset: int, into: Bytes) -> None:
+            await patcher.fill(connection, offset, into)
+            sealer.add(into.data)
+            sealer.piece()
+
         try:
-            for offset in range(0, size_bytes, config.RUN_BYTES):
-                segment_bytes = min(config.RUN_BYTES, size_bytes - offset)
-                copy.add(segment := await self._store.reserve(copy.id, segment_bytes))
-                await _fill(segment, offset, fetcher, deadline)
+            async with self._routes.connection(node, FIRST_PEER_TIMEOUT_S) as connection:
+                try:
+                    copy = await self._fetch(fill, size_bytes, PULL_STEP_BYTES)
+                except UnlikeError:
+                    return None
+        except DamageError as fault:
+            await self._membership.lose(fault.copy_id, f"dropped its copy: {fault}")
+            return None
+        except (ShuffledError, UnknownCopyError):
+            return None
+        if sealer.digest([base.meta]) == order.digest:
+            return copy
+        log.info("a difference from %s gave another digest, so the plain bytes are fetched", node)
+        self._store.free(copy.segments)
+        return None
+
+    async def _fetch(self, fill: Fill, size_bytes: int, step_bytes: int) -> Copy:
+        copy = Copy(secrets.randbits(63))
+        try:
+            for offset in range(0, size_bytes, RUN_BYTES):
+                segment_bytes = min(RUN_BYTES, size_bytes - offset)
+                copy.add(segment := await self._store.reserve(copy, segment_bytes))
+                await _fill(segment, fill, step_bytes, self._store.disk.threads)
         except BaseException:
             self._store.free(copy.segments)
             raise
         return copy
 
 
-async def _fill(segment: Segment, offset: int, fetcher: Fetcher, deadline: Deadline) -> None:
-    if isinstance(segment, MemorySegment):
-        into = np.frombuffer(segment.view, np.uint8)
-        await fetcher.fetch(Extents.of(0, offset, len(into)), into, deadline)
+async def _fill(segment: Segment, fill: Fill, step_bytes: int, disk: Executor) -> None:
+    if isinstance(segment, MappedSegment):
+        for start in range(0, segment.size_bytes, step_bytes):
+            view = segment.view[start : start + step_bytes]
+            await fill(segment.start + start, np.frombuffer(view, np.uint8))
+            segment.sums.add(start, [view])
         return
-    for start in range(0, segment.size_bytes, config.PULL_STEP_BYTES):
-        into = np.empty(min(config.PULL_STEP_BYTES, segment.size_bytes - start), np.uint8)
-        await fetcher.fetch(Extents.of(0, offset + start, len(into)), into, deadline)
-        await in_thread(segment.write, start, into.data)
+    for start in range(0, segment.size_bytes, PULL_STEP_BYTES):
+        into = np.empty(min(PULL_STEP_BYTES, segment.size_bytes - start), np.uint8)
+        await fill(segment.start + start, into)
+        segment.sums.add(start, [into.data])
+        try:
+            async with asyncio.timeout(PULL_TIMEOUT_S):
+                await in_pool(disk, segment.write, start, into.data)
+        except TimeoutError:
+            raise OSError(f"its disk took no data for {PULL_TIMEOUT_S:g} s") from None

@@ -1,26 +1,32 @@
-"""The relay in the registry's process, for those who cannot dial a node.
+"""The relay in the registry's process, for those who cannot connect to a node.
 
-The registry never dials. It hands the node a ticket, the node dials in with it, and the two
-connections are joined. The relay's connections and buffers are bounded apart from the registry's,
-and each turn of the loop moves a bounded number of bytes, so heartbeats always get through.
+The registry never connects to a node. It hands the node a ticket, the node connects with that, and
+the two connections are joined. The relay's connections and buffers are bounded apart from the
+registry's, and each turn of the loop moves a bounded number of bytes, so heartbeats get through.
 """
 
 import asyncio
 import secrets
 import time
 
-from shuffled import config
-from shuffled.config import RELAY_BUFFER_BYTES
-from shuffled.errors import LinkError
+from shuffled.base.deadline import FIRST_BACKOFF_S, MAX_PEER_TIMEOUT_S
+from shuffled.base.errors import LinkError
+from shuffled.base.tasks import together
+from shuffled.base.units import MIB
+from shuffled.net.connection import Connection
+from shuffled.net.limiter import STALL_S, TransferLimiter
+from shuffled.net.stream import Stream
+from shuffled.protocol.codec import Answer, Call
+from shuffled.protocol.handshake import HANDSHAKE_S, MAX_HANDSHAKE_BYTES
+from shuffled.protocol.node import OpenTunnel
+from shuffled.protocol.registry import MAX_TUNNELS
 from shuffled.registry.model import Member
 from shuffled.registry.service import RegistryService
 from shuffled.rows.ranges import allocate
-from shuffled.server.turns import Turns
-from shuffled.tasks import together
-from shuffled.transfer.messages import OpenTunnel
-from shuffled.wire.connection import Connection
-from shuffled.wire.messages import Answer, Call
-from shuffled.wire.stream import Stream
+
+RELAY_BUFFERS = 32
+RELAY_BUFFER_BYTES = 1 * MIB
+
 
 _Arrival = tuple[Connection, asyncio.Event]  # the node's end, and the signal that it is done with
 
@@ -30,18 +36,18 @@ class Relay:
         self.relayed_bytes = 0
         self._registry = registry
         self._expected: dict[bytes, asyncio.Future[_Arrival]] = {}
-        self._used_at: dict[Connection, float] = {}  # each tunnel, by its dialler's end
-        self._turns = Turns(config.RELAY_BUFFERS)
+        self._used_at: dict[Connection, float] = {}  # each tunnel, by its initiator's end
+        self._limiter = TransferLimiter(RELAY_BUFFERS)
         self._spare: list[memoryview] = []
 
     @property
     def tunnels(self) -> int:
         return len(self._used_at)
 
-    async def serve_dialler(self, connection: Connection) -> None:
-        call = await connection.receive(Call, config.MAX_HANDSHAKE_BYTES)
+    async def serve_initiator(self, connection: Connection) -> None:
+        call = await connection.receive(Call, MAX_HANDSHAKE_BYTES)
         request = call.request({OpenTunnel.__name__: OpenTunnel})
-        if len(self._expected) >= config.MAX_TUNNELS:
+        if len(self._expected) >= MAX_TUNNELS:
             self._close_idlest()
         ticket = secrets.token_bytes(16)
         arrival = self._expected[ticket] = asyncio.get_running_loop().create_future()
@@ -62,36 +68,36 @@ class Relay:
                 arrival.result()[1].set()
 
     def _close_idlest(self) -> None:
-        """Diallers keep idle connections in their pools, which must not lock others out."""
+        """Clients keep idle connections in their pools, which must not lock others out."""
         tunnels = [connection for connection in self._used_at if connection.stream.is_open]
         idlest = min(tunnels, key=self._used_at.__getitem__, default=None)
-        if idlest is None or time.monotonic() - self._used_at[idlest] < config.STALL_S:
-            raise LinkError(f"the relay is at its limit of {config.MAX_TUNNELS} connections")
+        if idlest is None or time.monotonic() - self._used_at[idlest] < STALL_S:
+            raise LinkError(f"the relay is at its limit of {MAX_TUNNELS} connections")
         idlest.close()
 
     async def serve_node(self, connection: Connection) -> None:
-        ticket = await connection.receive(bytes, config.MAX_HANDSHAKE_BYTES)
+        ticket = await connection.receive(bytes, MAX_HANDSHAKE_BYTES)
         if (arrival := self._expected.get(ticket)) and not arrival.done():
             arrival.set_result((connection, done := asyncio.Event()))
             await done.wait()
 
-    async def _pump(self, dialler: Connection, source: Stream, sink: Stream) -> None:
+    async def _pump(self, initiator: Connection, source: Stream, sink: Stream) -> None:
         while True:
             await source.wait_for_data()  # an idle tunnel has no buffer
-            self._used_at[dialler] = time.monotonic()
-            async with self._turns.take(sink):
+            self._used_at[initiator] = time.monotonic()
+            async with self._limiter.take(sink):
                 buffer = self._spare.pop() if self._spare else allocate(RELAY_BUFFER_BYTES).data
                 size_bytes = await source.read_some(buffer)
                 self.relayed_bytes += size_bytes
-                await sink.write([buffer[:size_bytes]], config.MAX_PATIENCE_S)
+                await sink.write([buffer[:size_bytes]], MAX_PEER_TIMEOUT_S)
                 self._spare.append(buffer)
 
 
 async def _arrived(arrival: asyncio.Future[_Arrival], member: Member) -> Connection:
-    for _ in range(round(config.HANDSHAKE_S / config.FIRST_BACKOFF_S)):
-        await asyncio.wait([arrival], timeout=config.FIRST_BACKOFF_S)
+    for _ in range(round(HANDSHAKE_S / FIRST_BACKOFF_S)):
+        await asyncio.wait([arrival], timeout=FIRST_BACKOFF_S)
         if arrival.done():
             return arrival.result()[0]
         if not member.live:
             break
-    raise LinkError("the node did not dial the relay")
+    raise LinkError("the node did not connect to the relay")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shuffled.config import format_size
-from shuffled.registry import messages as m
+from shuffled.base.units import format_size
+from shuffled.protocol import registry as m
 
 # The JSON is public, so its fields are spelled out here and not taken from private classes.
 
@@ -18,8 +18,10 @@ def entries_json(entries: list[m.Entry], key: str) -> dict[str, Any]:
     return {key: [_entry_fields(entry) for entry in entries if entry.kind == LISTS[key]]}
 
 
-def status_json(nodes: list[m.NodeStatus], entries: list[m.Entry]) -> dict[str, Any]:
-    document = nodes_json(nodes)
+def status_json(
+    nodes: list[m.NodeStatus], entries: list[m.Entry], leader: str | None
+) -> dict[str, Any]:
+    document = ({"leader": leader} if leader else {}) | nodes_json(nodes)
     for key in LISTS:
         document |= entries_json(entries, key)
     return document
@@ -48,6 +50,7 @@ def _entry_fields(entry: m.Entry) -> dict[str, Any]:
         return common | {
             "version": entry.version,
             "lost": bool(entry.lost),
+            "unavailable": bool(entry.unavailable),
             "replicas": entry.replicas,
             "short_of_replicas": bool(entry.short),
         }
@@ -57,6 +60,7 @@ def _entry_fields(entry: m.Entry) -> dict[str, Any]:
         **({"partitions": entry.partitions} if entry.kind == "shuffle" else {}),
         f"{outputs}_written": entry.written,
         f"{outputs}_lost": entry.lost,
+        f"{outputs}_unavailable": entry.unavailable,
         "replicas": entry.replicas,
         f"{outputs}_short_of_replicas": entry.short,
         "aborted": entry.aborted,
@@ -71,9 +75,14 @@ def state_of(entry: m.Entry) -> str:
         state = f"aborted: {entry.aborted[:80]}"
     elif entry.kind == "block":
         state = f"version {entry.version}" + (", lost" if entry.lost else "")
+    elif entry.variant == "weights":  # its outputs are the pieces and manifests of all versions
+        state = f"pieces stored: {entry.written}" + (f", {entry.lost} lost" if entry.lost else "")
     else:
         state = f"{entry.written} of {entry.outputs} {m.noun_of(entry.kind)}s written"
         state += f", {entry.lost} lost" if entry.lost else ""
+    if entry.unavailable and entry.aborted is None:
+        count = "" if entry.kind == "block" else f"{entry.unavailable} "
+        state += f", {count}without a live copy"
     return state + (f", {entry.short} short of {entry.replicas} replicas" if entry.short else "")
 
 

@@ -1,1 +1,1 @@
-"""Moving outputs to and from nodes, with retries."""
+"""Moving outputs to and from nodes: routes, uploads, downloads and retries."""

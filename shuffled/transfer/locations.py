@@ -1,19 +1,24 @@
 """One reader's knowledge of where a collection's outputs are, kept fresh from the registry."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from shuffled.deadline import Deadline
-from shuffled.errors import DataLostError, DeadlineError, LinkError, list_ids
-from shuffled.registry import messages as m
+from shuffled.base.deadline import TICK_S, Deadline
+from shuffled.base.errors import DataLostError, DeadlineError, LinkError
+from shuffled.base.units import MIB
+from shuffled.base.wording import list_ids
+from shuffled.protocol import registry as m
+from shuffled.protocol.features import PROGRESS
 from shuffled.registry.client import RegistryClient
 from shuffled.rows.ranges import Ints
 
 NOWHERE = -1
+MAX_PICKLED_TABLE_BYTES = 8 * MIB
 
-Mend = Callable[[DataLostError], Awaitable[None]]  # has the lost outputs written again, or raises
+Repair = Callable[[DataLostError], Awaitable[None]]  # has the lost outputs written again, or raises
 
 
 def _array(packed: bytes) -> Ints:
@@ -24,6 +29,7 @@ class Locations:
     """A location table as arrays."""
 
     def __init__(self, table: m.Table) -> None:
+        self.table = table
         self.version = table.version
         self.sizes = _array(table.sizes)
         self.footers = _array(table.footers)
@@ -33,7 +39,7 @@ class Locations:
         self._outputs = _array(table.copy_outputs)
         self._holders = _array(table.copy_nodes)
         self._copy_ids = _array(table.copy_ids)
-        self._taste = secrets.randbits(10)
+        self._salt = secrets.randbits(10)
 
     def choose(self, distance: Callable[[m.NodeInfo], int]) -> tuple[Ints, Ints]:
         """For each output, the nearest live node with a copy, or NOWHERE, and the copy's id."""
@@ -41,9 +47,9 @@ class Locations:
         copies = np.flatnonzero(live[self._holders])
         if (np.diff(self._outputs) == 0).any():
             distances = np.array([distance(node.info) for node in self.nodes])[self._holders]
-            # Among equals each reader has its own taste, which spreads the load.
-            tastes = (self._copy_ids ^ self._taste) % 1024
-            copies = copies[np.lexsort((tastes[copies], distances[copies], self._outputs[copies]))]
+            # Among equals each reader has its own order, which spreads the load.
+            salted = (self._copy_ids ^ self._salt) % 1024
+            copies = copies[np.lexsort((salted[copies], distances[copies], self._outputs[copies]))]
             copies = copies[np.diff(self._outputs[copies], prepend=-1) != 0]
         holders, copy_ids = np.full((2, len(self.sizes)), NOWHERE)
         holders[self._outputs[copies]] = self._holders[copies]
@@ -71,7 +77,7 @@ class Locator:
         self.registry = registry
         self.collection = collection
         self._spec = spec
-        self._only = only
+        self.only = only
         self._locations: Locations | None = None
         self._located: m.Located | None = None
 
@@ -80,16 +86,35 @@ class Locator:
         assert self._locations is not None, "the collection is not known to be complete"
         return self._locations
 
+    def snapshot(self) -> m.Located | None:
+        """What another process can `learn`, to read without asking the registry."""
+        if self._locations is None:
+            return None
+        table = self._locations.table
+        parts = [*table.metas, *filter(None, table.known_footers)]
+        if 6 * len(table.sizes) + sum(map(len, parts)) > MAX_PICKLED_TABLE_BYTES:
+            return None
+        return m.Located(len(self._locations.sizes), 0.0, [], "", table)
+
     def learn(self, located: m.Located) -> None:
         self._located = located
         if located.table is not None:
             self._locations = Locations(located.table)
 
+    def doubt(self) -> None:
+        """Has the next read ask the registry first."""
+        self._located = None
+
     async def refresh(self, deadline: Deadline, wait_s: float = 0.0) -> m.Located:
         known = -1 if self._locations is None else self._locations.version
-        request = m.Locate(self.collection, known, self._only, wait_s=wait_s)
+        request = m.Locate(self.collection, known, self.only, wait_s=wait_s)
         self.learn(located := await self.registry.call(request, deadline))
         return located
+
+    async def check_exists(self, deadline: Deadline) -> None:
+        """For a call that asks no node, and so would not hear of a release."""
+        if await self.registry.is_up():
+            await self.refresh(deadline)
 
     def loss(self, outputs: Ints | None = None) -> DataLostError | None:
         """The error, if the registry last said that one of these outputs, or any, is lost."""
@@ -103,21 +128,30 @@ class Locator:
             remedy = "write them again, or pass recompute"
         return DataLostError(f"{self.label} {what}, as {self._located.loss}: {remedy}", lost)
 
-    async def recover(self, loss: DataLostError, mend: Mend | None, deadline: Deadline) -> None:
-        if mend is None:
+    async def recover(self, loss: DataLostError, repair: Repair | None, deadline: Deadline) -> None:
+        if repair is None:
             raise loss
-        await mend(loss)
+        await repair(loss)
         deadline.progress()
         await self.refresh(deadline)
 
-    async def wait_until_complete(self, deadline: Deadline, mend: Mend | None) -> None:
+    async def wait_until_complete(self, deadline: Deadline, repair: Repair | None) -> None:
+        """Once the locations are known, the registry is asked only after a node has failed."""
         assert self._spec is not None
+        if self._located and self._locations:
+            # A registry of 0.1.0 answers a release while the nodes still have the data.
+            channel = self.registry.channel
+            if not channel or (
+                channel.connection.capabilities.has(PROGRESS) and not self._located.lost
+            ):
+                return None
         noun, outputs = self._spec.noun, self._spec.outputs
         wait_s = deadline.poll_s if self._locations is None else 0.0
         while True:
             located = await self.refresh(deadline, wait_s)
-            if loss := self.loss():
-                await self.recover(loss, mend, deadline)
+            # Many reads of a dataset can do without a lost shard.
+            if (loss := self.loss()) and (repair or self._spec.kind != "dataset"):
+                await self.recover(loss, repair, deadline)
                 wait_s = 0.0
                 continue
             if located.written == outputs:
@@ -131,4 +165,6 @@ class Locator:
                         advice = "look at their writers, or pass a longer timeout"
                         raise DeadlineError(f"{deadline.summary(state)}; {advice}", unwritten)
                     deadline.report(state)
+            if located.lost:  # the registry answers at once
+                await asyncio.sleep(min(TICK_S, deadline.remaining_s))
             wait_s = deadline.poll_s

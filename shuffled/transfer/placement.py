@@ -3,11 +3,11 @@
 import time
 from collections.abc import Collection
 
-from shuffled import config
-from shuffled.deadline import Deadline
-from shuffled.errors import DeadlineError
+from shuffled.base.deadline import Deadline
+from shuffled.protocol.registry import ListNodes, NodeInfo, NodeStatus
 from shuffled.registry.client import RegistryClient
-from shuffled.registry.messages import ListNodes, NodeInfo, NodeStatus
+
+NODE_LIST_AGE_S = 1.0  # after which a writer asks the registry again
 
 
 class Placement:
@@ -37,13 +37,11 @@ class Placement:
         self, turn: int, deadline: Deadline, *, full: Collection[str], failed: Collection[str]
     ) -> NodeInfo | None:
         """The node whose `turn` it is among the best, or None if every live one is `full`."""
-        if time.monotonic() - self._listed_at >= config.NODE_LIST_AGE_S or full or not self._live:
+        if time.monotonic() - self._listed_at >= NODE_LIST_AGE_S or full or not self._live:
             await self.refresh(deadline)
         while not self._live:
             state = "the cluster has no live node; start one with `shuffled serve --join`"
-            if deadline.expired:
-                raise DeadlineError(deadline.summary(state))
-            deadline.report(state)
+            deadline.check(state)
             await self.refresh(deadline, deadline.poll_s)
         best = self._best(full, failed) if full or failed else self._usual
         return best[turn % len(best)] if best else None

@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
-from shuffled import config
-from shuffled.config import Address, Compression
-from shuffled.errors import (
+from shuffled.base.address import Address
+from shuffled.base.errors import (
     CLOSED,
+    TRANSIENT,
     AuthError,
     CorruptionError,
+    JournalFullError,
     LinkError,
     OutOfSpaceError,
     ProtocolError,
@@ -20,17 +21,25 @@ from shuffled.errors import (
     StaleError,
     again,
 )
-from shuffled.registry.messages import NodeInfo
-from shuffled.registry.overview import RetryCause
-from shuffled.tasks import cancel
-from shuffled.transfer.messages import OpenTunnel, Ping
-from shuffled.wire.connection import Connection, Counters
-from shuffled.wire.tls import Credentials
+from shuffled.base.tasks import cancel
+from shuffled.net.connection import Connection, Counters
+from shuffled.net.credentials import Credentials
+from shuffled.net.shared_memory import NotSharedError
+from shuffled.protocol.features import Capabilities
+from shuffled.protocol.frames import Compression
+from shuffled.protocol.monitoring import RetryCause
+from shuffled.protocol.node import OpenTunnel, Ping
+from shuffled.protocol.registry import NodeInfo
+from shuffled.transfer.arenas import Arena, Arenas
 
 log = logging.getLogger("shuffled")
 
-# What another attempt, another copy or a newer table may mend.
-PASSING = (LinkError, StaleError, CorruptionError)
+MAX_FETCHES = 32  # requests for data that a process has open at once
+MAX_IDLE_CONNECTIONS = 64
+HEAD_START_S = 0.5  # of the preferred route over the other
+FIRST_RELAY_S = 5.0  # before a direct connection is tried again
+MAX_RELAY_S = 300.0
+AVOID_S = 30.0  # other copies are preferred to those of a node that failed
 
 
 def cause_of(failure: BaseException) -> RetryCause:
@@ -42,56 +51,67 @@ def cause_of(failure: BaseException) -> RetryCause:
 
 
 @dataclass
-class _Experience:
+class _NodeHealth:
     """With one incarnation, lately."""
 
     relay_until: float = 0.0
     relay_for_s: float = 0.0
-    shun_until: float = 0.0
+    avoid_until: float = 0.0
     silences: int = 0
 
 
 class Routes:
     def __init__(
         self,
-        registry: Address,
+        registry: Callable[[], Address],
         credentials: Credentials,
         host_id: str,
         compression: Compression,
         counters: Counters,
+        *,
+        shared_memory: bool = False,
     ) -> None:
+        self.arenas = Arenas(credentials, counters) if shared_memory else None
         self.compression: Compression = compression
         self._counters = counters
-        self.fetches = asyncio.Semaphore(config.MAX_FETCHES)
+        self.fetches = asyncio.Semaphore(MAX_FETCHES)
         self._registry = registry
         self._credentials = credentials
         self._host_id = host_id
         self._idle: dict[Connection, str] = {}  # oldest first, each with its incarnation
         self._busy: dict[Connection, None] = {}
-        self._experiences: dict[str, _Experience] = {}
+        self._health: dict[str, _NodeHealth] = {}
         self._has_logged_relay = False
         self._closed: ShuffledError | None = None
 
-    def _recall(self, node: NodeInfo) -> _Experience:
-        return self._experiences.get(node.incarnation) or _Experience()
+    def _recall(self, node: NodeInfo) -> _NodeHealth:
+        return self._health.get(node.incarnation) or _NodeHealth()
 
-    def _note(self, node: NodeInfo) -> _Experience:
-        if node.incarnation not in self._experiences:
+    def _note(self, node: NodeInfo) -> _NodeHealth:
+        if node.incarnation not in self._health:
             now = time.monotonic()
-            self._experiences = {
+            self._health = {
                 incarnation: each
-                for incarnation, each in self._experiences.items()
-                if max(each.relay_until + config.MAX_RELAY_S, each.shun_until) > now
+                for incarnation, each in self._health.items()
+                if max(each.relay_until + MAX_RELAY_S, each.avoid_until) > now
             }
-        return self._experiences.setdefault(node.incarnation, _Experience())
+        return self._health.setdefault(node.incarnation, _NodeHealth())
 
     def distance(self, node: NodeInfo) -> int:
         """A node that has just failed is farthest, then one behind the relay, then other hosts."""
-        experience, now = self._recall(node), time.monotonic()
-        shunned, relayed = experience.shun_until > now, experience.relay_until > now
-        return 4 * shunned + 2 * relayed + (node.host_id != self._host_id)
+        health, now = self._recall(node), time.monotonic()
+        avoided, relayed = health.avoid_until > now, health.relay_until > now
+        return 4 * avoided + 2 * relayed + (node.host_id != self._host_id)
 
-    async def take(self, node: NodeInfo, patience_s: float) -> Connection:
+    def is_near(self, node: NodeInfo) -> bool:
+        """Whether the node's memory may be shared."""
+        return self.arenas is not None and node.host_id == self._host_id
+
+    def arena_of(self, node: NodeInfo) -> Arena | None:
+        """The node's memory, if a connection has brought it."""
+        return self.arenas.attached.get(node.incarnation) if self.arenas else None
+
+    async def take(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
         """A connection that must be handed to `give_back`."""
         if self._closed:
             raise again(self._closed)
@@ -99,14 +119,15 @@ class Routes:
         connection = self._take_idle(node, relay_first)
         if connection is None:
             try:
-                connection = await self._dial(node, relay_first, patience_s)
-            except PASSING:
-                self._note(node).shun_until = time.monotonic() + config.SHUN_S
+                connection = await self._connect(node, relay_first, peer_timeout_s)
+            except TRANSIENT:
+                self._note(node).avoid_until = time.monotonic() + AVOID_S
                 raise
         if self._closed:
             connection.close()
+            self.close(self._closed)  # of memory that was mapped meanwhile
             raise again(self._closed)
-        connection.patience_s = patience_s
+        connection.peer_timeout_s = peer_timeout_s
         self._busy[connection] = None
         return connection
 
@@ -119,18 +140,23 @@ class Routes:
                 connection.close()
         return None
 
-    async def _dial(self, node: NodeInfo, relay_first: bool, patience_s: float) -> Connection:
+    async def _connect(
+        self, node: NodeInfo, relay_first: bool, peer_timeout_s: float
+    ) -> Connection:
         """The route that worked last gets a head start, and the first to connect is taken."""
+        if self.arenas and self.is_near(node):
+            with contextlib.suppress(NotSharedError):
+                return await self.arenas.connect(node, peer_timeout_s)
         if node.embedded:
-            return await self.dial_direct(node, patience_s)
-        dials = [self.dial_direct, self.dial_relayed][:: -1 if relay_first else 1]
-        tasks = [asyncio.create_task(dials[0](node, patience_s))]
+            return await self.connect_direct(node, peer_timeout_s)
+        attempts = [self.connect_direct, self.connect_relayed][:: -1 if relay_first else 1]
+        tasks = [asyncio.create_task(attempts[0](node, peer_timeout_s))]
         winner = None
         try:
-            await asyncio.wait(tasks, timeout=config.HEAD_START_S)
+            await asyncio.wait(tasks, timeout=HEAD_START_S)
             if not _connections(tasks):
-                left_s = patience_s - config.HEAD_START_S
-                tasks.append(asyncio.create_task(dials[1](node, left_s)))
+                left_s = peer_timeout_s - HEAD_START_S
+                tasks.append(asyncio.create_task(attempts[1](node, left_s)))
             while not _connections(tasks) and (pending := [t for t in tasks if not t.done()]):
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             failures = [task.exception() if task.done() else "no answer" for task in tasks]
@@ -150,11 +176,11 @@ class Routes:
         return winner
 
     def _set_relayed(self, node: NodeInfo, relayed: bool, why: object) -> None:
-        """For a time that doubles, so that one bad dial costs little and a missing route too."""
-        experience = self._note(node)
-        longer_s = min(max(2 * experience.relay_for_s, config.FIRST_RELAY_S), config.MAX_RELAY_S)
-        experience.relay_for_s = longer_s * relayed
-        experience.relay_until = time.monotonic() + experience.relay_for_s
+        """For a time that doubles, so that one bad attempt costs little and a missing route too."""
+        health = self._note(node)
+        longer_s = min(max(2 * health.relay_for_s, FIRST_RELAY_S), MAX_RELAY_S)
+        health.relay_for_s = longer_s * relayed
+        health.relay_until = time.monotonic() + health.relay_for_s
         if relayed and not self._has_logged_relay:
             self._has_logged_relay = True
             log.warning(
@@ -164,24 +190,25 @@ class Routes:
                 why,
             )
 
-    async def dial_direct(self, node: NodeInfo, patience_s: float) -> Connection:
-        address = self._registry if node.embedded else node.address
+    async def connect_direct(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
+        address = self._registry() if node.embedded else node.address
         with _as_route_failure():
-            connection = await Connection.dial(
-                address, "node", self._credentials, patience_s, self._counters
+            connection = await Connection.connect(
+                address, "node", self._credentials, peer_timeout_s, self._counters
             )
             with connection.exchange():
-                await connection.call(Ping(node.incarnation))
+                await _ping(connection, node)
         return connection
 
-    async def dial_relayed(self, node: NodeInfo, patience_s: float) -> Connection:
+    async def connect_relayed(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
         with _as_route_failure():
-            connection = await Connection.dial(
-                self._registry, "relay", self._credentials, patience_s, self._counters
+            connection = await Connection.connect(
+                self._registry(), "relay", self._credentials, peer_timeout_s, self._counters
             )
             with connection.exchange():
                 await connection.call(OpenTunnel(node.incarnation))
-        connection.note_relayed()
+                connection.note_relayed()
+                await _ping(connection, node)
         return connection
 
     def give_back(self, connection: Connection, node: NodeInfo) -> None:
@@ -190,22 +217,22 @@ class Routes:
         if connection.stream.is_open:
             self._idle[connection] = node.incarnation
             self._recall(node).silences = 0
-            if len(self._idle) > config.MAX_IDLE_CONNECTIONS:
+            if len(self._idle) > MAX_IDLE_CONNECTIONS:
                 oldest = next(iter(self._idle))
                 del self._idle[oldest]
                 oldest.close()
         elif connection.stream.fell_silent:
-            experience = self._note(node)
-            experience.shun_until = time.monotonic() + config.SHUN_S
-            experience.silences += 1
-            if experience.silences % 2 == 0 and not node.embedded:  # it dials, but carries no data
+            health = self._note(node)
+            health.avoid_until = time.monotonic() + AVOID_S
+            health.silences += 1
+            if health.silences % 2 == 0 and not node.embedded:  # it connects, but carries no data
                 self._set_relayed(node, not connection.relayed, connection.stream.failure)
 
     @contextlib.asynccontextmanager
-    async def connection(self, node: NodeInfo, patience_s: float) -> AsyncIterator[Connection]:
+    async def connection(self, node: NodeInfo, peer_timeout_s: float) -> AsyncIterator[Connection]:
         """A connection for one request. After any error it is not used again."""
         with blaming(node):
-            connection = await self.take(node, patience_s)
+            connection = await self.take(node, peer_timeout_s)
             try:
                 with connection.exchange():
                     yield connection
@@ -217,10 +244,17 @@ class Routes:
         for connection in (*self._idle, *self._busy):
             connection.close()
         self._idle.clear()
+        if self.arenas:
+            self.arenas.close()
 
 
-def _connections(dials: list[asyncio.Task[Connection]]) -> list[Connection]:
-    return [t.result() for t in dials if t.done() and not t.cancelled() and not t.exception()]
+async def _ping(connection: Connection, node: NodeInfo) -> None:
+    theirs = await connection.call(Ping(node.incarnation, Capabilities.own()))
+    connection.capabilities, connection.peer_name = theirs or Capabilities(), str(node)
+
+
+def _connections(attempts: list[asyncio.Task[Connection]]) -> list[Connection]:
+    return [t.result() for t in attempts if t.done() and not t.cancelled() and not t.exception()]
 
 
 @contextlib.contextmanager
@@ -229,12 +263,14 @@ def _as_route_failure() -> Iterator[None]:
         yield
     except (AuthError, ProtocolError) as error:
         # The registry let us in, so this is something else that now has the address.
-        raise StaleError(f"a stranger answers at its address: {error}") from error
+        raise StaleError(f"another program answers at its address: {error}") from error
 
 
 @contextlib.contextmanager
 def blaming(node: NodeInfo) -> Iterator[None]:
     try:
         yield
-    except (*PASSING, OutOfSpaceError) as error:
+    except JournalFullError:
+        raise
+    except (*TRANSIENT, OutOfSpaceError) as error:
         raise type(error)(f"{node}: {error}") from error

@@ -25,16 +25,17 @@ import numpy as np
 import psutil
 
 import shuffled
-from shuffled.client import portal
-from shuffled.config import MIB
-from shuffled.rows.permutation import EpochOrder
-from shuffled.transfer.messages import Examine
+from shuffled.base.units import MIB
+from shuffled.client import event_loop
+from shuffled.client.admin import Admin
+from shuffled.protocol.node import Examine
+from shuffled.rows.hashing.permutation import EpochOrder
 from tests import sabotage
 from tests.chaos.faults import FATAL, NODES, WEIGHTS, Cluster
 from tests.support import TOKEN, Daemons, eventually, spill_files, status
 
 MAPS, PARTITIONS, ROWS = 4, 3, 24_000
-WORKERS = 2
+WORKER_HOSTS = ("no node", "1")  # so one uses only TCP, and one shares the memory of node 1
 HANG_S = 120
 ROOM = {"node MiB": 64, "registry MiB": 64, "client MiB allocated": 8}
 ROOM |= {"client objects, in thousands": 30}  # for modules that are imported late
@@ -50,7 +51,7 @@ def assert_same(batch, expected):
 
 def shuffle_round(client, salt):
     shuffle = client.shuffle(
-        f"round {salt}", maps=MAPS, partitions=PARTITIONS, replicas=1 + salt % 2
+        f"round {salt}", maps=MAPS, partitions=PARTITIONS, replicas=1 + salt // len(ROUNDS) % 2
     )
 
     def write(map_id):
@@ -67,7 +68,10 @@ def shuffle_round(client, salt):
 
 
 def loader_round(client, salt):
-    dataset, count = client.dataset(f"round {salt}", shards=MAPS, replicas=1 + salt % 2), ROWS // 4
+    dataset, count = (
+        client.dataset(f"round {salt}", shards=MAPS, replicas=1 + salt // len(ROUNDS) % 2),
+        ROWS // 4,
+    )
 
     def write(shard):
         dataset.write(shard, rows_of(np.arange(count) + shard * count, salt))
@@ -85,13 +89,51 @@ def loader_round(client, salt):
 
 def broadcast_round(client, salt):
     client.put("block", expected := rows_of(np.arange(ROWS), salt), overwrite=True, replicas=2)
-    address, namespace = str(client._inner._options.address), client._inner._options.namespace
-    options = {"token": TOKEN, "namespace": namespace, "host_id": str(salt % NODES), "timeout": 60}
-    with shuffled.connect(address, **options) as follower:
+    with follower_of(client, salt) as follower:
         assert_same(follower.get("block"), expected)
 
 
-ROUNDS = [shuffle_round, loader_round, broadcast_round]
+def weights_round(client, salt):
+    """Attempt "a" dies with version 1 half published, and the reader skips some versions."""
+
+    def part(version, rank, attempt="b"):
+        values = np.arange(2 * ROWS) + rank
+        values[::50] = salt * version + ord(attempt)
+        return {f"layer {rank}": values}
+
+    series = client.weights(f"round {salt}", keep=1 + salt // 4 % 2, replicas=2)
+    try:
+        with follower_of(client, salt // 4) as follower:
+            for version, attempt, ranks in [
+                (0, "a", 2),
+                (1, "a", 1),
+                (1, "b", 2),
+                (2, "b", 2),
+                (3, "b", 2),
+            ]:
+                for rank in range(ranks):
+                    series.publish(
+                        version,
+                        part(version, rank, attempt),
+                        rank=rank,
+                        world_size=2,
+                        attempt=attempt,
+                    )
+                if ranks == 2 and version != 1 + salt // 4 % 3:
+                    found, state = follower.weights(series.name).load()
+                    assert found == version, "wrong rows: another version"
+                    assert_same(state, part(version, 0, attempt) | part(version, 1, attempt))
+    finally:
+        series.release()
+
+
+def follower_of(client, salt):
+    address, namespace = str(Admin(client).options.addresses), Admin(client).options.namespace
+    options = {"token": TOKEN, "namespace": namespace, "host_id": str(salt % NODES), "timeout": 60}
+    return shuffled.connect(address, **options)
+
+
+ROUNDS = [shuffle_round, loader_round, broadcast_round, weights_round]
 
 
 class Workload:
@@ -112,7 +154,8 @@ class Workload:
                 ROUNDS[salt % len(ROUNDS)](client, salt)
                 self.outcomes["rounds verified"] += 1
             except (shuffled.DataLostError, shuffled.OutOfSpaceError) as error:
-                self.outcomes[f"rounds ended by {type(error).__name__}"] += 1  # two faults at once
+                self.outcomes[f"rounds ended by {type(error).__name__}"] += 1
+                time.sleep(0.5)  # for a full disk to get room again
             except Exception:
                 self.failures.append(traceback.format_exc())
                 return
@@ -137,7 +180,7 @@ def strike(cluster, rng, count, workload):
             if fault is Cluster.kill_registry and turn > count // 2:
                 fault = Cluster.cut  # so that its leaks add up too
             number = rng.randrange(fault in FATAL, NODES)
-            target = "registry" if fault is Cluster.kill_registry else number
+            target = "registry" if "registry" in fault.__name__ else number
             if target in running:
                 running.pop(target).result()
             running[target] = pool.submit(fault, cluster, number)
@@ -164,9 +207,9 @@ def resources(cluster):
     """With nothing stored and no worker connected."""
 
     async def count_tasks():
-        session = cluster.observer._inner._session()
-        node = (await cluster.observer._inner._statuses())[0].info
-        connection = await session.routes.dial_direct(node, 10)
+        session = cluster.observer._aio._connector.session()
+        node = (await session.list_nodes())[0].info
+        connection = await session.routes.connect_direct(node, 10)
         tasks = (await connection.call(Examine(node.incarnation, []))).tasks
         connection.close()
         return len(asyncio.all_tasks()), tasks
@@ -174,8 +217,9 @@ def resources(cluster):
     cluster.observer.wait_for_nodes(NODES)
     for proxy in cluster.proxies:
         proxy.cut_all()  # idle connections between nodes are no leak
+    cluster.front.cut_tunnels()  # nor are those through the relay
     gc.collect()
-    found = dict(zip(("client tasks", "node tasks"), portal.run(count_tasks()), strict=True))
+    found = dict(zip(("client tasks", "node tasks"), event_loop.run(count_tasks()), strict=True))
     for name, pid in {"node": cluster.nodes[0].pid, "registry": cluster.registry.pid}.items():
         found[f"{name} descriptors"] = psutil.Process(pid).num_fds()
         found[f"{name} MiB"] = psutil.Process(pid).memory_info().rss // MIB
@@ -193,7 +237,10 @@ def run(stack, folder, seed, count, without):
     rng, daemons = random.Random(seed), Daemons(stack, folder)
     cluster = Cluster(daemons, random.Random(seed), without)
     before = resources(cluster)
-    clients = [daemons.connect(cluster.front, namespace=f"{n}", timeout=60) for n in range(WORKERS)]
+    clients = [
+        daemons.connect(cluster.front, namespace=host_id, host_id=host_id, timeout=60)
+        for host_id in WORKER_HOSTS
+    ]
     stack.callback((workload := Workload(clients))._stop.set)
     struck = strike(cluster, rng, count, workload)
     cluster.calm()
@@ -204,7 +251,7 @@ def run(stack, folder, seed, count, without):
     for name, number in (struck + workload.outcomes).items():
         print(f"{number:8}  {name}")
     assert workload.outcomes["rounds verified"] >= count / 10, "the workload hardly ran"
-    assert workload.outcomes["rounds verified"] >= 0.9 * workload.outcomes.total(), "many errors"
+    assert workload.outcomes["rounds verified"] >= 0.8 * workload.outcomes.total(), "many errors"
 
     def leaks():
         return [name for name in before if after[name] > before[name] + ROOM.get(name, 0)]

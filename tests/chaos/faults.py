@@ -4,17 +4,20 @@ import contextlib
 import os
 import resource
 import signal
-import sys
 import time
 
-from shuffled.client import portal
-from shuffled.config import MIB, Address
-from shuffled.errors import StaleError
-from shuffled.transfer.messages import Append
-from shuffled.wire.connection import Connection
-from shuffled.wire.tls import Credentials
+import psutil
+
+from shuffled.base.address import Address
+from shuffled.base.errors import StaleError
+from shuffled.base.units import MIB
+from shuffled.client import event_loop
+from shuffled.net.connection import Connection
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.node import Append
 from tests import sabotage
-from tests.support import TOKEN, Proxy, eventually, spill_files
+from tests.memory import arena_of, borrower
+from tests.support import TOKEN, Proxy, eventually, spill_files, stalled_disk
 
 NODES = 4
 
@@ -24,11 +27,7 @@ class Cluster:
 
     def __init__(self, daemons, rng, without):
         self.rng, self.daemons = rng, daemons
-        harmed = {
-            "command": [sys.executable, "-m", sabotage.__name__],
-            "env": {sabotage.VARIABLE: without},
-        }
-        self.options = harmed if without else {}
+        self.options = {"command": sabotage.command(daemons.folder, without)}
         self.registry = daemons.start("--registry-only", "--lease", 3, **self.options)
         self.front = daemons.stack.enter_context(Proxy(self.registry.address))
         self.proxies = [daemons.stack.enter_context(Proxy()) for _ in range(NODES)]
@@ -55,7 +54,7 @@ class Cluster:
     def kill(self, number):
         old, node = self.incarnation(number), self.nodes[number]
         node.restart()
-        portal.run(_check_refusal(Address("127.0.0.1", node.port), old))
+        event_loop.run(_check_refusal(Address("127.0.0.1", node.port), old))
 
     def drain(self, number):
         node = self.nodes[number]
@@ -95,12 +94,42 @@ class Cluster:
             at = self.rng.randrange(os.fstat(file.fileno()).st_size)
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
 
+    def flip_in_memory(self, number):
+        with contextlib.suppress(OSError, psutil.Error), arena_of(self.nodes[number].pid) as arena:
+            at = self.rng.randrange(MIB)
+            arena[at] ^= 1 << self.rng.randrange(8)
+
     def fill_disk(self, number):
-        """No file may grow past a size that is below a map's, and above that of the log."""
+        self._fill(self.nodes[number])
+
+    def fill_registry_disk(self, _):
+        self._fill(self.registry)
+
+    def _fill(self, daemon):
+        """No file may grow past a size that leaves room only for the log."""
         limit, unlimited = resource.RLIMIT_FSIZE, resource.RLIM_INFINITY
-        resource.prlimit(self.nodes[number].pid, limit, (MIB // 4, unlimited))
+        resource.prlimit(daemon.pid, limit, (daemon.log.stat().st_size + MIB // 16, unlimited))
         self.pause(1)
-        resource.prlimit(self.nodes[number].pid, limit, (unlimited, unlimited))
+        assert daemon.process.poll() is None, "a daemon has ended with its disk full"
+        resource.prlimit(daemon.pid, limit, (unlimited, unlimited))
+
+    def stall_disk(self, number):
+        self._stall(self.nodes[number], self.rng.choice([0.3, 0.3, 5]))
+
+    def stall_registry_disk(self, _):
+        self._stall(self.registry, self.rng.choice([0.3, 8]))
+
+    def _stall(self, daemon, most_s):
+        with stalled_disk(self.daemons.folder, daemon):
+            self.pause(most_s)
+
+    def freeze_borrower(self, number):
+        """A client stops while it holds some of a node's memory, and then goes on or is killed."""
+        with borrower(self.front.address, host_id=str(number)) as process:
+            self.pause(self.rng.choice([0.3, 5]))
+            if self.rng.random() < 0.5:
+                process.send_signal(signal.SIGCONT)
+                assert process.wait(120) == 0, "a frozen client could not finish its write"
 
     def calm(self):
         for proxy in (self.front, *self.proxies):
@@ -112,16 +141,21 @@ WEIGHTS = {
     Cluster.drain: 4,
     Cluster.kill_registry: 2,
     Cluster.freeze: 12,
-    Cluster.cut: 26,
-    Cluster.flip_on_link: 26,
-    Cluster.flip_on_disk: 12,
-    Cluster.fill_disk: 10,
+    Cluster.freeze_borrower: 3,
+    Cluster.cut: 20,
+    Cluster.flip_on_link: 20,
+    Cluster.flip_on_disk: 8,
+    Cluster.flip_in_memory: 8,
+    Cluster.fill_disk: 8,
+    Cluster.fill_registry_disk: 2,
+    Cluster.stall_disk: 4,
+    Cluster.stall_registry_disk: 2,
 }
 FATAL = (Cluster.kill, Cluster.drain)
 
 
 async def _check_refusal(address, old_incarnation):
-    connection = await Connection.dial(address, "node", Credentials(TOKEN), 30)
+    connection = await Connection.connect(address, "node", Credentials.load(TOKEN), 30)
     try:
         await connection.call(Append(old_incarnation, 1, 0, 0, None))
     except StaleError:

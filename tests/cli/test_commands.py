@@ -7,7 +7,7 @@ import termios
 
 import pytest
 
-from shuffled.config import MIB
+from shuffled.base.units import MIB
 from tests.support import COMMAND, cli, cli_error, fill, free_port, noise
 
 

@@ -1,7 +1,7 @@
 import shutil
 import signal
-import sys
 
+from tests.limits import command_with
 from tests.support import TOKEN, cli, free_port
 
 
@@ -16,7 +16,9 @@ def doctor(address, token=TOKEN):
 def test_a_healthy_cluster_has_no_faults(cluster):
     report = doctor(cluster.address, cluster.token)
     subjects = [line.split()[1] for line in report.splitlines()]
-    assert subjects == ["registry", "access", "version", "nodes", "disk", "disk", "route", "faults"]
+    assert (
+        " ".join(subjects) == "registry access version nodes disk disk route memory memory faults"
+    )
 
 
 def test_an_absent_registry_a_wrong_token_and_a_lack_of_nodes_are_named(daemons):
@@ -32,8 +34,7 @@ def test_a_bad_disk_a_bad_route_and_another_release_are_named(daemons, tmp_path)
     daemons.start(*join, "diskless", "--dir", tmp_path / "gone")
     shutil.rmtree(tmp_path / "gone")
     daemons.start(*join, "hidden", "--advertise", f"127.0.0.1:{free_port()}")
-    older = "import shuffled.cli as c; c.config.VERSION = '0.0.1'; c.main()"
-    daemons.start(*join, "older", command=[sys.executable, "-c", older])
+    daemons.start(*join, "older", command=command_with(VERSION="0.0.1"))
     lost = daemons.start(*join, "lost")
     daemons.connect(registry, node="lost").put("model", 1)
     lost.process.send_signal(signal.SIGINT)

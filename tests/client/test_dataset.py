@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 
 import shuffled
-from shuffled import config
 from tests.support import assert_rows, fill_dataset, numbered
 
 
@@ -37,8 +36,8 @@ def test_rows_are_numbered_in_shard_order_and_come_in_the_order_asked(client):
 
 
 @pytest.mark.parametrize("memory", ["256MiB", 0])
-def test_rows_of_any_size_come_whole_from_memory_and_from_spill(new_cluster, monkeypatch, memory):
-    monkeypatch.setattr(config, "RUN_BYTES", 300_000)
+def test_rows_of_any_size_come_whole_from_memory_and_from_spill(new_cluster, set_limits, memory):
+    set_limits(RUN_BYTES=300_000)
     _, client = new_cluster(memory=memory)
     text, images = client.dataset("text", shards=3), client.dataset("images", shards=3)
     pixels = np.random.default_rng(1).integers(0, 255, (3000, 3, 17, 19), np.uint8)
@@ -58,8 +57,8 @@ def test_take_moves_little_more_than_the_rows_asked_for(client):
     assert client.stats()["bytes_received"] < 2100
 
 
-def test_a_shard_is_read_in_stored_order_and_an_empty_one_has_the_schema(client, monkeypatch):
-    monkeypatch.setattr(config, "READ_STEP_BYTES", 200_000)
+def test_a_shard_is_read_in_stored_order_and_an_empty_one_has_the_schema(client, set_limits):
+    set_limits(READ_STEP_BYTES=200_000)
     dataset = client.dataset("d", shards=3)
     for shard, data in enumerate([documents(0, 10), [], documents(10, 990)]):
         dataset.write(shard, data)

@@ -15,8 +15,8 @@ import pytest
 import uvloop
 
 import shuffled
-from shuffled.client import portal
-from shuffled.config import MIB
+from shuffled.base.units import MIB
+from shuffled.client import event_loop
 from tests.support import (
     assert_whole,
     eventually,
@@ -116,7 +116,9 @@ def test_dropped_copies_and_abandoned_reads_leave_nothing_behind(client, cluster
 
     def resources():
         gc.collect()
-        return np.array([portal.run(count_tasks()), *(process.num_fds() for process in processes)])
+        return np.array(
+            [event_loop.run(count_tasks()), *(process.num_fds() for process in processes)]
+        )
 
     next(shuffle.read(0))
     before, before_bytes = resources(), processes[0].memory_info().rss
@@ -182,10 +184,30 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_client_and_its_cluster_usable():
     assert python(program) == "1"
 
 
+def test_the_event_loop_goes_on_wherever_ctrl_c_strikes_a_read():
+    program = """
+import asyncio
+from shuffled.client import event_loop
+from tests.interrupts import interrupts
+
+async def numbers():
+    for number in range(3):
+        yield await asyncio.sleep(0.001, number)
+
+for iterate in (event_loop.iterate, event_loop.iterate_ahead):
+    for interrupted in interrupts():
+        event_loop.run(asyncio.sleep(0.003))
+        with interrupted:
+            found = list(iterate(numbers()))
+    print(found)
+"""
+    assert python(program, env={"PYTHONWARNINGS": "ignore"}).splitlines() == ["[0, 1, 2]"] * 2
+
+
 def test_ctrl_c_during_a_clusters_start_ends_its_children_quietly():
     program = """if True:
         import time, psutil, shuffled
-        from shuffled.client.launcher import Child
+        from shuffled.cluster.child import Child
         def interrupted(_):
             time.sleep(0.05)
             raise KeyboardInterrupt

@@ -9,22 +9,20 @@ import pyarrow as pa
 import pytest
 
 import shuffled
-from shuffled import config
-from shuffled.config import MIB
+from shuffled.base.units import MIB
 from tests.support import assert_whole, eventually, fill, noise, numbered
 
 
 @pytest.fixture
-def small_steps(monkeypatch):
+def small_steps(set_limits):
     """Lets a little data take the paths of a lot."""
-    for name, value in {
-        "RUN_BYTES": 4096,
-        "READ_STEP_BYTES": 10_000,
-        "READ_AHEAD_BYTES": 30_000,
-        "READ_INDEX_ENTRIES": 200,
-        "MAX_EXTENTS": 7,
-    }.items():
-        monkeypatch.setattr(config, name, value)
+    set_limits(
+        RUN_BYTES=4096,
+        READ_STEP_BYTES=10_000,
+        READ_AHEAD_BYTES=30_000,
+        READ_INDEX_ENTRIES=200,
+        MAX_EXTENTS=7,
+    )
 
 
 def ids_of(batches):
@@ -262,7 +260,7 @@ ROWS = {"key": np.arange(3)}
             TypeError,
             "'v'.*obj",
         ),
-        (lambda s: s.write(0, {**ROWS, "v": [[1], [], [2]]}), TypeError, "'v' must be a NumPy"),
+        (lambda s: s.write(0, {**ROWS, "v": "abc"}), TypeError, "'v' must be a NumPy"),
         (lambda s: s.write(0, {**ROWS, "v": np.ma.zeros(3)}), TypeError, "masked"),
         (lambda s: s.write(0, {"other": np.arange(3)}), ValueError, "no column 'key'"),
         (lambda s: s.write(0, {"key": np.zeros((3, 2))}), TypeError, "cannot be a key"),

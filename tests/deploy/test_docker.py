@@ -65,6 +65,30 @@ def test_the_image_refuses_to_serve_without_a_token(image):
         docker("run", "--rm", "--network=none", image)
 
 
+SHARE = """
+import shuffled
+with shuffled.connect("node:7733") as client:
+    client.put("v", data := bytes(range(256)) * (1 << 19), overwrite=True)
+    assert client.get("v") == data
+    print(client.stats()["shared_bytes_sent"], client.stats()["shared_bytes_received"])
+"""
+
+
+def test_containers_share_memory_only_through_a_common_socket_folder(image):
+    assert "compiled" in docker("run", "--rm", "--network=none", image, "--version")
+    with engine.Run() as run:
+        label = f"--label={engine.LABEL}={run.name}"
+        docker("network", "create", "--internal", label, run.name)
+        docker("volume", "create", label, run.name)
+        options = [label, f"--network={run.name}", "--env=SHUFFLED_TOKEN=secret", "--shm-size=1m"]
+        options += ["--cap-drop=ALL", "--security-opt=no-new-privileges"]
+        sockets = f"--volume={run.name}:/run/shuffled"
+        docker("run", "--detach", *options, sockets, "--network-alias=node", image)
+        client = ["--user=1234", "--entrypoint=python", image, "-c", SHARE]
+        assert docker("run", *options, f"{sockets}:ro", *client) == f"{1 << 27} {1 << 27}"
+        assert docker("run", *options, *client) == "0 0"
+
+
 def test_a_small_benchmark_runs_every_scenario_and_leaves_nothing(image, tmp_path):
     if not importlib.util.find_spec("matplotlib"):
         pytest.skip("needs matplotlib")
@@ -77,12 +101,14 @@ def test_a_small_benchmark_runs_every_scenario_and_leaves_nothing(image, tmp_pat
     facts = {(row["case"], row["variant"]): row["facts"] for row in rows}
     assert facts["epoch, recompute", "killed"]["maps_recomputed"] > 0
     assert facts["epoch, 2 replicas", "killed"]["maps_recomputed"] == 0
+    assert facts["epoch, persisted", "recreated"]["maps_recomputed"] == 0
     lz4, none = (facts["tokens, 1 Gbit/s", each]["wire_bytes"] for each in ("lz4", "none"))
     assert lz4 < none / 1.5
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
     assert not leftovers_of(done.stderr)
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_ends_the_benchmark_quietly_and_leaves_nothing(image, tmp_path):
     long = [f"--image={image}", "--shrink=128", "--repeats=1000", f"--out={tmp_path}", "plain"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -110,6 +136,17 @@ def test_a_worker_that_fails_is_named_and_leaves_nothing(image):
     with pytest.raises(engine.BenchError, match=r"container \w+ has ended"), engine.Run() as run:
         fail(run)
     assert run.leftovers() == {}
+
+
+def test_the_standby_profile_points_all_daemons_at_both_registries(image):
+    files = ["--file=docker/compose.yaml", "--env-file=docker/standby.env"]
+    command = [*engine.compose_command(), *files, "config", "--format=json"]
+    services = json.loads(engine.run(*command, env={"SHUFFLED_TOKEN": "secret"}))["services"]
+    assert services["node"]["environment"]["SHUFFLED_JOIN"] == "registry:7733,standby:7733"
+    for name in ("registry", "standby"):
+        assert "@database/" in services[name]["environment"]["SHUFFLED_JOURNAL"]
+    assert "database" in services
+    docker("run", "--rm", "--network=none", "--entrypoint=python", image, "-c", "import asyncpg")
 
 
 def test_without_an_engine_the_benchmark_says_so(tmp_path):

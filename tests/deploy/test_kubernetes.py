@@ -3,18 +3,20 @@
 import contextlib
 import importlib.util
 import json
+import os
 import shutil
 import sys
 
 import pytest
 
 import shuffled
-from shuffled.config import MIB, parse_size
+from shuffled.base.units import MIB, parse_size
 from tests.deploy.control_plane import PATIENCE_S, PROGRAMS, ControlPlane
 from tests.deploy.kubelet import CORE, ROOT, Kubelet
 from tests.support import TOKEN, assert_whole, eventually, fill, free_port, python, status
 
 MANIFESTS = ROOT / "deploy" / "kubernetes"
+COMPONENTS = ["cluster", "persist", "standby"]
 HOSTS = ["host-a", "host-b"]
 
 pytestmark = pytest.mark.timeout(300)
@@ -83,7 +85,7 @@ def test_the_service_leads_to_the_registry_alone(plane, client):
 
 def test_a_nodes_limits_leave_room_for_its_settings(plane, client):
     pod = plane.get("daemonset", "node")["spec"]["template"]["spec"]
-    [container], [volume] = pod["containers"], pod["volumes"]
+    [container], [volume] = pod["containers"], [v for v in pod["volumes"] if v["name"] == "spill"]
     limits = {
         name: parse_size(size, name) for name, size in container["resources"]["limits"].items()
     }
@@ -117,6 +119,7 @@ def test_a_rollout_waits_for_an_absent_registry_and_loses_nothing(plane, kubelet
     shuffle.release()
 
 
+@pytest.mark.exhaustive
 def test_the_example_job_trains_and_writes_to_the_node_on_its_host(plane, kubelet, client):
     for module in ("torch", "sklearn"):
         if not importlib.util.find_spec(module):
@@ -140,6 +143,27 @@ def test_the_example_job_trains_and_writes_to_the_node_on_its_host(plane, kubele
     program = "import shuffled; c = shuffled.connect(); [c.put(n, bytes(3 << 20)) for n in 'abcd']"
     python(program, env=trainer.env)
     assert eventually(full_hosts) == [trainer.env["NODE_NAME"]]
+
+
+def test_the_components_for_persistence_and_a_standby_are_admitted_together(plane, tmp_path):
+    cluster, *parts = (os.path.relpath(MANIFESTS / n, tmp_path) for n in COMPONENTS)
+    mine = {"resources": [cluster], "components": parts, "nameSuffix": "-other"}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(mine))
+    flags = ["--kustomize", tmp_path, "--validate=strict", "--dry-run=server", "--output=json"]
+    specs = {o["kind"]: o.get("spec") for o in json.loads(plane.kubectl("apply", *flags))["items"]}
+    nodes, registries = specs["DaemonSet"], specs["StatefulSet"]
+    [node], [registry] = (each["template"]["spec"]["containers"] for each in (nodes, registries))
+    assert {"name": "SHUFFLED_PERSIST", "value": "true"} in node["env"]
+    assert all("persistentVolumeClaim" in each for each in nodes["template"]["spec"]["volumes"])
+    assert nodes["updateStrategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert {"SHUFFLED_JOURNAL", "SHUFFLED_LEASE"} < {each["name"] for each in registry["env"]}
+    assert (registries["replicas"], registries.get("volumeClaimTemplates")) == (2, None)
+    assert registry["readinessProbe"]["httpGet"]["path"] == "/readyz"
+
+
+def test_the_autoscaler_is_asked_to_evict_a_node_before_it_removes_the_host(plane):
+    annotations = plane.get("daemonset", "node")["spec"]["template"]["metadata"]["annotations"]
+    assert annotations["cluster-autoscaler.kubernetes.io/enable-ds-eviction"] == "true"
 
 
 def test_the_network_policy_admits_daemons_clients_and_prometheus_and_no_others(plane):

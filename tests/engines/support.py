@@ -146,7 +146,7 @@ def run_page(page, cluster, namespace, monkeypatch):
     settings = {"REGISTRY": cluster.address, "TOKEN": cluster.token, "NAMESPACE": namespace}
     for name, value in settings.items():
         monkeypatch.setenv(f"SHUFFLED_{name}", value)
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "guides" / page).read_text(), re.S)
     exec("\n".join(blocks), variables := {"__name__": "__main__"})
     return variables
 

@@ -75,6 +75,18 @@ def test_tensors_keep_their_shape_for_a_trainer_without_ray(client):
     np.testing.assert_equal(from_dataset(dataset).take_all(), ds.take_all())
 
 
+def test_a_null_tensor_stays_null_or_is_refused_by_a_ray_without_arrows_tensors(client):
+    kind = pa.fixed_shape_tensor(pa.int8(), (1, 2))
+    column = kind.wrap_array(pa.array([[1, 2], None], kind.storage_type))
+    (dataset := client.dataset("d", shards=1)).write(0, pa.table({"x": column}))
+    batches = from_dataset(dataset).iter_batches(batch_format="pyarrow")
+    if hasattr(ray.data.extensions, "FixedShapeTensorType"):
+        assert [batch["x"].combine_chunks() for batch in batches] == [column]
+    else:
+        with pytest.raises(Exception, match="column 'x' has tensors with nulls"):
+            list(batches)
+
+
 def test_pandas_blocks_and_blocks_that_a_filter_emptied_are_written(client):
     frames = [pd.DataFrame({"id": range(start, start + 3), "text": "a"}) for start in (0, 3, 6)]
     ds = ray.data.from_pandas(frames).filter(lambda row: row["id"] > 3)
@@ -121,6 +133,7 @@ def test_wrong_options_are_refused_before_the_pipeline_runs(client):
     assert client.list() == []
 
 
+@pytest.mark.exhaustive
 def test_each_machine_gets_a_node_which_outlives_task_workers_and_comes_back_with_its_actor(
     tmp_path, monkeypatch
 ):
@@ -141,6 +154,7 @@ def test_each_machine_gets_a_node_which_outlives_task_workers_and_comes_back_wit
         assert all(has_ended(node.pid) for node in nodes)
 
 
+@pytest.mark.exhaustive
 def test_the_nodes_stop_although_an_actor_is_restarting_and_a_machine_is_gone(
     ray_cluster, monkeypatch
 ):
@@ -150,7 +164,7 @@ def test_the_nodes_stop_although_an_actor_is_restarting_and_a_machine_is_gone(
             time.sleep(3)
             return client
 
-    monkeypatch.setattr("shuffled.ray.NodeGroup", SlowToStart)
+    monkeypatch.setattr("shuffled.engines.ray.NodeGroup", SlowToStart)
     machine = ray_cluster.add_node(num_cpus=0, object_store_memory=80 << 20)
     with shuffled.LocalCluster(0) as cluster, cluster.connect() as client:
         with start_nodes(cluster.address, token=cluster.token, memory="64MiB"):
@@ -163,10 +177,12 @@ def test_the_nodes_stop_although_an_actor_is_restarting_and_a_machine_is_gone(
         assert all(has_ended(node.pid) for node in nodes)
 
 
+@pytest.mark.usefixtures("among_samples")
 def test_the_page_runs(cluster, client, namespace, monkeypatch):
-    assert run_page("ray.md", cluster, namespace, monkeypatch)["images"].count() == 1000
+    assert run_page("ray.md", cluster, namespace, monkeypatch)["features"].count() == 1000
 
 
+@pytest.mark.exhaustive
 def test_the_example_runs(ray_cluster):
     assert "all 2,000 predictions" in run_example(
         "ray_predictions.py", RAY_ADDRESS=ray_cluster.address

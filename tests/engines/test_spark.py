@@ -26,6 +26,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pyspark
 import pytest
 from pyspark.ml.linalg import Vectors
@@ -37,6 +38,7 @@ from shuffled.spark import from_dataset, start_nodes, to_dataset
 from tests.support import eventually, has_ended
 
 ROWS = 40_000
+RELEASE = tuple(map(int, pyspark.__version__.split(".")[:2]))
 NEVER = "1e9"  # as a multiple of the other tasks' time
 
 
@@ -55,7 +57,8 @@ def java_with_a_host_for_each_executor(folder):
 
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory):
-    os.environ |= {"SPARK_HOME": str(Path(pyspark.__file__).parent), "SPARK_SCALA_VERSION": "2.13"}
+    scala = "2.13" if RELEASE >= (4, 0) else "2.12"
+    os.environ |= {"SPARK_HOME": str(Path(pyspark.__file__).parent), "SPARK_SCALA_VERSION": scala}
     folder = tmp_path_factory.mktemp("spark")
     os.environ["SPARK_WORKER_DIR"] = str(folder)
     settings = {
@@ -87,14 +90,15 @@ def ids(dataset):
     return whole(dataset)["id"].to_numpy()
 
 
-def test_rows_go_there_and_back_as_spark_has_them(spark, client):
-    df = spark.createDataFrame(sample()).repartition(9, "key").withColumnRenamed("text", "a.b `c")
+def test_rows_go_there_and_back_as_spark_has_them(spark, client, tmp_path):
+    pq.write_table(sample(), file := tmp_path / "sample.parquet")
+    df = spark.read.parquet(str(file)).repartition(9, "key").withColumnRenamed("text", "a.b `c")
     with trainer(client, "d") as waiting:
         dataset = to_dataset(df, client, "d")
     assert (waiting.result(), dataset.shards, client.stats()["bytes_sent"]) == (1, 9, 0)
     rows = sorted(size.rows for size in dataset.sizes())
     assert (rows[0], rows[-1] > len(sample()) / 2) == (0, True)
-    assert whole(dataset).sort_by("id").equals(df.toArrow().sort_by("id"))
+    assert whole(dataset).sort_by("id").equals(sample().rename_columns(df.columns))
     back = from_dataset(dataset)
     assert (back.schema, sorted(back.collect())) == (df.schema, sorted(df.collect()))
 
@@ -104,7 +108,7 @@ def test_sparks_own_types_arrive_in_a_form_that_a_trainer_can_use(spark, client)
     df = spark.createDataFrame(spark.sparkContext.parallelize(vectors, 1), ["x"]).select(
         "x",
         f.expr("INTERVAL '1 02' DAY TO HOUR").alias("gap"),
-        f.parse_json(f.lit('{"a": [1]}')).alias("variant"),
+        f.expr("parse_json('[1]')" if RELEASE >= (4, 0) else "array(1)").alias("variant"),
         f.lit(None).alias("void"),
     )
     dataset = to_dataset(df, client, "d")
@@ -204,6 +208,30 @@ def test_a_stage_that_is_repeated_with_other_rows_does_not_keep_a_shard_of_the_f
         to_dataset(df, client, "d")
 
 
+@pytest.mark.parametrize(
+    "off", [None, "enabled", "enableFullRetryOnMismatch"], ids=lambda name: f"{name} is off"
+)
+@pytest.mark.exhaustive
+def test_a_query_that_needs_sparks_checksums_warns_where_it_lacks_them(
+    spark, client, caplog, stack, off
+):
+    prefix = "spark.sql.shuffle.orderIndependentChecksum"
+    for name in ("enabled", "enableFullRetryOnMismatch") if RELEASE >= (4, 1) else ():
+        setting = f"{prefix}.{name}"
+        assert spark.conf.get(setting) == str(RELEASE >= (4, 2)).lower()
+        spark.conf.set(setting, name != off)
+        stack.callback(spark.conf.unset, setting)
+    to_dataset(spark.range(9).repartition(2, "id"), client, "safe")
+    assert "checksums" not in caplog.text
+    to_dataset(spark.range(9).withColumn("r", f.rand()).repartition(2, "r"), client, "d")
+    if RELEASE < (4, 1):
+        assert f"Spark {spark.version} does not have them" in caplog.text
+    elif off:
+        assert f"set {prefix}.{off} to true" in caplog.text
+    else:
+        assert "checksums" not in caplog.text
+
+
 def test_a_task_whose_input_fails_half_way_commits_nothing(spark, client, tmp_path):
     def pass_on(batches):
         for number, batch in enumerate(batches):
@@ -235,10 +263,12 @@ def test_wrong_arguments_are_refused_before_anything_is_stored(spark, client):
     assert client.list() == []
 
 
+@pytest.mark.usefixtures("among_samples")
 def test_the_page_runs(spark, cluster, client, namespace, monkeypatch):
     assert run_page("spark.md", cluster, namespace, monkeypatch)["features"].count() == 1000
 
 
+@pytest.mark.exhaustive
 def test_nodes_beside_executors_outlive_python_workers_and_hand_over_for_a_dead_executor(spark):
     with shuffled.LocalCluster(0) as cluster, cluster.connect(timeout=100) as client:
         with pytest.raises(Exception, match="memory must be a size"):

@@ -1,5 +1,7 @@
 """The example in which Spark prepares features and torchrun trains on them."""
 
+import pytest
+
 from tests.engines.support import QUICK_JVM, need, need_java, run_example
 
 need("spark,torch", "pyspark", "torch")
@@ -10,6 +12,7 @@ import socket
 from tests.support import TOKEN
 
 
+@pytest.mark.exhaustive
 def test_a_driver_that_reaches_only_the_registry_collects_the_model(daemons, stack):
     (closed := stack.enter_context(socket.socket())).bind(("127.0.0.1", 0))
     registry = daemons.start("--registry-only")
@@ -18,6 +21,7 @@ def test_a_driver_that_reaches_only_the_registry_collects_the_model(daemons, sta
         "spark_to_torch.py",
         SHUFFLED_REGISTRY=registry.address,
         SHUFFLED_TOKEN=TOKEN,
+        SHUFFLED_SHARED_MEMORY="0",  # which would reach the node without its port
         JAVA_TOOL_OPTIONS=QUICK_JVM,
     )
     assert "relaying through the registry" in output

@@ -10,7 +10,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["shuffled"]):
-    import shuffled.rows.arrow  # noqa: F401 (else it would be imported later, uninstrumented)
+    import shuffled.rows.schemas.arrow  # noqa: F401 (else it would be imported later, uninstrumented)
     from tests.fuzz.targets import TARGETS, attempt
 
 FINDINGS = Path(__file__).parent / "findings"

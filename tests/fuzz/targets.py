@@ -4,53 +4,80 @@ import contextlib
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
-from shuffled import ShuffledError, config
-from shuffled.registry import messages as m
-from shuffled.registry import service
-from shuffled.rows import batches, values
+from shuffled import ShuffledError
+from shuffled.protocol import codec, frames, handshake
+from shuffled.protocol import registry as m
+from shuffled.protocol.codec import Answer, Call
+from shuffled.protocol.frames import CHUNK_BYTES, PREFIX_BYTES, FrameKind, Prefix
+from shuffled.protocol.node import Append, Ping
+from shuffled.registry import term as registry
 from shuffled.rows.lanes import Rows
-from shuffled.rows.runs import MapMeta
-from shuffled.rows.schema import decoding
-from shuffled.server import blocks
-from shuffled.transfer.messages import Append, Ping
-from shuffled.wire import frames, handshake, messages
-from shuffled.wire.frames import PREFIX_BYTES, Kind, Prefix
-from shuffled.wire.messages import Answer, Call
+from shuffled.rows.schemas import batches
+from shuffled.rows.schemas.schema import decoding
+from shuffled.rows.stored import values
+from shuffled.rows.stored.meta import OutputMeta
+from shuffled.server import service as node
+from shuffled.server.store.manifests import Manifest, file_names
+from shuffled.training.weights import manifests
+from shuffled.training.weights.parts import Part
+from shuffled.training.weights.plans import Plan
+from tests.fuzz import files
 
 
 def frame(data):
     """A mutation would never get past the prefix's CRC, so one is also made to fit."""
     with contextlib.suppress(ShuffledError):
         Prefix.unpack(data.ljust(PREFIX_BYTES))
-    size = int.from_bytes(data[:3], "little") % config.CHUNK_BYTES
-    for kind in (Kind.LZ4_CHUNK, Kind.LZ4_PLANES_CHUNK):
+    size = int.from_bytes(data[:3], "little") % CHUNK_BYTES
+    for kind in (FrameKind.LZ4_CHUNK, FrameKind.LZ4_PLANES_CHUNK):
         with contextlib.suppress(ShuffledError):
             prefix = Prefix.unpack(Prefix(kind, len(data[3:]), size, 0).pack())
             frames.expand(prefix, data[3:], [memoryview(bytearray(size))])
 
 
 def greeting(data):
-    hello = messages.unpack(handshake.Hello, data)
+    hello = codec.unpack(handshake.Hello, data)
     handshake.Proofs.of(hello, handshake.challenge(hello, "token"), "token")
 
 
 def message(data):
     with contextlib.suppress(ShuffledError):
-        messages.unpack(Answer, data).result(m.Located)
-    messages.unpack(Call, data).request(service._REQUESTS | blocks._REQUESTS)
+        codec.unpack(Answer, data).result(m.Located)
+    codec.unpack(Call, data).request(registry._REQUESTS | node._LOCAL_REQUESTS)
 
 
 def schema(data):
-    found = MapMeta.unpack(data).schema if data[:1] == b"\x92" and data[1:2] > b"\xbf" else None
+    found = OutputMeta.unpack(data).schema if data[:1] == b"\x92" and data[1:2] > b"\xbf" else None
     found = found or batches.unpack_schema(data)
     with decoding("rows"):
         found.merge(found).decode(Rows.empty(found.layout))
 
 
+def persisted(data):
+    """A mutation would never get past the checksum, so one is also made to fit."""
+    if found := Manifest.unpack(whole := data[:-8] + xxhash.xxh3_64_digest(data[:-8])):
+        assert len(file_names(found.segments)) == len(found.segments) // 32
+        assert found.pack() == whole
+        assert isinstance(found.size_bytes, int)
+    if Manifest.unpack(data) is None:
+        raise ShuffledError("it is refused")
+
+
 def value(data):
     footer_bytes = min(int.from_bytes(data[:2], "little"), len(data[2:]))
     values.read_value(np.frombuffer(data[2:], np.uint8), footer_bytes)
+
+
+def manifest(data):
+    """Of one rank, and of a second beside a sound one."""
+    for ranks in ([data], [_MANIFEST, data]):
+        version = manifests.join(ranks)
+        list(manifests.doubts(version))
+        into = {"x": np.empty_like(ARRAYS["x"])}
+        for slab, _ in Plan(version, into, cast=True, label="it").copies:
+            slab.extents()
 
 
 TABLE = pa.table(
@@ -76,15 +103,19 @@ def _requests():
     yield from (Ping("0a"), Append("0a", 1, 0, 5, None), m.Locate(b"c", wait_s=1.0))
 
 
-_SCHEMAS = [found for data in (TABLE, ARRAYS) for found, _ in batches.typed_batches(data)]
+_SCHEMAS = [found for data in (TABLE, ARRAYS) for found, _ in batches.convert(data)]
+_MANIFEST = Part(ARRAYS | {"rest": [1, (b"b",)]}, is_alone=False, has_all_ranks=False).manifest()
 
 # Each with valid inputs to start from.
 TARGETS = {
     "frame": (frame, [b"\x2c\x01\0" + frames.smallest_frame([b"abc" * 100])[1]]),
-    "handshake": (greeting, [messages.pack(handshake.Hello(1, "node", bytes(16), True))]),
-    "message": (message, [messages.pack(Call.of(request)) for request in _requests()]),
-    "schema": (schema, [d for s in _SCHEMAS for d in (s.pack(), MapMeta(s, []).pack())]),
+    "handshake": (greeting, [codec.pack(handshake.Hello(1, "node", bytes(16), True))]),
+    "message": (message, [codec.pack(Call.of(request)) for request in _requests()]),
+    "schema": (schema, [d for s in _SCHEMAS for d in (s.pack(), OutputMeta(s, []).pack())]),
     "value": (value, list(map(_value_seed, [ARRAYS, [TABLE], {(1, None): [2**70, 1j, b"b"]}]))),
+    "persisted": (persisted, [Manifest(m.Held(1, b"c", 0, b"d"), 9, bytes(64)).pack()]),
+    "manifest": (manifest, [_MANIFEST]),
+    **files.TARGETS,
 }
 
 

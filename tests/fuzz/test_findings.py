@@ -1,15 +1,14 @@
-import contextlib
 from pathlib import Path
 
 import pytest
 
 from shuffled import ShuffledError
-from tests.fuzz.targets import TARGETS
+from tests.fuzz.targets import TARGETS, attempt
 
 FINDINGS = sorted((Path(__file__).parent / "findings").glob("*"))
 
 
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != "frame"])
+@pytest.mark.parametrize("name", [name for name in TARGETS if name not in ("frame", "lines")])
 def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
     target, seeds = TARGETS[name]
     for seed in seeds:
@@ -23,6 +22,9 @@ def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
 def test_garbage_and_what_the_fuzzer_found_are_refused(name):
     found = [path.read_bytes() for path in FINDINGS if path.name.startswith(f"{name}-")]
     for data in (b"\xc1" * 64, *found):
-        # The frame's target catches refusals itself, so there any error is a failure.
-        with contextlib.nullcontext() if name == "frame" else pytest.raises(ShuffledError):
-            TARGETS[name][0](data)
+        # The frame's target catches refusals itself, and nearly any bytes are lines or records.
+        if name in ("frame", "lines", "csv"):
+            attempt(name, data)
+        else:
+            with pytest.raises(ShuffledError):
+                TARGETS[name][0](data)

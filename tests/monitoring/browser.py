@@ -94,7 +94,10 @@ class Tab:
         """As a link on the present page would."""
         before = len(self.events("Page.frameNavigated"))
         self.run(f"setTimeout(() => location.assign({json.dumps(url)}))")
-        eventually(lambda: len(self.events("Page.frameNavigated")) > before, 60)
+        navigated = eventually(lambda: self.events("Page.frameNavigated")[before:], 60)
+        assert "unreachableUrl" not in navigated[0]["frame"], self.events("Network.loadingFailed")[
+            -1
+        ]
         eventually(lambda: self.run("document.readyState") == "complete", 60)
 
     def run(self, script):
@@ -107,7 +110,9 @@ class Tab:
         return self.run(f"document.querySelector({json.dumps(selector)}).innerText")
 
     def wait_for(self, text, selector="body"):
-        eventually(lambda: text in self.text(selector), 60)
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: text in self.text(selector), 60)
+        assert text in self.text(selector), self.text()
 
     def enter(self, text):
         """Type into whatever has the focus, and press Enter."""

@@ -13,7 +13,7 @@ import pytest
 from tests.support import TOKEN, assert_whole, eventually, fill, free_port
 from tests.web import Site
 
-DOCS = Path(__file__).parents[2] / "docs" / "monitoring.md"
+DOCS = Path(__file__).parents[2] / "docs" / "guides" / "monitoring.md"
 SCRAPE, RULES = re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S)
 
 pytestmark = pytest.mark.skipif(
@@ -80,6 +80,7 @@ def test_prometheus_scrapes_a_cluster_and_sees_a_node_die(daemons, start_prometh
 
 TROUBLE = {  # for each alert, series that must set it off
     "ShuffledDown": {'up{job="shuffled"}': "0x60"},
+    "ShuffledNoLeader": {"shuffled_leader": "0x60"},
     "ShuffledDataLost": {"shuffled_outputs_lost": "1x60"},
     "ShuffledCopiesMissing": {"shuffled_copies_missing": "1x60"},
     "ShuffledNodesDying": {'shuffled_events_total{event="node_died"}': "0+1x60"},
@@ -88,6 +89,7 @@ TROUBLE = {  # for each alert, series that must set it off
         "shuffled_node_disk_limit_bytes": "100x60",
     },
     "ShuffledDamagedBytes": {'shuffled_retries_total{cause="corrupt"}': "0x30 1x30"},
+    "ShuffledCertificateExpiring": {"shuffled_certificate_expiry_timestamp_seconds": "86400x60"},
     "ShuffledRelaying": {"shuffled_relayed_bytes_total": "0+1000000000x60"},
     "ShuffledJobStuck": {"shuffled_longest_wait_seconds": "0+60x60"},
 }

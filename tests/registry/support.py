@@ -3,10 +3,10 @@
 import itertools
 import secrets
 
-from shuffled.registry import messages as m
-from shuffled.registry.model import Session
+from shuffled.protocol import registry as m
+from shuffled.protocol.registry import Seal
+from shuffled.registry.model import Peer
 from shuffled.registry.state import Registry
-from shuffled.rows.outputs import Seal
 
 LEASE_S = 30
 
@@ -15,34 +15,34 @@ class Bench:
     def __init__(self, records=()):
         self.now = 0.0
         self.numbers = itertools.count(1)
-        self.client = Session()
+        self.client = Peer()
         self.beating = []
         self.registry = Registry(records, lease_s=LEASE_S, entropy=secrets.token_bytes(14), now=0)
 
-    def ask(self, request, session=None):
-        self.registry.heard(session or self.client, self.now)
-        return self.registry.answer(session or self.client, request, self.now)
+    def ask(self, request, peer=None):
+        self.registry.heard(peer or self.client, self.now)
+        return self.registry.answer(peer or self.client, request, self.now)
 
     def wait(self, seconds):
         for _ in range(round(seconds * 10)):
             self.now += 0.1
-            for session in self.beating:
-                self.registry.heard(session, self.now)
+            for peer in self.beating:
+                self.registry.heard(peer, self.now)
             self.registry.tick(self.now)
 
     def join(self, incarnation, port=1, holding=(), **details):
         info = m.NodeInfo(incarnation, incarnation, "10.0.0.1", port, **{"host_id": "h", **details})
-        self.ask(m.Join(info), session := Session())
-        self.ask(m.Report(list(holding), last=True), session)
-        self.beating.append(session)
-        return session
+        self.ask(m.Join(info), peer := Peer())
+        self.ask(m.Report(list(holding), last=True), peer)
+        self.beating.append(peer)
+        return peer
 
-    def freeze(self, session):
-        self.beating.remove(session)
+    def freeze(self, peer):
+        self.beating.remove(peer)
 
-    def kill(self, session):
-        self.freeze(session)
-        self.registry.disconnect(session, self.now)
+    def kill(self, peer):
+        self.freeze(peer)
+        self.registry.disconnect(peer, self.now)
 
     def open(self, name="s", maps=2, hold=None, **spec):
         spec, nonce = m.Spec("shuffle", maps, **spec), secrets.token_bytes(16)

@@ -2,7 +2,7 @@ import collections
 
 import pytest
 
-from shuffled.registry import messages as m
+from shuffled.protocol import registry as m
 from tests.registry.support import Bench
 
 

@@ -1,8 +1,12 @@
 import pytest
 
-from shuffled import ReleasedError, config
-from shuffled.registry import messages as m
-from shuffled.registry.model import Session
+from shuffled import ReleasedError
+from shuffled.protocol import registry as m
+from shuffled.protocol.registry import MAX_PULLS
+from shuffled.registry.claims import CLAIM_S
+from shuffled.registry.collections import STAGED_S
+from shuffled.registry.model import Peer
+from shuffled.registry.replicas import DRAIN_SHORT_S, FIRST_COOLDOWN_S, REWRITE_S
 from tests.registry.support import Bench
 
 
@@ -42,7 +46,7 @@ def test_a_node_fetches_a_few_copies_at_a_time(bench):
     a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open(maps=20, replicas=2)
     for output in range(20):
         bench.commit(a, shuffle, output)
-    assert len(bench.ask(m.TakeOrders(), b).pull) == config.MAX_PULLS
+    assert len(bench.ask(m.TakeOrders(), b).pull) == MAX_PULLS
     assert bench.ask(m.TakeOrders(), b).pull == []
 
 
@@ -61,7 +65,7 @@ def test_a_node_that_fails_to_fetch_is_passed_over_for_a_while(bench):
     bench.ask(m.PullFailed(shuffle, 0, "its disk is full"), b)
     assert "its disk is full" in bench.ask(m.AwaitCopies(shuffle, 0)).obstacle
     assert bench.ask(m.TakeOrders(), b).pull == []
-    bench.wait(config.FIRST_REST_S + 0.2)
+    bench.wait(FIRST_COOLDOWN_S + 0.2)
     assert len(bench.ask(m.TakeOrders(), b).pull) == 1
 
 
@@ -80,7 +84,7 @@ def test_a_lost_output_has_one_claimant_until_it_gives_up_leaves_or_goes_silent(
     for output in range(2):
         bench.commit(node, shuffle, output)
     bench.ask(m.Leave(), node)
-    readers = [Session() for _ in range(5)]
+    readers = [Peer() for _ in range(5)]
 
     def claim(reader, **options):
         return bench.ask(m.Claim(shuffle, 1, **options), readers[reader]).output
@@ -90,7 +94,7 @@ def test_a_lost_output_has_one_claimant_until_it_gives_up_leaves_or_goes_silent(
     bench.registry.disconnect(readers[1], bench.now)
     assert [claim(2), claim(3), claim(4)] == [0, 1, None]
     for _ in range(2):
-        bench.wait(config.CLAIM_S * 0.6)
+        bench.wait(CLAIM_S * 0.6)
         assert claim(2, renew=0) == 0
     assert claim(4) == 1
 
@@ -115,7 +119,7 @@ def test_a_drain_makes_do_with_fewer_replicas_only_beside_a_holder_that_speaks(
     if other_is_silent:
         bench.freeze(a)
     assert bench.ask(m.Drain("b")).copies == 1
-    bench.wait(config.DRAIN_SHORT_S + 0.2)
+    bench.wait(DRAIN_SHORT_S + 0.2)
     assert bench.ask(m.Drain("b")).copies == other_is_silent
 
 
@@ -134,7 +138,7 @@ def test_a_replicated_block_is_overwritten_only_by_one_that_has_its_replicas(ben
     obey(bench, b)
     assert (new.staged, bench.ask(m.Lookup(name)).collection) == (True, old)
     assert [bench.ask(m.Publish(new.collection)) for _ in range(2)] == [2, 2]
-    bench.wait(config.STAGED_S + 1)
+    bench.wait(STAGED_S + 1)
     assert list(bench.registry.collections.all) == [new.collection]
     with pytest.raises(ReleasedError, match="unpublished"):
         bench.ask(m.Publish(orphan.collection))
@@ -145,5 +149,5 @@ def test_readers_do_not_hear_of_a_loss_that_a_waiting_writer_will_mend(bench):
     bench.commit(node, shuffle, 0)
     bench.ask(m.Leave(), node)
     assert (bench.ask(m.AwaitCopies(shuffle, 0)).lost, bench.lost(shuffle)) == (True, [])
-    bench.wait(config.REWRITE_S + 0.1)
+    bench.wait(REWRITE_S + 0.1)
     assert bench.lost(shuffle) == [0]

@@ -1,8 +1,9 @@
 import pytest
 
-from shuffled import AbortedError, ConflictError, ReleasedError, config
-from shuffled.errors import StaleError
-from shuffled.registry import messages as m
+from shuffled import AbortedError, ConflictError, ReleasedError
+from shuffled.base.errors import StaleError
+from shuffled.protocol import registry as m
+from shuffled.registry.members import SUSPECT_S, UNKNOWN_COPY_S
 from tests.registry.support import LEASE_S, Bench
 
 
@@ -55,7 +56,7 @@ def test_a_silent_node_is_suspect_then_dead_then_taken_back(bench):
     node, shuffle = bench.join("a"), bench.open()
     bench.commit(node, shuffle, 0, copy_id=5)
     bench.freeze(node)
-    bench.wait(config.SUSPECT_S + 0.1)
+    bench.wait(SUSPECT_S + 0.1)
     assert (bench.states(), bench.lost(shuffle)) == ({"a": "suspect"}, [])
     bench.wait(LEASE_S)
     assert (bench.states(), bench.lost(shuffle)) == ({}, [0])
@@ -82,7 +83,9 @@ def test_a_report_attaches_only_what_was_committed(bench):
     claims = [(1, shuffle, 0, b"fake"), (2, shuffle, 1, b"real"), (3, b"gone", 0, b"real")]
     held = [*(m.Held(*claim) for claim in claims), m.Held(4, shuffle, 1, b"x", pending=True)]
     node = bench.join("b", 2, holding=held)
-    assert bench.ask(m.TakeOrders(), node).drop == [1, 2, 3]
+    assert bench.ask(m.TakeOrders(), node).drop == [3]
+    bench.wait(UNKNOWN_COPY_S + 1)  # in which the journal that knows the others may turn up
+    assert bench.ask(m.TakeOrders(), node).drop == [1, 2]
     assert (bench.lost(shuffle), bench.ask(m.FindGaps(shuffle)).unwritten) == ([0], [1])
 
 
@@ -160,9 +163,22 @@ def test_readers_are_woken_by_completion_and_not_by_each_commit(bench):
     assert woken == [False, False, True]
 
 
-def test_endless_overwrites_take_bounded_memory(bench, monkeypatch):
-    monkeypatch.setattr(config, "MAX_TOMBSTONES", 10)
+def test_endless_overwrites_take_bounded_memory(bench, set_limits):
+    set_limits(MAX_TOMBSTONES=10)
     node = bench.join("a")
     assert [bench.put(node, "w", b"d").version for _ in range(500)] == list(range(1, 501))
     collections = bench.registry.collections
     assert len(collections.all) + len(collections.tombstones) + len(collections._expiries) < 100
+
+
+def test_ended_parts_do_not_push_out_the_version_of_a_deleted_block(bench, set_limits):
+    set_limits(MAX_TOMBSTONES=3)
+    node, collections = bench.join("a"), bench.registry.collections
+    bench.ask(m.Release(bench.put(node, "w", b"d").collection))
+    name, spec = m.Name("ns", "s"), m.Spec("dataset", variant="stream")
+    stream = collections.open(name, spec, b"stream", 0).record.id
+    for number in range(9):
+        window = m.Spec("dataset", part=m.Part(stream, str(number)))
+        collections.end(collections.open(name, window, bytes([number]), 0), "was freed")
+    assert len(collections.tombstones) == 1 + 3
+    assert bench.put(node, "w", b"d").version == 2

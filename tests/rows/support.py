@@ -2,15 +2,20 @@
 
 import numpy as np
 
-from shuffled.rows import batches, routing
-from shuffled.rows.catalog import BlockPlan, Catalog, IndexPlan
 from shuffled.rows.kernels import kernels
-from shuffled.rows.runs import write_map
+from shuffled.rows.partitioners import ExplicitPartitioner, SinglePartitioner, partition
+from shuffled.rows.schemas import batches
+from shuffled.rows.stored.catalog import Catalog, FragmentPlan, IndexPlan
+from shuffled.rows.stored.formats import MapFormat
+from shuffled.rows.stored.runs import encode
 
 
-def write(data, ids, partitions):
-    routed = routing.by_ids(batches.typed_batches(data), ids, partitions)
-    pieces = list(write_map(routed, partitions, 1, volatile=True))
+def write(data, ids, partitions, schema=None):
+    """Without `ids`, all rows go to the first partition."""
+    declared = None if schema is None else batches.declare_schema(schema)
+    partitioner = SinglePartitioner() if ids is None else ExplicitPartitioner(ids, partitions)
+    rows = partition(batches.convert(data, declared), partitioner)
+    pieces = list(encode(rows, MapFormat(partitions), 1, volatile=True))
     return b"".join(view for piece in pieces for view in piece.views), pieces[-1].seal
 
 
@@ -26,19 +31,14 @@ def read(outputs, partitions):
 
     footers = [memoryview(data)[-seal.footer_bytes :] for data, seal in outputs]
     metas = [seal.meta for _, seal in outputs]
-    catalog = Catalog(metas, np.arange(len(outputs)), footers, partitions)
-    plan = BlockPlan(fetch(IndexPlan(catalog, range(partitions))).blocks())
+    catalog = Catalog(metas, np.arange(len(outputs)), footers, MapFormat(partitions))
+    plan = FragmentPlan(fetch(IndexPlan(catalog, range(partitions))).fragments())
     plan.use(np.full(plan.size_bytes, 0xAA, np.uint8))
     fetch(plan)
     schema = catalog.schema
     return [schema.decode(plan.rows(p, schema.stored)) for p in range(partitions)]
 
 
-def through(*maps):
+def through(*maps, schema=None):
     """The maps' rows, joined in one partition."""
-    counts = [sum(_count(b) for b in (m if isinstance(m, list) else [m])) for m in maps]
-    return read([write(m, np.zeros(n, int), 1) for m, n in zip(maps, counts, strict=True)], 1)[0]
-
-
-def _count(batch):
-    return len(next(iter(batch.values()))) if isinstance(batch, dict) else len(batch)
+    return read([write(each, None, 1, schema) for each in maps], 1)[0]

@@ -1,13 +1,12 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from shuffled import CorruptionError, SchemaError, config
-from shuffled.rows import batches, schema
+from shuffled import CorruptionError, SchemaError
+from shuffled.rows.schemas import batches, schema
+from tests.limits import limits
 from tests.rows.support import read, through, write
 
 
@@ -17,7 +16,7 @@ def test_any_array_comes_back_the_same_however_it_was_batched(data, count, dtype
     column = data.draw(arrays.arrays(dtype, shape))
     ids = data.draw(arrays.arrays(int, count, elements=st.integers(0, 2)))
     cut = data.draw(st.integers(0, count))
-    with mock.patch.object(config, "RUN_BYTES", 100):
+    with limits(RUN_BYTES=100):
         whole = write({"c": column}, ids, 3)
         in_two = write([{"c": column[:cut]}, {"c": np.asfortranarray(column[cut:])}], ids, 3)
     assert whole == in_two

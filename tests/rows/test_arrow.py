@@ -1,7 +1,6 @@
 import datetime
 import decimal
 import io
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shuffled import SchemaError, config
-from shuffled.rows.arrow import compact
-from shuffled.rows.arrow_tables import write_table
-from shuffled.rows.batches import declare_schema
+from shuffled import SchemaError
+from shuffled.rows.conversion.arrow_tables import write_table
+from shuffled.rows.schemas.arrow import compact
+from shuffled.rows.schemas.batches import declare_schema
+from tests.limits import limits
 from tests.rows.support import read, through, write
 
 TEXT = st.text(max_size=6)
@@ -75,7 +75,7 @@ def tables(draw):
 def test_any_table_comes_back_the_same_however_it_was_batched(table, data):
     ids = data.draw(st.lists(st.integers(0, 2), min_size=len(table), max_size=len(table)))
     cut = data.draw(st.integers(0, len(table)))
-    with mock.patch.object(config, "RUN_BYTES", data.draw(st.sampled_from([40, 150, 1 << 20]))):
+    with limits(RUN_BYTES=data.draw(st.sampled_from([40, 150, 1 << 20]))):
         whole = write(table, ids, 3)
         in_two = write([table.slice(0, cut), table.slice(cut)], ids, 3)
     assert (whole[0], whole[1].digest) == (in_two[0], in_two[1].digest)
@@ -159,8 +159,8 @@ def test_a_huge_dictionary_is_rebuilt_from_the_values():
     assert pa.types.is_dictionary(result["c"].type)
 
 
-def test_more_bytes_than_offsets_can_count_come_in_several_chunks(monkeypatch):
-    monkeypatch.setattr(config, "MAX_ARROW_OFFSET", 1000)
+def test_more_bytes_than_offsets_can_count_come_in_several_chunks(set_limits):
+    set_limits(MAX_ARROW_OFFSET=1000)
     table = pa.table({"b": [bytes([n]) * 300 for n in range(20)]})
     result = through(table)
     assert result.equals(table)
@@ -212,7 +212,7 @@ def test_a_required_field_in_a_null_struct_can_still_be_written_to_parquet():
 
 def test_unions_and_repeated_names_are_refused():
     union = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1])])
-    with pytest.raises(TypeError, match="not supported"):
+    with pytest.raises(TypeError, match="column 'u' .* not supported"):
         through(pa.table({"u": union}))
     with pytest.raises(ValueError, match="a name of its own"):
         through(pa.table([[1], [2]], names=["a", "a"]))
@@ -244,6 +244,8 @@ def test_an_index_of_dates_is_data_and_intervals_come_back_as_values():
         (1.239, pa.decimal128(5, 2)),
         ("007", pa.int64()),
         (datetime.datetime(2020, 1, 1, 5), pa.date32()),
+        (datetime.datetime(2020, 1, 1, 5), pa.timestamp("us", "Asia/Tokyo")),
+        (pd.Timestamp("2020-01-01 05:00", tz="Asia/Tokyo"), pa.timestamp("us")),
         ({"a": 1, "b": 2}, pa.struct([("a", pa.int64())])),
         ([decimal.Decimal("0.1234567890123456789012")], pa.list_(pa.float64())),
     ],
@@ -251,6 +253,18 @@ def test_an_index_of_dates_is_data_and_intervals_come_back_as_values():
 def test_a_cast_that_would_change_a_value_is_refused(value, kind):
     with pytest.raises(SchemaError, match="column 'v' cannot go from"):
         declare_schema(pa.schema({"v": kind})).cast(pa.table({"v": [value]}))
+
+
+def test_a_time_may_gain_or_lose_a_zone_that_leaves_its_clock_alone():
+    naive, zoned = (pa.table({"v": pa.array([5], pa.timestamp("s", z))}) for z in (None, "UTC"))
+    assert through(naive, schema=zoned.schema) == zoned
+    assert through(zoned, schema=naive.schema) == naive
+
+
+def test_periods_of_two_lengths_are_told_apart_in_the_error():
+    days, months = (pd.DataFrame({"v": [pd.Period("2020-01-01", unit)]}) for unit in "DM")
+    with pytest.raises(SchemaError, match=r"period\[D\] in map 0 but pandas' period\[M\]"):
+        through(days, months)
 
 
 def test_a_cast_may_round_floats_at_any_depth():

@@ -1,5 +1,6 @@
 """Both sets of kernels against plain Python, and so against each other."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shuffled.rows import keys, ranges
+from shuffled.rows import ranges
+from shuffled.rows.hashing import keys
 from shuffled.rows.kernels import portable
 
 GAMMA, MASK = int(portable.GAMMA), 2**64 - 1
@@ -96,6 +98,78 @@ def test_copying_ranges_equals_slicing_them(kernels, lengths, times, seed):
     )
 
 
+@given(st.lists(st.integers(0, MASK), min_size=1, max_size=3), st.integers(0, 2**62), seeds)
+def test_draws_count_and_mix_and_a_permutation_sorts_them(kernels, known, first, seed):
+    def expected(number):
+        word = (number * GAMMA + known[0]) & MASK
+        for each in known[1:]:
+            word = mix(word) ^ each
+        return word
+
+    count, known_words = seed % 300, np.array(known, np.uint64)
+    kernels.draw(words := np.empty(count, np.uint64), known_words, first)
+    assert words.tolist() == [expected(first + number) for number in range(count)]
+    kernels.permute(order := np.empty(count, np.int64), np.empty_like(order), known_words)
+    assert order.tolist() == sorted(range(count), key=expected)
+
+
+def test_a_long_permutation_heeds_the_last_bits_of_its_draws(compiled):
+    known, words = np.array([1, 2, 0], np.uint64), np.empty(1 << 23, np.uint64)
+    compiled.draw(words, known, 0)
+    compiled.permute(order := np.empty(len(words), np.int64), np.empty_like(order), known)
+    words = words[order]
+    assert (words[1:] >> np.uint64(24) == words[:-1] >> np.uint64(24)).sum() > 10
+    assert (words[1:] > words[:-1]).all()
+
+
+def joined(strings):
+    return np.frombuffer(b"".join(strings), np.uint8), ranges.offsets_of(ints(*map(len, strings)))
+
+
+stems = st.lists(st.sampled_from([b"a", b"\xff", b"\1", b"abcdefg"]), max_size=6).map(b"".join)
+
+
+@given(st.lists(stems, max_size=20), st.sampled_from([1, 3, 40]), seeds)
+def test_strings_sort_stably(kernels, some, times, seed):
+    rng = np.random.default_rng(seed)
+    strings = [each + b"%d\0" % rng.integers(times) for each in some * times]
+    order = np.empty(len(strings), np.int64)
+    kernels.sort_strings(order, np.empty_like(order), *joined(strings))
+    assert order.tolist() == sorted(range(len(strings)), key=strings.__getitem__)
+
+
+@given(st.lists(stems), st.lists(st.tuples(stems, st.integers(0, 20), st.integers(0, 9))))
+def test_strings_and_their_numbers_find_their_place_between_bounds(kernels, strings, parts):
+    bounds = sorted(stem + (number.to_bytes(8) + b"x")[:cut] for stem, number, cut in parts)
+    ids = np.empty(len(strings), np.uint16)
+    kernels.bisect_strings(ids, *joined(strings), *joined(bounds), 5)
+    numbered = [string + number.to_bytes(8) for number, string in enumerate(strings, 5)]
+    assert ids.tolist() == [sum(bound <= each for bound in bounds) for each in numbered]
+
+
+@given(st.lists(st.sampled_from([b"a", b"\n", b"\r", b" ", b"\x0b", b"\xef\xbb\xbf", b"\0"])))
+def test_lines_lose_their_marks_and_the_blank_ones_go(kernels, parts):
+    text = b"".join(parts)
+    lines = (each.removesuffix(b"\r") for each in text.split(b"\n")[:-1])
+    lines = (each.removeprefix(b"\xef\xbb\xbf") + b"\n" for each in lines)
+    expected = [line for line in lines if line.strip()]
+    data, found = np.frombuffer(text, np.uint8).copy(), np.empty(len(text) // 2 + 1, np.int64)
+    kernels.tidy_lines(data, found)
+    assert found[1 : 1 + found[0]].tolist() == list(map(len, expected))
+    assert data.tobytes().startswith(b"".join(expected))
+
+
+@given(st.lists(st.sampled_from([0, 1, 31, 32, 33, 300])), st.sampled_from([0, 1, 3]), seeds)
+def test_dealing_is_a_stable_sort_of_ranges(kernels, lengths, width, seed):
+    rng, offsets = np.random.default_rng(seed), ranges.offsets_of(ints(*lengths))
+    source = rng.integers(0, 256, offsets[-1] * width, np.uint8)
+    ids, (firsts, scratch) = rng.integers(0, 3, len(lengths), np.uint8), np.empty((2, 4), np.int64)
+    kernels.deal(target := np.empty_like(source), firsts, scratch, source, offsets, ids, width)
+    parts = np.split(source, offsets[1:-1] * width)
+    assert target.tobytes() == b"".join(parts[n] for n in np.argsort(ids, kind="stable"))
+    assert firsts.tolist() == [ints(*lengths)[ids < n].sum() for n in range(4)]
+
+
 @pytest.mark.parametrize("bad", [-1, 5, 2**63 - 1, -(2**63)])
 def test_compiled_kernels_stay_inside_their_arrays(compiled, bad):
     flat, rows, words = np.zeros(4, np.uint8), np.zeros((1, 4), np.uint8), np.zeros(1, np.uint64)
@@ -105,7 +179,13 @@ def test_compiled_kernels_stay_inside_their_arrays(compiled, bad):
         (compiled.scatter, rows, rows[:, :2], ints(0)),
         (compiled.hash_strings, words, flat, ints(0, bad)),
         (compiled.hash_strings, words, flat, ints(bad, 4)),
+        (compiled.deal, flat, ints(0, 0), ints(0, 0), flat.copy(), ints(0, bad), flat[:1], 1),
         (compiled.hash_words, flat, words, 3),
+        (compiled.sort_strings, ints(0), ints(0), flat, ints(0, bad)),
+        (compiled.sort_strings, ints(0, 0), ints(0), flat, ints(0, 1, 2)),
+        (compiled.bisect_strings, flat[:1], flat, ints(0, 1), flat, ints(bad, 4), 0),
+        (compiled.permute, ints(0, 0), ints(0), words),
+        (compiled.tidy_lines, flat, ints(0, 0)),
         (compiled.rank, ints(0), ints(0, 0), np.ones(1, np.uint8)),
     ]
     for to, at, length in set(itertools.permutations([bad, 1, 1])):
@@ -127,3 +207,27 @@ def test_compiled_kernels_refuse_arrays_of_another_form(compiled):
             compiled.take(*arguments)
     with pytest.raises(ValueError, match="read-only"):
         compiled.take(np.broadcast_to(rows, rows.shape), rows, ints(0, 1))
+
+
+@given(st.integers(0, 2000), st.sampled_from([0, 0.001, 0.02, 0.5, 1]), seeds)
+def test_a_patch_gives_the_new_bytes_or_says_that_it_does_not_fit(kernels, pairs, share, seed):
+    rng, totals = np.random.default_rng(seed), np.empty((2, 2), np.uint64)
+    old = rng.integers(0, 256, 2 * pairs, np.uint8)
+    new, patches = old ^ (rng.random(2 * pairs) < share), np.zeros((2, pairs), np.uint8)
+    for each, total, patch in zip((kernels, portable), totals, patches, strict=True):
+        each.make_patch(total, patch, new, old)
+    assert totals[0, 0] == totals[1, 0]
+    if (size_bytes := totals.item(0)) <= pairs:
+        assert (patches[0] == patches[1]).all()
+        kernels.apply_patch(old, patches[0, :size_bytes])
+        assert (old == new).all()
+    else:
+        assert 3 * ((old != new).sum() + pairs // 255) > pairs
+
+
+@given(st.binary(max_size=30))
+def test_any_bytes_as_a_patch_stay_inside_their_array(kernels, patch):
+    memory = np.zeros(600, np.uint8)
+    with contextlib.suppress(IndexError, ValueError):
+        kernels.apply_patch(memory[200:400], np.frombuffer(patch, np.uint8))
+    assert not np.delete(memory, slice(200, 400)).any()

@@ -10,7 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from shuffled.rows import batches, keys, permutation, routing
+from shuffled.rows.hashing import keys, permutation
+from shuffled.rows.partitioners import KeyPartitioner, partition
+from shuffled.rows.schemas import batches
 from tests.rows.support import write
 from tests.support import python
 
@@ -20,7 +22,7 @@ GOLDEN = Path(__file__).parent.parent / "fixtures" / "golden-1.json"
 def places(*columns, partitions=1_000_003):
     named = {f"column {number}": column for number, column in enumerate(columns)}
     batch = named if isinstance(columns[0], np.ndarray) else pa.table(named)
-    routed = routing.by_key(batches.typed_batches(batch), list(named), partitions)
+    routed = partition(batches.convert(batch), KeyPartitioner(list(named), partitions))
     return np.concatenate([each.ids for each in routed]).tolist()
 
 
@@ -96,7 +98,7 @@ def test_json_values_go_where_the_same_values_in_a_column_do():
 
 def test_pythons_hash_seed_has_no_say():
     program = (
-        "import numpy as np; from shuffled.rows import keys;"
+        "import numpy as np; from shuffled.rows.hashing import keys;"
         "print(keys.partitions_of([keys.of_array(np.array(['a', 'b']))], 1_000_003).tolist())"
     )
     results = {python(program, env={"PYTHONHASHSEED": seed}) for seed in ("1", "2")}

@@ -5,14 +5,14 @@ import http.client
 import json
 import socket
 import ssl
-import sys
 import urllib.parse
 
 import psutil
 import pytest
 
-from shuffled.config import MIB
-from tests.server.test_tls import flags, issue
+from shuffled.base.units import MIB
+from tests.limits import command_with
+from tests.net.test_tls import flags, issue
 from tests.support import cli, eventually, fill, fill_dataset, free_port, noise, python, status
 from tests.web import Site
 
@@ -33,12 +33,6 @@ def path_of(namespace):
     return path
 
 
-def with_limits(**limits):
-    """The command, with other constants."""
-    program = f"import shuffled.cli as c; vars(c.config).update({limits}); c.main()"
-    return [sys.executable, "-c", program]
-
-
 def test_the_lists_are_those_of_the_status_command(cluster, client, namespace, site):
     fill(client, 'a"b', replicas=2)
     client.dataset("train", shards=3).write(0, {})
@@ -57,6 +51,7 @@ def test_the_lists_are_those_of_the_status_command(cluster, client, namespace, s
         "shards": 3,
         "shards_written": 1,
         "shards_lost": 0,
+        "shards_unavailable": 0,
         "replicas": 1,
         "shards_short_of_replicas": 0,
         "aborted": None,
@@ -79,6 +74,7 @@ def test_nothing_but_get_and_head_is_answered(client, site, path_of):
     assert {site.get(path_of("b"), method=method).status for method in methods} == {405}
     head = site.get(path_of("b"), method="HEAD")
     assert (head.status, head.headers["Content-Length"], head.body) == (200, "4", b"")
+    assert site.get(path_of("b"), {"Range": "bytes=1-2"}, "HEAD").status == 200
 
 
 def test_without_a_token_other_names_and_other_origins_are_refused(daemons):
@@ -139,6 +135,7 @@ def test_the_etag_keeps_a_resumed_download_from_mixing_versions(client, site, pa
     assert site.get(path, resume).body == b"rst"
     assert site.get(path, {"If-None-Match": etag}).status == 304
     assert site.get(path, {"If-Match": etag}).status == 200
+    assert site.get(path, {"If-Match": f"W/{etag}"}).status == 412
     client.put("b", b"second", overwrite=True)
     assert site.get(path, resume)[::2] == (200, b"second")
     assert site.get(path, {"If-None-Match": etag}).status == 200
@@ -208,7 +205,7 @@ def test_a_download_goes_on_from_a_replica_and_else_breaks_off_visibly(new_clust
 
 
 def test_a_download_is_no_stranger_but_is_counted(daemons):
-    daemon = daemons.start(command=with_limits(MAX_DOWNLOADS=1, MAX_STRANGERS=8))
+    daemon = daemons.start(command=command_with(MAX_DOWNLOADS=1, MAX_UNAUTHENTICATED=8))
     site = Site(daemon.address)
     daemons.connect(daemon).put("b", data := noise(40 * MIB))
     with site.open("/v1/blocks/b") as response, contextlib.ExitStack() as strangers:
@@ -221,7 +218,7 @@ def test_a_download_is_no_stranger_but_is_counted(daemons):
 
 
 def test_a_download_that_stalls_is_cut(daemons):
-    daemon = daemons.start(command=with_limits(MAX_DOWNLOADS=1, MAX_PATIENCE_S=3))
+    daemon = daemons.start(command=command_with(MAX_DOWNLOADS=1, MAX_PEER_TIMEOUT_S=3))
     site = Site(daemon.address)
     daemons.connect(daemon).put("b", noise(40 * MIB))
     with site.open("/v1/blocks/b") as stalled:

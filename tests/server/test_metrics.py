@@ -5,17 +5,19 @@ from pathlib import Path
 import pytest
 
 import shuffled
-from shuffled.config import MIB, Address
-from shuffled.errors import StaleError
-from shuffled.transfer.messages import Ping
-from shuffled.wire.connection import Connection
-from shuffled.wire.tls import Credentials
+from shuffled.base.address import Address
+from shuffled.base.errors import StaleError
+from shuffled.base.units import MIB
+from shuffled.net.connection import Connection
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.node import Ping
 from tests.support import TOKEN, eventually, fill, noise, spill_files
 from tests.web import Site
 
-DOCS = Path(__file__).parents[2] / "docs" / "monitoring.md"
+DOCS = Path(__file__).parents[2] / "docs" / "reference" / "http.md"
 
 
+@pytest.mark.usefixtures("over_tcp")
 async def test_a_node_counts_what_it_moved_spilled_and_refused(daemons, tmp_path):
     daemon = daemons.start("--memory", "9MiB", "--disk", "9MiB")
     site, client = Site(daemon.address), daemons.connect(daemon, compression="lz4")
@@ -39,7 +41,7 @@ async def test_a_node_counts_what_it_moved_spilled_and_refused(daemons, tmp_path
     with pytest.raises(shuffled.DataLostError):
         client.get("on disk")
     address = Address("127.0.0.1", daemon.port)
-    connection = await Connection.dial(address, "node", Credentials(TOKEN), 30)
+    connection = await Connection.connect(address, "node", Credentials.load(TOKEN), 30)
     with pytest.raises(StaleError), connection.exchange():
         await connection.call(Ping("an earlier incarnation"))
     fill(client, 'a"b\n', rows=10)
@@ -51,6 +53,7 @@ async def test_a_node_counts_what_it_moved_spilled_and_refused(daemons, tmp_path
     assert set(metrics) == series  # use adds none
 
     ours = re.findall(r"# TYPE (shuffled_\w+)", site.get("/metrics").body.decode())
+    ours.append("shuffled_certificate_expiry_timestamp_seconds")  # which needs TLS
     assert set(ours) == set(re.findall(r"`(shuffled_\w+)", DOCS.read_text()))
 
 

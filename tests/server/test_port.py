@@ -8,15 +8,15 @@ import socket
 import pytest
 
 import shuffled
-from shuffled import config
-from shuffled.config import MIB, Address
-from shuffled.errors import ProtocolError, StaleError
-from shuffled.rows.ranges import Extents
-from shuffled.transfer.messages import Append, ExtentList, Read
-from shuffled.wire.connection import Connection
-from shuffled.wire.frames import Kind, Prefix
-from shuffled.wire.messages import Call
-from shuffled.wire.tls import Credentials
+from shuffled.base.address import Address
+from shuffled.base.errors import ProtocolError, StaleError
+from shuffled.base.units import MIB
+from shuffled.net.connection import Connection
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.codec import Call
+from shuffled.protocol.frames import FrameKind, Prefix
+from shuffled.protocol.handshake import HANDSHAKE_S
+from shuffled.protocol.node import Append, ExtentList, Read
 from tests.support import TOKEN, Proxy, assert_whole, cli_error, eventually, fill, free_port, noise
 
 
@@ -41,6 +41,7 @@ def test_a_server_that_cannot_prove_the_token_is_not_trusted(daemons):
         daemons.connect(daemons.start(env={"SHUFFLED_TOKEN": ""}))
 
 
+@pytest.mark.usefixtures("over_tcp")
 def test_the_token_never_crosses_the_wire(daemons, stack):
     proxy = stack.enter_context(Proxy(daemons.start().address))
     proxy.recording = bytearray()
@@ -59,8 +60,8 @@ GARBAGE = {
     "noise after the magic byte": b"\xd5" + noise(5000),
     "broken HTTP": b"GET \0\0\r\n\r\n",
     "a TLS hello": b"\x16\x03\x01\x02\x00" + bytes(512),
-    "an oversized frame": Prefix(Kind.MESSAGE, 2**31, 2**31, 0).pack(),
-    "a chunk": Prefix(Kind.CHUNK, 5, 5, 0).pack(),
+    "an oversized frame": Prefix(FrameKind.MESSAGE, 2**31, 2**31, 0).pack(),
+    "a chunk": Prefix(FrameKind.CHUNK, 5, 5, 0).pack(),
 }
 
 
@@ -68,7 +69,7 @@ def test_garbage_is_shown_the_door_and_the_node_keeps_serving(daemons):
     daemon = daemons.start()
     shuffle = fill(daemons.connect(daemon))
     for garbage in GARBAGE.values():
-        sock = socket.create_connection(("127.0.0.1", daemon.port), config.HANDSHAKE_S / 2)
+        sock = socket.create_connection(("127.0.0.1", daemon.port), HANDSHAKE_S / 2)
         with sock, contextlib.suppress(ConnectionError):
             sock.sendall(garbage)
             while sock.recv(4096):
@@ -77,10 +78,10 @@ def test_garbage_is_shown_the_door_and_the_node_keeps_serving(daemons):
 
 
 @pytest.fixture
-async def dial(cluster, client):
+async def to_node(cluster, client):
     node = client.nodes()[0]
-    connection = await Connection.dial(
-        Address(node.ip, node.port), "node", Credentials(cluster.token), 10
+    connection = await Connection.connect(
+        Address(node.ip, node.port), "node", Credentials.load(cluster.token), 10
     )
     yield connection, node.incarnation
     connection.close()
@@ -88,11 +89,11 @@ async def dial(cluster, client):
 
 
 def read(incarnation, copy_id=1, offset=0, length=1):
-    return Read(incarnation, ExtentList.of(Extents.of(copy_id, offset, length)), "none")
+    return Read(incarnation, ExtentList.one(copy_id, offset, length), "none")
 
 
-async def test_a_request_for_another_incarnation_is_refused(dial):
-    connection, _ = dial
+async def test_a_request_for_another_incarnation_is_refused(to_node):
+    connection, _ = to_node
     await connection.request(Append("0123", 1, 0, 0, None))
     with pytest.raises(StaleError, match="not to 0123"):
         await connection.answer(type(None))
@@ -101,8 +102,8 @@ async def test_a_request_for_another_incarnation_is_refused(dial):
         await connection.answer(type(None))
 
 
-async def test_an_oversized_frame_is_refused_with_both_sizes(dial):
-    connection, _ = dial
+async def test_an_oversized_frame_is_refused_with_both_sizes(to_node):
+    connection, _ = to_node
     await connection.stream.write([GARBAGE["an oversized frame"]], 10)
     with pytest.raises(shuffled.LimitError, match="2147483648 bytes, and the limit is 2097152"):
         await connection.answer(type(None))
@@ -117,15 +118,15 @@ async def test_an_oversized_frame_is_refused_with_both_sizes(dial):
         ("Discard", {"copy_id": "../x"}, "str in place of int"),
     ],
 )
-async def test_a_senseless_request_is_refused(dial, operation, body, message):
-    connection, incarnation = dial
+async def test_a_senseless_request_is_refused(to_node, operation, body, message):
+    connection, incarnation = to_node
     await connection.send(Call(0, operation, {"incarnation": incarnation, **body}))
     with pytest.raises(ProtocolError, match=message):
         await connection.answer(type(None))
 
 
-async def test_a_read_outside_a_copy_is_refused_and_an_abandoned_write_is_dropped(dial):
-    connection, incarnation = dial
+async def test_a_read_outside_a_copy_is_refused_and_an_abandoned_write_is_dropped(to_node):
+    connection, incarnation = to_node
     await connection.request(Append(incarnation, 1, 0, 3, None))
     await connection.send_chunk([b"abc"], "none")
     await connection.answer(type(None))
@@ -181,7 +182,9 @@ async def test_a_thousand_idle_or_slow_connections_starve_no_real_client(daemons
         sock = stack.enter_context(socket.create_connection(address))
         sock.sendall([b"", b"\xd5\x01", b"GET / HT"][number % 3])
     incarnation = daemons.connect(daemon).nodes()[0].incarnation
-    stalled = [await Connection.dial(address, "node", Credentials(TOKEN), 10) for _ in range(40)]
+    stalled = [
+        await Connection.connect(address, "node", Credentials.load(TOKEN), 10) for _ in range(40)
+    ]
     try:
         await stalled[0].request(Append(incarnation, 1, 0, 16 * MIB, None))
         for _ in range(16):

@@ -3,17 +3,20 @@
 import concurrent.futures
 import os
 import signal
-import sys
 
 import pytest
 
 import shuffled
-from shuffled.config import MIB, Address
-from shuffled.errors import StaleError
-from shuffled.transfer.messages import OpenTunnel
-from shuffled.wire.connection import Connection
-from shuffled.wire.tls import Credentials
+from shuffled.base.address import Address
+from shuffled.base.errors import StaleError
+from shuffled.base.units import MIB
+from shuffled.net.connection import Connection
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.node import OpenTunnel
+from tests.limits import command_with
 from tests.support import TOKEN, Proxy, assert_whole, fill, free_port, noise, numbered
+
+pytestmark = pytest.mark.usefixtures("over_tcp")
 
 
 @pytest.fixture
@@ -63,19 +66,18 @@ def test_a_busy_relay_starves_no_heartbeat(daemons, registry):
 
 
 def test_idle_tunnels_make_way_at_the_limit(daemons):
-    lowered = "import shuffled.cli as c; c.config.MAX_TUNNELS = 2; c.main()"
-    registry = daemons.start("--registry-only", command=[sys.executable, "-c", lowered])
+    registry = daemons.start("--registry-only", command=command_with(MAX_TUNNELS=2))
     daemons.start("--join", registry.address, "--advertise", f"127.0.0.1:{free_port()}")
     assert [daemons.connect(registry).put("v", n, overwrite=True) for n in range(4)] == [1, 2, 3, 4]
 
 
 async def test_the_relay_reaches_registered_nodes_only(registry):
     address = Address.parse(registry.address, "registry")
-    connection = await Connection.dial(address, "relay", Credentials(TOKEN), 10)
+    connection = await Connection.connect(address, "relay", Credentials.load(TOKEN), 10)
     with pytest.raises(StaleError, match="no such live node"), connection.exchange():
         await connection.call(OpenTunnel(registry.address))
     with pytest.raises(shuffled.AuthError):
-        await Connection.dial(address, "relay", Credentials("wrong"), 10)
+        await Connection.connect(address, "relay", Credentials.load("wrong"), 10)
 
 
 def test_a_node_that_no_route_reaches_is_named(daemons, registry):

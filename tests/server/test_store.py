@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shuffled
-from shuffled.config import MIB
+from shuffled.base.units import MIB
 from tests.support import assert_whole, eventually, fill, noise, spill_files, status
 
 

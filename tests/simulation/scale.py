@@ -4,13 +4,12 @@ import asyncio
 import gc
 import random
 import sys
-import time
 import types
 
 import numpy as np
 
-from shuffled.config import format_size
-from shuffled.wire import messages
+from shuffled.base.units import format_size
+from shuffled.protocol import codec
 from tests.simulation import world
 from tests.simulation.cluster import Cluster
 
@@ -59,16 +58,14 @@ async def _measure(loop, nodes, maps, report):
         await read(shuffle)
         phase("a read of all maps")
         state = cluster.registry.service.state
-        table = messages.pack(state.collections.all[shuffle._id].table())
+        table = codec.pack(state.collections.all[shuffle._id].table())
         await cluster.kill(next(iter(cluster.nodes.values())))
         await shuffle.missing()
         await read(shuffle)
         phase("a node is lost, and its maps are written again")
         memory_bytes = deep_bytes(state)
         await cluster.kill(cluster.registry)
-        began = time.thread_time()
         cluster.start_registry()
-        cluster.registry.cpu_s = time.thread_time() - began
         await client.wait_for_nodes(nodes - 1)
         assert await shuffle.missing() == []
         phase("a restart, until all nodes have reported")

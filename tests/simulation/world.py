@@ -5,10 +5,11 @@ import collections
 import contextvars
 import errno
 import heapq
+import socket
 import time
 from unittest import mock
 
-from shuffled.wire import stream
+from shuffled.net import stream
 
 KEEPALIVE_S = 60
 
@@ -19,6 +20,7 @@ class Process:
     def __init__(self, name, ip):
         self.name, self.ip = name, ip
         self.paused = self.dead = False
+        self.disk_stalls_until = 0.0
         self.backlog = []
         self.ends = {}
         self.cpu_s = 0.0
@@ -83,6 +85,8 @@ class Loop(asyncio.BaseEventLoop):
         self.resume(process)
 
     def run_in_executor(self, executor, function, *arguments):
+        """A daemon leaves its loop only to use the disk, so this is where that stalls."""
+
         def run():
             try:
                 result = function(*arguments)
@@ -90,8 +94,9 @@ class Loop(asyncio.BaseEventLoop):
                 return future.done() or future.set_exception(error)
             return future.done() or future.set_result(result)
 
-        future = self.create_future()
-        self.call_later(self.rng.uniform(0, self.latency_s), run)
+        future, process = self.create_future(), _running.get()
+        begins_at = max(self.now, process.disk_stalls_until if process else 0)
+        self.call_at(begins_at + self.rng.uniform(0, self.latency_s), run)
         return future
 
     async def create_connection(self, factory, host, port, ssl=None):
@@ -186,6 +191,8 @@ class End(asyncio.Transport):
 
 
 class _Socket:
+    family = socket.AF_INET
+
     def fileno(self):
         return -1
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from shuffled.config import MIB
+from shuffled.base.units import MIB
 from tests.support import Proxy, eventually, noise, status
 
 DATA = noise(4 * MIB)

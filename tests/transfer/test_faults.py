@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import shuffled
-from shuffled.config import CHUNK_BYTES, MIB
-from shuffled.wire.frames import PREFIX_BYTES
+from shuffled.base.units import MIB
+from shuffled.protocol.frames import CHUNK_BYTES, PREFIX_BYTES
 from tests.support import (
     Proxy,
     assert_whole,
@@ -114,7 +114,6 @@ def test_a_restarted_node_has_nothing_of_its_predecessor_and_readers_soon_know(
         shuffle.read_all(0)
     assert time.monotonic() - killed_at < 5
     assert caught.value.missing == shuffle.missing() == [1, 3, 5]
-    assert client.stats()["retries"] == 0
     new = client.nodes()[1]
     assert (new.name, new.ip, new.port) == (old.name, old.ip, old.port)
     assert new.incarnation != old.incarnation

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import shuffled
-from shuffled import config
-from shuffled.config import MIB
+from shuffled.base.units import MIB
+from shuffled.server.daemon import DRAIN_ALONE_S
 from tests.support import (
     TOKEN,
     assert_whole,
@@ -211,7 +211,7 @@ def test_a_stopping_node_waits_for_a_registry_that_is_away(daemons):
     daemons.start("--join", registry.address)
     registry.kill()
     leaver.process.terminate()
-    time.sleep(config.DRAIN_ALONE_S + 1)
+    time.sleep(DRAIN_ALONE_S + 1)
     registry.restart()
     assert leaver.process.wait() == 0
     assert_whole(shuffle)
@@ -240,7 +240,7 @@ def test_a_replicated_write_leaves_a_node_whose_disk_spoils_all(daemons):
     registry = daemons.start()
     join = ["--join", registry.address]
     daemons.start(*join)
-    spoil = "os.pread = lambda _, size, __: bytes(size)"
+    spoil = "os.pwrite = lambda descriptor, data, at: len(data)"
     command = [sys.executable, "-c", f"import os, shuffled.cli; {spoil}; shuffled.cli.main()"]
     daemons.start(*join, "--name", "bad", "--memory", 0, command=command)
     client = daemons.connect(registry, node="bad")

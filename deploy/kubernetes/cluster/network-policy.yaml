@@ -1,4 +1,4 @@
-# Who may dial the registry and the nodes. All of them need the token as well.
+# Who may connect to the registry and the nodes. All of them need the token as well.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

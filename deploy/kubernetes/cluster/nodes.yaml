@@ -15,6 +15,8 @@ spec:
   minReadySeconds: 10
   template:
     metadata:
+      annotations:  # else the Cluster Autoscaler removes an idle host without draining its node
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "true"
       labels:
         app.kubernetes.io/name: shuffled
         app.kubernetes.io/component: node
@@ -35,7 +37,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: node
-          image: shuffled:0.1.0
+          image: shuffled:0.2.0
           args: [serve, --join=registry:7733, --listen=0.0.0.0:7733, --dir=/var/lib/shuffled]
           env:
             - name: SHUFFLED_MEMORY  # with 512Mi more as the memory limit
@@ -100,7 +102,13 @@ spec:
           volumeMounts:
             - name: spill
               mountPath: /var/lib/shuffled
+            - name: sockets
+              mountPath: /run/shuffled
+              subPath: shuffled
       volumes:
         - name: spill  # Nothing in it outlasts the process.
           emptyDir:
             sizeLimit: 21Gi
+        - name: sockets
+          persistentVolumeClaim:
+            claimName: sockets

@@ -1,4 +1,4 @@
-# The only address that anyone is told. Nodes have no Service: they are dialled by pod IP.
+# The only address that anyone is told. Nodes have no Service: they are reached by pod IP.
 apiVersion: v1
 kind: Service
 metadata:
@@ -40,7 +40,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: registry
-          image: shuffled:0.1.0
+          image: shuffled:0.2.0
           args: [serve, --registry-only, --listen=0.0.0.0:7733, --dir=/var/lib/shuffled]
           env:
             - name: SHUFFLED_TOKEN

@@ -34,7 +34,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: train
-          image: shuffled-train:0.1.0
+          image: shuffled-train:0.2.0
           command:
             - torchrun
             - --nnodes=2
@@ -65,3 +65,12 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
+          volumeMounts:
+            - name: sockets  # to share memory with that node
+              mountPath: /run/shuffled
+              subPath: shuffled
+              readOnly: true
+      volumes:
+        - name: sockets
+          persistentVolumeClaim:
+            claimName: sockets

@@ -4,9 +4,11 @@ import hmac
 
 from aiohttp import hdrs, web
 
-from shuffled import config
-from shuffled.config import Address
-from shuffled.wire.tls import Credentials
+from shuffled.base.address import Address, is_ip
+from shuffled.base.watched import Watched
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.handshake import split_tokens
+from shuffled.server.components import Components
 
 # On every response. No other origin may embed it, and no browser may take data for a page.
 HEADERS = {
@@ -32,16 +34,25 @@ def check_caller(request: web.Request, credentials: Credentials, *, may_be_linke
         )
 
 
-def check_token(request: web.Request, credentials: Credentials) -> None:
+def check_token(request: web.Request, components: Components, *, is_for_data: bool) -> None:
     """Never a cookie or Basic, which a browser would send on behalf of any page."""
-    if credentials.token is None:
+    if (token := components.credentials.token) is None:
         return
     scheme, _, shown = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
     if scheme.lower() != "bearer":
         text = "this needs the cluster's token, as the header `Authorization: Bearer TOKEN`\n"
         raise web.HTTPUnauthorized(text=text, headers=CHALLENGE)
-    if not hmac.compare_digest(_bytes(shown.strip()), _bytes(credentials.token)):
+    if _is_among(shown, token):
+        return
+    if not (components.monitoring_token and _is_among(shown, components.monitoring_token)):
         raise web.HTTPUnauthorized(text="that is not the cluster's token\n", headers=CHALLENGE)
+    if is_for_data:
+        raise web.HTTPForbidden(text="the monitoring token gives no access to data\n")
+
+
+def _is_among(shown: str, accepted: Watched[str]) -> bool:
+    tokens = split_tokens(accepted.get())
+    return any(hmac.compare_digest(_bytes(shown.strip()), _bytes(token)) for token in tokens)
 
 
 def _bytes(text: str) -> bytes:
@@ -65,4 +76,4 @@ def _is_beyond_dns(host: str | None) -> bool:
         name = Address.parse(host, "Host").host
     except ValueError:
         return False
-    return config.is_ip(name) or name.lower() == "localhost"
+    return is_ip(name) or name.lower() == "localhost"

@@ -7,32 +7,39 @@ from collections.abc import AsyncIterator
 
 from aiohttp import hdrs, web
 
-from shuffled import config
-from shuffled.config import CHUNK_BYTES, Address
-from shuffled.deadline import Deadline
-from shuffled.errors import DataLostError, ReleasedError, ShuffledError
-from shuffled.registry import messages as m
+from shuffled.base.address import Address, Addresses
+from shuffled.base.deadline import Deadline
+from shuffled.base.errors import DataLostError, ReleasedError, ShuffledError
+from shuffled.base.units import KIB
+from shuffled.net.connection import Counters
+from shuffled.net.credentials import Credentials
+from shuffled.protocol import registry as m
+from shuffled.protocol.frames import CHUNK_BYTES
+from shuffled.protocol.registry import DEFAULT_NAMESPACE
 from shuffled.registry.client import RegistryClient
-from shuffled.rows import ranges, values
+from shuffled.rows import ranges
 from shuffled.rows.ranges import Extents
-from shuffled.server.web import visits
-from shuffled.transfer.fetch import Fetcher
+from shuffled.rows.stored import values
+from shuffled.server.web import connections
+from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.routes import Routes
-from shuffled.wire.connection import Counters
-from shuffled.wire.tls import Credentials
+
+MAX_DOWNLOADS = 64  # over HTTP, with a chunk each
+DOWNLOAD_TIMEOUT_S = 15.0  # shorter than MAX_PEER_TIMEOUT_S, so that the error can still be sent
+
 
 PREFIX = "/v1/blocks/"
 
-_PIECE_BYTES = 256 * config.KIB  # what the caller must take within its patience
+_PIECE_BYTES = 256 * KIB  # what the caller must take in time
 _LATER = {"Retry-After": "1"}
 
 
 class Downloads:
     def __init__(self, registry: Address, credentials: Credentials, host_id: str) -> None:
-        self._registry = registry
+        self._registry = Addresses([registry])
         self._credentials = credentials
-        self._routes = Routes(registry, credentials, host_id, "auto", Counters())
+        self._routes = Routes(lambda: registry, credentials, host_id, "auto", Counters())
         self._running = 0
 
     def close(self) -> None:
@@ -40,8 +47,8 @@ class Downloads:
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         name = _name(request)
-        if self._running >= config.MAX_DOWNLOADS:
-            text = f"the registry is at its limit of {config.MAX_DOWNLOADS} downloads at once\n"
+        if self._running >= MAX_DOWNLOADS:
+            text = f"the registry is at its limit of {MAX_DOWNLOADS} downloads at once\n"
             raise web.HTTPServiceUnavailable(text=text, headers=_LATER)
         self._running += 1
         response = web.StreamResponse()
@@ -66,7 +73,7 @@ class Downloads:
         registry = RegistryClient(self._registry, self._credentials, None, Counters())
         registry.start()
         try:
-            deadline = Deadline(config.DOWNLOAD_TIMEOUT_S, f"looking up {label}")
+            deadline = Deadline(DOWNLOAD_TIMEOUT_S, f"looking up {label}")
             found = await registry.call(m.Lookup(name, hold=0), deadline)
             if found is None or found.located is None:
                 raise web.HTTPNotFound(text=f"namespace {name.namespace!r} has no {label}\n")
@@ -83,23 +90,23 @@ class Downloads:
     async def _send(
         self, request: web.Request, response: web.StreamResponse, locator: Locator, wanted: range
     ) -> None:
-        fetcher = Fetcher(self._routes, locator)
+        downloader = Downloader(self._routes, locator)
         for offset in wanted[::CHUNK_BYTES]:
             chunk = ranges.allocate(min(CHUNK_BYTES, wanted.stop - offset))
-            deadline = Deadline(config.DOWNLOAD_TIMEOUT_S, f"fetching {locator.label}")
-            await fetcher.fetch(Extents.of(0, offset, len(chunk)), chunk, deadline)
+            deadline = Deadline(DOWNLOAD_TIMEOUT_S, f"fetching {locator.label}")
+            await downloader.fetch(Extents.of(0, offset, len(chunk)), chunk, deadline)
             await response.prepare(request)  # only now, so that a failure so far gets its status
             for start in range(0, len(chunk), _PIECE_BYTES):
-                visits.renew(request)
+                connections.renew(request)
                 await response.write(chunk.data[start : start + _PIECE_BYTES])
-            visits.renew(request)
+            connections.renew(request)
 
 
 def _name(request: web.Request) -> m.Name:
     """From the raw path, which aiohttp would decode only in part."""
     try:
         raw_name = request.rel_url.raw_path.split("/", PREFIX.count("/"))[-1]
-        namespace = request.query.get("namespace", config.DEFAULT_NAMESPACE)
+        namespace = request.query.get("namespace", DEFAULT_NAMESPACE)
         return m.Name(namespace, urllib.parse.unquote(raw_name, errors="surrogatepass"))
     except ValueError as error:
         raise web.HTTPBadRequest(text=f"the URL does not name a block: {error}\n") from None
@@ -109,12 +116,13 @@ def _describe(request: web.Request, response: web.StreamResponse, locator: Locat
     """Set the status and the headers, and return the bytes to send."""
     size_bytes, tag = int(locator.locations.sizes[0]), locator.collection.hex()
     etag = f'"{tag}"'
-    if request.if_match and not any(each.value in (tag, "*") for each in request.if_match):
+    strong_tags = {each.value for each in request.if_match or () if not each.is_weak}
+    if request.if_match and not strong_tags & {tag, "*"}:
         raise web.HTTPPreconditionFailed(text=f"{locator.label} has another version now\n")
     if any(each.value in (tag, "*") for each in request.if_none_match or ()):
         raise web.HTTPNotModified(headers={"ETag": etag})
     part = None
-    if request.headers.get(hdrs.IF_RANGE, etag) == etag:
+    if request.method == hdrs.METH_GET and request.headers.get(hdrs.IF_RANGE, etag) == etag:
         part = _parse_range(request.headers.get(hdrs.RANGE, ""), size_bytes)
     if part is not None:
         if not part:

@@ -1,4 +1,4 @@
-"""`/metrics`. The parts count in plain numbers, which are read only when someone asks.
+"""`/metrics`. The components count in plain numbers, which are read only when someone asks.
 
 Every label's values are fixed here, and all are there from the start, so that `increase` sees the
 first of each.
@@ -22,18 +22,18 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from shuffled import config
-from shuffled.registry.messages import Kind, NodeState
-from shuffled.registry.overview import RetryCause
+from shuffled.base.version import VERSION
+from shuffled.net.latencies import BOUNDS_S, Latencies
+from shuffled.protocol.monitoring import RetryCause
+from shuffled.protocol.registry import CollectionKind, NodeState
 from shuffled.registry.records import EventKind
-from shuffled.server.node import Node
-from shuffled.server.parts import Parts, RegistryParts
-from shuffled.wire.latencies import BOUNDS_S, Latencies
+from shuffled.server.components import Components, RegistryComponents
+from shuffled.server.node import StorageNode
 
 
 class Metrics(Collector):
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, components: Components) -> None:
+        self._components = components
         self._collectors = CollectorRegistry()
         self._collectors.register(self)
         ProcessCollector(registry=self._collectors)
@@ -43,16 +43,21 @@ class Metrics(Collector):
         return web.Response(body=encode(self._collectors), headers={"Content-Type": content_type})
 
     def collect(self) -> Iterator[Metric]:
-        parts = self._parts
-        yield _gauge("build_info", "Always 1.", version={config.VERSION: 1})
-        yield _gauge("ready", "1 while /readyz is 200.", parts.why_not_ready() is None)
-        if parts.node:
-            yield from _of_node(parts.node)
-        if parts.registry:
-            yield from _of_registry(parts.registry)
+        components = self._components
+        yield _gauge("build_info", "Always 1.", version={VERSION: 1})
+        yield _gauge("ready", "1 while /readyz is 200.", components.why_not_ready() is None)
+        if components.certified:
+            expires_at = components.certified.get().expires_at
+            yield _gauge("certificate_expiry_timestamp_seconds", "Or its CA's.", expires_at)
+        if components.node:
+            yield from _of_node(components.node)
+        if components.registry:
+            yield _gauge("leader", "1 while this registry leads.", not components.is_standby)
+        if components.registry and not components.is_standby:
+            yield from _of_registry(components.registry)
 
 
-def _of_node(node: Node) -> Iterator[Metric]:
+def _of_node(node: StorageNode) -> Iterator[Metric]:
     service, traffic, usage = node.service, node.service.traffic, node.store.usage
     data = {"sent": traffic.bytes_sent, "received": traffic.bytes_received}
     wire = {"sent": traffic.wire_bytes_sent, "received": traffic.wire_bytes_received}
@@ -69,28 +74,33 @@ def _of_node(node: Node) -> Iterator[Metric]:
     )
     yield _counter("node_full_refusals", "Writes that found no room.", service.full_refusals)
     yield _counter("node_disk_faults", "Copies that the disk damaged.", service.disk_faults)
+    yield _counter("node_memory_faults", "Copies damaged in memory.", service.memory_faults)
     yield _counter("node_spilled_bytes", "Data that went to disk.", node.store.spilled_bytes)
     disk_limit_bytes = math.inf if usage.disk_limit_bytes is None else usage.disk_limit_bytes
     yield _gauge("node_memory_bytes", "Data in memory.", usage.memory_bytes)
     yield _gauge("node_memory_limit_bytes", "The node's --memory.", usage.memory_limit_bytes)
-    yield _gauge("node_disk_bytes", "Data in spill files.", usage.disk_bytes)
+    yield _gauge("node_disk_bytes", "Data in files.", usage.disk_bytes)
     yield _gauge("node_disk_limit_bytes", "The node's --disk.", disk_limit_bytes)
+    unpersisted_bytes = sum(copy.size_bytes for copy in node.store.unpersisted.values())
+    yield _gauge(
+        "node_unpersisted_bytes", "Data that --persist has yet to write.", unpersisted_bytes
+    )
     yield _gauge("node_copies", "Copies held.", usage.copies)
 
 
-def _of_registry(registry: RegistryParts) -> Iterator[Metric]:
-    lookout, relay = registry.service.lookout, registry.relay
-    entries, ages_s = lookout.entries(), [age_s for *_, age_s in lookout.waits.current()]
-    states = Counter(node.state for node in lookout.nodes())
-    names, sizes = Counter(entry.kind for entry in entries), Counter[Kind]()
+def _of_registry(registry: RegistryComponents) -> Iterator[Metric]:
+    monitor, relay = registry.service.monitor, registry.relay
+    entries, ages_s = monitor.entries(), [age_s for *_, age_s in monitor.waits.current()]
+    states = Counter(node.state for node in monitor.nodes())
+    names, sizes = Counter(entry.kind for entry in entries), Counter[CollectionKind]()
     for entry in entries:
         sizes[entry.kind] += entry.size_bytes
     yield _gauge("nodes", "Nodes that are not dead.", state=_each(NodeState, states))
-    yield _gauge("names", "Names in all namespaces.", kind=_each(Kind, names))
-    yield _gauge("stored_bytes", "Their size, without replicas.", kind=_each(Kind, sizes))
+    yield _gauge("names", "Names in all namespaces.", kind=_each(CollectionKind, names))
+    yield _gauge("stored_bytes", "Their size, without replicas.", kind=_each(CollectionKind, sizes))
     yield _gauge("outputs_lost", "Outputs with no copy left.", sum(e.lost for e in entries))
-    yield _gauge("copies_missing", "Copies short of replicas.", lookout.missing_copies())
-    retries, events = _each(RetryCause, lookout.retries), _each(EventKind, lookout.events)
+    yield _gauge("copies_missing", "Copies short of replicas.", monitor.missing_copies())
+    retries, events = _each(RetryCause, monitor.retries), _each(EventKind, monitor.events)
     yield _counter("retries", "Attempts made again by any client or node.", cause=retries)
     yield _counter("events", "What has happened to nodes and their data.", event=events)
     yield _gauge("waits", "Waits for maps, names, replicas or nodes.", len(ages_s))
@@ -100,8 +110,8 @@ def _of_registry(registry: RegistryParts) -> Iterator[Metric]:
     yield HistogramMetricFamily(
         "shuffled_registry_request_duration_seconds",
         "Time to answer a request that does not wait for news.",
-        _buckets(lookout.latencies),
-        lookout.latencies.total_s,
+        _buckets(monitor.latencies),
+        monitor.latencies.total_s,
     )
 
 

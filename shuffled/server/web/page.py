@@ -8,11 +8,11 @@ from typing import Any
 
 from aiohttp import web
 
-from shuffled import config
-from shuffled.config import format_size
-from shuffled.registry.lookout import Lookout
-from shuffled.registry.messages import NodeStatus
-from shuffled.registry.overview import Progress
+from shuffled.base.units import format_size
+from shuffled.base.version import VERSION
+from shuffled.protocol.monitoring import Progress
+from shuffled.protocol.registry import NodeStatus
+from shuffled.registry.monitoring import Monitor
 from shuffled.server import views
 from shuffled.server.web import access
 
@@ -27,7 +27,7 @@ def _source(inline: str) -> str:
 
 _SCRIPT, _STYLE = _read("page.js"), _read("page.css")
 _DOCUMENT = string.Template(_read("page.html")).substitute(
-    script=_SCRIPT, style=_STYLE, version=config.VERSION
+    script=_SCRIPT, style=_STYLE, version=VERSION
 )
 _HEADERS = {
     # With trusted types required and none defined, no script can turn text into markup.
@@ -47,9 +47,9 @@ def locked() -> web.Response:
     return web.Response(status=401, text=_DOCUMENT, content_type="text/html", headers=headers)
 
 
-async def serve_content(lookout: Lookout, request: web.Request) -> web.Response:
+async def serve_content(monitor: Monitor, request: web.Request) -> web.Response:
     """Private to `page.js`."""
-    overview = lookout.overview()
+    overview = monitor.overview()
     content = {
         "nodes": [_node(node) for node in overview.nodes],
         "names": [_name(progress) for progress in overview.names],
@@ -86,7 +86,7 @@ def _name(progress: Progress) -> dict[str, Any]:
     return {
         "namespace": entry.name.namespace,
         "name": entry.name.name,
-        "kind": entry.kind,
+        "kind": entry.variant or entry.kind,
         "size": format_size(entry.size_bytes),
         "state": views.state_of(entry),
         "available": (entry.written - progress.unavailable) / entry.outputs,

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support import eventually
+
 
 @pytest.fixture(scope="package")
 def dask_cluster(tmp_path_factory):
@@ -25,3 +27,19 @@ def dask_client(dask_cluster):
     """With both workers, whichever the last test killed."""
     dask_cluster.wait_for_workers(2, timeout=100)
     return dask_cluster
+
+
+@pytest.fixture
+def new_cluster(new_cluster, dask_client, stack):
+    """It outlives Dask's tasks, which would wait for it on the threads of the next test."""
+
+    def is_idle():
+        running = dask_client.run(lambda dask_worker: len(dask_worker.state.all_running_tasks))
+        return not any([*running.values(), *dask_client.processing().values()])
+
+    def start(*arguments, **options):
+        started = new_cluster(*arguments, **options)
+        stack.callback(eventually, is_idle, 60)
+        return started
+
+    return start

@@ -127,9 +127,11 @@ def test_wrong_arguments_are_refused_before_anything_is_stored(client, dask_clie
     assert client.list() == []
 
 
+@pytest.mark.usefixtures("among_samples")
 def test_the_page_runs(cluster, client, namespace, monkeypatch):
     assert len(run_page("dask.md", cluster, namespace, monkeypatch)["joined"].compute()) == 1000
 
 
+@pytest.mark.exhaustive
 def test_the_example_runs():
     assert "all 200,000 clicks" in run_example("dask_join.py")

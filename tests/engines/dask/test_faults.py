@@ -6,6 +6,8 @@ need("dask", "dask.dataframe", "distributed")
 
 import os
 import signal
+import subprocess
+import sys
 
 import dask
 import dask.dataframe as dd
@@ -71,6 +73,7 @@ def test_a_worker_killed_while_writing_and_another_while_reading_cost_no_map(cli
     eventually(lambda: not client.list(), 30)
 
 
+@pytest.mark.exhaustive
 def test_the_loss_of_all_workers_at_once_costs_no_map_of_two_shuffles(
     client, dask_client, tmp_path
 ):
@@ -160,6 +163,7 @@ def test_a_node_that_dies_with_its_worker_costs_its_own_maps_or_none_with_replic
     assert all(map(has_ended, pids))
 
 
+@pytest.mark.exhaustive
 def test_one_reader_on_each_worker_waits_for_lost_maps_and_not_for_ever(
     new_cluster, dask_client, tmp_path
 ):
@@ -208,6 +212,7 @@ def test_one_reader_on_each_worker_waits_for_lost_maps_and_not_for_ever(
     assert caught.value.missing == list(range(MAPS))
 
 
+@pytest.mark.exhaustive
 def test_readers_that_go_back_to_the_scheduler_do_not_keep_lost_maps_in_its_queue(
     new_cluster, tmp_path
 ):
@@ -231,6 +236,7 @@ def test_readers_that_go_back_to_the_scheduler_do_not_keep_lost_maps_in_its_queu
     assert runs(tmp_path) == [2] * MAPS
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_is_retired_hands_its_data_to_the_other_nodes(
     registry, dask_client, tmp_path
 ):
@@ -256,6 +262,33 @@ def test_nodes_stop_when_their_driver_is_gone(registry, dask_client):
         shuffled.dask.start_nodes(cluster.address, token=cluster.token)
         pids = node_pids(dask_client)
     eventually(lambda: list(map(has_ended, pids)) == [True, True], 60)
+
+
+DRIVER = """
+import sys, distributed, shuffled
+scheduler, registry, token = sys.argv[1:]
+with distributed.Client(scheduler), shuffled.dask.start_nodes(registry, token=token):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("with_registry", [False, True])
+@pytest.mark.exhaustive
+def test_nodes_stop_when_their_driver_is_killed(registry, dask_client, with_registry):
+    cluster, client = registry
+    command = [sys.executable, "-c", DRIVER, dask_client.scheduler.address, cluster.address]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, cluster.token], **pipes) as driver:
+        driver.stdout.readline()
+        pids = node_pids(dask_client)
+        client.put("held", 1)
+        if with_registry:
+            cluster.close()
+        driver.kill()
+    eventually(lambda: list(map(has_ended, pids)) == [True, True], 100)
+    plugins = dask_client.run_on_scheduler(lambda dask_scheduler: [*dask_scheduler.worker_plugins])
+    assert not [name for name in plugins if name.startswith("nodes-")]
 
 
 def test_a_node_that_cannot_start_is_an_error_and_leaves_no_plugin(registry, dask_client):

@@ -13,7 +13,8 @@ import distributed
 import pandas as pd
 import pytest
 
-from shuffled.cli.files import dask_executor
+from shuffled.files.job import dask_executor
+from tests.files.support import ids_of, put_rows
 from tests.support import cli, cli_error, eventually, status
 
 
@@ -25,7 +26,8 @@ def on_dask(cluster, client, dask_client, monkeypatch, tmp_path):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    paths = filter(Path.is_file, Path(folder).rglob("*"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 class DieAfterAFile(distributed.WorkerPlugin):
@@ -35,7 +37,7 @@ class DieAfterAFile(distributed.WorkerPlugin):
         self.folder = folder
 
     def transition(self, key, start, finish, **_):
-        is_writing = any(self.folder.glob(".out.partial-*/.*"))
+        is_writing = any(self.folder.glob(".out.partial-*/part-*"))
         if finish == "memory" and is_writing and note(self.folder, "file") == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -56,6 +58,25 @@ def test_the_files_are_those_of_a_local_run_though_a_worker_dies(on_dask, dask_c
     assert files("out") == files("local")
 
 
+@pytest.mark.parametrize(
+    ("suffix", "flags"),
+    [
+        ("parquet", "--sort key:desc --unique text --split a=0.8,b=0.2"),
+        ("csv.gz", "--sort text --sort id:desc"),
+        ("tar", "--seed 1 --unique text --split a=0.5,b=0.5 --split-by key"),
+    ],
+)
+def test_sorted_unique_and_split_files_are_those_of_a_local_run(on_dask, suffix, flags):
+    rows = [{"id": n, "key": n % 9 * (n % 4 == 0), "text": f"w{n % 350}"} for n in range(600)]
+    for start in (0, 200, 400):
+        put_rows(f"{start}.{suffix}", rows[start : start + 200])
+    arguments = "shuffle", "in", *flags.split(), "--partitions", 3
+    cli(*arguments, "--out", "local")
+    cli(*arguments, "--out", "out", *on_dask)
+    assert files("out") == files("local")
+    assert len(ids_of(Path("out").rglob("part-*"))) == (350 if "--unique" in flags else 600)
+
+
 def test_tasks_do_not_wait_for_ever_on_a_cluster_without_workers(monkeypatch):
     monkeypatch.setattr(dask_executor, "_ALONE_S", 0)
     options = {"n_workers": 0, "processes": False, "dashboard_address": None}
@@ -71,5 +92,5 @@ def test_an_error_on_a_worker_is_one_line_and_leaves_nothing(on_dask, client, tm
     Path("b.jsonl").write_text('{"k": 1}\n[]\n{"k": 2}\n')
     error = cli_error("shuffle", "*.jsonl", "--by", "k", "--out", "out", *on_dask)
     assert f"line 2 of {tmp_path}/b.jsonl" in error
-    assert sorted(files(".")) == ["a.jsonl", "b.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "b.jsonl"]
     eventually(lambda: not any(node.usage.copies for node in status(client)), 30)

@@ -251,7 +251,10 @@ def test_wrong_arguments_are_refused_before_anything_runs(client, dask_client):
     for error, text, frame, on, options in [
         (ValueError, "no column 'nope'", ddf, "nope", {}),
         (ValueError, "at least one", ddf, [], {}),
-        (TypeError, "labels of columns", ddf, ddf["key"], {}),
+        (TypeError, "labels of columns", ddf, [ddf["key"]], {}),
+        (TypeError, "labels of columns", ddf, numbers()["key"], {}),
+        (TypeError, "row by row", ddf, cut(numbers(99))["key"], {}),
+        (TypeError, "complex128", ddf, ddf["key"] * 1j, {}),
         (ValueError, "npartitions", ddf, "key", {"npartitions": 0}),
         (ValueError, "replicas", ddf, "key", {"replicas": 0}),
         (ValueError, "timeout", ddf, "key", {"timeout": -1}),

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, deadlines, task ownership and checks of arguments."""

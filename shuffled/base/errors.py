@@ -1,0 +1,119 @@
+"""The error tree, and the codes under which its members cross the wire."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+_BY_CODE: dict[str, type["ShuffledError"]] = {}
+
+
+class ShuffledError(Exception):
+    """The base of every error that is not a plain wrong argument."""
+
+    _code: ClassVar[str] = "error"
+
+    def __init_subclass__(cls, code: str | None = None) -> None:
+        if code is not None:
+            cls._code = code
+            _BY_CODE[code] = cls
+
+
+class _MissingError(ShuffledError):
+    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing: list[int] = list(missing)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # OSError, a base of DeadlineError, has a pickled form of its own.
+        return type(self), self.args, self.__dict__
+
+
+class DeadlineError(_MissingError, TimeoutError, code="deadline"):
+    """A wait ran out. `missing` lists the map ids that were not yet written."""
+
+
+class DataLostError(_MissingError, code="lost"):
+    """No live copy is left. `missing` lists the map ids to write again."""
+
+
+class UnreachableError(ShuffledError, code="unreachable"):
+    """The registry, or a live node that holds the data, cannot be reached."""
+
+
+class ConflictError(ShuffledError, code="conflict"):
+    """The same name with other arguments, or the same id with other content."""
+
+
+class ReleasedError(ShuffledError, code="released"):
+    """The data was released, deleted or has expired."""
+
+
+class AbortedError(ShuffledError, code="aborted"):
+    """Someone called `abort`. The message has their reason."""
+
+
+class CorruptionError(ShuffledError, code="corrupt"):
+    """Bytes failed their checksum or do not have the form that they must have."""
+
+
+class SchemaError(ShuffledError, code="schema"):
+    """Batches have columns or types that cannot be joined without changing a value."""
+
+
+class OutOfSpaceError(ShuffledError, code="space"):
+    """No node has memory or disk left for a write."""
+
+
+class AuthError(ShuffledError, code="auth"):
+    """The two sides of a connection do not have the same token."""
+
+
+class LimitError(ShuffledError, code="limit"):
+    """Something is larger than a documented limit."""
+
+
+class LinkError(UnreachableError, code="link"):
+    """Private: one connection failed. Another may not."""
+
+
+class StandbyError(LinkError, code="standby"):
+    """Private: a registry is running, but does not lead."""
+
+
+class StaleError(UnreachableError, code="stale"):
+    """Private: a request named an incarnation or a copy that is not there. Ask the registry."""
+
+
+class JournalFullError(OutOfSpaceError, code="journal"):
+    """Private: the registry cannot record a change, so another node would not help."""
+
+
+class ProtocolError(ShuffledError, code="protocol"):
+    """Private: an intact message made no sense, so sending it again would not help."""
+
+
+class UnsupportedError(ShuffledError, code="unsupported"):
+    """Private: a call needs a feature that a peer of an earlier release lacks."""
+
+
+# What another attempt, another copy or a newer table may repair.
+TRANSIENT = (LinkError, StaleError, CorruptionError)
+CLOSED = ShuffledError("the client is closed")
+_KNOWN_AS: dict[type[ShuffledError], type[ShuffledError]] = {
+    JournalFullError: OutOfSpaceError,
+    StandbyError: LinkError,
+}
+
+
+def again(error: ShuffledError) -> ShuffledError:
+    """A copy to raise, since one error that is raised many times would gather their tracebacks."""
+    return type(error)(*error.args)
+
+
+def codes_of(error: ShuffledError) -> tuple[str, str | None]:
+    """A code that release 0.1.0 knows, and a more exact one if there is one."""
+    known = _KNOWN_AS.get(type(error))
+    return (known._code, error._code) if known else (error._code, None)
+
+
+def from_code(code: str, message: str) -> ShuffledError:
+    return _BY_CODE.get(code, ShuffledError)(message)

@@ -1,0 +1,98 @@
+"""Tasks that always have an owner, and work that leaves the event loop."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Executor
+from typing import Any, TypeVar, TypeVarTuple, cast
+
+log = logging.getLogger("shuffled")
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
+    return await in_pool(None, function, *args)
+
+
+async def in_pool(pool: Executor | None, function: Callable[[*Args], T], *args: *Args) -> T:
+    """A disk has a pool of its own, so that no other work waits when the disk stalls."""
+    verdict, is_accepted = threading.Lock(), False
+
+    def run() -> Any:
+        # A pool that fails to start a thread raises, and yet keeps the work for its other threads.
+        with verdict:
+            if not is_accepted:
+                return None
+        return function(*args)
+
+    with verdict, contextlib.suppress(RuntimeError):
+        future = asyncio.get_running_loop().run_in_executor(pool, run)
+        is_accepted = True
+    # Pools also take no work once the main thread has ended, while other threads and atexit go on.
+    return cast(T, await future) if is_accepted else function(*args)
+
+
+async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """Cancel tasks and see them end, whatever they end with."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def abandon(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """`cancel`, for one who cannot wait. They end within the loop's next turns."""
+    for task in tasks:
+        task.cancel()
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run all at once. The first failure ends the rest and is raised as it is, not in a group."""
+    coroutines = list(coroutines)
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        if tasks:  # not `gather`, which loses a cancellation that comes together with a failure
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        for task in tasks:
+            if task.done():
+                task.result()
+        return [task.result() for task in tasks]
+    except BaseException:
+        await cancel(tasks)
+        raise
+
+
+class Background:
+    """Owns tasks that outlive the call that started them, until `close`."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[asyncio.Task[Any], None] = {}  # ordered, so that runs can be replayed
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._tasks[task] = None
+        task.add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+    async def wait(self) -> None:
+        """For the tasks that are running now."""
+        if self._tasks:
+            await asyncio.wait(list(self._tasks))
+
+    async def close(self) -> None:
+        await cancel(self._tasks)

@@ -1,1 +1,0 @@
-"""The file shuffle: finding inputs, reading and writing each format, and running the tasks."""

@@ -1,0 +1,110 @@
+"""Runs coroutines for blocking callers, on one event loop in a thread of its own."""
+
+import asyncio
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from typing import Any, TypeVar
+
+import uvloop
+
+from shuffled.base.deadline import MIN_PEER_TIMEOUT_S
+from shuffled.client.user_thread import UserThread, calling_thread
+
+T = TypeVar("T")
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                loop = uvloop.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="shuffled", daemon=True).start()
+                self._loop = loop
+            return self._loop
+
+
+# The last one is this process's. The others are its ancestors', which must never be finalised.
+_threads = [_LoopThread()]
+os.register_at_fork(after_in_child=lambda: _threads.append(_LoopThread()))
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    loop, thread, running = _threads[-1].loop, UserThread(), threading.Lock()
+    if asyncio._get_running_loop() is loop:
+        coroutine.close()
+        raise RuntimeError(
+            "a blocking call of shuffled cannot be made from an async iterable that a blocking "
+            "write is reading: use a plain generator, or the client of shuffled.aio"
+        )
+    tasks: list[asyncio.Task[T]] = []
+
+    def start() -> None:
+        calling_thread.set(thread)
+        tasks.append(task := loop.create_task(coroutine))
+        task.add_done_callback(end)
+
+    def end(task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # marks it as seen, should the caller have left
+        running.release()
+        thread.close()
+
+    running.acquire()
+    try:
+        loop.call_soon_threadsafe(start, context=contextvars.Context())
+        thread.serve()
+    except BaseException:  # Ctrl-C
+        loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+        running.acquire(timeout=MIN_PEER_TIMEOUT_S)
+        raise
+    return tasks.pop().result()
+
+
+def iterate(items: AsyncGenerator[T]) -> Generator[T]:
+    """If this is dropped half way, the loop's own finaliser for async generators closes `items`."""
+    began_on = _threads[-1]
+    while item := run(_step(items)):
+        yield item.pop()
+        _check_no_fork(began_on)
+
+
+def iterate_ahead(items: AsyncGenerator[T]) -> Generator[T]:
+    """The next item is made while the caller uses this one, so it must not need the caller."""
+    began_on = _threads[-1]
+    loop, steps = began_on.loop, list[asyncio.Task[list[T]]]()
+    # Ctrl-C could leave this thread holding the lock of a future, and so block the loop.
+    finished = queue.SimpleQueue[asyncio.Task[list[T]]]()
+
+    def begin() -> None:
+        steps[:] = [loop.create_task(_step(items))]
+        steps[0].add_done_callback(finished.put)
+
+    try:
+        loop.call_soon_threadsafe(begin)
+        while item := finished.get().result():
+            loop.call_soon_threadsafe(begin)
+            yield item.pop()
+            _check_no_fork(began_on)
+    finally:
+        if began_on is _threads[-1]:
+            loop.call_soon_threadsafe(lambda: [step.cancel() for step in steps])
+
+
+async def _step(items: AsyncGenerator[T]) -> list[T]:
+    try:
+        return [await anext(items)]
+    except StopAsyncIteration:
+        return []
+
+
+def _check_no_fork(began_on: _LoopThread) -> None:
+    if began_on is not _threads[-1]:
+        raise RuntimeError("a read that began before a fork cannot go on in the child")

@@ -1,0 +1,207 @@
+"""The handle of a stream, for asyncio. Each of its windows is a dataset without a name."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import xxhash
+
+from shuffled.base.errors import ReleasedError
+from shuffled.base.units import format_size
+from shuffled.base.wording import counted
+from shuffled.client.dataset import checkpointed
+from shuffled.client.from_files import LoadedDataset, Sample, open_part
+from shuffled.client.handle import Holder
+from shuffled.client.loading import MAX_LOADS
+from shuffled.client.misfits import freeing_misfit
+from shuffled.client.recovery import Recompute
+from shuffled.client.row_reader import RowReader
+from shuffled.protocol import registry as m
+from shuffled.rows.ranges import Ints
+from shuffled.rows.schemas.schema import column_list
+from shuffled.rows.stored.shards import RowRequest, Shards
+from shuffled.training import windows
+from shuffled.training.cursor import Identity
+from shuffled.training.epochs import DEFAULT_RANK, Tail, check_batching
+from shuffled.training.feed import Supply
+from shuffled.training.loader import Item, Loader, check_transform
+
+if TYPE_CHECKING:
+    from shuffled.files.loading.corpus import Corpus
+
+log = logging.getLogger("shuffled")
+
+T = TypeVar("T")
+
+
+class Stream(Holder):
+    """Files that loaders go through a window at a time. `Client.stream_from_files` makes one.
+
+    Each epoch puts the shards into a new random order, and cuts that order into windows. The rows
+    of one window are permuted across all ranks, while the next window loads.
+    """
+
+    _corpus: "Corpus"
+    _timeout: float | None = None
+    _has_warned = False
+    _has_loaded = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return *super().__reduce__(), {"_corpus": self._corpus, "_timeout": self._timeout}
+
+    def __repr__(self) -> str:
+        shards, window = counted(self._spec.outputs, "shard"), format_size(self._window_bytes)
+        return f"<{self._label}: {shards}, in windows of {window}>"
+
+    @functools.cached_property
+    def _sample(self) -> Sample:
+        return Sample()
+
+    @property
+    def _window_bytes(self) -> int:
+        assert self._spec.origin is not None
+        return self._spec.origin.window or 0
+
+    async def loader(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None,
+        rank: int = DEFAULT_RANK,
+        world_size: int = 1,
+        tail: Tail = "drop",
+        transform: Callable[[Any], Item] | None = None,
+        workers: int = 0,
+        columns: Sequence[str] | None = None,
+    ) -> Loader[Item]:
+        """Make a loader of this rank's batches. Nothing is loaded before its first batch.
+
+        The order depends only on the seed, the epoch, the rows and the size of the windows. Each
+        row comes once in an epoch, and batches run on from one window into the next.
+
+        Args:
+            batch_size: The rows in one batch of one rank.
+            seed: The same on all ranks. With None, every epoch is in the order of the files.
+            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            world_size: The number of processes that share each epoch.
+            tail: What happens to the last, short step of an epoch, as for `Dataset.loader`.
+            transform: A function of a batch, whose result is handed out in the batch's place.
+            workers: The threads that run `transform` ahead of use. With 0, it runs as each batch is
+                asked for.
+            columns: The columns of the batches, in this order. By default all.
+
+        Returns:
+            A loader at the start of epoch 0.
+        """
+        workers, wanted = check_transform(transform, workers), column_list(columns)
+        batching = check_batching(batch_size, seed, rank, world_size, tail)
+        return Loader(await self._supply(None), batching, wanted, transform, workers)
+
+    async def _supply(self, recompute: Recompute | None) -> Supply:
+        return Supply(self._label, [_Windows(self)])
+
+    async def _load(self, shards: Ints) -> tuple[LoadedDataset, RowReader]:
+        if self._has_loaded:  # so its arguments fit, and an error is that of some file
+            return await self._load_window(shards)
+        async with freeing_misfit(self):
+            loaded = await self._load_window(shards)
+        self._has_loaded = True
+        return loaded
+
+    async def _load_window(self, shards: Ints) -> tuple[LoadedDataset, RowReader]:
+        await self._sample.agree_on_types(self, self._corpus, self._timeout)
+        numbers = shards.astype("<u4").tobytes()
+        part = m.Part(self._id, xxhash.xxh3_128_hexdigest(numbers), numbers)
+        for _ in range(MAX_LOADS):
+            dataset = await open_part(self, part, len(shards))
+            dataset._sample = self._sample
+            try:
+                await dataset._load_from(self._corpus, shards.tolist(), self._timeout)
+                return dataset, await dataset._open_reader(self._timeout, None)
+            except ReleasedError as error:  # if that is true of the stream, opening says so
+                freed = error
+            except BaseException:
+                dataset._let_go()
+                raise
+        raise freed
+
+    async def _warn_unless_they_fit(self, window: Shards, shards: int, count: int) -> None:
+        """`count` windows like this one are held at once."""
+        if self._has_warned:
+            return
+        size_bytes = int(window.sizes(shards)[1].sum()) * (self._spec.replicas or 1)
+        nodes = await self._connector.session().list_nodes()
+        memory_bytes = sum(node.usage.memory_limit_bytes for node in nodes)
+        if count * size_bytes > memory_bytes and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "a window of %s takes %s, and loaders hold up to %d at once, but the nodes have "
+                "%s of memory, so windows may spill to disk: pass a smaller window, or give the "
+                "nodes more memory",
+                self._label,
+                format_size(size_bytes),
+                count,
+                format_size(memory_bytes),
+            )
+
+
+class _Windows:
+    """A stream as a loader's `Source`."""
+
+    def __init__(self, stream: Stream) -> None:
+        origin = stream._spec.origin
+        assert origin is not None
+        self.identity = Identity(stream._name, None, origin.fingerprint, checkpointed(origin))
+        self._stream = stream
+        cut = functools.partial(windows.cut_epoch, stream._corpus.sizes, stream._window_bytes)
+        self._of_epoch = functools.lru_cache(2)(cut)
+
+    def count_windows(self, seed: int | None, epoch: int) -> int:
+        return len(self._of_epoch(seed, epoch))
+
+    async def open(self, seed: int | None, epoch: int, number: int) -> "_Window":
+        if number >= len(listed := self._of_epoch(seed, epoch)):
+            raise ValueError(f"the checkpoint is at window {number}, and there are {len(listed)}")
+        dataset, reader = await self._stream._load(shards := listed[number])
+        window = _Window(self._stream, shards, dataset, reader)
+        try:
+            await self._stream._warn_unless_they_fit(
+                reader.shards, len(shards), min(len(listed), 3)
+            )
+        except BaseException:
+            window.close()
+            raise
+        return window
+
+
+class _Window:
+    """If it is freed too early, such as while its client is cut off, it is loaded again."""
+
+    def __init__(
+        self, stream: Stream, numbers: Ints, dataset: LoadedDataset, reader: RowReader
+    ) -> None:
+        self.shards = reader.shards
+        self.schema, self.name_row = reader.schema, reader.name_row
+        self._stream = stream
+        self._numbers = numbers
+        self._dataset, self._reader = dataset, reader
+        self._reloading = asyncio.Lock()
+
+    async def gather(self, request: RowRequest[T]) -> T:
+        reader = self._reader
+        try:
+            return await reader.gather(request)
+        except ReleasedError:
+            async with self._reloading:
+                if reader is self._reader:
+                    self.close()
+                    self._dataset, self._reader = await self._stream._load(self._numbers)
+        return await self._reader.gather(request)
+
+    def attend(self, step: Awaitable[T]) -> Awaitable[T]:
+        return step
+
+    def close(self) -> None:
+        self._dataset._let_go()

@@ -1,0 +1,1 @@
+"""The adapter for Dask. Its public functions are in `adapter`."""

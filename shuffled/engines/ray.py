@@ -1,0 +1,227 @@
+"""Ray Data: write a Ray dataset as a dataset of `shuffled`, and read one."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+import ray.data.extensions
+from ray.data.block import Block, BlockAccessor, BlockMetadata
+from ray.data.extensions import ArrowPythonObjectType, ArrowTensorType, ArrowTensorTypeV2
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shuffled.base.errors import SchemaError
+from shuffled.client.blocking import Client, Dataset
+from shuffled.client.writer import IfExists
+from shuffled.engines import datasets, tensors
+from shuffled.engines.nodes import NodeGroup
+
+_ACTOR_S = 600.0  # only for an actor that hangs: what it does has shorter deadlines of its own
+_KNOWS_ARROW_TENSORS = hasattr(ray.data.extensions, "FixedShapeTensorType")
+
+
+def to_dataset(
+    ds: ray.data.Dataset,
+    client: Client,
+    name: str,
+    *,
+    fingerprint: str | None = None,
+    schema: Any = None,
+    replicas: int | None = None,
+    ttl: float | None = None,
+) -> Dataset:
+    """Execute a Ray dataset, and write each of its blocks as a shard of a dataset.
+
+    If the job fails, the dataset is aborted, so that trainers who wait for it get the error.
+
+    Args:
+        ds: The Ray dataset.
+        client: A blocking client, which the tasks get copies of.
+        name: The name of the dataset.
+        fingerprint: Your name for this version of the data. A job with the same fingerprint as an
+            earlier one keeps the shards that exist, and writes only the missing ones.
+        schema: A `pyarrow.Schema` to cast the rows to.
+        replicas: How many nodes keep a copy. Default 1.
+        ttl: Seconds that the data stays once no client has a handle to it. By default an hour.
+
+    Returns:
+        The complete dataset.
+
+    Raises:
+        ConflictError: The name already has shards, and not under this fingerprint.
+    """
+    if not isinstance(ds, ray.data.Dataset):
+        raise TypeError(f"ds must be a ray.data.Dataset, not {type(ds)}")
+
+    def plan() -> tuple[int, datasets.Job]:
+        blocks = ds.materialize().to_arrow_refs()  # only then is their number known
+        return max(len(blocks), 1), functools.partial(_write_all, blocks or [pa.table({})])
+
+    return datasets.Target(client, name, fingerprint, schema, replicas, ttl).fill(plan)
+
+
+def from_dataset(dataset: Dataset) -> ray.data.Dataset:
+    """Read a dataset as a lazy Ray dataset, once all of its shards are written.
+
+    Args:
+        dataset: What `Client.dataset` returned. Keep this handle while the result is in use.
+
+    Returns:
+        A Ray dataset with one read task for each shard.
+
+    Raises:
+        DeadlineError: Some shards were not written in time.
+    """
+    return ray.data.read_datasource(_Shards(dataset), override_num_blocks=dataset.shards)
+
+
+def start_nodes(
+    address: str | None = None, *, token: str | None = None, **options: Any
+) -> contextlib.ExitStack:
+    """Start a node on each machine that the Ray cluster has now, under an actor without a CPU.
+
+    Args:
+        address: The registry's `host:port`. By default `SHUFFLED_REGISTRY`.
+        token: The cluster's shared secret. By default `SHUFFLED_TOKEN`.
+        **options: Those of `shuffled.connect(serve=True)`, such as `memory` and `dir`.
+
+    Returns:
+        A context manager. The nodes stop at the end of a `with` on it, or on its `close()`.
+
+    Raises:
+        UnreachableError: The registry did not answer in time.
+    """
+    group = NodeGroup.plan(address, token, options)
+    actor_class = ray.remote(
+        num_cpus=0,
+        max_restarts=-1,
+        max_task_retries=-1,  # else Ray drops a `stop` that comes during a restart
+        # A node that inherits a worker's low priority may miss heartbeats on a busy machine.
+        runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
+    )(_NodeActor)
+    actors = [
+        actor_class.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
+        ).remote(group)
+        for machine in ray.nodes()
+        if machine["Alive"]
+    ]
+    with contextlib.ExitStack() as stack:
+        stack.callback(_stop_nodes, actors)
+        ray.get([actor.check.remote() for actor in actors], timeout=_ACTOR_S)
+        return stack.pop_all()
+
+
+def _write_all(blocks: list[Any], dataset: Dataset, if_exists: IfExists) -> None:
+    write = ray.remote(_write_shard)
+    tasks = [write.remote(dataset, if_exists, *each) for each in enumerate(blocks)]
+    try:
+        ray.get(tasks)
+    except BaseException:
+        for task in tasks:
+            ray.cancel(task)
+        raise
+
+
+def _write_shard(dataset: Dataset, if_exists: IfExists, shard_id: int, block: Block) -> None:
+    table = BlockAccessor.for_block(block).to_arrow()
+    for number, field in enumerate(table.schema):
+        if isinstance(field.type, ArrowPythonObjectType):
+            raise TypeError(
+                f"column {field.name!r} holds Python objects, which Ray pickles and shuffled does "
+                "not: drop it, or map it to numbers, text, arrays or dicts of those"
+            )
+        if isinstance(field.type, ArrowTensorType | ArrowTensorTypeV2):
+            table = table.set_column(number, field.name, _plain_tensors(table.column(number)))
+    dataset.write(shard_id, table.replace_schema_metadata(), if_exists=if_exists)
+
+
+def _plain_tensors(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow's own tensor type for Ray's, so that a trainer needs no Ray to see the shape."""
+    kind = pa.fixed_shape_tensor(column.type.storage_type.value_type, column.type.shape)
+    chunks = [kind.wrap_array(chunk.storage.cast(kind.storage_type)) for chunk in column.chunks]
+    return pa.chunked_array(chunks, kind)
+
+
+def _read_shard(dataset: Dataset, shard_id: int) -> Iterator[pa.Table]:
+    return map(_with_shapes, datasets.tables(dataset, shard_id))
+
+
+def _with_shapes(table: pa.Table) -> pa.Table:
+    """An older Ray would flatten Arrow's tensors, so it gets its own, or lists for nested ones."""
+    if _KNOWS_ARROW_TENSORS:
+        return table
+    for number, field in enumerate(table.schema):
+        if isinstance(field.type, pa.FixedShapeTensorType):
+            items, shape = tensors.items_of(column := table[number].combine_chunks())
+            if column.null_count or items.null_count:
+                raise SchemaError(
+                    f"column {field.name!r} has tensors with nulls, which Ray {ray.__version__} "
+                    "cannot hold: upgrade Ray"
+                )
+            offsets = np.arange(len(table) + 1) * math.prod(shape)
+            kind = ArrowTensorTypeV2(tuple(shape), items.type)
+            own = kind.wrap_array(pa.LargeListArray.from_arrays(offsets, items))
+            table = table.set_column(number, field.name, own)
+    return tensors.as_lists(table)
+
+
+class _Shards(ray.data.Datasource):
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__()
+        self._schema = _with_shapes(datasets.empty_table(dataset)).schema
+        self._sizes = dataset.sizes()
+        self._dataset = dataset
+
+    def get_name(self) -> str:
+        return "Shuffled"
+
+    def estimate_inmemory_data_size(self) -> int:
+        return sum(size.bytes for size in self._sizes)
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, **_: object
+    ) -> list[ray.data.ReadTask]:
+        return [
+            ray.data.ReadTask(
+                functools.partial(_read_shard, self._dataset, shard_id),
+                BlockMetadata(
+                    num_rows=size.rows, size_bytes=size.bytes, exec_stats=None, input_files=None
+                ),
+                self._schema,
+                per_task_row_limit,
+            )
+            for shard_id, size in enumerate(self._sizes)
+        ]
+
+
+class _NodeActor:
+    """Starts its node when it is made, so that Ray's restart of the actor brings a new one."""
+
+    def __init__(self, group: NodeGroup) -> None:
+        self._client: Client | Exception
+        try:
+            self._client = group.serve(f"ray-{ray.get_runtime_context().get_node_id()[:8]}")
+        except Exception as error:  # Ray would report it as the actor's death, without its type
+            self._client = error
+
+    def check(self) -> None:
+        if isinstance(self._client, Exception):
+            raise self._client
+
+    def stop(self) -> None:
+        if isinstance(self._client, Client):
+            self._client.close()
+
+
+def _stop_nodes(actors: list[Any]) -> None:
+    if ray.is_initialized():  # else they have ended with the job
+        stops = [actor.stop.remote() for actor in actors]
+        ray.wait(stops, num_returns=len(stops), timeout=_ACTOR_S)  # some machines may be gone
+        for actor in actors:
+            ray.kill(actor)

@@ -1,0 +1,1 @@
+"""The adapter for Spark. Its public functions are in `adapter`."""

@@ -1,0 +1,267 @@
+"""A dataset and a sampler for torch's own `DataLoader`."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shuffled.base.checks import check_int
+from shuffled.base.errors import ShuffledError
+from shuffled.client import event_loop
+from shuffled.client.blocking import Dataset
+from shuffled.engines.torch.collation import to_rows
+from shuffled.training.epoch_plan import EpochPlan
+from shuffled.training.epochs import (
+    DEFAULT_RANK,
+    PAD_COLUMN,
+    Tail,
+    check_batching,
+)
+from shuffled.transfer.prefetch import READ_STEP_ROWS
+
+log = logging.getLogger("shuffled")
+
+
+class _Padded(list[int]):
+    """A batch's row numbers, of which the last `padding` are repeats."""
+
+    padding = 0
+
+
+class RowDataset(torch.utils.data.Dataset):
+    """A dataset's rows, each as a dict, for torch's `DataLoader` with any sampler.
+
+    It waits until all shards are written. The rows of one batch are fetched together. Arrow's
+    values become Python's, except that a tensor becomes a NumPy array of its shape.
+
+    Args:
+        ds: The dataset, from a blocking client.
+        transform: A function of one row. It runs in the `DataLoader`'s workers, if there are any.
+        recompute: A function that is given the id of a lost shard, and writes that shard again.
+    """
+
+    def __init__(
+        self,
+        ds: Dataset,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        *,
+        recompute: Callable[[int], object] | None = None,
+    ) -> None:
+        if not isinstance(ds, Dataset):
+            raise TypeError(f"ds must come from the blocking client's dataset(), not be {ds!r}")
+        self._dataset = ds
+        self._transform = transform
+        self._recompute = recompute
+        self._count = ds.count(recompute=recompute)
+
+    def __repr__(self) -> str:
+        return f"<rows of {self._dataset!r}>"
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index + self._count if index < 0 else index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if len(indices) and isinstance(indices[0], list):
+            raise TypeError("a sampler of batches goes to the DataLoader as batch_sampler=")
+        batch = self._dataset.take(indices, recompute=self._recompute)
+        rows = to_rows(batch)
+        if isinstance(indices, _Padded):
+            for number, row in enumerate(rows):
+                row[PAD_COLUMN] = number >= len(rows) - indices.padding
+        return rows if self._transform is None else list(map(self._transform, rows))
+
+
+class BatchSampler(torch.utils.data.Sampler):
+    """The order and the checkpoint of `Dataset.loader`, as a `DataLoader`'s `batch_sampler`.
+
+    A `DataLoader` asks for batches long before it hands them out, so only the method `epoch` can
+    keep a position for a checkpoint. Iterating over the `DataLoader` itself gives the next epoch
+    each time, or the one that was given to `set_epoch`.
+
+    Args:
+        ds: The dataset, or a `RowDataset` of it.
+        batch_size: The rows in one batch of one rank.
+        seed: The same on all ranks. With None, every epoch is in stored order.
+        rank: This process's number, from 0 to `world_size - 1`.
+        world_size: The number of processes that share each epoch.
+        tail: As for `Dataset.loader`. "keep" is refused where it would make an empty batch.
+    """
+
+    def __init__(
+        self,
+        ds: Dataset | RowDataset,
+        batch_size: int,
+        *,
+        seed: int | None,
+        rank: int = DEFAULT_RANK,
+        world_size: int = 1,
+        tail: Tail = "drop",
+    ) -> None:
+        if not isinstance(ds, Dataset | RowDataset):
+            raise TypeError(f"ds must be a dataset or a RowDataset, not {type(ds).__name__}")
+        batching = check_batching(batch_size, seed, rank, world_size, tail)
+        dataset = ds._dataset if isinstance(ds, RowDataset) else ds
+        batching.check_has_a_step(len(ds))
+        self._batching = batching
+        self._cursor = event_loop.run(dataset._aio._supply(None)).new_cursor(batching.seed)
+        self._next_epoch = 0
+        self._counted: EpochPlan | None = None
+        self._has_lost_count = False
+        self._last_pass: int | None = None  # the epoch of the last plain pass that has begun
+        # Lightning and Accelerate look here for `set_epoch`, as on torch's own batch sampler.
+        self.sampler = _EpochSetter(self)
+
+    def __repr__(self) -> str:
+        return f"<batch sampler: {self._cursor}, {self._batching}>"
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch of the next batch. After `load_state_dict`, it is the one to go on with."""
+        return self._cursor.place.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass over the `DataLoader`.
+
+        Args:
+            epoch: The number of the epoch.
+        """
+        self._next_epoch = check_int(epoch, "epoch", 0, 2**63 - 1)
+
+    def __len__(self) -> int:
+        return (self._counted or self._begin(self._next_epoch)).remaining
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._uncounted() if self._counted is None else self._batches(self._counted)
+
+    def _begin(self, epoch: int) -> EpochPlan:
+        return EpochPlan(self._cursor, self._batching, epoch)
+
+    def _uncounted(self) -> Iterator[list[int]]:
+        """Only once it is used, as a `DataLoader` also makes iterators that it drops."""
+        epoch, self._has_lost_count = self._next_epoch, True
+        self._last_pass, self._next_epoch = epoch, epoch + 1
+        yield from self._batches(self._begin(epoch))
+        self._cursor.move_to(self._cursor.first_place(epoch + 1))
+
+    def _batches(self, plan: EpochPlan) -> Iterator[list[int]]:
+        if plan.starves_a_rank:
+            raise ValueError(
+                "tail='keep' would leave a rank an empty batch, which a DataLoader cannot "
+                "collate: pass tail='pad'"
+            )
+        stride = max(1, READ_STEP_ROWS // plan.batching.batch_size)
+        for first in range(plan.due, plan.steps, stride):
+            rows, bounds, padding = plan.select(range(plan.steps)[first : first + stride])
+            for start, stop in itertools.pairwise(bounds):
+                batch: list[int] = rows[start:stop].tolist()
+                if plan.batching.tail == "pad":
+                    batch = _Padded(batch)
+                    batch.padding = padding if stop == len(rows) else 0
+                yield batch
+
+    def epoch(self, epoch: int, data_loader: Any) -> "_CountedEpoch":
+        """Iterate over a `DataLoader`'s batches of one epoch, and count them for the checkpoint.
+
+        Args:
+            epoch: The number of the epoch. That of a loaded checkpoint begins at its position.
+            data_loader: A `DataLoader` that has this sampler as its `batch_sampler`.
+
+        Returns:
+            An iterator over the batches, whose `len` is the steps that remain.
+
+        Raises:
+            ValueError: The `DataLoader` has another sampler, or `in_order=False`.
+        """
+        if getattr(data_loader, "batch_sampler", None) is not self:
+            raise ValueError("the DataLoader must have been made with batch_sampler=this sampler")
+        if not getattr(data_loader, "in_order", True):
+            raise ValueError("a DataLoader with in_order=False has no position to resume from")
+        return _CountedEpoch(self, epoch, data_loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Make a checkpoint of the position after the last batch that `epoch` handed out.
+
+        Returns:
+            A small dict that JSON can hold. A `Loader` can go on from it too.
+
+        Raises:
+            ShuffledError: The `DataLoader` was iterated over directly, so the position is unknown.
+        """
+        if self._has_lost_count:
+            raise ShuffledError(
+                "the sampler cannot know how many batches the DataLoader has handed out: "
+                "iterate over sampler.epoch(e, data_loader)"
+            )
+        return self._cursor.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint, which may come from another batch size or number of ranks.
+
+        Args:
+            state: The `state_dict` of a sampler or of a `Loader`.
+
+        Raises:
+            ValueError: The checkpoint was made with another seed, number of rows or fingerprint.
+        """
+        self._cursor.load_state_dict(state)
+        self._next_epoch, self._has_lost_count = self.current_epoch, False
+
+
+class _EpochSetter:
+    """Takes a framework's `set_epoch`, and notices if the first one comes too late."""
+
+    def __init__(self, sampler: BatchSampler) -> None:
+        self._sampler = sampler
+        self._is_first = True
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._is_first and (begun := self._sampler._last_pass) not in (None, epoch):
+            log.warning(
+                "the DataLoader had begun epoch %d when it was told of epoch %d, so this pass may "
+                "repeat the order of the former. Lightning does this with workers after a resume: "
+                "call sampler.set_epoch(self.trainer.current_epoch) in train_dataloader, and pass "
+                "reload_dataloaders_every_n_epochs=1 to the Trainer",
+                begun,
+                epoch,
+            )
+        self._is_first = False
+        self._sampler.set_epoch(epoch)
+
+
+class _CountedEpoch(Iterator[Any]):
+    """After an error it can be asked again, and goes on with the batch that was due."""
+
+    def __init__(self, sampler: BatchSampler, epoch: int, data_loader: Iterable[Any]) -> None:
+        self._sampler = sampler
+        self._epoch = epoch
+        self._plan = sampler._begin(epoch)
+        self._data_loader = data_loader
+        self._batches: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return self._plan.remaining
+
+    def __next__(self) -> Any:
+        batches, self._batches = self._batches, None
+        if not len(self):
+            self._plan.finish()
+            raise StopIteration
+        try:
+            batch = next(batches := self._start() if batches is None else batches)
+        except StopIteration as error:
+            raise RuntimeError(f"the DataLoader ended {len(self)} steps early") from error
+        self._plan.advance()
+        self._batches, self._sampler._has_lost_count = batches, False
+        return batch
+
+    def _start(self) -> Iterator[Any]:
+        self._sampler._counted, self._sampler._next_epoch = self._plan, self._epoch + 1
+        try:
+            return iter(self._data_loader)
+        finally:
+            self._sampler._counted = None

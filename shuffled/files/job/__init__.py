@@ -1,0 +1,1 @@
+"""The job behind `shuffled shuffle`, which `run` leads from end to end."""

@@ -1,0 +1,56 @@
+"""Runs tasks on a Dask cluster, and always settles their futures.
+
+Dask's own executor does not if a result is lost and its task then fails, or if no worker is left.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, InvalidStateError
+from typing import Any, TypeVar
+
+from shuffled.base.deadline import Deadline
+from shuffled.base.errors import DeadlineError
+
+T = TypeVar("T")
+
+_LOOK_S = 1.0
+_ALONE_S = 60.0  # long enough for a worker to be restarted
+
+
+class DaskExecutor(Executor):
+    def __init__(self, dask_client: Any) -> None:
+        self._dask = dask_client
+        self._futures: set[Future[Any]] = set()
+        self._ended = threading.Event()
+        threading.Thread(target=self._watch, name="shuffled-dask", daemon=True).start()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        def settle(remote: Any) -> None:
+            with contextlib.suppress(InvalidStateError):
+                try:
+                    future.set_result(remote.result())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        if self._ended.is_set():
+            raise RuntimeError("the executor has been shut down")
+        self._futures.add(future := Future[T]())
+        future.add_done_callback(self._futures.discard)
+        self._dask.submit(fn, *args, pure=False, **kwargs).add_done_callback(settle)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._ended.set()
+
+    def _watch(self) -> None:
+        deadline, state = Deadline(_ALONE_S, "running tasks"), "the Dask cluster has no worker"
+        while not self._ended.wait(_LOOK_S):
+            with contextlib.suppress(Exception):  # a scheduler that is gone has no workers either
+                if self._dask.nthreads():
+                    deadline.progress()
+                    continue
+            deadline.report(state)
+            for future in list(self._futures) if deadline.expired else ():
+                with contextlib.suppress(InvalidStateError):
+                    future.set_exception(DeadlineError(deadline.summary(state)))

@@ -1,0 +1,151 @@
+"""Rows on their way between the workers. A fragment is the rows of one bucket in one run.
+
+A fragment is a header and then its lanes. The header has a tag for the layout, the items of each
+level, and the width of each lane, which is 0 for a mask that was left out.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shuffled.base.units import KIB, MIB
+from shuffled.rows import ranges
+from shuffled.rows.hashing.keys import PartitionIds
+from shuffled.rows.kernels import kernels
+from shuffled.rows.lanes import Layout, Rows
+from shuffled.rows.ranges import Bytes, Ints
+
+MIN_RUN_BYTES = 4 * MIB
+MAX_RUN_BYTES = 64 * MIB
+_FRAGMENT_BYTES = 32 * KIB  # runs grow with the number of buckets, to keep fragments so large
+_MAX_WAITING = 1024  # pieces of a run
+
+_WORD = np.dtype("<u4")
+_TAG_WORDS = 2
+
+
+class Routed(NamedTuple):
+    """Rows, the bucket of each, and eight bytes that stand for their layout."""
+
+    rows: Rows
+    ids: PartitionIds
+    tag: bytes = bytes(8)
+
+
+class Run(NamedTuple):
+    """The fragments that are not empty, end to end and by bucket."""
+
+    data: Bytes
+    offsets: Ints
+    buckets: Ints
+    rows: Ints
+
+
+class Sizes:
+    """The rows and bytes of each bucket."""
+
+    def __init__(self, buckets: int) -> None:
+        self.rows, self.bytes = np.zeros((2, buckets), np.int64)
+
+    def counting(self, runs: Iterable[Run]) -> Iterator[Run]:
+        for run in runs:
+            self.rows[run.buckets] += run.rows
+            self.bytes[run.buckets] += np.diff(run.offsets)
+            yield run
+
+    def of(self, bucket: int) -> tuple[int, int]:
+        return int(self.rows[bucket]), int(self.bytes[bucket])
+
+    def add(self, other: "Sizes") -> None:
+        self.rows += other.rows
+        self.bytes += other.bytes
+
+
+def runs(pieces: Iterable[Routed], buckets: int) -> Iterator[Run]:
+    """Small pieces are joined. The pieces' memory must not be reused."""
+    enough = min(max(MIN_RUN_BYTES, buckets * _FRAGMENT_BYTES), MAX_RUN_BYTES)
+    waiting: list[Routed] = []
+    waiting_weight = 0
+    for piece in (piece for piece in pieces if piece.rows.count):
+        weight = piece.rows.weight()
+        if waiting and (piece.tag != waiting[0].tag or weight >= enough):
+            yield _pack(waiting, buckets)
+            waiting, waiting_weight = [], 0
+        waiting.append(piece)
+        if (waiting_weight := waiting_weight + weight) >= enough or len(waiting) == _MAX_WAITING:
+            yield _pack(waiting, buckets)
+            waiting, waiting_weight = [], 0
+    if waiting:
+        yield _pack(waiting, buckets)
+
+
+def _pack(pieces: list[Routed], buckets: int) -> Run:
+    rows = Rows.concat([piece.rows for piece in pieces])
+    index, lanes = rows.sorted_by(np.concatenate([piece.ids for piece in pieces]), buckets)
+    filled = np.flatnonzero(np.diff(index[:, 0]))
+    starts, items = index[filled], index[filled + 1] - index[filled]
+    widths = np.array([data.shape[1] for data in rows.lanes], np.int64)
+    levels = rows.layout.lane_levels
+
+    headers = np.empty((len(filled), _header_words(rows.layout)), _WORD)
+    headers[:, :_TAG_WORDS] = np.frombuffer(pieces[0].tag, _WORD)
+    headers[:, _TAG_WORDS : _TAG_WORDS + items.shape[1]] = items
+    headers[:, _TAG_WORDS + items.shape[1] :] = widths
+    lengths = np.column_stack([np.full(len(filled), headers[0].nbytes), items[:, levels] * widths])
+    bounds = ranges.offsets_of(lengths.reshape(-1))
+    to, data = bounds[:-1].reshape(lengths.shape), ranges.allocate(int(bounds[-1]))
+    header_at = np.arange(len(filled)) * headers[0].nbytes
+    kernels.copy_ranges(data, to[:, 0], ranges.bytes_of(headers), header_at, lengths[:, 0])
+    lane_at = ranges.offsets_of(np.array([each.size for each in rows.lanes], np.int64))[:-1]
+    at = (lane_at + starts[:, levels] * widths).reshape(-1)
+    kernels.copy_ranges(data, to[:, 1:].reshape(-1), lanes, at, lengths[:, 1:].reshape(-1))
+    return Run(data, np.append(to[:, 0], len(data)), filled, items[:, 0])
+
+
+def _header_words(layout: Layout) -> int:
+    return _TAG_WORDS + layout.levels + len(layout.lanes)
+
+
+def groups(fragments: Iterable[Bytes], size_bytes: float) -> Iterator[tuple[bytes, list[Bytes]]]:
+    """Consecutive fragments with one tag, until they have so many bytes."""
+    for tag, alike in itertools.groupby(fragments, lambda each: each[:8].tobytes()):
+        group: list[Bytes] = []
+        group_bytes = 0
+        for fragment in alike:
+            group.append(fragment)
+            if (group_bytes := group_bytes + len(fragment)) >= size_bytes:
+                yield tag, group
+                group, group_bytes = [], 0
+        if group:
+            yield tag, group
+
+
+def join(fragments: list[Bytes], layout: Layout) -> Rows:
+    """Their rows, in new memory. It empties the list as it goes."""
+    header_bytes = _header_words(layout) * _WORD.itemsize
+    joined = np.concatenate([fragment[:header_bytes] for fragment in fragments])
+    headers = joined.view(_WORD).reshape(len(fragments), -1)[:, _TAG_WORDS:].astype(np.int64)
+    items, stored_widths = headers[:, layout.lane_levels], headers[:, layout.levels :]
+    widths = stored_widths.max(axis=0)
+    room, lengths = items * widths, items * stored_widths
+    sizes = room.sum(axis=0)
+    bounds = ranges.offsets_of(-(-sizes // ranges.ALIGNMENT) * ranges.ALIGNMENT)
+    data = ranges.allocate(int(bounds[-1]))
+    shapes = zip(bounds.tolist(), items.sum(axis=0).tolist(), widths.tolist(), strict=False)
+    lanes: Sequence[Bytes] = [
+        data[at : at + n * width].reshape(n, width) for at, n, width in shapes
+    ]
+    for lane in np.flatnonzero((room != lengths).any(axis=0)).tolist():
+        lanes[lane][:] = 0
+    to = bounds[:-1] + room.cumsum(axis=0) - room
+    at = header_bytes + lengths.cumsum(axis=1) - lengths
+    for number in reversed(range(len(fragments))):
+        kernels.copy_ranges(data, to[number], fragments.pop(), at[number], lengths[number])
+    return Rows(layout, int(headers[:, 0].sum()), lanes)
+
+
+def rows_of(fragments: Iterable[Bytes], layout: Layout, size_bytes: float) -> Iterator[Rows]:
+    """For fragments that all have one layout."""
+    return (join(group, layout) for _, group in groups(fragments, size_bytes))

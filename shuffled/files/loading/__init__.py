@@ -1,0 +1,1 @@
+"""Files as shards of Arrow tables, for datasets and streams."""

@@ -1,0 +1,1 @@
+"""Connections: TCP streams, TLS, compression and flow control."""

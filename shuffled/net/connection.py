@@ -1,0 +1,275 @@
+"""A connection: messages and chunks over a stream, after the handshake."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar, cast
+
+from shuffled.base.address import Address
+from shuffled.base.deadline import MAX_PEER_TIMEOUT_S, MIN_PEER_TIMEOUT_S
+from shuffled.base.errors import (
+    AuthError,
+    LimitError,
+    LinkError,
+    ProtocolError,
+    ShuffledError,
+    UnsupportedError,
+)
+from shuffled.base.tasks import in_thread
+from shuffled.net import tls
+from shuffled.net.compression import AdaptiveCompression
+from shuffled.net.credentials import Credentials
+from shuffled.net.stream import Stream
+from shuffled.protocol import codec, frames, handshake
+from shuffled.protocol.codec import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Answer, Call, Reply, Request
+from shuffled.protocol.features import Capabilities
+from shuffled.protocol.frames import Buffer, Checksum, Compression, FrameKind, Prefix
+from shuffled.protocol.handshake import MAX_HANDSHAKE_BYTES, Hello, Proofs, Service, Tokens
+
+log = logging.getLogger("shuffled")
+
+MAX_SEND_VIEWS = 512  # past so many pieces, a copy of the chunk is cheaper
+MAX_UNAUTHENTICATED = 1024  # connections that have not proved the token
+CONNECT_TIMEOUT_S = 3.0
+_FAST_BYTES_PER_S = 32e6
+
+T = TypeVar("T")
+
+
+@dataclass
+class Counters:
+    """Bytes of data in all, on the wire and through shared memory, and attempts made again."""
+
+    bytes_sent: int = 0
+    wire_bytes_sent: int = 0
+    bytes_received: int = 0
+    wire_bytes_received: int = 0
+    retries: int = 0
+    shared_bytes_sent: int = 0
+    shared_bytes_received: int = 0
+
+
+class Connection:
+    def __init__(self, stream: Stream, counters: Counters | None = None) -> None:
+        self.stream = stream
+        self.peer_timeout_s = MAX_PEER_TIMEOUT_S
+        self.relayed = False
+        self.is_fast = False  # whether the last whole chunk came quickly, plain and without TLS
+        self.capabilities = Capabilities()  # the peer's
+        self.peer_name = f"the peer at {stream.peer}"
+        self.counters = counters or Counters()
+        self._adaptive = None if stream.peer.is_loopback else AdaptiveCompression()
+        self._held_back: list[Buffer] = []
+        self._prefix = memoryview(bytearray(frames.PREFIX_BYTES))
+
+    @classmethod
+    async def connect(
+        cls,
+        address: Address,
+        service: Service,
+        credentials: Credentials,
+        peer_timeout_s: float,
+        counters: Counters | None = None,
+    ) -> Self:
+        context = credentials.tls_context()
+        dial = functools.partial(cls._dial, address, context, peer_timeout_s, counters)
+        return await cls.open(dial, service, credentials.tokens())
+
+    @classmethod
+    async def _dial(
+        cls,
+        address: Address,
+        context: ssl.SSLContext | None,
+        peer_timeout_s: float,
+        counters: Counters | None,
+    ) -> Self:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(peer_timeout_s):
+                _, stream = await loop.create_connection(Stream, *address, ssl=context)
+        except TimeoutError:
+            raise LinkError(
+                f"no answer to a connection attempt for {peer_timeout_s:.3g} s"
+            ) from None
+        except ssl.SSLError as error:
+            raise tls.explain(error) from error
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            raise LinkError(os.strerror(number) if number > 0 else repr(error)) from error
+        self = cls(stream, counters)
+        self.peer_timeout_s = peer_timeout_s
+        return self
+
+    @classmethod
+    async def open(
+        cls, dial: Callable[[], Awaitable[Self]], service: Service, tokens: Tokens
+    ) -> Self:
+        """While a token is replaced, the peer may know only one of this side's."""
+        for token in tokens[:-1]:
+            self = await dial()
+            with contextlib.suppress(AuthError):
+                return await self._introduce(service, token)
+        return await (await dial())._introduce(service, tokens[-1])
+
+    async def _introduce(self, service: Service, token: str | None) -> Self:
+        """The initiator's side of the handshake."""
+        with self.exchange():
+            await self.send(mine := handshake.hello(service, token))
+            theirs = await self.answer(Hello, MAX_HANDSHAKE_BYTES)
+            proofs, self.capabilities = Proofs.of(mine, theirs, token), theirs.capabilities
+            await self.send(proofs.initiator)
+            handshake.check(await self.answer(bytes, MAX_HANDSHAKE_BYTES), proofs.listener)
+        return self
+
+    def note_relayed(self) -> None:
+        """The peer's address says nothing of the link's speed: it may be a port-forward."""
+        self.relayed, self.capabilities = True, Capabilities()  # until a `Ping` has told them
+        self._adaptive = AdaptiveCompression()
+
+    async def admit(self, services: Collection[Service], tokens: Tokens) -> Service:
+        """The listener's side of the handshake. Returns the service that the initiator wants."""
+        theirs = await self.receive(Hello, MAX_HANDSHAKE_BYTES)
+        mine = handshake.challenge(theirs, tokens[0])
+        accepted = [Proofs.of(theirs, mine, token) for token in tokens]
+        self.capabilities = theirs.capabilities
+        await self.send(Answer(0, mine))
+        shown = await self.receive(bytes, MAX_HANDSHAKE_BYTES)
+        proofs = accepted[handshake.check(shown, *(each.initiator for each in accepted))]
+        if theirs.service not in services:
+            raise ProtocolError(f"it runs no {theirs.service}: check the address")
+        await self.send(Answer(0, proofs.listener))
+        return theirs.service
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        self.stream.close(reason)
+
+    @contextlib.contextmanager
+    def exchange(self) -> Iterator[None]:
+        """Close the connection if this is left half way, when nobody knows what comes next."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Close the connection in the end. If an error ends it, tell the peer which."""
+        try:
+            yield
+        except ShuffledError as error:
+            if isinstance(error, AuthError):
+                log.warning("refused %s: %s", self.stream.peer.host, error)
+            self.peer_timeout_s = MIN_PEER_TIMEOUT_S
+            with contextlib.suppress(LinkError):
+                await self.send(Answer.failure(error))
+        finally:
+            self.close()
+
+    async def send(self, message: object, limit_bytes: int = MAX_REPLY_BYTES) -> None:
+        await self.stream.write(_message_frame(message, limit_bytes), self.peer_timeout_s)
+
+    async def request(self, request: Request[Reply], number: int = 0) -> None:
+        await self.stream.write(self._request_frame(request, number), self.peer_timeout_s)
+
+    def request_with_chunk(self, request: Request[Reply]) -> None:
+        """Hold a request back until the next chunk, so that the peer is woken once for both."""
+        self._held_back = self._request_frame(request, 0)
+
+    def _request_frame(self, request: Request[Reply], number: int) -> list[Buffer]:
+        if request.needs and not self.capabilities.has(request.needs):
+            raise UnsupportedError(
+                f"{self.peer_name} runs shuffled {self.capabilities.release}, and this call needs "
+                f"{request.needs.release} or later there: upgrade it"
+            )
+        return _message_frame(Call.of(request, number), MAX_REQUEST_BYTES)
+
+    async def receive(self, kind: type[T], limit_bytes: int, *, idle: bool = False) -> T:
+        """The next message. With `idle`, the peer may take any time to begin it."""
+        prefix = await self._next_prefix(None if idle else self.peer_timeout_s)
+        if prefix.kind != FrameKind.MESSAGE:
+            raise LinkError("a chunk came in place of a message")
+        return await self._message(prefix, kind, limit_bytes)
+
+    async def call(self, request: Request[Reply]) -> Reply:
+        await self.request(request)
+        return cast(Reply, await self.answer(request.reply_type))
+
+    async def next_answer(self) -> Answer:
+        return await self.receive(Answer, MAX_REQUEST_BYTES)
+
+    async def answer(self, kind: type[T], limit_bytes: int = MAX_REQUEST_BYTES) -> T:
+        return (await self.receive(Answer, limit_bytes)).result(kind)
+
+    async def _next_prefix(self, peer_timeout_s: float | None) -> Prefix:
+        await self.stream.read_into([self._prefix], peer_timeout_s)
+        return Prefix.unpack(self._prefix)
+
+    async def _message(self, prefix: Prefix, kind: type[T], limit_bytes: int) -> T:
+        _check_size(prefix.wire_bytes, limit_bytes)
+        payload = memoryview(bytearray(prefix.wire_bytes))
+        await self.stream.read_into([payload], self.peer_timeout_s)
+        prefix.verify([payload])
+        return codec.unpack(kind, payload)
+
+    async def send_chunk(
+        self, views: Sequence[Buffer], compression: Compression, checksum: Checksum = frames.xxh3
+    ) -> None:
+        if len(views) > MAX_SEND_VIEWS:
+            views = [b"".join(views)]
+        adaptive = self._adaptive if compression == "auto" else None
+        began = time.perf_counter()
+        if compression == "lz4" or (adaptive and adaptive.should_try):
+            frame = await in_thread(frames.smallest_frame, views, checksum)
+            lz4_s = time.perf_counter() - began
+        else:
+            frame, lz4_s = frames.plain_frame(FrameKind.CHUNK, views, checksum), None
+        held_back, self._held_back = self._held_back, []
+        await self.stream.write([*held_back, *frame], self.peer_timeout_s)
+        raw_bytes, wire_bytes = sum(map(len, views)), sum(map(len, frame))
+        self.counters.bytes_sent += raw_bytes
+        self.counters.wire_bytes_sent += wire_bytes
+        if adaptive:
+            send_s = time.perf_counter() - began - (lz4_s or 0)
+            adaptive.record(raw_bytes, lz4_s, send_s)
+
+    async def receive_chunk(
+        self, views: Sequence[memoryview], checksum: Checksum = frames.xxh3
+    ) -> None:
+        """Fill `views` with the next chunk, verified. An error sent in its place is raised."""
+        began = time.perf_counter()
+        prefix = await self._next_prefix(self.peer_timeout_s)
+        if prefix.kind == FrameKind.MESSAGE:
+            (await self._message(prefix, Answer, MAX_REQUEST_BYTES)).result(type(None))
+            raise LinkError("the data ended early")
+        if prefix.raw_bytes != (size := sum(map(len, views))):
+            raise LinkError(f"a chunk of {prefix.raw_bytes} bytes came in place of one of {size}")
+        if prefix.kind == FrameKind.CHUNK:
+            await self.stream.read_into(views, self.peer_timeout_s)
+            prefix.verify(views, checksum)
+        else:
+            packed = memoryview(bytearray(prefix.wire_bytes))
+            await self.stream.read_into([packed], self.peer_timeout_s)
+            await in_thread(frames.expand, prefix, packed, views, checksum)
+        if size >= frames.CHUNK_BYTES:
+            is_plain = prefix.kind == FrameKind.CHUNK and self.stream.tls is None
+            self.is_fast = is_plain and size > _FAST_BYTES_PER_S * (time.perf_counter() - began)
+        self.counters.bytes_received += size
+        self.counters.wire_bytes_received += frames.PREFIX_BYTES + prefix.wire_bytes
+
+
+def _message_frame(message: object, limit_bytes: int) -> list[Buffer]:
+    payload = codec.pack(message)
+    _check_size(len(payload), limit_bytes)
+    return frames.plain_frame(FrameKind.MESSAGE, [payload])
+
+
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise LimitError(f"a message has {size_bytes} bytes, and the limit is {limit_bytes}")

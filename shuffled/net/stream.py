@@ -1,0 +1,253 @@
+"""A stream that receives straight into the caller's buffers, and notices silence."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+from shuffled.base.address import Address
+from shuffled.base.errors import LinkError
+from shuffled.base.units import KIB
+from shuffled.protocol.frames import Buffer
+
+_STAGING_BYTES = 16 * KIB
+_LOOK_EVERY_S = 0.25  # Looks are counted, so a pause of this process is not taken for the peer's.
+# macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+_open_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+_inherited: list["Stream"] = []
+
+
+class Stream(asyncio.BufferedProtocol):
+    """Any number of writers and one reader at a time. A failed or cancelled call closes it."""
+
+    local: Address
+    peer: Address
+    tls: ssl.SSLObject | None
+    is_unix: bool
+
+    def __init__(self) -> None:
+        self._transport: asyncio.Transport
+        self._descriptor = -1
+        self.failure: str | None = None
+        self.when_closed: Callable[[], None] | None = None
+        self.fell_silent = False
+        self.stalled_s = 0.0
+        # What arrives while nobody reads waits here; when it is full, TCP holds the sender back.
+        self._staging = memoryview(bytearray(_STAGING_BYTES))
+        self._staged_from = self._staged_to = 0
+        self._targets: deque[memoryview] = deque()
+        self._received_bytes = 0
+        self._filled = asyncio.Event()
+        self._flushed = asyncio.Event()
+        self._flushed.set()
+
+    @property
+    def is_open(self) -> bool:
+        return self.failure is None
+
+    async def read_into(self, views: Sequence[memoryview], peer_timeout_s: float | None) -> None:
+        """Fill flat byte views, or fail once no byte has come for `peer_timeout_s`."""
+        self._aim_at(views)
+        if self._targets and self.is_open:
+            self._filled.clear()
+            await self._wait(self._filled, peer_timeout_s)
+        if self._targets:
+            self._targets.clear()
+            raise LinkError(self.failure)
+
+    async def wait_for_data(self) -> None:
+        if self._staged_from == self._staged_to and self.is_open:
+            self._filled.clear()
+            await self._wait(self._filled, None)
+        if self._staged_from == self._staged_to:
+            raise LinkError(self.failure)
+
+    async def read_some(self, view: memoryview) -> int:
+        """Take what has arrived, without waiting for more. Returns the number of bytes."""
+        is_streaming = self._staged_to == _STAGING_BYTES
+        self._aim_at([view])
+        try:
+            for _ in range(2 * is_streaming):  # the loop polls its sockets between two turns
+                await asyncio.sleep(0)
+            return len(view) - sum(map(len, self._targets))
+        finally:
+            self._targets.clear()
+
+    def _aim_at(self, views: Sequence[memoryview]) -> None:
+        for view in views:
+            if staged := min(len(view), self._staged_to - self._staged_from):
+                view[:staged] = self._staging[self._staged_from : self._staged_from + staged]
+                self._staged_from += staged
+            if staged < len(view):
+                self._targets.append(view[staged:])
+        if self._staged_to and self._staged_from == self._staged_to:
+            was_paused = self._staged_to == _STAGING_BYTES
+            self._staged_from = self._staged_to = 0
+            if was_paused and self.is_open:
+                self._transport.resume_reading()
+
+    async def write(self, buffers: Sequence[Buffer], peer_timeout_s: float) -> None:
+        """Send flat, non-empty buffers. On return the kernel has them, so they may be reused."""
+        if self.is_open and not self._transport.is_closing():
+            self._transport.writelines(buffers)
+            if self._flushed.is_set():
+                return
+            await self._wait(self._flushed, peer_timeout_s)
+            if self.is_open:
+                return
+        raise LinkError(self.failure or "the connection was closed")
+
+    async def _wait(self, event: asyncio.Event, peer_timeout_s: float | None) -> None:
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle | None = None
+
+        def watch(limit_s: float, before: tuple[int, int] | None, still_s: float) -> None:
+            nonlocal timer
+            if not self.is_open:
+                return
+            now = self._received_bytes, self._transport.get_write_buffer_size()
+            self.stalled_s = still_s = still_s + _LOOK_EVERY_S if now == before else 0.0
+            if still_s >= limit_s:
+                self.fell_silent = True
+                self.close(f"no answer for {limit_s:.3g} s")
+            else:
+                timer = loop.call_later(_LOOK_EVERY_S, watch, limit_s, now, still_s)
+
+        if peer_timeout_s is not None:
+            watch(peer_timeout_s, None, 0)
+        try:
+            await event.wait()
+        except BaseException:
+            self.close()
+            self._targets.clear()
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+                self.stalled_s = 0.0
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        if self.is_open:
+            self._fail(reason)
+            self._transport.abort()  # `close` would wait for a peer that has stopped reading
+
+    def hand_over(self, protocol: asyncio.Protocol) -> None:
+        """Give the transport, and what has arrived on it, to another protocol."""
+        _open_streams.discard(self)
+        arrived = bytes(self._staging[self._staged_from : self._staged_to])
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        if not self._flushed.is_set():  # the end of a TLS handshake is still on its way out
+            protocol.pause_writing()
+        self._transport.resume_reading()
+        if arrived:
+            protocol.data_received(arrived)
+
+    @contextlib.contextmanager
+    def raw_socket(self) -> Iterator[socket.socket]:
+        """For passing a descriptor, which the transport would drop. It reads nothing meanwhile."""
+        if not self.is_open:
+            raise LinkError(self.failure)
+        self._transport.pause_reading()
+        try:
+            with socket.socket(fileno=os.dup(self._descriptor)) as sock:
+                sock.setblocking(False)
+                yield sock
+        except OSError as error:
+            raise LinkError(
+                f"passing a descriptor failed: {error.strerror or 'no answer'}"
+            ) from error
+        finally:
+            if self.is_open:
+                self._transport.resume_reading()
+
+    def _fail(self, reason: str) -> None:
+        if self.is_open and self.when_closed:
+            self.when_closed()
+        self.failure = self.failure or reason
+        self._filled.set()
+        self._flushed.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.tls = transport.get_extra_info("ssl_object")
+        # Writing pauses while any byte is unsent. The TLS layer pauses at its limit, not above it.
+        self._transport.set_write_buffer_limits(high=1 if self.tls else 0, low=0)
+        sock = transport.get_extra_info("socket")
+        self._descriptor = sock.fileno()
+        _open_streams.add(self)
+        self.is_unix = sock.family == socket.AF_UNIX
+        if self.is_unix:
+            self.local = self.peer = Address("localhost", 0)
+            return
+        self.local, self.peer = (
+            Address(*(transport.get_extra_info(end) or ("unknown", 0))[:2])
+            for end in ("sockname", "peername")
+        )
+        with contextlib.suppress(OSError):  # the peer may be gone already
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                if hasattr(socket, option):
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _open_streams.discard(self)
+        self._fail(f"the connection broke ({exc})" if exc else "the peer closed the connection")
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._targets[0] if self._targets else self._staging[self._staged_to :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received_bytes += nbytes
+        if not self._targets:
+            self._staged_to += nbytes
+            self._filled.set()
+            if self._staged_to == _STAGING_BYTES:
+                self._transport.pause_reading()
+        elif nbytes < len(self._targets[0]):
+            self._targets[0] = self._targets[0][nbytes:]
+        else:
+            self._targets.popleft()
+            if not self._targets:
+                self._filled.set()
+
+    def pause_writing(self) -> None:
+        self._flushed.clear()
+
+    def resume_writing(self) -> None:
+        self._flushed.set()
+
+
+async def readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor := sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+def _disown_after_fork() -> None:
+    """Keep a forked child from holding its parent's connections open.
+
+    Closing them through the loop would take them out of the epoll set that both share. So each
+    descriptor is pointed at /dev/null, and its stream is kept from ever being finalised.
+    """
+    if streams := list(_open_streams):
+        _open_streams.clear()
+        _inherited.extend(streams)
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in streams:
+            os.dup2(null, stream._descriptor, inheritable=False)
+        os.close(null)
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

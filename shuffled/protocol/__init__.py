@@ -1,0 +1,1 @@
+"""Every message and frame, and the handshake. No I/O."""

@@ -1,0 +1,203 @@
+"""What is asked of a node. Every request names the incarnation that it is meant for."""
+
+import struct
+from dataclasses import field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuffled.base.checks import check_int
+from shuffled.base.units import MIB
+from shuffled.protocol.codec import Reply, Request, message
+from shuffled.protocol.features import DIFFERENCES, SHARED_MEMORY, Capabilities
+from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
+from shuffled.protocol.registry import Committed, Destination, Seal
+
+MAX_SEGMENT_BYTES = 32 * MIB
+MAX_EXTENTS = 32768
+
+
+_Ints = NDArray[np.int64]
+
+_EXTENT = np.dtype([("copy_id", "<i8"), ("offset", "<i8"), ("length", "<i8")])
+INDEX = np.dtype("<u4")  # an entry in the index of a map, which nodes add up
+SUM = np.dtype("<i8")
+
+
+@message
+class NodeRequest(Request[Reply]):
+    incarnation: str
+
+
+@message
+class Ping(NodeRequest[Capabilities | None]):
+    """Opens each connection, which has failed if another incarnation has the address.
+
+    Through the relay, the handshake was with the registry. So the two ends trade features here.
+    """
+
+    capabilities: Capabilities | None = None
+
+
+@message
+class OpenTunnel(NodeRequest[None]):
+    """Asked of the relay. After its answer, the connection leads to the node."""
+
+
+@message
+class Examination:
+    version: str
+    disk_fault: str | None
+    disk_free_bytes: int
+    route_faults: list[str | None]  # for each peer
+    tasks: int
+    persist_fault: str | None = None
+    foreign_folders: list[str] = field(default_factory=list)  # of persisted copies
+    registries: list[str] = field(default_factory=list)  # as in its --join
+
+
+@message
+class Examine(NodeRequest[Examination]):
+    """Has a node try its disk, and connect to other registered nodes."""
+
+    peers: list[str]  # their incarnations
+
+
+@message
+class ExtentList:
+    """Byte ranges of copies, as one binary array, which costs no Python object per range."""
+
+    packed: bytes
+
+    def __post_init__(self) -> None:
+        count, rest = divmod(len(self.packed), _EXTENT.itemsize)
+        check_int(0 if rest else count, "the number of whole extents", 1, MAX_EXTENTS)
+
+    @classmethod
+    def of(cls, copy_ids: _Ints, offsets: _Ints, lengths: _Ints) -> Self:
+        array = np.empty(len(lengths), _EXTENT)
+        array["copy_id"], array["offset"], array["length"] = copy_ids, offsets, lengths
+        return cls(array.tobytes())
+
+    @classmethod
+    def one(cls, copy_id: int, offset: int, length: int) -> Self:
+        return cls(struct.pack("<3q", copy_id, offset, length))
+
+    def only(self) -> tuple[int, int, int] | None:
+        """The extent, if there is just one."""
+        return struct.unpack("<3q", self.packed) if len(self.packed) == _EXTENT.itemsize else None
+
+    def _array(self) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
+        return np.frombuffer(self.packed, _EXTENT)
+
+    def columns(self) -> tuple[_Ints, _Ints, _Ints]:
+        """Their copy ids, offsets and lengths."""
+        array: Any = self._array()
+        return array["copy_id"], array["offset"], array["length"]
+
+
+@message
+class Read(NodeRequest[None]):
+    """Answered by the extents' bytes, end to end, in chunks."""
+
+    extents: ExtentList
+    compression: Compression
+    # The chunks carry the writer's checksums, for the reader to verify. Else the node does that.
+    end_to_end: bool = False
+    large_chunks: bool = False  # only together with `end_to_end`, which release 0.1.0 lacks too
+
+    @property
+    def chunk_bytes(self) -> int:
+        return LARGE_CHUNK_BYTES if self.large_chunks else CHUNK_BYTES
+
+
+@message
+class Differ(NodeRequest[int | None]):
+    """Asks for a range of a copy, as a patch to the same range of the copy `base_id`.
+
+    The answer is the patch's size, or None if the plain bytes come in its place. Either follows as
+    one chunk, unless it is empty. For a copy's first range, it may also be `UNLIKE`: then nothing
+    follows, as no part of the copy seems worth a patch.
+    """
+
+    UNLIKE = -1
+    needs = DIFFERENCES
+    copy_id: int
+    base_id: int
+    offset: int
+    size_bytes: int
+
+    def __post_init__(self) -> None:
+        check_int(self.offset, "an offset", 0, 2**62)
+        check_int(self.size_bytes, "the size of a difference", 1, LARGE_CHUNK_BYTES)
+
+
+@message
+class Sum(NodeRequest[bytes]):
+    """Adds up arrays of `entries` uint32 each, which the extents hold end to end."""
+
+    extents: ExtentList
+    entries: int
+
+    def __post_init__(self) -> None:
+        check_int(self.entries, "the length of a sum", 1, CHUNK_BYTES // SUM.itemsize)
+
+
+@message
+class Finish:
+    destination: Destination
+    seal: Seal
+
+
+@message
+class Append(NodeRequest[Committed | None]):
+    """Followed by `size_bytes` in chunks. With `finish`, the copy is then committed."""
+
+    copy_id: int  # random, and chosen by the writer
+    offset: int
+    size_bytes: int
+    finish: Finish | None
+    end_to_end: bool = False  # the chunks carry the checksums that readers will verify
+    borrowed: bool = False  # no chunks follow, as the data is in the memory that was just lent
+
+    def __post_init__(self) -> None:
+        check_int(self.copy_id, "a copy's id", 0, 2**63 - 1)
+        check_int(self.size_bytes, "a segment's size", 0, MAX_SEGMENT_BYTES)
+        check_int(self.offset, "a segment's offset", 0, 2**62)
+
+
+@message
+class Discard(NodeRequest[None]):
+    """Gives up a copy that was not finished."""
+
+    copy_id: int
+
+
+# Over a node's Unix socket only.
+
+
+@message
+class Attach(NodeRequest[None]):
+    """Answered by one byte, which carries the descriptor of the node's memory."""
+
+    needs = SHARED_MEMORY
+
+
+@message
+class Find(NodeRequest[list[bytes]]):
+    """Describes the segments of each copy that lies wholly in memory, and of no other."""
+
+    needs = SHARED_MEMORY
+    copy_ids: list[int]
+
+
+@message
+class Borrow(NodeRequest[int | None]):
+    """Asks for the place of a segment in memory, to fill it there and then `Append` it.
+
+    The loan ends when the client closes the connection or begins its next request, and no sooner.
+    """
+
+    needs = SHARED_MEMORY
+    segment: Append

@@ -1,0 +1,142 @@
+"""The registry's answers to nodes. No I/O."""
+
+import functools
+import itertools
+
+from shuffled.base.errors import ProtocolError, ReleasedError, StaleError
+from shuffled.protocol import registry as m
+from shuffled.protocol.registry import PAGE_ENTRIES
+from shuffled.registry import broadcast
+from shuffled.registry.bases import Bases
+from shuffled.registry.collections import Collections
+from shuffled.registry.locating import Locating
+from shuffled.registry.members import Members
+from shuffled.registry.model import Member, Peer
+from shuffled.registry.records import Effects
+from shuffled.registry.replicas import Replicas
+
+
+def member_of(peer: Peer) -> Member:
+    if peer.member is None:
+        raise StaleError("the registry does not know this node, which must join again")
+    return peer.member
+
+
+class FromNodes:
+    def __init__(
+        self,
+        welcome: m.Welcome,
+        effects: Effects,
+        members: Members,
+        collections: Collections,
+        replicas: Replicas,
+        locating: Locating,
+        bases: Bases,
+    ) -> None:
+        self.is_stopping = False  # the registry is, which the nodes learn with their orders
+        self._welcome = welcome
+        self._effects = effects
+        self._members = members
+        self._collections = collections
+        self._replicas = replicas
+        self._locating = locating
+        self._bases = bases
+
+    def answer(self, request: object, peer: Peer, now: float) -> object:
+        return self._handler_of(type(request))(self, request, peer, now)
+
+    @functools.singledispatchmethod
+    def _answer(self, request: object, peer: Peer, now: float) -> object:
+        raise AssertionError(request)
+
+    _handler_of = staticmethod(_answer.dispatcher.dispatch)  # as in `Registry`
+
+    @_answer.register
+    def _join(self, request: m.Join, peer: Peer, now: float) -> m.Welcome:
+        if peer.member is not None:
+            raise ProtocolError("a node has already joined on this connection")
+        self._members.join(peer, request.info, now)
+        if request.draining:
+            self._members.drain(member_of(peer), now)
+        return self._welcome
+
+    @_answer.register
+    def _report(self, request: m.Report, peer: Peer, now: float) -> None:
+        member, foreign, unknown = member_of(peer), 0, []
+        for held in request.copies:
+            foreign += not (held.pending or self._collections.is_ours(held.collection))
+            collection = self._collections.all.get(held.collection)
+            output = collection.outputs.get(held.output) if collection else None
+            known = output is not None and output.record.digest == held.digest
+            if known and output and self._members.attach(member, held.copy_id, output):
+                if member.unreported is not None:
+                    member.unreported.discard(held.copy_id)
+            elif held.pending and member.unreported is not None:
+                member.unreported.discard(held.copy_id)
+            elif not known and self._collections.has_forgotten(held):
+                unknown.append(held.copy_id)
+            else:
+                self._members.drop(member, held.copy_id)
+        self._members.keep_unknown(member, unknown, now)
+        if foreign:
+            self._effects.warnings.append(
+                f"{member.info} must drop {foreign} copies from a registry with another journal"
+            )
+        if request.last:
+            self._members.finish_joining(member, request.succeeds, now)
+
+    @_answer.register
+    def _heartbeat(self, request: m.Heartbeat, peer: Peer, now: float) -> None:
+        member_of(peer).usage = request.usage
+
+    @_answer.register
+    def _take_orders(self, request: m.TakeOrders, peer: Peer, now: float) -> m.Orders:
+        # Orders that are lost with the connection are given again when the node reports.
+        self._members.confirm_drops(member := member_of(peer))
+        drops = list(itertools.islice(member.drops, PAGE_ENTRIES))
+        member.drops_sent += len(drops)
+        for copy_id in drops:
+            del member.drops[copy_id]
+        pulls = [
+            self._locating.pull(
+                output, broadcast.source_for(member, output), self._bases.find(member, output)
+            )
+            for output in self._replicas.start_pulls(member)
+        ]
+        tickets, member.tickets, member.knows_draining = member.tickets, [], member.draining
+        return m.Orders(drops, pulls, tickets, member.draining, self.is_stopping)
+
+    @_answer.register
+    def _commit(self, request: m.Commit, peer: Peer, now: float) -> m.Committed:
+        member, destination = member_of(peer), request.destination
+        if destination.block is None:
+            collection = self._collections.get(destination.collection)
+        elif past := self._collections.ended(destination.collection):  # the commit comes late
+            if not past.version:
+                raise ReleasedError(past.fate)
+            return m.Committed(past.id, past.version, wanted=False)
+        else:
+            collection = self._collections.for_block(destination.collection, destination.block, now)
+        output = self._collections.commit(collection, destination, request.seal, now)
+        wanted = output is not None and self._members.attach(member, request.copy_id, output)
+        if output and collection.replicas > 1:
+            self._replicas.attend(output, now)
+        if output:
+            self._bases.end_if_served(output, now)
+        record = collection.record
+        return m.Committed(
+            record.id, record.version, wanted, collection.replicas, not record.version
+        )
+
+    @_answer.register
+    def _pull_failed(self, request: m.PullFailed, peer: Peer, now: float) -> None:
+        output = self._collections.output(request.collection, request.output)
+        self._replicas.pull_failed(member_of(peer), output, request.reason, now)
+
+    @_answer.register
+    def _lose(self, request: m.Lose, peer: Peer, now: float) -> None:
+        self._members.lose(member_of(peer), [request.copy_id], request.reason)
+
+    @_answer.register
+    def _leave(self, request: m.Leave, peer: Peer, now: float) -> None:
+        self._members.remove(member_of(peer), "was stopped", "node_stopped")

@@ -1,0 +1,1 @@
+"""Where the registry keeps its records: a SQLite file, or PostgreSQL with standbys."""

@@ -1,0 +1,1 @@
+"""Conversion from and to the arrays of NumPy, torch and Arrow."""

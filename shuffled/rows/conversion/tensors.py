@@ -1,0 +1,71 @@
+"""Torch's tensors as NumPy arrays, and back. torch is imported only to hand one out."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuffled.base.extras import need_extra
+
+# NumPy has these under the same names. The bits of all others travel as integers.
+_SHARED = {"bool", "float16", "float32", "float64", "complex64", "complex128"}
+_SHARED |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+class TensorType(NamedTuple):
+    name: str  # such as "bfloat16"
+    carrier: np.dtype[Any]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the carrier's values are not the tensor's."""
+        return self.name not in _SHARED
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def type_of(dtype: Any) -> TensorType | None:
+    """None if this is no dtype of torch."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(dtype, torch.dtype):
+        return None
+    name = str(dtype).removeprefix("torch.")
+    return TensorType(name, np.dtype(name if name in _SHARED else f"i{dtype.itemsize}"))
+
+
+def check_tensor(tensor: Any, what: str) -> TensorType:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(f"{what} is a sparse, quantized or nested tensor: make it a dense one")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise TypeError(f"{what} is a tensor without data")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{what} is a {type(tensor).__name__}: make it a plain tensor")
+    kind = type_of(tensor.dtype)
+    assert kind is not None
+    return kind
+
+
+def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
+    """It shares the memory of one on the CPU."""
+    kind = check_tensor(tensor, what)
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    array: NDArray[Any] = plain.view(getattr(sys.modules["torch"], kind.carrier.name)).numpy()
+    return array
+
+
+def from_array(array: NDArray[Any], name: str) -> Any:
+    need_extra("torch", "torch", needed_by="data that holds tensors")
+    import torch
+
+    # Not `getattr`, under which a peer's text could import one of torch's modules.
+    kind = type_of(dtype := vars(torch).get(name))
+    if kind is None or name.startswith("q") or kind.carrier != array.dtype:
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r} in {array.dtype}")
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(array).view(dtype)

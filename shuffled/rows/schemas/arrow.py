@@ -1,0 +1,307 @@
+"""Batches that are Arrow data.
+
+A dictionary column is stored as its values, so a row means the same wherever it goes. Its
+categories travel with the schema, which keeps their order and the unused ones.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shuffled.base.errors import LimitError, SchemaError
+from shuffled.rows.conversion import arrow_lanes
+from shuffled.rows.conversion import arrow_types as kinds
+from shuffled.rows.conversion.arrow_tables import (
+    read_table,
+    record_batches,
+    write_table,
+)
+from shuffled.rows.conversion.arrow_types import Path
+from shuffled.rows.hashing.keys import Words
+from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, Layout, Rows
+from shuffled.rows.schemas import decimals, metadata, schema
+from shuffled.rows.schemas.categories import MAX_CATEGORY_BYTES, Categories
+from shuffled.rows.schemas.schema import (
+    MAX_SCHEMA_BYTES,
+    MismatchError,
+    Schema,
+    check_key,
+    check_same_columns,
+)
+
+MAX_ARROW_OFFSET = (1 << 31) - 1
+
+
+class ArrowSchema(Schema):
+    kind = "arrow"
+    noun = "an Arrow table"
+
+    def __init__(
+        self,
+        fields: pa.Schema,
+        categories: dict[Path, Categories] | None = None,
+        blank: frozenset[str] = frozenset(),
+    ) -> None:
+        """`blank` names the columns that hold nothing but nulls."""
+        self.blank = blank
+        self.fields = fields
+        self._gathered = categories or {}
+        self._stored_fields, self.layout = _storage(fields.serialize().to_pybytes())
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> Self:
+        categories: dict[Path, Categories] = {}
+        blank = set()
+        for field, column in zip(batch.schema, batch.columns, strict=True):
+            kinds.stored_field(field)  # refuses what `_dictionaries` could not read
+            categories.update(_dictionaries(column, (field.name,)))
+            if column.null_count == len(column):
+                blank.add(field.name)
+        fields = kinds.with_plain_values(metadata.for_any_rows(batch.schema))
+        return cls(fields, categories, frozenset(blank))
+
+    @classmethod
+    def build(cls, described: Any) -> Self:
+        fields, listed, blank = described
+        categories = {
+            tuple(path): Categories(None if data is None else read_table(data)[0].combine_chunks())
+            for path, data in listed
+        }
+        return cls(pa.ipc.read_schema(pa.py_buffer(fields)), categories, frozenset(blank))
+
+    def describe(self) -> Any:
+        listed = [
+            [path, None if values is None else write_table(pa.table({"": values})).to_pybytes()]
+            for path, values in self.categories.items()
+        ]
+        return [self._settled_fields.serialize().to_pybytes(), listed, sorted(self.blank)]
+
+    @functools.cached_property
+    def categories(self) -> dict[Path, pa.Array | None]:
+        """None where they are too many to keep."""
+        settled = {path: each.settled.first for path, each in self._gathered.items()}
+        return _bounded(settled, MAX_CATEGORY_BYTES)
+
+    @functools.cached_property
+    def _settled_fields(self) -> pa.Schema:
+        """The fields, with no order for the categories on whose order the sources disagree."""
+        unordered = {path for path, each in self._gathered.items() if not each.settled.in_order}
+
+        def settle(kind: pa.DataType, path: Path) -> pa.DataType:
+            ordered = kind.ordered and path not in unordered
+            return pa.dictionary(kind.index_type, kind.value_type, ordered)
+
+        return _map_dictionaries(self.fields, settle) if unordered else self.fields
+
+    @functools.cached_property
+    def _meanings(self) -> metadata.Meanings:
+        return metadata.meanings(self._source)
+
+    @property
+    def _source(self) -> metadata.Source:
+        return metadata.Source(self.fields, self.blank)
+
+    @functools.cached_property
+    def stored(self) -> "ArrowSchema":
+        return ArrowSchema(self._stored_fields)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.fields.names)
+
+    @property
+    def public(self) -> pa.Schema:
+        return self._result_fields
+
+    def identity(self) -> bytes:
+        return schema.pack([[field.name, str(field.type)] for field in self.fields])
+
+    def with_less(self, category_bytes: int) -> "ArrowSchema":
+        kept = _bounded(self.categories, category_bytes)
+        categories = {path: Categories(values) for path, values in kept.items()}
+        return ArrowSchema(self._settled_fields, categories, self.blank)
+
+    def _merge(self, other: Self) -> Self:
+        is_alike = self.fields.equals(other.fields, check_metadata=True)
+        if is_alike and self.blank <= other.blank and not (self._gathered or other._gathered):
+            return self
+        meanings = metadata.join_meanings(self._meanings, other._meanings)
+        fields, silent = self.fields, dict[str, ArrowSchema]()
+        if not is_alike:
+            check_same_columns(self.names, other.names)
+            merged = pa.schema([self._merge_column(other, name, silent) for name in self.names])
+            fields = metadata.merge(self._source, other._source, merged, meanings)
+        categories: dict[Path, Categories] = {}
+        for side in (self, other):
+            for path, listed in side._gathered.items():
+                if silent.get(path[0]) is not side:
+                    categories[path] = (
+                        categories[path].union(listed) if path in categories else listed
+                    )
+        joint = type(self)(fields, categories, self.blank & other.blank)
+        joint._meanings = meanings  # with those that were dropped, which a third may contradict
+        return joint
+
+    def _merge_column(self, other: Self, name: str, silent: dict[str, "ArrowSchema"]) -> pa.Field:
+        """If one side has no say in the column, it is entered into `silent`."""
+        mine, theirs = self.fields.field(name), other.fields.field(name)
+        # A column without a value has whatever type its library falls back on.
+        if mine.type != theirs.type and (name in self.blank) != (name in other.blank):
+            silent[name], field = (self, theirs) if name in self.blank else (other, mine)
+            return field.with_nullable(True)
+        if (field := kinds.common_field(mine, theirs)) is not None:
+            return metadata.merge_field(field, [mine, theirs])
+        if name not in self.blank:
+            raise MismatchError(f"column {name!r} is", *map(kinds.shown, (mine.type, theirs.type)))
+        silent[name] = other
+        return mine
+
+    def convert(self, rows: Rows, source: Schema) -> Rows:
+        try:
+            table = self.cast(source.decode(rows))
+        except SchemaError as error:
+            raise SchemaError(
+                f"{error}; give the column one type that holds all its values, in Python with "
+                "schema="
+            ) from None
+        return Rows.concat([self.encode(batch) for batch in record_batches(table)])
+
+    def cast(self, batch: Any) -> pa.Table:
+        table = pa.table(batch)
+        check_same_columns(self.fields.names, table.column_names)
+        if self._meanings:
+            blank = [name for name in self.names if table[name].null_count == len(table)]
+            said = metadata.meanings(metadata.Source(table.schema, frozenset(blank)))
+            metadata.join_meanings(self._meanings, said)
+        columns = [decimals.cast_column(table.column(field.name), field) for field in self.fields]
+        return pa.Table.from_arrays(columns, schema=self.fields)
+
+    def slices(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        if batch.num_rows:
+            row_bytes = sum(map(_decoded_bytes, batch.columns)) // batch.num_rows
+            step = -(-RUN_BYTES // max(row_bytes, MIN_ROW_BYTES))
+            for start in range(0, batch.num_rows, step):
+                yield batch.slice(start, step)
+
+    def keys(self, batch: pa.RecordBatch, column: str) -> Words:
+        check_key(column, self.fields.names)
+        array = batch.column(column)
+        if (words := arrow_lanes.words_of(array)) is None:
+            raise TypeError(f"column {column!r} is {array.type}, which cannot be a key")
+        return words
+
+    def encode(self, batch: pa.RecordBatch) -> Rows:
+        lanes = [lane for column in batch.columns for lane in arrow_lanes.encode(column)]
+        return Rows(self.layout, batch.num_rows, lanes)
+
+    @functools.cached_property
+    def _result_fields(self) -> pa.Schema:
+        """The fields, with codes that are wide enough for the categories of all maps."""
+
+        def fit(kind: pa.DataType, path: Path) -> pa.DataType:
+            values = self.categories.get(path)
+            count = MAX_ARROW_OFFSET if values is None else len(values)
+            choices = (kind.index_type, pa.int16(), pa.int32())
+            index = next(k for k in choices if count <= np.iinfo(str(k)).max + 1)
+            return pa.dictionary(index, kind.value_type, kind.ordered and values is not None)
+
+        return _map_dictionaries(self._settled_fields, fit)
+
+    def decode(self, rows: Rows) -> pa.Table:
+        return pa.Table.from_batches(self._batches(rows), self._result_fields)
+
+    def decode_parts(self, rows: Rows, bounds: list[int]) -> list[pa.Table]:
+        table = self.decode(rows)
+        return [table.slice(start, stop - start) for start, stop in itertools.pairwise(bounds)]
+
+    def with_column(self, batch: pa.Table, name: str, values: NDArray[Any]) -> pa.Table:
+        return batch.append_column(name, pa.array(values))
+
+    def _batches(self, rows: Rows) -> Iterator[pa.RecordBatch]:
+        """One batch, or as many as 32-bit offsets need."""
+        if max(rows.positions(rows.count)) > MAX_ARROW_OFFSET and rows.count > 1:
+            yield from self._batches(rows.slice(0, rows.count // 2))
+            yield from self._batches(rows.slice(rows.count // 2, rows.count))
+            return
+        decoder, fields = arrow_lanes.Decoder(rows, self.categories), self._result_fields
+        columns = [decoder.array(field.type, rows.count, (field.name,)) for field in fields]
+        yield pa.RecordBatch.from_arrays(columns, schema=fields)
+
+
+def compact(table: pa.Table) -> pa.Table:
+    """One chunk, cut loose from the parent's buffers that IPC would write whole for a slice."""
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+        if any(map(_shares_buffers, column.chunks)):
+            alone = pa.table([column], schema=pa.schema([field]))
+            typed = [(ArrowSchema.of(batch), batch) for batch in alone.to_batches()]
+            tables = [schema.decode(schema.encode(batch)) for schema, batch in typed]
+            table = table.set_column(number, field, pa.concat_tables(tables)[0].cast(field.type))
+    return table.combine_chunks()
+
+
+def _shares_buffers(array: pa.Array) -> bool:
+    kind = array.type
+    if pa.types.is_dictionary(kind) and not kind.ordered and kinds.has_categories(kind):
+        size_bytes = array.dictionary.get_total_buffer_size()
+        return bool(size_bytes > MAX_CATEGORY_BYTES and len(array.dictionary) > len(array))
+    if pa.types.is_struct(kind):
+        return any(_shares_buffers(array.field(number)) for number in range(kind.num_fields))
+    return kinds.is_view(kind) or (kinds.is_list(kind) and _shares_buffers(array.values))
+
+
+@functools.lru_cache(maxsize=64)
+def _storage(serialized: bytes) -> tuple[pa.Schema, Layout]:
+    fields = pa.ipc.read_schema(pa.py_buffer(serialized))
+    if len(set(fields.names)) < len(fields):
+        raise ValueError(f"each column needs a name of its own, and these have {fields.names}")
+    if len(serialized) > MAX_SCHEMA_BYTES:
+        raise LimitError(
+            f"a schema has {len(serialized)} bytes, and the limit is {MAX_SCHEMA_BYTES}"
+        )
+    stored = pa.schema(map(kinds.stored_field, fields))
+    return stored, arrow_lanes.layout_of(stored)
+
+
+def _decoded_bytes(array: pa.Array) -> int:
+    if pa.types.is_dictionary(array.type):
+        values = array.dictionary
+        return int(len(array) * values.get_total_buffer_size() // max(len(values), 1))
+    has_views = any(map(kinds.is_view, kinds.parts(array.type)))  # old pyarrow has no `nbytes`
+    return int(array.get_total_buffer_size() if has_views else array.nbytes)
+
+
+def _dictionaries(array: pa.Array, path: Path) -> Iterator[tuple[Path, Categories]]:
+    kind = array.type
+    if pa.types.is_dictionary(kind) and kinds.has_categories(kind):
+        if array.dictionary.get_total_buffer_size() > 8 * MAX_CATEGORY_BYTES:
+            yield path, Categories(None)
+        else:
+            values = pc.unique(array.dictionary.cast(kinds.stored_type(kind)))
+            yield path, Categories(values.drop_null())
+    elif pa.types.is_struct(kind):
+        for number, field in enumerate(kind):
+            yield from _dictionaries(array.field(number), (*path, field.name))
+    elif kinds.is_list(kind):
+        yield from _dictionaries(array.values, (*path, ""))
+
+
+def _map_dictionaries(
+    fields: pa.Schema, change: Callable[[pa.DataType, Path], pa.DataType]
+) -> pa.Schema:
+    changed = [f.with_type(kinds.map_dictionaries(f.type, (f.name,), change)) for f in fields]
+    return pa.schema(changed, fields.metadata)
+
+
+def _bounded(categories: dict[Path, pa.Array | None], room: int) -> dict[Path, pa.Array | None]:
+    kept = {}
+    for path, values in categories.items():
+        fits = values is not None and values.nbytes <= room
+        kept[path] = values if fits else None
+        room -= values.nbytes if fits and values is not None else 0
+    return kept

@@ -1,0 +1,61 @@
+"""How the rows of one run are stored: in a map sorted by partition, and in a shard as records."""
+
+import abc
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from shuffled.protocol.node import INDEX
+from shuffled.rows import ranges
+from shuffled.rows.hashing.keys import PartitionIds
+from shuffled.rows.lanes import Layout, Rows
+from shuffled.rows.ranges import Bytes, Ints
+from shuffled.rows.stored import records
+from shuffled.rows.stored.tally import Tally
+
+
+class RunFormat(abc.ABC):
+    noun: ClassVar[str]  # what users call an output in this format
+
+    @abc.abstractmethod
+    def pack(self, rows: Rows, ids: PartitionIds, tally: Tally) -> list[Bytes]:
+        """The run's index and then its rows, in new memory."""
+
+    @abc.abstractmethod
+    def index_bytes(self, layout: Layout, rows: Ints) -> Ints:
+        """The size of the index of runs with so many rows."""
+
+    def new_tally(self) -> Tally:
+        return Tally(1)
+
+
+@dataclass(frozen=True)
+class MapFormat(RunFormat):
+    """Each lane in the order of the partitions, behind an index of where each partition begins."""
+
+    noun = "map"
+    partitions: int
+
+    def pack(self, rows: Rows, ids: PartitionIds, tally: Tally) -> list[Bytes]:
+        index, lanes = rows.sorted_by(ids, self.partitions)
+        tally.add_run(index, rows.layout.item_bytes)
+        return [ranges.bytes_of(index.astype(INDEX)), lanes]
+
+    def index_bytes(self, layout: Layout, rows: Ints) -> Ints:
+        return np.full(len(rows), (self.partitions + 1) * layout.levels * INDEX.itemsize)
+
+    def new_tally(self) -> Tally:
+        return Tally(self.partitions)
+
+
+class ShardFormat(RunFormat):
+    """One record for each row, so that any row costs one read."""
+
+    noun = "shard"
+
+    def pack(self, rows: Rows, ids: PartitionIds, tally: Tally) -> list[Bytes]:
+        return records.pack(rows)
+
+    def index_bytes(self, layout: Layout, rows: Ints) -> Ints:
+        return records.index_bytes(layout, rows)

@@ -1,0 +1,70 @@
+"""An output as it leaves its writer: pieces of one string of bytes, the last with a seal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import xxhash
+
+from shuffled.base.errors import LimitError
+from shuffled.base.units import MIB
+from shuffled.protocol.registry import Seal
+from shuffled.rows.schemas.schema import MAX_SCHEMA_BYTES
+
+MAX_FOOTER_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class Piece:
+    views: list[memoryview]
+    seal: Seal | None = None
+
+
+@dataclass
+class Sealer:
+    """Gathers the bytes of an output into pieces, and takes its digest on the way."""
+
+    size_bytes: int = 0
+    held_bytes: int = 0
+    _views: list[memoryview] = field(default_factory=list)
+    _hash: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+
+    def add(self, view: memoryview) -> None:
+        if len(view):
+            self._hash.update(view)
+            self._views.append(view)
+            self.size_bytes += len(view)
+            self.held_bytes += len(view)
+
+    def piece(self, seal: Seal | None = None) -> Piece:
+        views, self._views, self.held_bytes = self._views, [], 0
+        return Piece(views, seal)
+
+    def digest(self, identity: Sequence[bytes]) -> bytes:
+        """Ends the hash."""
+        for part in identity:
+            self._hash.update(xxhash.xxh3_128_digest(part))
+        return self._hash.digest()
+
+    def last_piece(
+        self,
+        footer: bytes,
+        meta: bytes,
+        identity: Sequence[bytes],
+        tally: bytes = b"",
+        sealed_bytes: int = 0,
+    ) -> Piece:
+        """`identity` is what gives the bytes their meaning, and counts towards the digest.
+
+        A footer of up to `sealed_bytes` is also put into the seal.
+        """
+        for what, size, limit in (
+            ("the structure of the data", len(footer), MAX_FOOTER_BYTES),
+            ("the schema", len(meta), MAX_SCHEMA_BYTES),
+        ):
+            if size > limit:
+                raise LimitError(f"{what} takes {size} bytes to describe, and the limit is {limit}")
+        self.add(memoryview(footer))
+        sealed = footer if 0 < len(footer) <= sealed_bytes else None
+        return self.piece(
+            Seal(self.digest(identity), self.size_bytes, len(footer), meta, tally, sealed)
+        )

@@ -1,0 +1,82 @@
+"""Runs of a shard, in which each row is one record, so that any row costs one read.
+
+A record is the row's bytes of each lane in turn. Where rows differ in size, an index of the
+records' offsets comes first.
+"""
+
+import numpy as np
+
+from shuffled.base.errors import CorruptionError
+from shuffled.rows import ranges
+from shuffled.rows.kernels import kernels
+from shuffled.rows.lanes import LENGTH, Layout, Rows
+from shuffled.rows.ranges import Bytes, Ints
+
+OFFSET = np.dtype("<i8")
+
+
+def index_bytes(layout: Layout, rows: Ints) -> Ints:
+    return (rows + 1) * OFFSET.itemsize * (layout.levels > 1)
+
+
+def pack(rows: Rows) -> list[Bytes]:
+    """The index if there is one, and the records, in new memory."""
+    if rows.layout.levels == 1:
+        widths = [data.shape[1] for data in rows.lanes]
+        records = np.empty((rows.count, sum(widths)), np.uint8)
+        in_order = np.arange(rows.count)
+        for data, field in zip(rows.lanes, _fields(records, widths), strict=False):
+            kernels.scatter(field, data, in_order)
+        return [records.reshape(-1)]
+    positions = rows.positions(np.arange(rows.count + 1))
+    pairs = list(zip(rows.layout.lanes, rows.lanes, strict=True))
+    index = np.zeros(rows.count + 1, OFFSET)
+    for lane, data in pairs:
+        index += positions[lane.level] * data.shape[1]
+    flat, cursors = np.empty(index[-1], np.uint8), index[:-1].copy()
+    for lane, data in pairs:
+        if data.size:
+            bounds = positions[lane.level] * data.shape[1]
+            kernels.copy_ranges(flat, cursors, data.reshape(-1), bounds[:-1], np.diff(bounds))
+            cursors += np.diff(bounds)
+    return [ranges.bytes_of(index), flat]
+
+
+def unpack_even(layout: Layout, data: Bytes, widths: list[int], places: Ints) -> Rows:
+    """Records of one size that lie end to end, each of which goes to its row in `places`.
+
+    Reading in order and writing at random is the faster way round.
+    """
+    records = data[: len(places) * sum(widths)].reshape(len(places), sum(widths))
+    lanes = [np.empty((len(places), width), np.uint8) for width in widths]
+    for lane, field in zip(lanes, _fields(records, widths), strict=False):
+        kernels.scatter(lane, field, places)
+    return Rows(layout, len(places), lanes)
+
+
+def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:
+    return np.split(records, np.cumsum(widths[:-1], dtype=np.int64), axis=1)
+
+
+def unpack(layout: Layout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:
+    """The records at `starts`, in new memory. Each has the lane widths of its run in `runs`."""
+    cursors, lanes = starts.copy(), []
+    items = {0: np.ones(len(starts), np.int64)}  # per level, of each row
+    try:
+        for number, lane in enumerate(layout.lanes):
+            counts = items[lane.level]
+            sizes = counts * (lane_widths[runs, number] if lane.mask else lane.width)
+            if lane.mask and sizes.any():  # runs without a null have left it out
+                mask = np.zeros(counts.sum(), np.uint8)
+                kernels.copy_ranges(mask, ranges.offsets_of(counts)[:-1], data, cursors, sizes)
+                lanes.append(mask.reshape(-1, 1))
+            else:
+                width = 0 if lane.mask else lane.width
+                lanes.append(ranges.gather(data, cursors, sizes).reshape(counts.sum(), width))
+            cursors += sizes
+            if lane.opens is not None:
+                totals = ranges.offsets_of(lanes[-1].reshape(-1).view(LENGTH))
+                items[lane.opens] = np.diff(totals[ranges.offsets_of(counts)])
+    except (IndexError, ValueError) as error:
+        raise CorruptionError(f"the lengths in a row do not add up to its size: {error}") from error
+    return Rows(layout, len(starts), lanes)

@@ -1,0 +1,127 @@
+"""Reads shards: works out which bytes hold a dataset's rows, and makes rows of them again."""
+
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from shuffled.base.errors import CorruptionError
+from shuffled.rows import ranges
+from shuffled.rows.lanes import Rows
+from shuffled.rows.ranges import Bytes, Extents, Ints
+from shuffled.rows.schemas.schema import Schema
+from shuffled.rows.stored import records
+from shuffled.rows.stored.catalog import Catalog
+from shuffled.rows.stored.records import OFFSET
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Shards:
+    """The runs of a complete dataset in the order of their rows. Each array has an item per run."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.schema = catalog.schema
+        self.groups = catalog.groups
+        columns = np.zeros((8, catalog.runs), np.int64)
+        for number, group in enumerate(catalog.groups):
+            count, layout = len(group.position), group.schema.layout
+            columns[:, group.position] = np.broadcast_arrays(
+                number,
+                np.arange(count),
+                group.map_id,
+                group.offset,
+                records.index_bytes(layout, group.items[:, 0]),
+                group.lane_widths.sum(axis=1),
+                group.items[:, 0],
+                group.items @ layout.item_bytes,
+            )
+        self.group, self.place_in_group, self.shard, self.offset = columns[:4]
+        self.index_bytes, self.record_bytes = columns[4:6]  # the latter if there is no index
+        self.first_row, self._first_byte = map(ranges.offsets_of, columns[6:])
+        self.count = int(self.first_row[-1])
+        self.even_widths: list[int] | None = None  # of the lanes, if all records are alike
+        if len(self.groups) == 1 and not self.index_bytes.any():
+            widths = self.groups[0].lane_widths
+            self.even_widths = widths[0].tolist() if (widths == widths[0]).all() else None
+
+    def rows_of(self, shard: int) -> range:
+        return range(*self.first_row[self.shard.searchsorted([shard, shard + 1])].tolist())
+
+    def runs_of(self, rows: Ints) -> Ints:
+        """`rows` are sorted, so the shorter list can be looked up in the longer."""
+        if len(rows) < len(self.first_row):
+            return self.first_row.searchsorted(rows, "right") - 1
+        return np.repeat(np.arange(len(self.shard)), np.diff(rows.searchsorted(self.first_row)))
+
+    def sizes(self, shards: int) -> tuple[Ints, Ints]:
+        """The rows and the bytes of each shard."""
+        bounds = self.shard.searchsorted(np.arange(shards + 1))
+        return np.diff(self.first_row[bounds]), np.diff(self._first_byte[bounds])
+
+    def rows_in(self, size_bytes: int, start: int | None = None) -> int:
+        """About how many rows have that size: those from `start` on, or rows drawn at random."""
+        if start is None:
+            return size_bytes * self.count // max(int(self._first_byte[-1]), 1)
+        end_byte = np.interp(start, self.first_row, self._first_byte) + size_bytes
+        return int(np.interp(end_byte, self._first_byte, self.first_row)) - start
+
+
+class RowRequest(Protocol[T_co]):
+    """Some rows of a dataset, and what to make of them. Both calls run off the event loop."""
+
+    def numbers(self) -> Ints: ...
+    def decode(self, rows: Rows) -> T_co: ...
+
+
+class TakePlan:
+    """Fetch `index_extents` into `index`, then the result of `extents`, then call `rows`.
+
+    Records are asked for in stored order, in which a node gathers them fastest.
+    """
+
+    def __init__(self, shards: Shards, wanted: Ints) -> None:
+        self._shards = shards
+        self._order = np.argsort(wanted)
+        wanted = wanted[self._order]
+        self._runs = runs = shards.runs_of(wanted)
+        self._within = wanted - shards.first_row[runs]
+        self._indexed = np.flatnonzero(shards.index_bytes[runs])
+        runs, within = runs[self._indexed], self._within[self._indexed]
+        entries = shards.offset[runs] + within * OFFSET.itemsize
+        self.index_extents = Extents.of(shards.shard[runs], entries, 2 * OFFSET.itemsize)
+        self.index = np.empty(len(runs) * 2 * OFFSET.itemsize, np.uint8)
+
+    def extents(self) -> tuple[Extents, int]:
+        """And the size of the buffer for them."""
+        shards, runs = self._shards, self._runs
+        sizes = shards.record_bytes[runs]
+        starts = self._within * sizes
+        bounds = self.index.view(OFFSET).reshape(-1, 2)
+        starts[self._indexed], sizes[self._indexed] = bounds[:, 0], bounds[:, 1] - bounds[:, 0]
+        if len(bounds) and (bounds.min() < 0 or sizes.min() < 0):
+            raise CorruptionError("the index of a shard is not in order")
+        starts += shards.offset[runs] + shards.index_bytes[runs]
+        self._targets = targets = ranges.offsets_of(sizes)
+        extents = Extents(shards.shard[runs], starts, sizes, targets[:-1])
+        return extents if sizes.all() else extents[sizes > 0], int(targets[-1])
+
+    def rows(self, buffer: Bytes, stored: Schema) -> Rows:
+        """In the order asked and in the schema `stored`. They share no memory with `buffer`."""
+        shards, fetched = self._shards, np.empty_like(self._order)
+        if shards.even_widths is not None:
+            schema = shards.groups[0].schema
+            rows = records.unpack_even(schema.layout, buffer, shards.even_widths, self._order)
+            return stored.adopt(rows, schema)
+        fetched[self._order] = np.arange(len(fetched))
+        runs, starts = self._runs[fetched], self._targets[fetched]
+        parts, places = [], []
+        for number, group in enumerate(shards.groups):
+            if len(mine := np.flatnonzero(shards.group[runs] == number)):
+                in_group = shards.place_in_group[runs[mine]]
+                layout, widths = group.schema.layout, group.lane_widths
+                rows = records.unpack(layout, buffer, starts[mine], widths, in_group)
+                parts.append(stored.adopt(rows, group.schema))
+                places.append(mine)
+        if len(parts) <= 1:
+            return parts[0] if parts else Rows.empty(stored.layout)
+        return Rows.concat(parts).take(np.argsort(np.concatenate(places)))

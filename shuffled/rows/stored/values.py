@@ -1,0 +1,232 @@
+"""Named values as outputs, without pickle.
+
+Bytes and files are stored as they are. Any other value is its arrays, tensors, tables and bytes
+end to end, then a footer with the tree of containers and scalars around them. If some of those
+have a subclass, a list of the classes lies between the last array and the footer. Release 0.1.0
+does not look there, and gives plain containers.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuffled.base.errors import LimitError
+from shuffled.base.extras import need_arrow
+from shuffled.rows import ranges
+from shuffled.rows.conversion import subclasses, tensors
+from shuffled.rows.conversion.ndarrays import (
+    build_dtype,
+    check_array,
+    describe_dtype,
+    flat_view,
+    stable_bytes,
+)
+from shuffled.rows.lanes import MAX_NESTING, RUN_BYTES
+from shuffled.rows.ranges import ALIGNMENT, Bytes
+from shuffled.rows.schemas.schema import decoding, pack, unpack
+from shuffled.rows.stored.outputs import Piece, Sealer
+
+RAW = b"raw"
+TREE = b"tree"
+
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
+_MAPPINGS: dict[str, type] = {"ordered": OrderedDict, "dict": dict}
+
+
+def write_raw(views: Iterable[memoryview]) -> Iterator[Piece]:
+    return _pieces(views, b"", RAW)
+
+
+def write_value(value: object) -> Iterator[Piece]:
+    if isinstance(value, bytes | bytearray | memoryview):
+        yield from write_raw([flat_view(value, "the value")])
+    else:
+        flattener = _Flattener()
+        footer = pack(flattener.tree(value, "the value", 0))
+        yield from _pieces(flattener.views(), footer, TREE)
+
+
+def to_bytes(value: object) -> tuple[bytes, int]:
+    """For a value that is small, and no bytes itself: the arguments of `read_value`."""
+    flattener = _Flattener()
+    footer = pack(flattener.tree(value, "the value", 0))
+    return b"".join([*flattener.views(), footer]), len(footer)
+
+
+def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator[Piece]:
+    sealer = Sealer()
+    for group in ranges.recut(views, RUN_BYTES):
+        for view in group:
+            sealer.add(view)
+        if sealer.held_bytes == RUN_BYTES:
+            yield sealer.piece()
+    yield sealer.last_piece(footer, meta, [meta])
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self._leaves: list[Any] = []  # arrays, and tensors that may be on another device
+        self._tensors: dict[object, int] = {}  # their offsets, so that tied ones are stored once
+        self._size_bytes = 0
+        self._classes: list[Any] = []  # each with the number of its node
+        self._nodes = 0
+
+    def tree(self, value: Any, where: str, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise LimitError(f"the value is nested more than {MAX_NESTING} deep, or a cycle")
+        node = self._plain_tree(value, where, depth)
+        if described := subclasses.describe(value, where):
+            self._classes.append([self._nodes, described])
+        self._nodes += 1
+        return node
+
+    def _plain_tree(self, value: Any, where: str, depth: int) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+            array = check_array(np.asanyarray(value), where)
+            tag = "array" if isinstance(value, np.ndarray) else "scalar"
+            return [tag, self._place(array, ALIGNMENT), describe_dtype(array.dtype), array.shape]
+        if tensors.is_tensor(value):
+            return self._tensor(value, where)
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            return ["int", hex(value)]
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, complex):
+            return ["complex", value.real, value.imag]
+        if isinstance(value, bytes | bytearray | memoryview):
+            data = np.frombuffer(flat_view(value, where), np.uint8)
+            return ["bytes", self._place(data, 1), len(data)]
+        for tag, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                items = enumerate(value)  # type: ignore[var-annotated, arg-type]
+                return [tag, *(self.tree(v, f"{where}[{i}]", depth + 1) for i, v in items)]
+        if isinstance(value, dict):
+            node: list[Any] = ["ordered" if isinstance(value, OrderedDict) else "dict"]
+            for key, item in value.items():
+                node.append(self.tree(key, f"a key of {where}", depth + 1))
+                node.append(self.tree(item, f"{where}[{key!r}]", depth + 1))
+            if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
+                versions = value._metadata  # of its modules, which `load_state_dict` goes by
+                return ["state", node, self.tree(versions, f"{where}._metadata", depth + 1)]
+            return node
+        if hasattr(value, "__arrow_c_stream__"):
+            need_arrow(f"a value of type {type(value).__name__}")
+            from shuffled.rows.conversion import arrow_tables
+            from shuffled.rows.schemas import arrow
+
+            table = arrow.compact(arrow_tables.open_stream(value).read_all())
+            data = np.frombuffer(arrow_tables.write_table(table), np.uint8)
+            return ["table", self._place(data, ALIGNMENT), len(data)]
+        raise TypeError(
+            f"{where} is a {type(value).__name__}, and nothing is pickled: put bytes, arrays, "
+            "tensors, Arrow tables, plain scalars, or dicts, lists and tuples of those"
+        )
+
+    def _tensor(self, tensor: Any, where: str) -> Any:
+        """Stored in the order of its strides, a transposed one stays so, and stays tied."""
+        kind, strides = tensors.check_tensor(tensor, where), tensor.stride()
+        axes = list(range(tensor.ndim))
+        if not tensor.is_contiguous() and 0 not in strides:
+            axes.sort(key=lambda axis: -strides[axis])
+        leaf = tensor.detach().permute(axes)
+        place = (leaf.device, leaf.data_ptr(), leaf.shape, leaf.stride())
+        if (key := (*place, kind, leaf.is_conj(), leaf.is_neg())) not in self._tensors:
+            self._tensors[key] = self._place(leaf, ALIGNMENT)
+        array = ["array", self._tensors[key], describe_dtype(kind.carrier), list(leaf.shape)]
+        return ["tensor", array, kind.name, np.argsort(axes).tolist()]
+
+    def _place(self, leaf: Any, alignment: int) -> int:
+        if padding := -self._size_bytes % alignment:
+            self._leaves.append(np.zeros(padding, np.uint8))
+        offset = self._size_bytes + padding
+        self._leaves.append(leaf)
+        self._size_bytes = offset + leaf.nbytes
+        return offset
+
+    def views(self) -> Iterator[memoryview]:
+        for leaf in self._leaves:
+            yield from _slabs(tensors.to_array(leaf) if tensors.is_tensor(leaf) else leaf)
+        if self._classes:
+            yield memoryview(pack(self._classes))
+
+
+def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
+    """An array's bytes in C order. One that is stored otherwise is copied a little at a time."""
+    if array.nbytes <= RUN_BYTES or array.ndim == 0:
+        yield stable_bytes(array).data
+    elif len(array) == 1:
+        yield from _slabs(array[0, ...])
+    else:
+        step = max(1, RUN_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), step):
+            yield from _slabs(array[start : start + step])
+
+
+def read_value(data: Bytes, footer_bytes: int) -> Any:
+    """The value of a `TREE` output. Its arrays, tensors and tables are views of `data`."""
+    with decoding("a value"):
+        body, footer = data[: len(data) - footer_bytes], data[len(data) - footer_bytes :]
+        tree, builder = unpack(footer.data), _Builder(body, {})
+        value = builder.value(tree, 0)
+        if builder.end == len(body):
+            return value
+        return _Builder(body, dict(unpack(body[builder.end :].data))).value(tree, 0)
+
+
+class _Builder:
+    def __init__(self, body: Bytes, classes: dict[int, Any]) -> None:
+        self.end = 0  # of the last array in the body
+        self._body = body
+        self._classes = classes
+        self._nodes = 0
+
+    def value(self, node: Any, depth: int) -> Any:
+        """It numbers the nodes as `_Flattener.tree` does."""
+        value = self._plain_value(node, depth) if isinstance(node, list) else node
+        if self._nodes in self._classes:
+            value = subclasses.restore(value, self._classes[self._nodes])
+        self._nodes += 1
+        return value
+
+    def _plain_value(self, node: list[Any], depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise ValueError("it is nested too deeply")
+        match node:
+            case ["array" | "scalar" as tag, offset, described, shape]:
+                dtype = build_dtype(described)
+                data = self._within(offset, dtype.itemsize * math.prod(shape))
+                array: NDArray[Any] = np.ndarray(shape, dtype, data)
+                return array if tag == "array" else array[()]
+            case ["tensor", ["array", *_] as leaf, str(name), axes]:
+                return tensors.from_array(self._plain_value(leaf, depth), name).permute(axes)
+            case ["state", ["ordered", *_] as mapping, versions]:
+                state = self._plain_value(mapping, depth)
+                state._metadata = self.value(versions, depth + 1)
+                return state
+            case ["bytes", offset, size]:
+                return self._within(offset, size).tobytes()
+            case ["table", offset, size]:
+                need_arrow("a value that holds an Arrow table")
+                from shuffled.rows.conversion import arrow_tables
+
+                return arrow_tables.read_table(self._within(offset, size))
+            case ["int", digits]:
+                return int(digits, 16)
+            case ["complex", real, imaginary]:
+                return complex(real, imaginary)
+        tag, *children = node
+        items = [self.value(child, depth + 1) for child in children]
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](items)
+        return _MAPPINGS[tag](zip(items[::2], items[1::2], strict=True))
+
+    def _within(self, offset: int, size_bytes: int) -> Bytes:
+        body = self._body
+        if not 0 <= offset <= offset + size_bytes <= len(body):
+            raise ValueError(f"{size_bytes} bytes at {offset} lie outside its {len(body)} bytes")
+        self.end = max(self.end, offset + size_bytes)
+        return body[offset : offset + size_bytes]

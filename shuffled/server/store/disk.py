@@ -1,0 +1,132 @@
+"""The tier of spill files, which have a checksum for each page."""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from shuffled.base.tasks import Background, in_pool
+from shuffled.base.units import KIB, MIB
+from shuffled.protocol.frames import CHUNK_BYTES
+from shuffled.rows import checksums
+from shuffled.rows.checksums import PageSums, StoredSegments
+from shuffled.rows.ranges import Extents
+from shuffled.server.store.tier import FileSegment, Tier
+
+MAX_RESERVE_BYTES = 64 * MIB  # of a disk, left for a journal; at most a quarter of a small one
+DISK_THREADS = 16
+LEAST_FILE_BYTES = 8 * KIB  # that a file counts as
+_MOST_FILES = 1 << 40  # that one incarnation ever makes
+
+
+class SpillFile(FileSegment):
+    """The data, then the sums of its pages, as in memory."""
+
+    @property
+    def cost_bytes(self) -> int:
+        return cost_of(self.start, self.size_bytes)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Nothing is synced here, as only the files of a persisted copy outlive the node."""
+        disk = shutil.disk_usage(self.path.parent)
+        if disk.free - len(data) < min(MAX_RESERVE_BYTES, disk.total // 4):
+            raise OSError(errno.ENOSPC, "the disk is full, but for the room that a journal needs")
+        parts = [(offset, data)]
+        if offset + len(data) == self.size_bytes:
+            parts.append((checksums.sums_offset(self.size_bytes), self.sums.sums.data.cast("B")))
+            self.sums = PageSums(self.start, np.empty(0, np.uint64))
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            for at, left in parts:
+                while left:
+                    written = os.pwrite(descriptor, left, at)
+                    at, left = at + written, left[written:]
+        finally:
+            os.close(descriptor)
+
+    def delete(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+
+class DiskTier(Tier):
+    def __init__(self, directory: Path, limit_bytes: int | None, changed: asyncio.Event) -> None:
+        super().__init__(limit_bytes, changed)
+        self.folder = os.fsencode(directory)
+        self.threads = ThreadPoolExecutor(DISK_THREADS, "shuffled-disk")
+        self._directory = directory
+        self._file_numbers = itertools.count()
+        self._deletions = Background()
+
+    def move_to(self, directory: Path) -> range:
+        """For a tier that has no files. Returns the numbers of its new ones, which no other has."""
+        first = secrets.randbits(62)
+        self.folder, self._directory = os.fsencode(directory), directory
+        self._file_numbers = itertools.count(first)
+        return range(first, first + _MOST_FILES)
+
+    async def allocate(self, copy_id: int, start: int, size_bytes: int) -> SpillFile | None:
+        if not self.has_room(cost_bytes := cost_of(start, size_bytes)):
+            await self.settle()
+        if not self.has_room(cost_bytes):
+            return None
+        self.account(cost_bytes)
+        return self.new_file(copy_id, size_bytes, _blank_sums(copy_id, start, size_bytes))
+
+    def new_file(self, copy_id: int, size_bytes: int, sums: PageSums) -> SpillFile:
+        """It is not yet written, and not accounted for."""
+        number = next(self._file_numbers)
+        path = self._directory / str(number)
+        return SpillFile(self, copy_id, sums.start, size_bytes, sums, ~number, path)
+
+    async def settle(self) -> None:
+        """Wait for the room that is being freed."""
+        await self._deletions.wait()
+
+    def free(self, segments: Sequence[FileSegment]) -> None:
+        self._deletions.start(self._delete(segments))
+
+    async def _delete(self, files: Sequence[FileSegment]) -> None:
+        await in_pool(self.threads, _delete_files, files)
+        self.account(-sum(file.cost_bytes for file in files))
+
+    def probe(self) -> tuple[str | None, int]:
+        """Try the disk. Returns its fault, if it has one, and its free bytes."""
+        data = memoryview(secrets.token_bytes(CHUNK_BYTES))
+        (file := self.new_file(0, len(data), _blank_sums(0, 0, len(data)))).sums.add(0, [data])
+        try:
+            file.write(0, data)
+            stored = StoredSegments(
+                into := np.empty(len(data), np.uint8), [file.describe()], self.folder
+            )
+            if stored.copy(Extents.of(0, 0, len(data)), into) is None:
+                raise OSError(errno.EIO, "a new file failed its checksum")
+            return None, shutil.disk_usage(self._directory).free
+        except OSError as error:
+            return f"{error.strerror} in {self._directory.parent}", 0
+        finally:
+            file.delete()
+
+    async def close(self) -> None:
+        await self._deletions.close()
+
+
+def _blank_sums(copy_id: int, start: int, size_bytes: int) -> PageSums:
+    return PageSums(start, np.full(checksums.page_count(start, size_bytes), copy_id, np.uint64))
+
+
+def cost_of(start: int, size_bytes: int) -> int:
+    return max(checksums.stored_bytes(start, size_bytes), LEAST_FILE_BYTES)
+
+
+def _delete_files(files: Sequence[FileSegment]) -> None:
+    for file in files:
+        file.delete()

@@ -1,0 +1,241 @@
+"""`--persist`: writing committed copies to disk behind their writers, and adopting such copies."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from shuffled.base.tasks import Background, in_pool
+from shuffled.base.units import MIB, format_size
+from shuffled.rows.checksums import PageSums
+from shuffled.server.store.disk import LEAST_FILE_BYTES, SpillFile, cost_of
+from shuffled.server.store.folders import Folder, foreign
+from shuffled.server.store.manifests import Manifest, file_names
+from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.tier import FileSegment, MappedSegment, Segment
+
+log = logging.getLogger("shuffled")
+
+RETRY_S = 1.0  # after a copy could not be written
+_BATCH_COPIES = 256  # whose files are synced one after another, which costs little more than one
+_BATCH_BYTES = 64 * MIB
+_NO_SUMS = PageSums(0, np.empty(0, np.uint64))
+
+
+@dataclass(eq=False)
+class PersistedFiles(FileSegment):
+    """A manifest, and the files that exist only because of it.
+
+    An adopted copy is one such segment, so that a start costs no work for each of its files.
+    """
+
+    descriptions: bytes
+    disk_bytes: int
+
+    @property
+    def cost_bytes(self) -> int:
+        return self.disk_bytes
+
+    def describe(self) -> bytes:
+        return self.descriptions
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.path.write_bytes(data)
+
+    def delete(self) -> None:
+        for name in (self.path.name, *file_names(self.descriptions)):
+            with contextlib.suppress(OSError):
+                self.path.with_name(name).unlink()
+
+
+class _Plan(NamedTuple):
+    copy: Copy
+    twins: list[tuple[SpillFile, memoryview]]  # of the segments in memory
+    manifest: Manifest
+    files: PersistedFiles
+
+
+class Persister:
+    def __init__(self, store: Store, directory: Path, incarnation: str) -> None:
+        self.cluster = b""  # whose folder it has, once the node has joined one
+        self.fault: str | None = None  # why a copy could not be written
+        self.predecessors: list[str] = []  # the incarnations that had its files before
+        self._store = store
+        self._directory = directory
+        self._incarnation = incarnation
+        self._folder: Folder | None = None
+        self._wanted_cluster = b""
+        self._most_misfits: float = _BATCH_COPIES  # that one attempt passes over, for lack of room
+        self._changed = asyncio.Event()
+        self._background = Background()
+
+    async def foreign_folders(self) -> list[str]:
+        threads = self._store.disk.threads
+        return list(map(str, await in_pool(threads, foreign, self._directory, self.cluster)))
+
+    async def enter(self, cluster: bytes) -> None:
+        """Returns once the store has this cluster's copies, and no other's."""
+        self._wanted_cluster = cluster
+        self._notify()
+        while self.cluster != cluster:
+            await self._changed.wait()
+
+    def add(self, copy: Copy) -> None:
+        self._store.unpersisted[copy.id] = copy
+        self._notify()
+
+    async def flush(self) -> None:
+        """Returns once all copies that fit are on the disk, or one more attempt has failed."""
+        self.fault, self._most_misfits = None, math.inf
+        while self._store.unpersisted and not self.fault:
+            await self._changed.wait()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Ends only if the folder cannot be used."""
+        try:
+            while True:
+                if self._wanted_cluster != self.cluster:
+                    await self._adopt(self._wanted_cluster)
+                elif self._store.unpersisted:
+                    await self._write_some()
+                else:
+                    self.fault = None
+                    self._notify()
+                    await self._changed.wait()
+        finally:
+            await self._background.close()
+            if self._folder:
+                self._folder.close()
+
+    async def _adopt(self, cluster: bytes) -> None:
+        store, threads = self._store, self._store.disk.threads
+        if self._folder:
+            log.warning("the registry is of another cluster, so %s is left", self._folder.path)
+            store.disown()
+            self._folder.close()
+        folder = await in_pool(threads, Folder, self._directory, cluster, self._incarnation)
+        self._folder, own_numbers = folder, store.disk.move_to(folder.path)
+        for manifest in folder.manifests:
+            copy = store.copies[manifest.held.copy_id] = Copy(manifest.held.copy_id)
+            copy.held = manifest.held
+            copy.add(self._files(manifest, manifest.segments, manifest.disk_bytes))
+        if store.copies:
+            size = format_size(sum(copy.size_bytes for copy in store.copies.values()))
+            log.info("found %d copies (%s) in %s", len(store.copies), size, folder.path)
+        self._background.start(in_pool(threads, folder.sweep, own_numbers))
+        self.cluster, self.predecessors = cluster, folder.predecessors
+        self._notify()
+        for path in await self.foreign_folders():
+            log.warning("keeping %s, which is of another cluster or a later release", path)
+
+    def _files(self, manifest: Manifest, descriptions: bytes, cost_bytes: int) -> PersistedFiles:
+        """They count against --disk from now on, even if that is full."""
+        assert self._folder is not None
+        disk, id = self._store.disk, manifest.held.copy_id
+        disk.account(cost_bytes)
+        path = self._folder.manifest_path(id)
+        return PersistedFiles(
+            disk, id, 0, manifest.size_bytes, _NO_SUMS, 0, path, descriptions, cost_bytes
+        )
+
+    async def _write_some(self) -> None:
+        store = self._store
+        if not (plans := await self._plan_some()):
+            await self._put_off("its --disk is full")
+            return
+        try:
+            await in_pool(store.disk.threads, _write_data, plans)
+            # The memory of a copy that was dropped meanwhile may have held anything.
+            whole = [plan for plan in plans if plan.copy.id in store.unpersisted]
+            await in_pool(store.disk.threads, _write_manifests, whole)
+        except OSError as error:
+            store.free(plan.files for plan in plans)
+            await self._put_off(f"it cannot write to its disk: {error.strerror}")
+            return
+        for plan in plans:
+            if store.unpersisted.pop(plan.copy.id, None):
+                plan.copy.persisted = plan.files
+            else:
+                store.free([plan.files])
+
+    async def _put_off(self, fault: str) -> None:
+        """The copy that is first goes last, as the others may be smaller."""
+        if not (waiting := self._store.unpersisted):
+            return
+        waiting.move_to_end(next(iter(waiting)))
+        if self.fault is None:
+            log.warning("%d copies would not survive a restart, as %s", len(waiting), fault)
+        self.fault = fault
+        self._notify()
+        await asyncio.sleep(RETRY_S)
+
+    async def _plan_some(self) -> list[_Plan]:
+        await self._store.disk.settle()
+        plans: list[_Plan] = []
+        waiting, misfits, left_bytes = self._store.unpersisted, list[int](), _BATCH_BYTES
+        for copy in waiting.values():
+            if left_bytes <= 0 or len(plans) == _BATCH_COPIES or len(misfits) == self._most_misfits:
+                break
+            if plan := self._plan(copy):
+                plans.append(plan)
+                left_bytes -= copy.size_bytes
+            else:
+                misfits.append(copy.id)
+        for id in misfits:
+            waiting.move_to_end(id)
+        return plans
+
+    def _plan(self, copy: Copy) -> _Plan | None:
+        """Segments that were spilled are in the folder already. None if the rest has no room."""
+        assert copy.held is not None
+        disk = self._store.disk
+        in_memory = [each for each in copy.segments if isinstance(each, MappedSegment)]
+        if not disk.has_room(cost_bytes := _cost(in_memory)):
+            return None
+        twins: dict[Segment, SpillFile] = {
+            each: disk.new_file(copy.id, each.size_bytes, each.sums) for each in in_memory
+        }
+        segments = b"".join(twins.get(each, each).describe() for each in copy.segments)
+        manifest = Manifest(copy.held, _cost(copy.segments), segments)
+        files = self._files(manifest, b"".join(t.describe() for t in twins.values()), cost_bytes)
+        return _Plan(copy, [(twins[each], each.view) for each in in_memory], manifest, files)
+
+
+def _cost(segments: Sequence[Segment]) -> int:
+    return LEAST_FILE_BYTES + sum(cost_of(each.start, each.size_bytes) for each in segments)
+
+
+def _write_data(plans: list[_Plan]) -> None:
+    for plan in plans:
+        for twin, view in plan.twins:
+            twin.write(0, view)
+    for plan in plans:
+        _sync(map(plan.files.path.with_name, file_names(plan.manifest.segments)))
+
+
+def _write_manifests(plans: list[_Plan]) -> None:
+    for plan in plans:
+        plan.files.write(0, memoryview(plan.manifest.pack()))
+    _sync([*(plan.files.path for plan in plans), *{plan.files.path.parent for plan in plans}])
+
+
+def _sync(paths: Iterable[Path]) -> None:
+    for path in paths:
+        # The spill files of a copy that was just dropped may be gone.
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

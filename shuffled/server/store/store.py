@@ -1,0 +1,110 @@
+"""A node's copies, and the choice of a tier for each of their segments.
+
+A segment goes to memory if the budget has room, and else straight to a file. Nothing is moved
+later, so a full or failing disk can only refuse new data and never harms what is there.
+"""
+
+import asyncio
+import bisect
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shuffled.base.errors import OutOfSpaceError
+from shuffled.base.units import format_size
+from shuffled.protocol.registry import Committed, Held, Usage
+from shuffled.server.store.disk import DiskTier
+from shuffled.server.store.memory import MemoryTier
+from shuffled.server.store.tier import FileSegment, Segment
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    id: int
+    size_bytes: int = 0
+    segments: list[Segment] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    description: bytearray = field(default_factory=bytearray)  # of the segments, for their readers
+    has_files: bool = False
+    held: Held | None = None  # what it is a copy of, once it is finished
+    committed: Committed | None = None
+    persisted: FileSegment | None = None  # the files that --persist has added for it
+
+    def add(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.starts.append(self.size_bytes)
+        self.size_bytes += segment.size_bytes
+        self.description += segment.describe()
+        self.has_files |= isinstance(segment, FileSegment)
+
+    @property
+    def parts(self) -> list[Segment]:
+        """All that goes with it. A manifest goes first, so that none outlasts its files."""
+        return [self.persisted, *self.segments] if self.persisted else self.segments
+
+    def pieces(self, offset: int, length: int) -> Iterator[tuple[Segment, int, int]]:
+        """A range as the segments that it lies in, each with its part of the range."""
+        number = bisect.bisect_right(self.starts, offset) - 1
+        while length:
+            segment = self.segments[number]
+            size = min(length, segment.start + segment.size_bytes - offset)
+            yield segment, offset, size
+            number, offset, length = number + 1, offset + size, length - size
+
+
+class Store:
+    def __init__(
+        self, directory: Path, memory_bytes: int, disk_bytes: int | None, *, shared: bool = False
+    ) -> None:
+        self.copies: dict[int, Copy] = {}
+        self.unpersisted = OrderedDict[int, Copy]()  # those that --persist has yet to write
+        self.spilled_bytes = 0
+        self.changed = asyncio.Event()
+        self.memory = MemoryTier(memory_bytes, self.changed, shared=shared)
+        self.disk = DiskTier(directory, disk_bytes, self.changed)
+
+    @property
+    def usage(self) -> Usage:
+        memory, disk = self.memory, self.disk
+        limits = memory.used_bytes, memory.limit_bytes or 0, disk.used_bytes, disk.limit_bytes
+        return Usage(*limits, len(self.copies))
+
+    async def reserve(self, copy: Copy, size_bytes: int) -> Segment:
+        """Room for a copy's next segment, which must be added to it or be given to `free`."""
+        start = copy.size_bytes
+        for tier in (self.memory, self.disk):
+            if segment := await tier.allocate(copy.id, start, size_bytes):
+                self.spilled_bytes += size_bytes * (tier is self.disk)
+                return segment
+        raise OutOfSpaceError(
+            f"its --memory of {format_size(self.memory.limit_bytes or 0)} and its --disk of "
+            f"{format_size(self.disk.limit_bytes or 0)} are full"
+        )
+
+    def free(self, segments: Iterable[Segment]) -> None:
+        for tier, group in itertools.groupby(segments, lambda segment: segment.tier):
+            tier.free(list(group))
+        self.changed.set()
+
+    def drop(self, copy_ids: Iterable[int]) -> None:
+        dropped = [self.copies.pop(id) for id in set(copy_ids) if id in self.copies]
+        for copy in dropped:
+            self.unpersisted.pop(copy.id, None)
+        if dropped:
+            self.free(segment for copy in dropped for segment in copy.parts)
+
+    def disown(self) -> None:
+        """Drop all copies, but leave the files of those that are persisted."""
+        for copy in self.copies.values():
+            if copy.held and not copy.held.pending and copy.id not in self.unpersisted:
+                files = [part for part in copy.parts if isinstance(part, FileSegment)]
+                self.disk.account(-sum(file.cost_bytes for file in files))
+                copy.segments = [each for each in copy.segments if each.tier is self.memory]
+                copy.persisted = None
+        self.drop(list(self.copies))
+
+    async def close(self) -> None:
+        await self.memory.close()
+        await self.disk.close()

@@ -1,0 +1,89 @@
+"""The interface between a node and the places that hold its data.
+
+A copy is a series of segments, and each segment lies in one tier. A new kind of storage is a `Tier`
+whose segments either lie in the node's arena or are numbered files. Both hold the data and then the
+sums of its pages, so `StoredSegments` reads all of them.
+"""
+
+import abc
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shuffled.rows.checksums import PageSums, describe_segment
+
+
+@dataclass(eq=False)
+class _Segment:
+    tier: "Tier"
+    copy_id: int
+    start: int  # in its copy
+    size_bytes: int
+    sums: PageSums  # which whoever fills the segment adds to
+    base: int  # in the arena, or the complement of a file's number
+
+    def describe(self) -> bytes:
+        return describe_segment(self.copy_id, self.start, self.size_bytes, self.base)
+
+
+@dataclass(eq=False)
+class MappedSegment(_Segment):
+    """The node receives into its `view` and sends from it, without a copy."""
+
+    view: memoryview
+
+
+@dataclass(eq=False)
+class FileSegment(_Segment, abc.ABC):
+    """Its reads and writes block, so they run in threads."""
+
+    path: Path
+
+    @abc.abstractmethod
+    def write(self, offset: int, data: memoryview) -> None:
+        """From first to last, and each part after it was added to `sums`."""
+
+    @abc.abstractmethod
+    def delete(self) -> None:
+        """What cannot be deleted is left."""
+
+    @property
+    @abc.abstractmethod
+    def cost_bytes(self) -> int:
+        """What it counts against --disk."""
+
+
+Segment = MappedSegment | FileSegment
+
+
+class DamageError(Exception):
+    """A file or some memory does not hold what was written to it."""
+
+    def __init__(self, copy_id: int, reason: str, path: Path | None = None) -> None:
+        super().__init__(reason)
+        self.copy_id = copy_id
+        self.path = path
+
+
+class Tier(abc.ABC):
+    def __init__(self, limit_bytes: int | None, changed: asyncio.Event) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self._changed = changed
+
+    @abc.abstractmethod
+    async def allocate(self, copy_id: int, start: int, size_bytes: int) -> Segment | None:
+        """A segment that must be given to `free` in the end, or None if there is no room."""
+
+    @abc.abstractmethod
+    def free(self, segments: Sequence[Any]) -> None:
+        """Take back segments of this tier."""
+
+    def has_room(self, cost_bytes: int) -> bool:
+        return self.limit_bytes is None or self.used_bytes + cost_bytes <= self.limit_bytes
+
+    def account(self, cost_bytes: int) -> None:
+        self.used_bytes += cost_bytes
+        self._changed.set()

@@ -1,0 +1,1 @@
+"""What feeds a training loop: the order of each epoch, its checkpoint, and the loader."""

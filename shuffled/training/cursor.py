@@ -1,0 +1,196 @@
+"""The place of a job in its data, and its checkpoint. It counts the rows of all ranks."""
+
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shuffled.base.checks import check_int
+
+log = logging.getLogger("shuffled")
+
+CHECKPOINT_FORMAT = 1
+MAX_POSITION = 2**52
+
+
+class Position(NamedTuple):
+    """In the order of one source. All of a dataset is window 0."""
+
+    epoch: int = 0
+    window: int = 0
+    row: int = 0
+    rows: int = 0  # of the window, if `row` is not its first
+
+
+class Place(NamedTuple):
+    positions: tuple[Position, ...]  # one for each source
+    total: int = 0  # the rows that a mixture has given
+
+    @property
+    def epoch(self) -> int:
+        return min(self.positions).epoch
+
+
+class Identity(NamedTuple):
+    """What a source's order depends on, besides the seed."""
+
+    name: str
+    rows: int | None  # None for a stream
+    fingerprint: str | None
+    origin: dict[str, Any] | None = None  # the files, and how they are read
+
+    @property
+    def kind(self) -> str:
+        return "stream" if self.rows is None else "dataset"
+
+    def save(self, position: Position, seed: int | None) -> dict[str, Any]:
+        state: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "seed": seed, "rows": self.rows}
+        state |= {
+            "fingerprint": self.fingerprint,
+            "epoch": position.epoch,
+            "position": position.row,
+        }
+        state |= {"origin": copy.deepcopy(self.origin)} if self.origin else {}
+        if self.rows is None:
+            state |= {"kind": "stream", "window": position.window, "window_rows": position.rows}
+        return state
+
+    def load(self, state: Any, seed: int | None) -> Position:
+        _check_form(state, self.kind, mine := self.save(Position(), seed))
+        for key in ("seed", "fingerprint"):
+            _check_same(key, state[key], mine[key])
+        if (origin := state.get("origin")) and not self.origin:
+            raise ValueError(f"the checkpoint is of data from files, and {self.name!r} is not")
+        for key, value in (self.origin or {}).items():
+            _check_same(key, origin.get(key) if isinstance(origin, Mapping) else None, value)
+        _check_same("rows", state["rows"], self.rows)
+        epoch = _number(state, "epoch", 2**63 - 1)
+        if self.rows is None:
+            rows = _number(state, "window_rows")
+            return Position(epoch, _number(state, "window"), _number(state, "position", rows), rows)
+        row = _number(state, "position", self.rows)
+        if row and self.fingerprint is None and self.origin is None:
+            log.warning(
+                "the dataset has no fingerprint, so the checkpoint is only known to fit its number "
+                "of rows. If the rows or their order have changed, the rest of epoch %d repeats "
+                "some rows and skips others: create the dataset with fingerprint=",
+                epoch,
+            )
+        return Position(epoch, 0, row, self.rows if row else 0)
+
+
+def _check_form(state: Any, kind: str, example: dict[str, Any]) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"a loader's checkpoint is a dict, not {type(state).__name__}")
+    if state.get("format", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {state['format']!r}, and this release reads "
+            f"{CHECKPOINT_FORMAT}: upgrade shuffled"
+        )
+    if "format" in state and (theirs := state.get("kind", "dataset")) != kind:
+        raise ValueError(f"the checkpoint is of a {theirs}, and cannot be loaded for a {kind}")
+    if absent := example.keys() - state.keys() - {"origin"}:
+        raise ValueError(f"this is not a loader's state_dict: it has no {min(absent)!r}")
+
+
+def _check_same(key: str, theirs: object, mine: object) -> None:
+    if theirs == mine:
+        return
+    if key == "files":
+        raise ValueError(
+            "the checkpoint was made with other files: one was added, removed or renamed below "
+            "the input, or has another size or place in the list. To resume, pass the files as "
+            "they were, and mix new ones in as another source; or do not load the loader's state"
+        )
+    raise ValueError(
+        f"the checkpoint was made with {key}={theirs!r}, not {mine!r}, so its place belongs to "
+        "another order of rows"
+    )
+
+
+def _number(state: Mapping[str, Any], key: str, most: int = MAX_POSITION) -> int:
+    return check_int(state[key], f"the checkpoint's {key}", 0, most)
+
+
+class Cursor:
+    def __init__(self, sources: Sequence[Identity], seed: int | None, is_mixture: bool) -> None:
+        self.sources = sources
+        self.is_mixture = is_mixture
+        self._seed = seed
+        self.place = self._start = self.first_place(0)
+        self.jumps = 0  # after which a pass that has begun is no longer where the cursor is
+
+    def __str__(self) -> str:
+        if self.is_mixture:
+            return f"row {self.place.total}"
+        (epoch, window, row, _), rows = self.place.positions[0], self.sources[0].rows
+        return f"epoch {epoch}, row {row} of {f'window {window}' if rows is None else rows}"
+
+    def first_place(self, epoch: int) -> Place:
+        epoch = check_int(epoch, "epoch", 0, 2**63 - 1)
+        return Place((Position(epoch),) * len(self.sources))
+
+    def start_of(self, epoch: int) -> Place:
+        """For the current epoch, that is where a checkpoint was loaded, if one was."""
+        first = self.first_place(epoch)
+        return self._start if epoch == self.place.epoch == self._start.epoch else first
+
+    def move_to(self, place: Place) -> None:
+        if place.positions[0].epoch != self._start.positions[0].epoch:
+            self._start = self.first_place(place.epoch)
+        self.place = place
+
+    def jump_to(self, place: Place) -> None:
+        self.place = self._start = place
+        self.jumps += 1
+
+    def check_no_jump(self, jumps: int) -> None:
+        if jumps != self.jumps:
+            raise RuntimeError(
+                "a checkpoint was loaded after this epoch began, or another epoch was set: call "
+                "epoch again, or begin a new loop"
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        if (first := self.first_place(epoch)).epoch != self.place.epoch and not self.is_mixture:
+            self.jump_to(first)
+
+    def state_dict(self) -> dict[str, Any]:
+        pairs = zip(self.sources, self.place.positions, strict=True)
+        states = {source.name: source.save(position, self._seed) for source, position in pairs}
+        if not self.is_mixture:
+            return states.popitem()[1]
+        head = {"format": CHECKPOINT_FORMAT, "kind": "mixture", "seed": self._seed}
+        return {**head, "position": self.place.total, "sources": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not self.is_mixture:
+            return self.jump_to(Place((self.sources[0].load(state, self._seed),)))
+        _check_form(state, "mixture", self.state_dict())
+        _check_same("seed", state["seed"], self._seed)
+        positions = []
+        for source in self.sources:
+            saved = state["sources"].get(source.name)
+            try:
+                positions.append(Position() if saved is None else source.load(saved, self._seed))
+            except ValueError as error:
+                raise ValueError(f"for {source.kind} {source.name!r}, {error}") from None
+        self.jump_to(Place(tuple(positions), _number(state, "position")))
+        return _log_changes(list(state["sources"]), [source.name for source in self.sources])
+
+
+def _log_changes(saved: list[str], present: list[str]) -> None:
+    new = [name for name in present if name not in saved]
+    dropped = [name for name in saved if name not in present]
+    if new == present:
+        log.warning(
+            "ALL DATA BEGINS AGAIN at its first row, as the checkpoint has the sources %s and the "
+            "mixture has %s. Positions are saved by name, so keep the names to resume",
+            saved,
+            present,
+        )
+        return
+    if new:
+        log.warning("the sources %s are not in the checkpoint, and begin at their first row", new)
+    if dropped:
+        log.warning("the checkpoint's sources %s are not in the mixture, and are dropped", dropped)

@@ -1,0 +1,1 @@
+"""Weights as the shards of named tensors. No I/O."""

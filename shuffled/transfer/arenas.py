@@ -1,0 +1,146 @@
+"""The memory of the nodes on this host, as a client maps it, reads it and writes to it."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+from collections.abc import Iterable
+
+from shuffled.base.errors import AuthError, LinkError, ProtocolError
+from shuffled.base.tasks import in_thread
+from shuffled.base.units import KIB, MIB
+from shuffled.net import shared_memory
+from shuffled.net.connection import Connection, Counters
+from shuffled.net.credentials import Credentials
+from shuffled.net.shared_memory import NotSharedError
+from shuffled.net.stream import Stream, readable
+from shuffled.protocol.node import Append, Attach, Find
+from shuffled.protocol.registry import PAGE_ENTRIES, NodeInfo
+from shuffled.rows import checksums, ranges
+from shuffled.rows.checksums import PageSums, StoredSegments
+from shuffled.rows.ranges import Bytes, Extents
+from shuffled.transfer.prefetch import READ_STEP_BYTES
+
+MAX_KNOWN_COPIES = 1 << 16  # per node, whose places a client remembers
+MIN_LOAN_BYTES = 128 * KIB  # a smaller segment is not worth the round trip of a loan
+_STEP_BYTES = 4 * MIB  # that a write copies within one turn of the event loop
+_THREAD_FROM_BYTES = 1 * MIB
+
+
+class Arena:
+    """One node's memory. A place in it may go to other data at any time, which checksums show."""
+
+    def __init__(self, memory: Bytes, counters: Counters) -> None:
+        self._memory = memory
+        self._counters = counters
+        self.places: dict[int, bytes] = {}  # by copy id; empty for a copy that is not all in memory
+
+    async def find(
+        self, connection: Connection, incarnation: str, copy_ids: list[int]
+    ) -> dict[int, bytes]:
+        places: dict[int, bytes] = {}
+        for start in range(0, len(copy_ids), PAGE_ENTRIES):
+            page = copy_ids[start : start + PAGE_ENTRIES]
+            places |= zip(page, await connection.call(Find(incarnation, page)), strict=True)
+        if len(self.places) + len(places) > MAX_KNOWN_COPIES:
+            self.places = {}
+        self.places |= places
+        return places
+
+    async def read(self, places: Iterable[bytes], extents: Extents, into: Bytes) -> bool:
+        """Copy extents of copies to their targets. Returns whether they passed their checksums."""
+        segments, size_bytes = StoredSegments(self._memory, places), extents.size_bytes
+        if size_bytes < _THREAD_FROM_BYTES:
+            is_sound = segments.copy(extents, into) is not None
+        else:
+            for step in extents.cut(4 * READ_STEP_BYTES):
+                if not (is_sound := await in_thread(segments.copy, step, into) is not None):
+                    break
+        if is_sound:
+            self._counters.bytes_received += size_bytes
+            self._counters.shared_bytes_received += size_bytes
+        return is_sound
+
+    async def write(
+        self, connection: Connection, base: int, segment: Append, views: list[memoryview]
+    ) -> None:
+        """Fill a segment that was lent on this connection.
+
+        The loan ends when the connection closes. That happens only on the event loop, so this
+        copies there too, and never after it.
+        """
+        stored = self._memory[base:][: checksums.stored_bytes(segment.offset, segment.size_bytes)]
+        sums, done_bytes = PageSums.within(stored, segment.offset, segment.size_bytes), 0
+        for group in ranges.recut(views, _STEP_BYTES):
+            if done_bytes:
+                await asyncio.sleep(0)
+            if not connection.stream.is_open:
+                raise LinkError(connection.stream.failure)
+            sums.add(done_bytes, group, stored[done_bytes:])
+            done_bytes += sum(map(len, group))
+        self._counters.bytes_sent += done_bytes
+        self._counters.shared_bytes_sent += done_bytes
+
+
+class Arenas:
+    """Each stays mapped for as long as the connection that brought it, which ends with its node."""
+
+    def __init__(self, credentials: Credentials, counters: Counters) -> None:
+        self.attached: dict[str, Arena] = {}  # by incarnation
+        self._credentials = credentials
+        self._counters = counters
+        self._lifelines: dict[str, Connection] = {}
+
+    async def connect(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
+        """A connection over the node's Unix socket. Raises `NotSharedError` if there is none."""
+        if node.incarnation not in self.attached:
+            await self._attach(node, peer_timeout_s)
+        return await self._connect(node, peer_timeout_s)
+
+    async def _connect(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
+        dial = functools.partial(self._dial, node, peer_timeout_s)
+        tokens = shared_memory.tokens_for(self._credentials, node.incarnation)
+        try:
+            return await Connection.open(dial, "node", tokens)
+        except (AuthError, ProtocolError) as error:
+            raise NotSharedError(f"another program answers at its socket: {error}") from error
+
+    async def _dial(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
+        addresses = shared_memory.socket_addresses(node.incarnation)
+        for address in addresses:
+            with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
+                sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                sock.setblocking(False)
+                sock.connect(address)
+                on_failure.pop_all()
+                break
+        else:
+            raise NotSharedError(
+                f"its socket is neither in this network namespace nor at {addresses[-1]}, so it is "
+                "in another container, is of release 0.1.0, or has shared memory turned off"
+            )
+        _, stream = await asyncio.get_running_loop().create_unix_connection(Stream, sock=sock)
+        connection = Connection(stream, self._counters)
+        connection.peer_timeout_s, connection.peer_name = peer_timeout_s, str(node)
+        return connection
+
+    async def _attach(self, node: NodeInfo, peer_timeout_s: float) -> None:
+        connection = await self._connect(node, peer_timeout_s)
+        with connection.exchange(), connection.stream.raw_socket() as sock:
+            await connection.request(Attach(node.incarnation))
+            async with asyncio.timeout(peer_timeout_s):
+                await readable(sock)
+            memory = shared_memory.receive_memory(sock)
+        if node.incarnation in self.attached:  # by another task, meanwhile
+            connection.close()
+            return
+        self.attached[node.incarnation] = Arena(memory, self._counters)
+        connection.stream.when_closed = lambda: self._detach(node.incarnation)
+        self._lifelines[node.incarnation] = connection
+
+    def _detach(self, incarnation: str) -> None:
+        del self.attached[incarnation], self._lifelines[incarnation]
+
+    def close(self) -> None:
+        for connection in list(self._lifelines.values()):
+            connection.close()

@@ -1,0 +1,159 @@
+"""How processes share the loading of a dataset, and how it survives their faults."""
+
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pytest
+
+import shuffled
+from tests.support import eventually, fill_dataset
+from tests.training.corpora import a_shard_for_each_file, flat, numbered, take, write_parquet
+
+ROWS = 240
+
+STUCK = """
+import pickle, sys, time
+from shuffled.files.loading import shards
+shards.GROUP_BYTES = 1, 1
+def prepare(table):
+    print("loading", flush=True)
+    time.sleep(60)
+pickle.load(sys.stdin.buffer).dataset_from_files("d", sys.argv[1], prepare=prepare)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with a_shard_for_each_file():
+        yield write_parquet(tmp_path / "data", [20] * 12)
+
+
+def assert_whole(dataset):
+    assert dataset.take(range(len(dataset))).equals(numbered(0, ROWS))
+
+
+def test_callers_share_the_shards_and_a_later_one_loads_none(cluster, client, namespace, folder):
+    loaded = []
+
+    def load(caller):
+        def prepare(table):
+            loaded.append((table["id"][0].as_py(), caller))
+            eventually(lambda: len({caller for _, caller in loaded}) == 3)
+            return table
+
+        with cluster.connect(namespace=namespace) as own:
+            assert_whole(own.dataset_from_files("d", folder, prepare=prepare))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(load, range(3)))
+    load(3)
+    assert sorted(first for first, _ in loaded) == list(range(0, ROWS, 20))
+    assert_whole(client.dataset("d"))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_shards_of_a_process_that_dies_or_freezes_go_to_another(client, folder, fault):
+    command, pipe = [sys.executable, "-c", STUCK, folder], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as process:
+        try:
+            pickle.dump(client, process.stdin)
+            process.stdin.close()
+            assert process.stdout.read(7) == b"loading"
+            process.send_signal(fault)
+            assert_whole(client.dataset_from_files("d", folder, prepare=lambda table: table))
+        finally:
+            process.kill()
+
+
+def test_an_error_of_prepare_names_the_rows_and_leaves_the_shard_to_others(client, folder):
+    def prepare(table):
+        return 1 / (table["id"][0].as_py() - 100) and table
+
+    with pytest.raises(ZeroDivisionError, match=r"prepare, for rows 0 to 19 of .*005\.parquet"):
+        client.dataset_from_files("d", folder, prepare=prepare)
+    with pytest.raises(TypeError, match="prepare must return"):
+        client.dataset_from_files("e", folder, prepare=lambda table: None)
+    assert_whole(client.dataset_from_files("d", folder, prepare=lambda table: table))
+
+
+def test_a_wait_lasts_while_anyone_makes_progress_and_ends_once_nobody_does(client, folder):
+    def slow(table):
+        time.sleep(0.7)
+        return table
+
+    assert_whole(client.dataset_from_files("slow", folder, prepare=slow, timeout=3))
+    stuck = threading.Event()
+    try:
+        with pytest.raises(shuffled.DeadlineError, match="0 of 12 shards are loaded.*prepare"):
+            client.dataset_from_files("d", folder, prepare=lambda _: stuck.wait(), timeout=0.5)
+    finally:
+        stuck.set()
+
+
+def test_a_lost_shard_is_loaded_again_unless_its_file_has_changed(folder):
+    with shuffled.LocalCluster(3, lease=1) as cluster, cluster.connect() as client:
+        dataset = client.dataset_from_files("d", folder)
+        order, loader = flat(dataset.loader(1, seed=7)), dataset.loader(1, seed=7)
+        head, copy = take(loader, 1), pickle.loads(pickle.dumps(dataset))
+        cluster.nodes[0].kill()
+        assert flat(head + list(loader)) == order
+        assert_whole(copy)
+        write_parquet(folder, [10] * 12)
+        cluster.nodes[1].kill()
+        with pytest.raises(OSError, match=r"\d\.parquet has changed since it was listed"):
+            assert_whole(copy)
+
+
+def test_a_name_with_other_files_or_arguments_is_a_conflict(client, folder):
+    client.dataset_from_files("d", folder, fingerprint="v1")
+    assert client.dataset("d", fingerprint="v1").fingerprint == "v1"
+    for message, change in {
+        "other files": {"paths": folder / "00*"},
+        "fingerprint='v1', not None": {"fingerprint": None},
+        "without prepare": {"prepare": lambda table: table},
+        "columns=None": {"columns": ["id"]},
+        "format='parquet'": {"format": "files"},
+        "another schema": {"schema": pa.schema({"id": pa.int32()})},
+    }.items():
+        with pytest.raises(shuffled.ConflictError, match=message):
+            client.dataset_from_files("d", **{"paths": folder, "fingerprint": "v1"} | change)
+    fill_dataset(client, "written")
+    with pytest.raises(shuffled.ConflictError, match="not loaded from files"):
+        client.dataset_from_files("written", folder)
+
+
+def test_a_dataset_has_a_schema_and_gives_only_the_columns_asked_for(client, folder):
+    dataset, arrays = client.dataset_from_files("d", folder), fill_dataset(client, "arrays")
+    assert dataset.schema == numbered(0, 1).schema
+    assert arrays.schema == {name: (a.dtype, a.shape[1:]) for name, a in arrays.take([0]).items()}
+    assert dataset.take([3], columns=["text"]).to_pylist() == [{"text": "row 3"}]
+    loader = arrays.loader(3000, seed=7, columns=["id"], tail="pad")
+    assert (len(loader), [list(batch) for batch in loader]) == (2, [["id", "_pad"]] * 2)
+    for call in (lambda **o: dataset.take([0], **o), lambda **o: dataset.loader(1, seed=7, **o)):
+        with pytest.raises(ValueError, match="no column 'txet'"):
+            call(columns=["txet"])
+        with pytest.raises(TypeError, match="list"):
+            call(columns="text")
+
+
+def test_an_argument_that_does_not_fit_the_files_leaves_the_name_free(client, folder):
+    with pytest.raises(ValueError, match="no column 'txet'"):
+        client.dataset_from_files("d", folder, columns=["txet"])
+    with pytest.raises(shuffled.SchemaError):
+        client.dataset_from_files("d", folder, schema=pa.schema({"text": pa.int8()}))
+    for stream in [client.stream_from_files("s", folder, columns=["txet"]) for _ in range(2)]:
+        with pytest.raises(ValueError, match="no column 'txet'"):
+            take(stream.loader(1, seed=7), 1)
+    assert client.list() == []
+    assert_whole(client.dataset_from_files("d", folder))
+
+
+def test_shared_memory_is_not_set_by_text(cluster):
+    with pytest.raises(TypeError, match="shared_memory must be True, False or None"):
+        cluster.connect(shared_memory="0")

@@ -1,0 +1,101 @@
+"""Jobs that meet on one name, with a plain function in place of an engine."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pytest
+
+import shuffled
+from shuffled.engines import locks
+from shuffled.engines.datasets import Target
+from tests.engines.support import whole
+from tests.support import eventually, python
+
+
+def fill(client, value, fingerprint=None, name="d", pause=lambda stage: None):
+    def job(dataset, if_exists):
+        for shard in range(2):
+            pause(f"shard {shard}")
+            dataset.write(shard, pa.table({"x": [value]}), if_exists=if_exists)
+
+    def plan():
+        pause("planning")
+        return 2, job
+
+    return whole(Target(client, name, fingerprint, None, None, None).fill(plan))["x"].to_pylist()
+
+
+@pytest.fixture
+def begin(stack, monkeypatch):
+    """Starts a job that stops at a stage. Gives a function that lets it finish."""
+    monkeypatch.setattr(locks, "LOCK_WAIT_S", 0.2)
+
+    def start(client, stage, **options):
+        arrived, go = threading.Event(), threading.Event()
+
+        def pause(reached):
+            if reached == stage:
+                arrived.set()
+                go.wait()
+
+        future = stack.enter_context(ThreadPoolExecutor(1)).submit(
+            fill, client, "first", pause=pause, **options
+        )
+        stack.callback(go.set)
+        assert arrived.wait(60)
+        return lambda: go.set() or future.result()
+
+    return start
+
+
+@pytest.mark.parametrize("stage", ["planning", "shard 0", "shard 1"])
+def test_a_second_job_is_refused_and_harms_nothing(client, begin, stage):
+    finish = begin(client, stage)
+    with pytest.raises(shuffled.ConflictError, match="another job is writing dataset 'd'"):
+        fill(client, "second")
+    assert finish() == ["first", "first"]
+    assert client.list() == ["d"]
+
+
+@pytest.mark.parametrize("stage", ["planning", "shard 0", "shard 1"])
+def test_a_job_of_the_same_data_waits_and_gets_the_dataset_of_the_first(
+    client, begin, stage, monkeypatch
+):
+    finish, looks = begin(client, stage, fingerprint="v1"), []
+    monkeypatch.setattr(locks.Deadline, "report", lambda _, state: looks.append(state))
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(fill, client, "second", "v1")
+        eventually(lambda: "another job is writing it" in looks, 60)
+        assert finish() == second.result() == ["first", "first"]
+
+
+def test_a_job_of_other_data_does_not_wait(client, begin):
+    finish = begin(client, "shard 0", fingerprint="v1")
+    with pytest.raises(shuffled.ConflictError, match="fingerprint='v1'"):
+        fill(client, "second", "v2")
+    assert finish() == ["first", "first"]
+
+
+def test_other_names_and_namespaces_are_free(cluster, client, namespace, begin):
+    finish = begin(client, "planning")
+    assert fill(client, "second", name="d" * 1024) == ["second", "second"]
+    with cluster.connect(namespace=f"{namespace}-other") as other:
+        assert fill(other, "third") == ["third", "third"]
+        other.delete("d")
+    assert finish() == ["first", "first"]
+
+
+KILLED = """
+import os, sys, shuffled
+from tests.engines.test_datasets import fill
+address, token, namespace = sys.argv[1:]
+client = shuffled.connect(address, token=token, namespace=namespace)
+fill(client, "first", pause=lambda stage: stage == "shard 0" and os._exit(0))
+"""
+
+
+def test_a_driver_that_died_does_not_keep_the_next_job_out(cluster, client, namespace):
+    python(KILLED, cluster.address, cluster.token, namespace)
+    assert client.list() == ["d"]
+    assert fill(client, "second") == ["second", "second"]

@@ -1,0 +1,29 @@
+"""Other values for the package's constants, so that a small test reaches a limit."""
+
+import contextlib
+import importlib
+import sys
+from unittest import mock
+
+_IMPORTED_LATE = ("shuffled.cli", "shuffled.rows.schemas.arrow", "shuffled.server.web.app")
+
+
+@contextlib.contextmanager
+def limits(**values):
+    """A constant changes in every module that has imported it."""
+    for name in _IMPORTED_LATE:
+        importlib.import_module(name)
+    modules = [module for name, module in sys.modules.items() if name.startswith("shuffled.")]
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            users = [module for module in modules if name in vars(module)]
+            assert users, f"no module has a constant {name}"
+            for module in users:
+                stack.enter_context(mock.patch.object(module, name, value))
+        yield
+
+
+def command_with(**values):
+    """The `shuffled` command, with other constants."""
+    imports = "from shuffled.cli import main; from tests.limits import limits"
+    return [sys.executable, "-c", f"{imports}\nwith limits(**{values}): main()"]

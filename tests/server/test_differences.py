@@ -1,0 +1,114 @@
+"""Only what changed travels between hosts, and the result is right whatever the base holds."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from shuffled.base.units import MIB
+from shuffled.protocol.node import Differ
+from shuffled.server.differences import Links, _is_unlike
+from shuffled.server.store.store import Copy, Store
+from tests.limits import limits
+from tests.memory import flip
+from tests.support import Proxy, eventually, status
+
+SIZE_BYTES = 20 * MIB
+
+
+class Hosts:
+    """A publisher's host, whose node is reached through a proxy, and a reader's."""
+
+    def __init__(self, daemons, stack, *flags):
+        stack.enter_context(limits(PIECE_BYTES=16 * MIB))  # so that the values take two
+        registry, self.proxy = daemons.start("--registry-only"), stack.enter_context(Proxy())
+        join = "--join", registry.address, *flags, "--host-id"
+        self.source = daemons.start(*join, "a", "--advertise", self.proxy.address)
+        self.proxy.target, self.target = self.source.address, daemons.start(*join, "b")
+        self.writer, self.reader = (daemons.connect(registry, host_id=host) for host in "ab")
+        self.values = np.random.default_rng(0).integers(0, 2**16, SIZE_BYTES // 2, np.uint16)
+        self._version = 0
+
+    def change(self, share):
+        self.values[np.random.default_rng(self._version).random(len(self.values)) < share] ^= 1
+
+    def hand_over(self, how, **options):
+        """Returns the share of the bytes that crossed between the hosts."""
+        before, self._version = self.proxy.passed["down"], self._version + 1
+        if how == "put":
+            self.writer.put("w", {"w": self.values}, overwrite=True, **options)
+            found = self.reader.get("w")
+        else:
+            self.writer.weights("w", keep=how, **options).publish(self._version, {"w": self.values})
+            found = self.reader.weights("w").load()[1]
+        assert np.array_equal(found["w"], self.values)
+        return (self.proxy.passed["down"] - before) / SIZE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("how", "options"),
+    [(2, {}), (1, {}), ("put", {}), ("put", {"replicas": 2}), (1, {"replicas": 2})],
+)
+def test_the_bytes_on_the_link_follow_what_has_changed(daemons, stack, how, options):
+    hosts = Hosts(daemons, stack)
+    assert 1 <= hosts.hand_over(how, **options) < 1.01
+    for share, most in [(0.02, 0.04), (0, 0.001), (1, 1.01), (0.3, 0.5)]:
+        hosts.change(share)
+        assert hosts.hand_over(how, **options) < most
+    hosts.values = np.append(hosts.values, np.ones(MIB + 1, np.uint16))
+    assert hosts.hand_over(how, **options) < 0.35
+    if how == "put":
+        eventually(lambda: sum(node.usage.copies for node in status(hosts.reader)) == 2)
+
+
+@pytest.mark.parametrize(("kept_bytes", "is_unlike"), [(0, True), (2048, False)])
+def test_a_copy_counts_as_unlike_its_base_only_if_all_of_it_is(tmp_path, kept_bytes, is_unlike):
+    async def compare():
+        store, data = Store(tmp_path, MIB, None), np.full(1 << 16, 7, np.uint8)
+        for id in (1, 2):
+            copy = store.copies[id] = Copy(id)
+            copy.add(segment := await store.reserve(copy, len(data)))
+            segment.view[:] = data.data
+            segment.sums.add(0, [segment.view])
+            data[: len(data) - kept_bytes] += 1
+        try:
+            return await _is_unlike(store, Differ("", 2, 1, 0, len(data)))
+        finally:
+            await store.close()
+
+    assert asyncio.run(compare()) == is_unlike
+
+
+def test_differences_work_between_spill_files(daemons, stack):
+    hosts = Hosts(daemons, stack, "--memory", 0)
+    hosts.hand_over(2)
+    hosts.change(0.02)
+    assert hosts.hand_over(2) < 0.04
+
+
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_damaged_base_costs_bytes_and_no_value(daemons, stack, side):
+    hosts = Hosts(daemons, stack)
+    hosts.hand_over("put")
+    flip(getattr(hosts, side).pid, hosts.values[1000:1032].tobytes())
+    hosts.values[1000] ^= 4 << 8  # which the damaged source takes for no change
+    assert hosts.hand_over("put") >= 1
+
+
+def test_a_reader_of_one_tensor_fetches_little_else(daemons, stack):
+    hosts = Hosts(daemons, stack)
+    hosts.writer.weights("w").publish(1, {"large": hosts.values, "small": np.ones(1000)})
+    hosts.reader.weights("w").load(into := {"small": np.zeros(1000)})
+    assert into["small"].all()
+    assert hosts.proxy.passed["down"] < 20_000
+
+
+@pytest.mark.parametrize(("seconds", "is_fast"), [(0.01, True), (0.5, False)])
+def test_a_link_counts_as_fast_by_all_of_its_fetches_together(monkeypatch, seconds, is_fast):
+    links, now = Links(), [0.0]
+    monkeypatch.setattr(
+        "shuffled.server.differences.time", type("Clock", (), {"monotonic": lambda: now[0]})
+    )
+    with links.timing("a", 32 * MIB), links.timing("a", 32 * MIB):
+        now[0] += seconds
+    assert (links.is_fast("a"), links.is_fast("b")) == (is_fast, False)
