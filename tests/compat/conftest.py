@@ -2,16 +2,21 @@ import contextlib
 
 import pytest
 
-from tests.compat.releases import CHECKOUT, RELEASES, Version, install
+from tests.compat.releases import CHECKOUT, Version, install
 from tests.compat.support import Program, User
 
 
-@pytest.fixture(scope="session", params=RELEASES)
-def versions(request, tmp_path_factory):
+@pytest.fixture(scope="session")
+def install_release(request, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     if hasattr(request.config, "workerinput"):  # the workers of pytest-xdist share its parent
         folder = folder.parent
-    return {"old": install(request.param, folder), "new": Version(CHECKOUT)}
+    return lambda release: install(release, folder)
+
+
+@pytest.fixture(scope="session")
+def versions(install_release):
+    return {"old": install_release("0.1.0"), "new": Version(CHECKOUT)}
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-# Every test of this folder runs once for each line.
 RELEASES = {
     "0.1.0": "99d4becaf9d02161939a29fb0442ff59809015bc",
+    "0.2.0": "0e157826415515fe796f8d2164abc9006bf440ae",
 }
 
 HERE = Path(__file__).resolve().parent
@@ -25,7 +25,7 @@ class Version:
 
     def command(self, module="shuffled"):
         # These are variables and not flags, so that they also hold for a client's child node.
-        path = os.pathsep.join(map(str, (self.folder, HERE)))
+        path = os.pathsep.join(map(str, (self.folder, HERE, HERE.parent / "stored")))
         variables = [f"PYTHONPATH={path}", "PYTHONSAFEPATH=1"]
         return ["env", *variables, sys.executable, str(HERE / "start.py"), str(self.folder), module]
 
