@@ -50,7 +50,7 @@ test-oldest-ray: TESTS = tests/engines/test_ray.py
 
 # S3 clients also probe outside addresses, when they look for credentials.
 test-s3: $(VENV)/has-test $(VENV)/has-s3
-	$(ISOLATED) $(BIN)/pytest tests/files/test_s3.py tests/training/test_s3.py $(ARGS)
+	$(ISOLATED) $(BIN)/pytest tests/file_job/test_s3.py tests/loader/test_s3.py $(ARGS)
 
 # Chromium abandons a page whenever an interface comes or goes, as it does with each container.
 test-monitoring: $(VENV)/has-test

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 
 import shuffled
-from shuffled.cluster.child import Child
+from shuffled.server.child import Child
 
 NODES = 2
 ELSEWHERE = NODES  # a host without a node: all that it reads crosses TCP, every time

@@ -37,8 +37,8 @@ from shuffled.client.blocking import (
 )
 from shuffled.client.client import Node
 from shuffled.cluster.local import LocalCluster
+from shuffled.loader.packing import pack
 from shuffled.rows.schemas.schema import Batch
-from shuffled.training.packing import pack
 
 __all__ = [
     "AbortedError",

@@ -1,12 +1,12 @@
 """The same calls as `shuffled`, with `await`, `async with` and `async for`."""
 
 from shuffled.client.client import Client, connect
-from shuffled.client.dataset import Dataset
+from shuffled.client.dataset.handle import Dataset
 from shuffled.client.mixture import Mixture, mix
-from shuffled.client.shuffle import Shuffle
+from shuffled.client.shuffle.handle import Shuffle
 from shuffled.client.stream import Stream
-from shuffled.client.weights import Weights
-from shuffled.training.loader import Loader
+from shuffled.client.weights.handle import Weights
+from shuffled.loader.loader import Loader
 
 __all__ = [
     "Client",

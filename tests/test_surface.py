@@ -13,7 +13,7 @@ import shuffled
 from shuffled.cli import commands
 from shuffled.client import blocking
 from shuffled.cluster import local
-from shuffled.training import epochs, loader
+from shuffled.loader import epochs, loader
 
 FIXTURE = Path(__file__).parent / "fixtures" / "surface.txt"
 ADAPTERS = {"torch": "torch/*", "spark": "spark/adapter", "dask": "dask/adapter", "ray": "ray"}

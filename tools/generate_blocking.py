@@ -11,14 +11,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-from shuffled.client import client, dataset, mixture, shuffle, stream, weights
-from shuffled.training import loader
+from shuffled.client import blocking as generated
 
-TARGET = Path(client.__file__).with_name("blocking.py")
-MODULES = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (client, dataset, loader, mixture, shuffle, stream, weights)
-}
+TARGET = Path(generated.__file__)
 WRAPPED = ("Client", "Dataset", "Epoch", "Loader", "Mixture", "Shuffle", "Stream", "Weights")
 PASSED_AS = {"sources": "_unwrapped(sources)"}
 STRETCH = re.compile(r"^( *)(# Generated from (\w+)\.(\w+)\.\n).*?(?= *# End of gen)", re.S | re.M)
@@ -63,7 +58,7 @@ def members(kind):
 
 def stretch(match):
     indent, marker, module, name = match.groups()
-    source = getattr(MODULES[module], name)
+    source = getattr(getattr(generated, module), name)
     parts = members(source) if inspect.isclass(source) else [blocking(definition(source), module)]
     return textwrap.indent(marker + "\n".join(parts) + "\n", indent)
 

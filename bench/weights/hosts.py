@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bench.ranks import receive
 from bench.weights import network, worker
 from bench.weights.worker import PUBLISHERS
-from shuffled.cluster.child import Child
+from shuffled.server.child import Child
 
 MIB = 1 << 20
 

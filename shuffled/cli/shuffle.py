@@ -16,7 +16,7 @@ from shuffled.cli import console
 from shuffled.protocol.registry import MAX_PARTITIONS
 
 if TYPE_CHECKING:
-    from shuffled.files.job.backends import Backend
+    from shuffled.file_job.backends import Backend
 
 Command = Callable[..., None]
 
@@ -170,9 +170,9 @@ def shuffle(
     text, CSV, TSV or WebDataset. The order is random unless --by or --sort is given.
     """
     # Nodes do not need these, and their start-up time counts.
-    from shuffled.files.inputs import find
-    from shuffled.files.job.plan import Request, SortColumn
-    from shuffled.files.job.run import run
+    from shuffled.file_job.plan import Request, SortColumn
+    from shuffled.file_job.run import run
+    from shuffled.sources.inputs import find
 
     if by and seed is not None:
         raise click.UsageError("--by groups rows and --seed orders them at random: choose one.")
@@ -217,7 +217,7 @@ def _counted(count: int, noun: str) -> str:
 def _backend(
     workers: int | None, memory: str | None, dir: str | None, dask: str | None, registry: str | None
 ) -> "Backend":
-    from shuffled.files.job.backends import DaskCluster, ThisMachine
+    from shuffled.file_job.backends import DaskCluster, ThisMachine
 
     if dask is None:
         if registry is not None:

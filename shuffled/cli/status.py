@@ -18,12 +18,12 @@ from shuffled.cli import console
 from shuffled.cli.options import with_client
 from shuffled.client.admin import Admin
 from shuffled.client.blocking import Client
-from shuffled.client.session import Options
+from shuffled.client.core.session import Options
 from shuffled.net.connection import Counters
 from shuffled.protocol import registry as m
 from shuffled.protocol.monitoring import Overview, Progress, Survey
-from shuffled.registry.client import RegistryClient
 from shuffled.server import views
+from shuffled.transfer.registry_client import RegistryClient
 
 _REFRESH_S = 1.0
 _REST_PER_WORK = 10  # a registry that is slow to answer is asked less often

@@ -7,10 +7,11 @@ from typing import TypeVar
 from shuffled.base.errors import ShuffledError
 from shuffled.base.tasks import together
 from shuffled.client import client as aio
-from shuffled.client import diagnostics, draining, event_loop
+from shuffled.client import diagnostics, event_loop
 from shuffled.client.blocking import Client, Shuffle
+from shuffled.client.core import draining
+from shuffled.client.core.session import Connector, JobRun, Session
 from shuffled.client.diagnostics import Finding
-from shuffled.client.session import Connector, JobRun, Session
 from shuffled.protocol import registry as m
 from shuffled.protocol.monitoring import Survey
 

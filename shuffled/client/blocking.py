@@ -10,17 +10,20 @@ from typing import Any, Generic, Self, TypeVar
 
 from shuffled.base.checks import FilePath
 from shuffled.base.deadline import DEFAULT_TIMEOUT_S
-from shuffled.client import client, dataset, event_loop, mixture, shuffle, stream, weights
-from shuffled.client.blocks import OnProgress
+from shuffled.client import client, event_loop, mixture, stream
+from shuffled.client.block import OnProgress
 from shuffled.client.client import DEFAULT_KEEP, DEFAULT_REPLICAS, Node
-from shuffled.client.reading import Size
-from shuffled.client.recovery import Recompute
-from shuffled.client.writer import IfExists
+from shuffled.client.core.reading import Size
+from shuffled.client.core.recovery import Recompute
+from shuffled.client.core.writer import IfExists
+from shuffled.client.dataset import handle as dataset
+from shuffled.client.shuffle import handle as shuffle
+from shuffled.client.weights import handle as weights
+from shuffled.loader import loader
+from shuffled.loader.epochs import DEFAULT_RANK, Tail
+from shuffled.loader.loader import Item
 from shuffled.protocol.frames import Compression
 from shuffled.rows.schemas.schema import Batch
-from shuffled.training import loader
-from shuffled.training.epochs import DEFAULT_RANK, Tail
-from shuffled.training.loader import Item
 
 Async = TypeVar("Async")
 

@@ -15,17 +15,17 @@ from shuffled.base.environment import default_host_id, find_token
 from shuffled.base.errors import CLOSED
 from shuffled.base.tasks import in_thread
 from shuffled.base.units import parse_size
-from shuffled.client import blocks, draining
-from shuffled.client.blocks import OnProgress
-from shuffled.client.dataset import Dataset
-from shuffled.client.from_files import LoadedDataset, find_corpus
-from shuffled.client.handle import make_spec, open_handle
-from shuffled.client.misfits import freeing_misfit
-from shuffled.client.session import Connector, Options
-from shuffled.client.shuffle import Shuffle, check_rule
+from shuffled.client import block
+from shuffled.client.block import OnProgress
+from shuffled.client.core import draining
+from shuffled.client.core.handle import make_spec, open_handle
+from shuffled.client.core.session import Connector, Options
+from shuffled.client.dataset.from_files import LoadedDataset, find_corpus
+from shuffled.client.dataset.handle import Dataset
+from shuffled.client.dataset.misfits import freeing_misfit
+from shuffled.client.shuffle.handle import Shuffle, check_rule
 from shuffled.client.stream import Stream
-from shuffled.client.weights import Weights
-from shuffled.cluster.child import Child, check_options
+from shuffled.client.weights.handle import Weights
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import is_enabled
 from shuffled.protocol import registry as m
@@ -34,6 +34,7 @@ from shuffled.protocol.frames import Compression, check_compression
 from shuffled.protocol.registry import DEFAULT_NAMESPACE, HEARTBEAT_S, MAX_MAPS, MAX_PARTITIONS
 from shuffled.protocol.weights import MAX_KEEP, VARIANT
 from shuffled.rows.stored import values
+from shuffled.server.child import Child, check_options
 
 DEFAULT_KEEP: int = Unstated(weights.DEFAULT_KEEP)
 DEFAULT_REPLICAS: int = Unstated(1)
@@ -513,10 +514,8 @@ class Client:
             OutOfSpaceError: No node has room for the block.
             TypeError: The value holds something else. The message says where.
         """
-        block = blocks.new_block(
-            session := self._connector.session(), name, overwrite, replicas, ttl
-        )
-        return await blocks.put(session, block, lambda: values.write_value(value))
+        new = block.new_block(session := self._connector.session(), name, overwrite, replicas, ttl)
+        return await block.put(session, new, lambda: values.write_value(value))
 
     async def get(self, name: str, timeout: float | None = None) -> Any:
         """Read the newest value of a block, and wait for it if there is none yet.
@@ -555,7 +554,7 @@ class Client:
             DataLostError: The block has no copy left.
             ConflictError: The name is that of a shuffle or a dataset.
         """
-        return await blocks.get(self._connector.session(), name, after, timeout)
+        return await block.get(self._connector.session(), name, after, timeout)
 
     async def put_file(
         self,
@@ -585,10 +584,8 @@ class Client:
             ConflictError: Without `overwrite`, the name has other content.
             OutOfSpaceError: No node has room for the block.
         """
-        block = blocks.new_block(
-            session := self._connector.session(), name, overwrite, replicas, ttl
-        )
-        return await blocks.put_file(session, block, Path(path), progress)
+        new = block.new_block(session := self._connector.session(), name, overwrite, replicas, ttl)
+        return await block.put_file(session, new, Path(path), progress)
 
     async def get_file(
         self,
@@ -615,7 +612,7 @@ class Client:
             DataLostError: The block has no copy left.
             ConflictError: The name is that of a shuffle or a dataset.
         """
-        return await blocks.get_file(self._connector.session(), name, Path(path), timeout, progress)
+        return await block.get_file(self._connector.session(), name, Path(path), timeout, progress)
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """List the names of the blocks, shuffles and datasets in this client's namespace.

@@ -11,7 +11,7 @@ from shuffled.base.errors import ShuffledError, StandbyError
 from shuffled.base.tasks import together
 from shuffled.base.units import MIB, format_size
 from shuffled.base.version import VERSION
-from shuffled.client.session import Session
+from shuffled.client.core.session import Session
 from shuffled.net import tls
 from shuffled.net.connection import Connection
 from shuffled.net.shared_memory import NotSharedError
@@ -20,7 +20,7 @@ from shuffled.protocol.features import EPOCHS
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.monitoring import Overview, Survey
 from shuffled.protocol.node import Examination, Examine
-from shuffled.registry.client import REGISTRY_TIMEOUT_S
+from shuffled.transfer.registry_client import REGISTRY_TIMEOUT_S
 from shuffled.transfer.routes import MAX_FETCHES
 
 _LOW_DISK_BYTES = 64 * MIB

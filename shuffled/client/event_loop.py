@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from shuffled.base.deadline import MIN_PEER_TIMEOUT_S
-from shuffled.client.user_thread import UserThread, calling_thread
+from shuffled.client.core.user_thread import UserThread, calling_thread
 
 T = TypeVar("T")
 

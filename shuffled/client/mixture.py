@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shuffled.base.checks import check_name
-from shuffled.client.dataset import Dataset
-from shuffled.client.recovery import Recompute
+from shuffled.client.core.recovery import Recompute
+from shuffled.client.dataset.handle import Dataset
 from shuffled.client.stream import Stream
-from shuffled.training.epochs import DEFAULT_RANK, check_batching
-from shuffled.training.feed import Supply
-from shuffled.training.groups import joint_schema
-from shuffled.training.loader import Item, Loader, check_transform
+from shuffled.loader.epochs import DEFAULT_RANK, check_batching
+from shuffled.loader.feed import Supply
+from shuffled.loader.groups import joint_schema
+from shuffled.loader.loader import Item, Loader, check_transform
 
 
 def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> "Mixture":

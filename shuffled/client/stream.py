@@ -11,25 +11,25 @@ import xxhash
 from shuffled.base.errors import ReleasedError
 from shuffled.base.units import format_size
 from shuffled.base.wording import counted
-from shuffled.client.dataset import checkpointed
-from shuffled.client.from_files import LoadedDataset, Sample, open_part
-from shuffled.client.handle import Holder
-from shuffled.client.loading import MAX_LOADS
-from shuffled.client.misfits import freeing_misfit
-from shuffled.client.recovery import Recompute
-from shuffled.client.row_reader import RowReader
+from shuffled.client.core.handle import Holder
+from shuffled.client.core.recovery import Recompute
+from shuffled.client.dataset.from_files import LoadedDataset, Sample, open_part
+from shuffled.client.dataset.handle import checkpointed
+from shuffled.client.dataset.loading import MAX_LOADS
+from shuffled.client.dataset.misfits import freeing_misfit
+from shuffled.client.dataset.reader import RowReader
+from shuffled.loader import windows
+from shuffled.loader.cursor import Identity
+from shuffled.loader.epochs import DEFAULT_RANK, Tail, check_batching
+from shuffled.loader.feed import Supply
+from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.protocol import registry as m
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import column_list
 from shuffled.rows.stored.shards import RowRequest, Shards
-from shuffled.training import windows
-from shuffled.training.cursor import Identity
-from shuffled.training.epochs import DEFAULT_RANK, Tail, check_batching
-from shuffled.training.feed import Supply
-from shuffled.training.loader import Item, Loader, check_transform
 
 if TYPE_CHECKING:
-    from shuffled.files.loading.corpus import Corpus
+    from shuffled.sources.loading.corpus import Corpus
 
 log = logging.getLogger("shuffled")
 

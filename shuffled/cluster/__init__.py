@@ -1,1 +1,1 @@
-"""Processes that the library starts: child nodes, LocalCluster, and the ranks of a job."""
+"""Clusters that the library starts: `LocalCluster`, and the ranks of a job."""

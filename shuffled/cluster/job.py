@@ -19,9 +19,9 @@ from shuffled.base.environment import default_host_id
 from shuffled.base.errors import AbortedError, ShuffledError
 from shuffled.client import blocking
 from shuffled.client.admin import Admin
-from shuffled.client.session import JobRun
-from shuffled.cluster.child import Child, check_options
+from shuffled.client.core.session import JobRun
 from shuffled.cluster.ranks import RANK_LINGER_S, RANK_POLL_S, Ranks
+from shuffled.server.child import Child, check_options
 
 log = logging.getLogger("shuffled")
 

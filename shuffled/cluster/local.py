@@ -9,8 +9,8 @@ from shuffled.base.checks import check_int
 from shuffled.base.environment import default_host_id
 from shuffled.client import blocking
 from shuffled.client.admin import Admin
-from shuffled.cluster.child import Child, check_options
 from shuffled.net.connection import MAX_UNAUTHENTICATED
+from shuffled.server.child import Child, check_options
 
 _ANY_PORT = "127.0.0.1:0"
 

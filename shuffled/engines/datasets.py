@@ -16,7 +16,7 @@ from shuffled.base.errors import (
     ShuffledError,
 )
 from shuffled.client.blocking import Client, Dataset
-from shuffled.client.writer import IfExists
+from shuffled.client.core.writer import IfExists
 from shuffled.engines.locks import JobLock
 
 Job = Callable[[Dataset, IfExists], object]

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shuffled.base.errors import SchemaError
 from shuffled.client.blocking import Client, Dataset
-from shuffled.client.writer import IfExists
+from shuffled.client.core.writer import IfExists
 from shuffled.engines import datasets, tensors
 from shuffled.engines.nodes import NodeGroup
 

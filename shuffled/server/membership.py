@@ -17,9 +17,9 @@ from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Reply, Request
 from shuffled.protocol.node import Finish
 from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
-from shuffled.registry.client import REGISTRY_TIMEOUT_S, Channel, RegistryClient
 from shuffled.server.store.persistence import Persister
 from shuffled.server.store.store import Copy, Store
+from shuffled.transfer.registry_client import REGISTRY_TIMEOUT_S, Channel, RegistryClient
 
 log = logging.getLogger("shuffled")
 

@@ -12,8 +12,8 @@ from shuffled.base.units import MIB
 from shuffled.base.wording import list_ids
 from shuffled.protocol import registry as m
 from shuffled.protocol.features import PROGRESS
-from shuffled.registry.client import RegistryClient
 from shuffled.rows.ranges import Ints
+from shuffled.transfer.registry_client import RegistryClient
 
 NOWHERE = -1
 MAX_PICKLED_TABLE_BYTES = 8 * MIB

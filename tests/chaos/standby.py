@@ -20,7 +20,7 @@ from shuffled.base.tasks import Background
 from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
-from shuffled.registry.client import RegistryClient
+from shuffled.transfer.registry_client import RegistryClient
 from tests import postgres
 from tests.support import TOKEN, Daemons, Proxy, assert_whole, eventually, fill
 from tests.web import Site

@@ -10,7 +10,7 @@ from shuffled.base.tasks import in_thread
 from shuffled.base.units import MIB
 from shuffled.protocol import registry as m
 from shuffled.protocol.registry import MIN_BROADCAST_BYTES
-from shuffled.registry.client import RegistryClient
+from shuffled.transfer.registry_client import RegistryClient
 from tests.support import eventually, noise, status
 
 

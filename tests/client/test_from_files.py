@@ -12,14 +12,14 @@ import pyarrow as pa
 import pytest
 
 import shuffled
+from tests.loader.corpora import a_shard_for_each_file, flat, numbered, take, write_parquet
 from tests.support import eventually, fill_dataset
-from tests.training.corpora import a_shard_for_each_file, flat, numbered, take, write_parquet
 
 ROWS = 240
 
 STUCK = """
 import pickle, sys, time
-from shuffled.files.loading import shards
+from shuffled.sources.loading import shards
 shards.GROUP_BYTES = 1, 1
 def prepare(table):
     print("loading", flush=True)

@@ -207,7 +207,7 @@ for iterate in (event_loop.iterate, event_loop.iterate_ahead):
 def test_ctrl_c_during_a_clusters_start_ends_its_children_quietly():
     program = """if True:
         import time, psutil, shuffled
-        from shuffled.cluster.child import Child
+        from shuffled.server.child import Child
         def interrupted(_):
             time.sleep(0.05)
             raise KeyboardInterrupt

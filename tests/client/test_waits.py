@@ -9,7 +9,7 @@ import pytest
 
 import shuffled
 from shuffled.base.tasks import in_thread
-from shuffled.client import blocks
+from shuffled.client import block
 from shuffled.client.admin import Admin
 from tests.limits import command_with
 from tests.support import TOKEN, assert_rows, cli, eventually, fill, fill_dataset, rows_numbered
@@ -103,13 +103,13 @@ def test_a_block_that_has_ended_is_not_said_to_be_missing(client, fate):
 
 def test_a_get_ends_when_its_small_block_is_deleted_under_it(client, monkeypatch):
     client.put("v", 1)
-    read = blocks._read_small
+    read = block._read_small
 
     async def read_too_late(*arguments):
         await in_thread(client.delete, "v")
         return await read(*arguments)
 
-    monkeypatch.setattr(blocks, "_read_small", read_too_late)
+    monkeypatch.setattr(block, "_read_small", read_too_late)
     with pytest.raises(shuffled.ReleasedError, match="was deleted"):
         client.get("v")
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import shuffled
-from shuffled.client.session import Session
-from shuffled.client.version_reader import VersionReader
-from shuffled.training.weights.parts import Part
-from shuffled.training.weights.shards import Shard
+from shuffled.client.core.session import Session
+from shuffled.client.weights.parts import Part
+from shuffled.client.weights.reader import VersionReader
+from shuffled.client.weights.shards import Shard
 from tests.support import eventually, status
 
 
@@ -187,7 +187,7 @@ def test_a_load_that_has_failed_writes_no_more(policy, monkeypatch):
 
     policy.publish(1, model(1))
     monkeypatch.setattr(Shard, "write", write)
-    monkeypatch.setattr("shuffled.client.version_reader.SETTLE_S", 30)
+    monkeypatch.setattr("shuffled.client.weights.reader.SETTLE_S", 30)
     with pytest.raises(MemoryError, match="into is now incomplete"):
         policy.load({"a": np.zeros(1000), "b": np.zeros((4, 3), np.int64).T}, cast=True)
     assert has_ended.is_set()
@@ -287,7 +287,7 @@ def test_half_a_tensor_is_neither_published_alone_nor_loaded(client, policy, mon
         policy.publish(1, {"w": half})
     assert (policy.versions(), copies(client)) == ([], 0)
     unchecked = Part({"w": half}, is_alone=False, has_all_ranks=False)
-    monkeypatch.setattr("shuffled.client.weights.Part", lambda *_, **__: unchecked)
+    monkeypatch.setattr("shuffled.client.weights.handle.Part", lambda *_, **__: unchecked)
     policy.publish(1, {})
     for into in (None, {"w": np.zeros(4)}):
         with pytest.raises(shuffled.CorruptionError, match=r"lacks the elements \[2:4\] of 'w'"):

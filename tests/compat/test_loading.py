@@ -3,7 +3,7 @@
 import pytest
 
 from tests.compat.support import fails_with
-from tests.training.corpora import write_jsonl, write_parquet
+from tests.loader.corpora import write_jsonl, write_parquet
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ if not all(map(find_spec, ["accelerate", "lightning", "torch", "transformers"]))
 import shuffled
 from tests.engines.torch.launch import reports
 from tests.examples.support import TOKENIZER, WORDS, python, torchrun
-from tests.training.corpora import write_jsonl
+from tests.loader.corpora import write_jsonl
 
 pytestmark = [pytest.mark.timeout(400), pytest.mark.filterwarnings("ignore")]
 

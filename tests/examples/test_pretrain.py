@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from tests.examples.support import texts, torchrun
+from tests.loader.corpora import write_jsonl
 from tests.s3 import proxy, server, url
-from tests.training.corpora import write_jsonl
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shuffled import ShuffledError
-from shuffled.files.formats import delimited, ipc, jsonl, lines, npy, parquet_footer, webdataset
-from shuffled.files.formats.format import NotNumbersError, count_rows
-from shuffled.files.job import columns
-from shuffled.files.storage import File
+from shuffled.file_job import columns
 from shuffled.rows.kernels import kernels, portable
-from tests.files.support import tar
+from shuffled.sources.formats import delimited, ipc, jsonl, lines, npy, parquet_footer, webdataset
+from shuffled.sources.formats.format import NotNumbersError, count_rows
+from shuffled.sources.storage import File
+from tests.file_job.support import tar
 
 
 @contextlib.contextmanager

@@ -7,6 +7,9 @@ import pyarrow as pa
 import xxhash
 
 from shuffled import ShuffledError
+from shuffled.client.weights import manifests
+from shuffled.client.weights.parts import Part
+from shuffled.client.weights.plans import Plan
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Answer, Call
@@ -20,9 +23,6 @@ from shuffled.rows.stored import values
 from shuffled.rows.stored.meta import OutputMeta
 from shuffled.server import service as node
 from shuffled.server.store.manifests import Manifest, file_names
-from shuffled.training.weights import manifests
-from shuffled.training.weights.parts import Part
-from shuffled.training.weights.plans import Plan
 from tests.fuzz import files
 
 

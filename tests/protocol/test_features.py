@@ -2,7 +2,7 @@ import pytest
 
 from shuffled.base.errors import ShuffledError
 from shuffled.client.admin import Admin
-from shuffled.client.session import Connector
+from shuffled.client.core.session import Connector
 from shuffled.protocol import codec, handshake
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Answer, Feature

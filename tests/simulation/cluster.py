@@ -13,8 +13,8 @@ from shuffled.base.address import Address, Addresses
 from shuffled.base.errors import JournalFullError, LinkError
 from shuffled.base.tasks import Background, cancel
 from shuffled.client.client import Client
-from shuffled.client.session import Connector, Options
-from shuffled.client.user_thread import calling_thread
+from shuffled.client.core.session import Connector, Options
+from shuffled.client.core.user_thread import calling_thread
 from shuffled.net.connection import Connection
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import codec

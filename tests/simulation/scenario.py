@@ -11,10 +11,10 @@ from unittest import mock
 import numpy as np
 
 from shuffled import DataLostError, OutOfSpaceError
+from shuffled.client.weights import parts
 from shuffled.server.daemon import DRAIN_ALONE_S
 from shuffled.server.settings import DEFAULT_GRACE_S
 from shuffled.server.store.tier import MappedSegment
-from shuffled.training.weights import parts
 from shuffled.transfer.routes import Routes
 from tests.limits import limits
 from tests.simulation import world

@@ -13,7 +13,7 @@ import shuffled
 from shuffled.base.errors import ProtocolError
 from shuffled.base.units import MIB
 from shuffled.client.admin import Admin
-from shuffled.client.session import Connector
+from shuffled.client.core.session import Connector
 from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import NotSharedError

@@ -23,7 +23,7 @@ from dask.task_spec import Task, TaskRef
 from shuffled.base.errors import AbortedError, ConflictError, DataLostError, ReleasedError
 from shuffled.client.admin import live_digests
 from shuffled.client.blocking import Client, Shuffle
-from shuffled.client.writer import IfExists
+from shuffled.client.core.writer import IfExists
 from shuffled.engines.dask import lineage, recovery, runs
 from shuffled.engines.dask.frames import Layout
 from shuffled.engines.dask.internals import Recipe

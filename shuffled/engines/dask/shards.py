@@ -15,7 +15,7 @@ from dask.delayed import Delayed
 
 from shuffled.base.errors import ConflictError
 from shuffled.client.blocking import Dataset
-from shuffled.client.writer import IfExists
+from shuffled.client.core.writer import IfExists
 from shuffled.engines.dask import runs
 from shuffled.engines.dask.runs import Round
 

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, Row, SparkSession, functions
 
 from shuffled.base.errors import ShuffledError
 from shuffled.client.blocking import Client, Dataset
-from shuffled.client.writer import IfExists
+from shuffled.client.core.writer import IfExists
 from shuffled.engines import datasets
 from shuffled.engines.nodes import NodeGroup
 from shuffled.engines.spark import nodes

@@ -14,15 +14,15 @@ from shuffled.base.checks import check_int, check_seed
 from shuffled.base.errors import ShuffledError
 from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset, Mixture, Stream
-from shuffled.client.recovery import check_recompute
+from shuffled.client.core.recovery import check_recompute
 from shuffled.engines.torch import collation
 from shuffled.engines.torch.transforms import Job, Outcome, Transformer, Workers
+from shuffled.loader.cursor import Cursor, Place
+from shuffled.loader.epochs import Batching, Tail, check_batching
+from shuffled.loader.feed import Feed, Supply
+from shuffled.loader.groups import Group
+from shuffled.loader.loader import MAX_LOADER_WORKERS, count_steps, refuse_in_worker
 from shuffled.rows.schemas.schema import column_list
-from shuffled.training.cursor import Cursor, Place
-from shuffled.training.epochs import Batching, Tail, check_batching
-from shuffled.training.feed import Feed, Supply
-from shuffled.training.groups import Group
-from shuffled.training.loader import MAX_LOADER_WORKERS, count_steps, refuse_in_worker
 
 log = logging.getLogger("shuffled")
 

@@ -14,7 +14,7 @@ from shuffled.base.errors import DeadlineError, ShuffledError
 from shuffled.client.blocking import Client
 from shuffled.cluster.job import JobClient, has_daemons
 from shuffled.cluster.ranks import Ranks
-from shuffled.training.launchers import Job, UnknownJobError, find_job
+from shuffled.loader.launchers import Job, UnknownJobError, find_job
 
 log = logging.getLogger("shuffled")
 

@@ -12,8 +12,8 @@ from shuffled.base.errors import ShuffledError
 from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset
 from shuffled.engines.torch.collation import to_rows
-from shuffled.training.epoch_plan import EpochPlan
-from shuffled.training.epochs import (
+from shuffled.loader.epoch_plan import EpochPlan
+from shuffled.loader.epochs import (
     DEFAULT_RANK,
     PAD_COLUMN,
     Tail,

@@ -16,13 +16,13 @@ from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.registry import DEFAULT_NAMESPACE
-from shuffled.registry.client import RegistryClient
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Extents
 from shuffled.rows.stored import values
 from shuffled.server.web import connections
 from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
+from shuffled.transfer.registry_client import RegistryClient
 from shuffled.transfer.routes import Routes
 
 MAX_DOWNLOADS = 64  # over HTTP, with a chunk each

@@ -13,8 +13,8 @@ import distributed
 import pandas as pd
 import pytest
 
-from shuffled.files.job import dask_executor
-from tests.files.support import ids_of, put_rows
+from shuffled.file_job import dask_executor
+from tests.file_job.support import ids_of, put_rows
 from tests.support import cli, cli_error, eventually, status
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shuffled
-from tests.training.corpora import a_shard_for_each_file, flat, take, write_parquet
+from tests.loader.corpora import a_shard_for_each_file, flat, take, write_parquet
 
 torch = pytest.importorskip("torch")
 

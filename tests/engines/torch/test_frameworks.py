@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import shuffled
-from tests.training.corpora import a_shard_for_each_file, write_parquet
+from tests.loader.corpora import a_shard_for_each_file, write_parquet
 
 with warnings.catch_warnings(action="ignore"):
     lightning = pytest.importorskip("lightning")

@@ -1,0 +1,377 @@
+"""Named blocks: values and files that are put under a name, in versions."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import mmap
+import os
+import secrets
+import stat
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import numpy as np
+
+from shuffled.base.checks import check_int, check_seconds
+from shuffled.base.deadline import Deadline
+from shuffled.base.errors import (
+    TRANSIENT,
+    ConflictError,
+    ReleasedError,
+    SchemaError,
+    UnsupportedError,
+)
+from shuffled.base.tasks import in_thread, together
+from shuffled.base.units import MIB
+from shuffled.client.core.session import Session
+from shuffled.client.core.user_thread import UserThread, user_thread
+from shuffled.protocol import registry as m
+from shuffled.protocol.frames import CHUNK_BYTES
+from shuffled.protocol.node import ExtentList, Read
+from shuffled.protocol.registry import MIN_BROADCAST_BYTES, check_replicas
+from shuffled.rows import ranges
+from shuffled.rows.lanes import RUN_BYTES
+from shuffled.rows.ranges import Bytes, Extents
+from shuffled.rows.stored import values
+from shuffled.rows.stored.outputs import Piece
+from shuffled.transfer.download import Downloader, read_shared
+from shuffled.transfer.locations import Locator
+from shuffled.transfer.prefetch import READ_STEP_BYTES
+from shuffled.transfer.routes import Routes, cause_of
+
+T = TypeVar("T")
+OnProgress = Callable[[int, int], object]  # bytes done, bytes in all
+
+MAX_VERSIONS_SEEN = 1024  # names for which a client remembers the version that it last read
+_chance = secrets.SystemRandom()
+
+
+def new_block(
+    session: Session, name: str, overwrite: bool, replicas: int | None, ttl: float | None
+) -> m.NewBlock:
+    ttl_s = None if ttl is None else check_seconds(ttl, "ttl")
+    if ttl_s == 0:
+        raise ValueError("a block's ttl counts from its put, so it must be more than 0")
+    spec = m.Spec("block", ttl_s=ttl_s, replicas=check_replicas(replicas))
+    return m.NewBlock(session.name(name), spec, bool(overwrite))
+
+
+class _Payload(NamedTuple):
+    encode: Callable[[], Iterator[Piece]]
+    thread: UserThread
+    can_replay: bool
+
+    async def pieces(self) -> AsyncGenerator[Piece]:
+        encoded = self.encode()
+        while True:
+            yield await self.thread.run(encoded.__next__)
+
+
+async def put(
+    session: Session,
+    block: m.NewBlock,
+    encode: Callable[[], Iterator[Piece]],
+    can_replay: bool = True,
+) -> int:
+    deadline = session.deadline(f"putting block {block.name.name!r}")
+    destination = m.Destination(secrets.token_bytes(16), 0, block=block)
+    # All versions go to one node, which can then send the difference between two.
+    turn = zlib.crc32(block.name.name.encode(errors="surrogatepass"))
+    upload = session.upload(destination, turn, deadline)
+    with user_thread() as thread:
+        try:
+            return await upload.run(_Payload(encode, thread, can_replay))
+        except BaseException:
+            session.tell(m.Abandon(block.name, destination.collection))
+            raise
+
+
+async def put_file(
+    session: Session, block: m.NewBlock, path: Path, progress: OnProgress | None
+) -> int:
+    with await in_thread(path.open, "rb") as file:
+        status = os.fstat(file.fileno())
+        is_regular = stat.S_ISREG(status.st_mode)
+        report_progress = session.reporter(m.Destination(b"", 0, block=block))
+
+        def read() -> Iterator[memoryview]:
+            if is_regular:
+                file.seek(0)
+            done_bytes = 0
+            while data := file.read(RUN_BYTES) if is_regular else _read_pipe(file, report_progress):
+                yield memoryview(data)
+                done_bytes += len(data)
+                if progress:
+                    progress(done_bytes, max(done_bytes, status.st_size))
+            if is_regular and status.st_size and done_bytes != status.st_size:
+                raise OSError(f"{path} changed its size while it was being read")
+
+        return await put(session, block, lambda: values.write_raw(read()), is_regular)
+
+
+def _read_pipe(pipe: io.BufferedReader, report_progress: Callable[[], None]) -> bytes:
+    """A chunk, of which every byte that trickles in counts as progress."""
+    data = bytearray()
+    while more := pipe.read1(CHUNK_BYTES - len(data)):
+        data += more
+        report_progress()
+    return bytes(data)
+
+
+class Version(NamedTuple):
+    """One version of a block, which no overwrite takes away while it is open."""
+
+    session: Session
+    locator: Locator
+    deadline: Deadline
+    number: int
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.locator.locations.sizes[0])
+
+    @property
+    def is_raw(self) -> bool:
+        return self.locator.locations.metas[0] == values.RAW
+
+    async def read(self, offset: int, into: Bytes) -> None:
+        self.deadline.progress()
+        extents = Extents.of(0, offset, len(into))
+        await Downloader(self.session.routes, self.locator).fetch(extents, into, self.deadline)
+
+    async def value(self) -> Any:
+        if self.is_raw:
+            # A BytesIO hands over its bytes without a copy, once no view of them is left.
+            holder = io.BytesIO(bytes(self.size_bytes))
+            await self.read(0, _with_huge_pages(np.frombuffer(holder.getbuffer(), np.uint8)))
+            return holder.getvalue()
+        await self.read(0, data := ranges.allocate(self.size_bytes))
+        footer_bytes = int(self.locator.locations.footers[0])
+        if self.size_bytes < CHUNK_BYTES:
+            return values.read_value(data, footer_bytes)
+        return await in_thread(values.read_value, data, footer_bytes)
+
+    async def save(self, path: Path, progress: OnProgress | None) -> None:
+        async with _replacing(path) as file:
+            if not self.is_raw:
+                raise SchemaError(f"{self.locator.label} is a Python value, not a file: use get")
+            await self._copy_to(file, progress)
+
+    async def _copy_to(self, file: BinaryIO, progress: OnProgress | None) -> None:
+        size_bytes, step = self.size_bytes, READ_STEP_BYTES
+        filling, full = ranges.allocate(min(step, size_bytes)), np.empty(0, np.uint8)
+        spare = ranges.allocate(len(filling))
+        with user_thread() as thread:
+
+            def write() -> None:
+                file.write(full.data)
+                if progress and len(full):
+                    progress(min(offset, size_bytes), size_bytes)
+
+            for offset in range(0, size_bytes + step, step):  # the last round only writes
+                into = filling[: max(0, size_bytes - offset)]
+                await together([self.read(offset, into), thread.run(write)])
+                full, filling, spare = into, spare, filling
+
+
+async def get(
+    session: Session, name: str, after: int | None, timeout: float | None
+) -> tuple[int, Any]:
+    """A small block gets one attempt without a hold, which saves a round trip."""
+    key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
+    after = 0 if after is None else check_int(after, "after", 0, 2**63)
+    if small := await session.registry.call(m.Peek(key, after), deadline):
+        try:
+            value = await _read_small(session.routes, small, deadline)
+        except TRANSIENT as error:  # its node has failed, or the copy was taken away
+            session.registry.count_retry(cause_of(error))
+            if await session.registry.call(m.Lookup(key), deadline) is None:
+                raise ReleasedError(f"block {name!r} was deleted, or has expired") from None
+        else:
+            _remember(session, key, small.version, small.collection)
+            return small.version, value
+    return await _read_newest(session, key, after, deadline, Version.value)
+
+
+async def _read_small(routes: Routes, small: m.SmallBlock, deadline: Deadline) -> Any:
+    # Chance decides among equals, which spreads the load.
+    place, *others = small.places
+    if others:
+        place = min(small.places, key=lambda each: (routes.distance(each.node), _chance.random()))
+    data = memoryview(bytearray(small.size_bytes))
+    if small.size_bytes and not await _read_small_shared(routes, place, data, deadline):
+        extents = ExtentList.one(place.copy_id, 0, small.size_bytes)
+        async with (
+            routes.fetches,
+            routes.connection(place.node, deadline.peer_timeout_s) as connection,
+        ):
+            await connection.request(Read(place.node.incarnation, extents, routes.compression))
+            await connection.receive_chunk([data])
+    if small.meta == values.RAW:
+        return bytes(data)
+    (aligned := ranges.allocate(len(data)))[:] = data
+    return values.read_value(aligned, small.footer_bytes)
+
+
+async def _read_small_shared(
+    routes: Routes, place: m.Place, into: memoryview, deadline: Deadline
+) -> bool:
+    if not routes.is_near(place.node):
+        return False
+    extents, target = Extents.of(place.copy_id, 0, len(into)), np.frombuffer(into, np.uint8)
+    if (arena := routes.arena_of(place.node)) and (known := arena.places.get(place.copy_id)):
+        return await arena.read([known], extents, target)
+    is_left = await read_shared(routes, place.node, extents, target, deadline)
+    return is_left is not None and not is_left[0]
+
+
+async def get_file(
+    session: Session, name: str, path: Path, timeout: float | None, progress: OnProgress | None
+) -> int:
+    key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
+    save = functools.partial(Version.save, path=path, progress=progress)
+    return (await _read_newest(session, key, 0, deadline, save))[0]
+
+
+async def _read_newest(
+    session: Session,
+    key: m.Name,
+    after: int,
+    deadline: Deadline,
+    read: Callable[[Version], Awaitable[T]],
+) -> tuple[int, T]:
+    """Wait for a version that is newer than `after`, and read it."""
+    while True:
+        async with _holding(session, key, after, deadline) as version:
+            try:
+                await bring_near(session, version.locator, deadline)
+                value = await read(version)
+                _remember(session, key, version.number, version.locator.collection)
+                return version.number, value
+            except ReleasedError:
+                # A hold ends with its connection, and an overwrite may come before the next one.
+                found = await session.registry.call(m.Lookup(key), deadline)
+                if found is None or found.version <= version.number:
+                    raise
+
+
+@contextlib.asynccontextmanager
+async def _holding(
+    session: Session, key: m.Name, after: int, deadline: Deadline
+) -> AsyncIterator[Version]:
+    name, hold = key.name, session.new_hold()
+    try:
+        while True:
+            found = await session.registry.call(m.Lookup(key, hold), deadline)
+            if found and found.located is None:
+                entries = await session.registry.call(m.ListNames(key.namespace, name), deadline)
+                variant = next((each.variant for each in entries if each.name == key), "")
+                what = "series of weights" if variant == "weights" else variant or found.kind
+                raise ConflictError(f"{name!r} is the name of a {what}, not of a block")
+            if (
+                found
+                and found.located
+                and (found.version > after or _is_recount(session, key, after, found))
+            ):
+                break
+            if found:
+                session.unhold(hold)
+                hold = session.new_hold()
+            newest = found.version if found else 0
+            if deadline.expired or deadline.report_due:
+                await _check_wait(session, key, after, newest, deadline)
+            await session.registry.call(m.AwaitName(key, newest, wait_s=deadline.poll_s), deadline)
+        session.keep(hold, found.collection)
+        locator = Locator(session.registry, found.collection, f"block {name!r}")
+        locator.learn(found.located)
+        if loss := locator.loss():
+            raise loss
+        yield Version(session, locator, deadline, found.version)
+    finally:
+        session.unhold(hold)
+
+
+def _remember(session: Session, key: m.Name, version: int, collection: bytes) -> None:
+    session.versions_seen[key] = version, collection
+    session.versions_seen.move_to_end(key)
+    if len(session.versions_seen) > MAX_VERSIONS_SEEN:
+        session.versions_seen.popitem(last=False)
+
+
+def _is_recount(session: Session, key: m.Name, after: int, found: m.Found) -> bool:
+    """Whether the value is newer than `after`, from a registry that has forgotten that version."""
+    version, collection = session.versions_seen.get(key, (None, b""))
+    return version == after and (found.version < after or collection not in (b"", found.collection))
+
+
+async def _check_wait(
+    session: Session, key: m.Name, after: int, newest: int, deadline: Deadline
+) -> None:
+    """Report why there is no value to read, or give up. A put under way counts as progress."""
+    news = m.NameNews(None, None)
+    with contextlib.suppress(UnsupportedError):
+        news = await session.registry.call(m.AskAbout(key), deadline)
+    if news.writer_idle_s is not None:
+        deadline.progress(news.writer_idle_s)
+    state = f"its newest version is {newest}" if newest else news.fate or "it has not been put"
+    recount = (
+        f"if you have read version {after} before, the registry has forgotten the name since, "
+        "and counts from 1 again: leave out after"
+    )
+    deadline.check(f"{state} in namespace {key.namespace!r}", recount if newest < after else "")
+
+
+async def bring_near(session: Session, locator: Locator, deadline: Deadline) -> None:
+    """Have a node on this host fetch the block, once for all of its readers, and pass it on."""
+    host_id, locations = session.options.host_id, locator.locations
+    is_here = any(n.info.host_id == host_id and n.state == "live" for n in locations.nodes)
+    if is_here or locations.sizes[0] < MIN_BROADCAST_BYTES:
+        return
+    deadline.progress()
+    request = m.Bring(locator.collection, host_id, is_first=True, only=locator.only)
+    while (located := await session.registry.call(request, deadline)) is None:
+        if deadline.expired:
+            return  # to read it directly, where progress can be seen
+        deadline.report("a node on this host is fetching it, or waiting for its turn")
+        request = m.Bring(locator.collection, host_id, False, locator.only, wait_s=deadline.poll_s)
+    locator.learn(located)
+
+
+@contextlib.asynccontextmanager
+async def _replacing(path: Path) -> AsyncIterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole, and else leaves no trace."""
+    target = await in_thread(path.resolve)  # a link stays a link
+    partial = target.with_name(f".shuffled-{secrets.token_hex(8)}.partial")
+
+    def create() -> BinaryIO:
+        if path.exists() and not path.is_file():
+            raise FileExistsError(f"{path} is not a regular file: name a file to write")
+        try:
+            partial.touch(stat.S_IMODE(target.stat().st_mode) | 0o200 if target.exists() else 0o666)
+            return partial.open("wb")
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, str(path)) from None
+
+    def finish() -> None:
+        file.flush()
+        os.fsync(file.fileno())
+        partial.replace(target)
+
+    try:
+        with create() as file:
+            yield file
+            await in_thread(finish)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _with_huge_pages(data: Bytes) -> Bytes:
+    """NumPy asks for them by itself; fresh `bytes` fill three times as fast with them too."""
+    if len(data) >= 4 * MIB and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -data.ctypes.data % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(data.ctypes.data + skip), ctypes.c_size_t(len(data) - skip)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return data

@@ -1,0 +1,260 @@
+"""What a client has in one process and one event loop: its connections and its holds."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+import socket
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shuffled.base import cgroup
+from shuffled.base.address import Addresses
+from shuffled.base.checks import check_name, check_seconds
+from shuffled.base.deadline import Deadline
+from shuffled.base.environment import default_host_id
+from shuffled.base.errors import CLOSED, ShuffledError, again
+from shuffled.base.tasks import Background, together
+from shuffled.base.wording import list_ids
+from shuffled.net.connection import Counters
+from shuffled.net.credentials import Credentials
+from shuffled.protocol import registry as m
+from shuffled.protocol.codec import Request
+from shuffled.protocol.frames import Compression
+from shuffled.protocol.registry import MAX_CALLS
+from shuffled.transfer.locations import Locator
+from shuffled.transfer.placement import Placement
+from shuffled.transfer.registry_client import Channel, RegistryClient
+from shuffled.transfer.routes import Routes
+from shuffled.transfer.upload import Upload
+
+log = logging.getLogger("shuffled")
+
+MAX_LOADING_THREADS = 8
+REPORT_PROGRESS_S = 0.2  # the least time between two reports of one write
+
+# Owns the sessions' tasks. In a forked child it also keeps the parent's from being finalised.
+_running = Background()
+
+
+class JobRun(NamedTuple):
+    """One run of a job whose ranks have met."""
+
+    attempt: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that a copy of a client needs, in another process."""
+
+    addresses: Addresses
+    credentials: Credentials
+    namespace: str
+    timeout_s: float
+    compression: Compression
+    node: str | None
+    own_host_id: str | None = None  # but not of a pickled copy, which may be on any host
+    shared_memory: bool = False
+    job: JobRun | None = None
+
+    @property
+    def host_id(self) -> str:
+        return self.own_host_id or default_host_id()
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.counters = Counters()
+        credentials, host_id = options.credentials, options.host_id
+        self.registry = RegistryClient(options.addresses, credentials, self._greet, self.counters)
+        self.routes = Routes(
+            self.registry.leader,
+            credentials,
+            host_id,
+            options.compression,
+            self.counters,
+            shared_memory=options.shared_memory,
+        )
+        self.placement = Placement(self.registry, host_id, options.node)
+        self._pid = os.getpid()
+        self._loop = asyncio.get_running_loop()
+        self._holds: dict[int, bytes] = {}
+        self.versions_seen = OrderedDict[m.Name, tuple[int, bytes]]()  # each with its collection
+        self.locators = weakref.WeakSet[Locator]()  # of the handles
+        self._hold_numbers = itertools.count()
+        self._background = Background()
+        self._closing = asyncio.Event()
+        self._reason = CLOSED
+        self.registry.start()
+        self._task = _running.start(self._live())
+
+    @property
+    def is_here(self) -> bool:
+        return self._pid == os.getpid() and self._loop is asyncio.get_running_loop()
+
+    @functools.cached_property
+    def loading_threads(self) -> asyncio.Semaphore:
+        """This process's share of the cores, but enough for a download to overlap other work."""
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        cores = cgroup.usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
+        return asyncio.Semaphore(min(max(cores, 2), MAX_LOADING_THREADS))
+
+    async def _live(self) -> None:
+        try:
+            await self._closing.wait()
+        finally:
+            self.routes.close(self._reason)
+            await self._background.close()
+            await self.registry.close(self._reason)
+
+    async def close(self, reason: ShuffledError = CLOSED) -> None:
+        """Calls that are running fail with `reason`."""
+        self._reason = reason
+        self._closing.set()
+        await asyncio.wait([self._task])
+
+    def close_soon(self) -> None:
+        self._soon(self._closing.set)
+
+    def _soon(self, action: Callable[[], object]) -> None:
+        """For finalisers, which may run in any thread, in a forked child, or after the loop."""
+        if self._pid == os.getpid():
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(action)
+
+    def deadline(self, doing: str, timeout: float | None = None) -> Deadline:
+        if timeout is None:
+            return Deadline(self.options.timeout_s, doing)
+        return Deadline(check_seconds(timeout, "timeout"), doing)
+
+    async def list_nodes(self) -> list[m.NodeStatus]:
+        return await self.placement.refresh(self.deadline("listing nodes"))
+
+    async def check_preferred_node(self) -> None:
+        """Only a warning, since the node may yet join."""
+        names = [node.info.name for node in await self.list_nodes()]
+        if self.options.node not in names:
+            log.warning(
+                "no node is named %r, so writes go elsewhere until it joins; the cluster has %s",
+                self.options.node,
+                list_ids("node", map(repr, names)) if names else "no nodes",
+            )
+
+    async def list_names(self, prefix: str, namespace: str | None) -> list[m.Entry]:
+        """Without a namespace, those of all."""
+        request = m.ListNames(namespace, check_name(prefix, "prefix", 0))
+        entries = await self.registry.call(request, self.deadline("listing names"))
+        return sorted(entries, key=lambda entry: (entry.name.namespace, entry.name.name))
+
+    def upload(self, destination: m.Destination, turn: int, deadline: Deadline) -> Upload:
+        report = self.reporter(destination)
+        return Upload(self.routes, self.placement, destination, turn, deadline, report)
+
+    def reporter(self, destination: m.Destination) -> Callable[[], None]:
+        """Makes a function, for any thread, that tells waiting readers of a write's progress."""
+        due_at = time.monotonic() + REPORT_PROGRESS_S
+
+        def report() -> None:
+            nonlocal due_at
+            if (now := time.monotonic()) >= due_at and self.registry.channel:
+                due_at = now + REPORT_PROGRESS_S
+                self._soon(lambda: self.tell(m.Writing(destination)))
+
+        return report
+
+    def name(self, name: str) -> m.Name:
+        return m.Name(self.options.namespace, name)
+
+    async def _greet(self, channel: Channel) -> None:
+        await channel.call(m.Introduce(self.options.namespace, _process_name()))
+        holds = list(self._holds.items())
+        for start in range(0, len(holds), MAX_CALLS):
+            page = holds[start : start + MAX_CALLS]
+            await together(channel.call(m.Hold(id, hold)) for hold, id in page)
+        for hold, _ in holds:
+            if hold not in self._holds:  # given up meanwhile, when there was nobody to tell
+                await channel.call(m.Unhold(hold))
+
+    def note_end(self, collection: bytes) -> None:
+        """A node that is frozen has not dropped the data, and its memory can still be read."""
+        for locator in list(self.locators):
+            if locator.collection == collection:
+                locator.doubt()
+
+    def new_hold(self) -> int:
+        """A number for a request that takes a hold. It must be given to `unhold` in the end."""
+        return next(self._hold_numbers)
+
+    def keep(self, hold: int, collection: bytes) -> None:
+        """Take this hold again on every new connection."""
+        self._holds[hold] = collection
+
+    def unhold(self, hold: int) -> None:
+        self._holds.pop(hold, None)
+        if self.registry.channel:  # else the hold has ended with its connection
+            self.tell(m.Unhold(hold))
+
+    def tell(self, request: Request[None]) -> None:
+        """Send a request in the background, ahead of those that are made after it."""
+        if not self._closing.is_set():
+            self._background.start(self._tell(request))
+
+    async def _tell(self, request: Request[None]) -> None:
+        with contextlib.suppress(ShuffledError):
+            await self.registry.call(request, self.deadline("telling the registry"))
+
+    def unhold_soon(self, hold: int) -> None:
+        self._soon(lambda: self.unhold(hold))
+
+
+class Connector:
+    """Gives a client and its handles a session, in whichever process and event loop they run.
+
+    A pickled or forked copy connects by itself, and owns nothing of the original.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.closed: ShuffledError | None = None
+        self.owned: list[object] = []  # such as a child node, which ends once it is collected
+        self._session: Session | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Connector, (dataclasses.replace(self.options, own_host_id=None),)
+
+    def session(self) -> Session:
+        if self.closed:
+            raise again(self.closed)
+        if self._session is None or not self._session.is_here:
+            if self._session is not None:
+                self._session.close_soon()
+            self._session = Session(self.options)
+            weakref.finalize(self, self._session.close_soon).atexit = False
+        return self._session
+
+    @property
+    def counters(self) -> Counters:
+        """They can still be read after `close`."""
+        return (self._session if self.closed and self._session else self.session()).counters
+
+    async def close(self, reason: ShuffledError = CLOSED) -> None:
+        """Fail every running and later call with this."""
+        self.closed = self.closed or reason
+        if self._session is not None and self._session.is_here:
+            await self._session.close(self.closed)
+        elif self._session is not None:
+            self._session.close_soon()
+
+
+def _process_name() -> str:
+    rank = os.environ.get("RANK")
+    return f"pid {os.getpid()} on {socket.gethostname()}" + (f" (rank {rank})" if rank else "")

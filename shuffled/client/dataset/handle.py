@@ -1,0 +1,259 @@
+"""The handle of a dataset, for asyncio."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shuffled.base.checks import check_id
+from shuffled.base.tasks import in_thread
+from shuffled.client.core.handle import Handle
+from shuffled.client.core.reading import Reading, Size
+from shuffled.client.core.recovery import Recompute, check_recompute
+from shuffled.client.core.writer import IfExists
+from shuffled.client.dataset.reader import RowReader
+from shuffled.loader.cursor import Identity
+from shuffled.loader.epochs import DEFAULT_RANK, Tail, check_batching
+from shuffled.loader.feed import Supply
+from shuffled.loader.loader import Item, Loader, check_transform
+from shuffled.protocol.registry import Origin
+from shuffled.rows.partitioners import SinglePartitioner
+from shuffled.rows.schemas.schema import Batch, check_columns, column_list, select
+from shuffled.rows.stored.formats import ShardFormat
+from shuffled.rows.stored.shards import Shards
+
+
+class Dataset(Handle[RowReader]):
+    """Rows that are written once as shards, and read in any order. `Client.dataset` makes one.
+
+    The rows are numbered from 0, in the order of the shards. The data stays for as long as a
+    connected client has a handle to it. A handle can be pickled. Once the dataset is released or
+    aborted, reads and writes raise `ReleasedError` or `AbortedError`.
+    """
+
+    _shards: Shards | None = None
+
+    def __repr__(self) -> str:
+        rows = f", {self._shards.count} rows" if self._shards else ""
+        fingerprint = "" if self.fingerprint is None else f", fingerprint {self.fingerprint!r}"
+        return f"<{self._label}: {self.shards} shards{rows}{fingerprint}>"
+
+    @property
+    def _format(self) -> ShardFormat:
+        return ShardFormat()
+
+    @property
+    def shards(self) -> int:
+        """The number of shards that must be written before a read."""
+        return self._spec.outputs
+
+    @property
+    def fingerprint(self) -> str | None:
+        """The creator's name for this version of the data, if it gave one."""
+        return self._spec.origin.fingerprint if self._spec.origin else self._spec.fingerprint
+
+    @property
+    async def schema(self) -> Any:
+        """The types of the columns, once all shards are written. Under asyncio, await it.
+
+        It is a `pyarrow.Schema` for tables, and a dict of dtypes for arrays or tensors.
+        """
+        schema = (await self._describe(None)).schema or self._declared
+        return schema and schema.public
+
+    async def write(self, shard_id: int, data: Any, *, if_exists: IfExists = "check") -> None:
+        """Write all rows of one shard.
+
+        On return the shard is committed and has its replicas, and its arrays may be reused.
+
+        Args:
+            shard_id: From 0 to `shards - 1`.
+            data: A batch, or an iterable or async iterable of batches. A batch is a dict of NumPy
+                arrays or tensors, or a table from pyarrow, pandas or Polars.
+            if_exists: What to do if the shard was written before. With "check", the same rows
+                change nothing or restore a lost shard, and other rows are an error. With "keep",
+                an earlier attempt that is still stored stays, whatever its rows.
+
+        Raises:
+            ConflictError: The shard was committed before with other rows, types or order.
+            SchemaError: The columns do not fit the declared schema, or those of other shards.
+            OutOfSpaceError: No node has room for the shard.
+            DataLostError: A node failed after it had part of an iterator, which cannot be repeated.
+        """
+        await self._write(self._check_output(shard_id), data, SinglePartitioner(), if_exists)
+
+    async def _new_reader(self, reading: Reading) -> RowReader:
+        if self._shards is None:
+            self._shards = await in_thread(Shards, await reading.catalog(self._format))
+        return RowReader(reading, self._shards, self._declared)
+
+    async def _describe(self, timeout: float | None, recompute: Recompute | None = None) -> Shards:
+        if self._shards is None:
+            return (await self._open_reader(timeout, recompute, "measuring")).shards
+        operation = await self._begin("measuring", timeout)
+        await operation.locator.check_exists(operation.deadline())
+        return self._shards
+
+    async def count(
+        self, *, timeout: float | None = None, recompute: Recompute | None = None
+    ) -> int:
+        """Count the rows, once all shards are written.
+
+        Args:
+            timeout: Seconds without progress after which to give up. By default the client's.
+            recompute: A function that is given the id of a lost shard, and writes that shard again.
+                The read then goes on. Under asyncio it may be a coroutine function.
+
+        Returns:
+            The number of rows.
+
+        Raises:
+            DeadlineError: Some shards were not written in time. Its `missing` lists them.
+            DataLostError: Some shards have no copy left, and `recompute` did not restore them.
+        """
+        return (await self._describe(timeout, recompute)).count
+
+    async def sizes(self, *, timeout: float | None = None) -> list[Size]:
+        """Measure each shard without reading its rows, once all shards are written.
+
+        Args:
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            A named tuple `(rows, bytes)` for each shard.
+
+        Raises:
+            DeadlineError: Some shards were not written in time.
+            DataLostError: Some shards have no copy left.
+        """
+        rows, size_bytes = (await self._describe(timeout)).sizes(self.shards)
+        return list(map(Size, rows.tolist(), size_bytes.tolist()))
+
+    async def take(
+        self,
+        indices: Any,
+        *,
+        columns: Sequence[str] | None = None,
+        timeout: float | None = None,
+        recompute: Recompute | None = None,
+    ) -> Batch:
+        """Read rows by their numbers, once all shards are written.
+
+        Args:
+            indices: A sequence of row numbers, in any order and with any repeats.
+            columns: The columns to return, in this order. By default all.
+            timeout: Seconds without progress after which to give up. By default the client's.
+            recompute: A function that is given the id of a lost shard, and writes that shard again.
+                The read then goes on. Under asyncio it may be a coroutine function.
+
+        Returns:
+            Those rows in that order, as one batch.
+
+        Raises:
+            IndexError: A number is negative, or past the last row.
+            DeadlineError: Some shards were not written in time. Its `missing` lists them.
+            DataLostError: Some shards have no copy left, and `recompute` did not restore them.
+        """
+        rows = np.array(np.asarray(indices))  # a copy, which the caller cannot change meanwhile
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            given = f"{rows.dtype} of shape {rows.shape}" if rows.ndim else type(indices).__name__
+            raise TypeError(f"indices must be a sequence of integers, not {given}")
+        reader = await self._open_reader(timeout, recompute)
+        for extreme in (rows.min(), rows.max()) if rows.size else ():
+            check_id(extreme, "row", reader.shards.count)
+        check_columns(wanted := column_list(columns), reader.schema, self._label)
+        batch: Batch = select(await reader.take(rows.astype(np.int64, copy=False)), wanted)
+        return batch
+
+    def read(
+        self, shard_id: int, *, timeout: float | None = None, recompute: Recompute | None = None
+    ) -> AsyncGenerator[Batch]:
+        """Read one shard in stored order and in bounded memory, once all shards are written.
+
+        Args:
+            shard_id: From 0 to `shards - 1`.
+            timeout: Seconds without progress after which to give up. By default the client's.
+            recompute: A function that is given the id of a lost shard, and writes that shard again.
+                The read then goes on. Under asyncio it may be a coroutine function.
+
+        Returns:
+            An iterator over batches of up to about 16 MiB. An empty shard gives one without rows.
+
+        Raises:
+            DeadlineError: Some shards were not written in time. Its `missing` lists them.
+            DataLostError: Some shards have no copy left, and `recompute` did not restore them.
+        """
+        shard_id = self._check_output(shard_id)
+        return self._stream(RowReader.batches, shard_id, timeout, recompute)
+
+    async def loader(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None,
+        rank: int = DEFAULT_RANK,
+        world_size: int = 1,
+        tail: Tail = "drop",
+        transform: Callable[[Any], Item] | None = None,
+        workers: int = 0,
+        columns: Sequence[str] | None = None,
+        recompute: Recompute | None = None,
+    ) -> Loader[Item]:
+        """Make a loader of this rank's batches, once all shards are written.
+
+        Each epoch is a new permutation of all rows, which depends only on the seed, the epoch and
+        the number of rows. At each step, the batches of all ranks are the next rows of that order.
+
+        Args:
+            batch_size: The rows in one batch of one rank.
+            seed: The same on all ranks. With None, every epoch is in stored order.
+            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            world_size: The number of processes that share each epoch.
+            tail: What happens to the last, short step. "drop" leaves it out. "pad" fills it with
+                repeated rows, and gives every batch a boolean column `_pad` that marks them. "keep"
+                splits it as evenly as possible, which may leave a rank a batch without rows.
+            transform: A function of a batch, whose result is handed out in the batch's place.
+            workers: The threads that run `transform` ahead of use. With 0, it runs as each batch is
+                asked for.
+            columns: The columns of the batches, in this order. By default all.
+            recompute: A function that is given the id of a lost shard, and writes that shard again.
+                The read then goes on. Under asyncio it may be a coroutine function.
+
+        Returns:
+            A loader at the start of epoch 0.
+
+        Raises:
+            ValueError: With `tail="drop"`, the dataset has fewer rows than one step takes.
+            DeadlineError: Some shards were not written in time. Its `missing` lists them.
+            DataLostError: Some shards have no copy left, and `recompute` did not restore them.
+        """
+        workers, wanted = check_transform(transform, workers), column_list(columns)
+        batching = check_batching(batch_size, seed, rank, world_size, tail)
+        supply, shards = await self._supply(recompute), await self._describe(None, recompute)
+        batching.check_has_a_step(shards.count)
+        if shards.schema:
+            supply.shape(wanted, batching).check(shards.schema, self._label)
+        return Loader(supply, batching, wanted, transform, workers)
+
+    async def _supply(self, recompute: Recompute | None) -> Supply:
+        rows = (self._shards or await self._describe(None, recompute)).count
+        identity = Identity(self._name, rows, self.fingerprint, checkpointed(self._spec.origin))
+        return Supply(self._label, [_Source(identity, self, check_recompute(recompute))])
+
+
+class _Source(NamedTuple):
+    identity: Identity
+    dataset: Dataset
+    recompute: Recompute | None
+
+    def count_windows(self, seed: int | None, epoch: int) -> int:
+        return 1
+
+    async def open(self, seed: int | None, epoch: int, number: int) -> RowReader:
+        return await self.dataset._open_reader(None, self.recompute)
+
+
+def checkpointed(origin: Origin | None) -> dict[str, Any] | None:
+    """What a checkpoint must agree with. It has the fingerprint in a place of its own."""
+    keys = "cutting", "files", "format", "columns", "window"
+    return {key: getattr(origin, key) for key in keys} if origin else None

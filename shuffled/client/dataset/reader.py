@@ -1,0 +1,76 @@
+"""The read path of a dataset: plan where the rows lie, fetch their records, and decode them."""
+
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from shuffled.base.tasks import in_thread
+from shuffled.client.core.reading import Reading
+from shuffled.rows import ranges
+from shuffled.rows.lanes import Rows
+from shuffled.rows.ranges import Ints
+from shuffled.rows.schemas.arrays import ArraySchema
+from shuffled.rows.schemas.schema import Batch, Schema
+from shuffled.rows.stored.shards import RowRequest, Shards, TakePlan
+from shuffled.transfer.prefetch import READ_STEP_BYTES, READ_STEP_ROWS, Buffers, Step
+
+T = TypeVar("T")
+
+
+class _Take(NamedTuple):
+    rows: Ints
+    schema: Schema
+
+    def numbers(self) -> Ints:
+        return self.rows
+
+    def decode(self, rows: Rows) -> list[Batch]:
+        return [self.schema.decode(rows)]
+
+
+class RowReader:
+    """For a loader, it is a `Window`."""
+
+    def __init__(self, reading: Reading, shards: Shards, declared: Schema | None) -> None:
+        ranges.keep_steps_on_the_heap()
+        self.shards = shards
+        self.schema = shards.schema or declared or ArraySchema({})
+        self._reading = reading
+        label = reading.label
+        self.name_row: Callable[[int], str] = lambda row: f"row {row} of {label}"
+        self._buffers = Buffers()
+
+    async def take(self, rows: Ints) -> Batch:
+        [batch] = await self._reading.run(self.gather(_Take(rows, self.schema)))
+        return batch
+
+    def batches(self, shard: int) -> AsyncGenerator[Batch]:
+        """Of about one step each. An empty shard gives one, without rows."""
+        return self._reading.prefetch(self._steps(self.shards.rows_of(shard)))
+
+    def attend(self, step: Awaitable[T]) -> Awaitable[T]:
+        return self._reading.run(step)
+
+    def close(self) -> None:
+        """The dataset's handle has the hold."""
+
+    async def _steps(self, rows: range) -> AsyncIterator[Step[Batch]]:
+        while True:
+            fitting = self.shards.rows_in(READ_STEP_BYTES, rows.start)
+            step = rows[: min(max(fitting, 1), READ_STEP_ROWS)]
+            request = _Take(np.arange(step.start, step.stop), self.schema)
+            yield Step(READ_STEP_BYTES, functools.partial(self.gather, request))
+            if not (rows := rows[len(step) :]):
+                return
+
+    async def gather(self, request: RowRequest[T]) -> T:
+        plan = await in_thread(lambda: TakePlan(self.shards, request.numbers()))
+        if len(plan.index_extents):
+            await self._reading.fetch(plan.index_extents, plan.index)
+        extents, size_bytes = plan.extents()
+        await self._reading.fetch(extents, buffer := self._buffers.take(size_bytes))
+        decoded = await in_thread(lambda: request.decode(plan.rows(buffer, self.schema.stored)))
+        self._buffers.give_back(buffer)
+        return decoded

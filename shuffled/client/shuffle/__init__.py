@@ -1,0 +1,1 @@
+"""Shuffles: rows that are written as maps and read as partitions."""

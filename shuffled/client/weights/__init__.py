@@ -1,0 +1,1 @@
+"""Weights: versions of a model's state, which ranks publish and readers load."""

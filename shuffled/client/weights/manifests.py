@@ -1,0 +1,166 @@
+"""A version as the union of its ranks' manifests, and the ways in which those may disagree."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shuffled.base.errors import ConflictError, CorruptionError, UnsupportedError
+from shuffled.client.weights import boxes, trees
+from shuffled.client.weights.boxes import Box
+from shuffled.client.weights.parts import MANIFEST_FORMAT
+from shuffled.client.weights.shards import Dtype
+from shuffled.rows import ranges
+from shuffled.rows.conversion.ndarrays import build_dtype
+from shuffled.rows.schemas.schema import decoding, unpack
+from shuffled.rows.stored import values
+
+MAX_AXES = 64  # as in NumPy and torch
+
+
+class Stored(NamedTuple):
+    """A shard, as one rank has published it."""
+
+    box: Box
+    rank: int
+    offset: int | None  # among that rank's bytes, unless it has left them to a replica
+    digest: bytes | None
+    piece_bytes: int
+
+
+@dataclass
+class Tensor:
+    dtype: Dtype
+    shape: tuple[int, ...]
+    rank: int  # the first that has it
+    shards: list[Stored] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def distinct(self) -> list[Stored]:
+        """One that has the bytes, for each box."""
+        stored = (shard for shard in reversed(self.shards) if shard.offset is not None)
+        return list({shard.box: shard for shard in stored}.values())[::-1]
+
+
+class Doubt(NamedTuple):
+    """Elements that two ranks have both sent, and that only their bytes can show to be equal."""
+
+    name: str
+    tensor: Tensor
+    box: Box
+    shards: tuple[Stored, Stored]
+
+    @property
+    def conflict(self) -> ConflictError:
+        first, second = sorted(shard.rank for shard in self.shards)
+        return ConflictError(
+            f"ranks {first} and {second} have sent different values for {self.name}{self.box}: a "
+            "plain tensor counts as a whole one, so give slices names of their own, or use DTensors"
+        )
+
+
+def parse(manifest: bytes, rank: int) -> Any:
+    """The rank's state, with a `Tensor` in place of each tensor."""
+    with decoding("a manifest of weights"):
+        format, *fields = unpack(manifest)
+        if format != MANIFEST_FORMAT:
+            raise UnsupportedError(f"these weights have format {format!r}: upgrade shuffled")
+        piece_bytes, packed, footer_bytes, listed = fields
+        (data := ranges.allocate(len(packed)))[:] = np.frombuffer(packed, np.uint8)
+        found = {}
+        for leaf, carrier, of_torch, shape, start, size, offset, digest in listed:
+            numbers = [*shape, *start, *size, piece_bytes - 1, 0 if offset is None else offset]
+            if not (
+                all(type(each) is int and 0 <= each < 2**62 for each in numbers)
+                and len(shape) <= MAX_AXES
+                and isinstance(of_torch, str | None)
+                and isinstance(digest, bytes | None)
+            ):
+                raise ValueError(f"the description of tensor {leaf} is malformed")
+            found[leaf] = Tensor(Dtype(build_dtype(carrier), of_torch), tuple(shape), rank)
+            if (box := Box(tuple(start), tuple(size))).size:
+                if len(start) != len(shape) or box.overlap(Box.whole(shape)) != box:
+                    raise ValueError(f"the shard {box} lies outside its tensor")
+                found[leaf].shards.append(Stored(box, rank, offset, digest, piece_bytes))
+        leaves, tree = itertools.count(), values.read_value(data, footer_bytes)
+        state = trees.rebuild(tree, lambda _, value: found.pop(next(leaves), value))
+        if found or not isinstance(state, dict):
+            raise ValueError("its tensors do not fit its state")
+        return state
+
+
+def join(manifests: Sequence[bytes]) -> Any:
+    """Raises `ConflictError` if the ranks disagree on anything but the tensors' values."""
+    joint = parse(manifests[0], 0)
+    for rank, manifest in enumerate(manifests[1:], 1):
+        joint = _union(joint, parse(manifest, rank), (), rank)
+    return joint
+
+
+def _union(known: Any, new: Any, path: trees.Path, rank: int) -> Any:
+    if isinstance(known, dict) and isinstance(new, dict):
+        for key, value in new.items():
+            known[key] = _union(known[key], value, (*path, key), rank) if key in known else value
+        ours, theirs = (getattr(each, "_metadata", None) for each in (known, new))
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            ours.update(theirs)
+        return known
+    if isinstance(known, list | tuple) and type(new) is type(known) and len(new) == len(known):
+        pairs = enumerate(zip(known, new, strict=True))
+        return trees.like(known, {n: _union(a, b, (*path, n), rank) for n, (a, b) in pairs})
+    if isinstance(known, Tensor) and isinstance(new, Tensor):
+        if known.shape == new.shape and known.dtype.same_as(new.dtype):
+            known.shards += new.shards
+            return known
+        difference = f"is {known} on rank {known.rank}, but {new} on rank {rank}"
+    elif any(isinstance(leaf, Tensor) for _, leaf in trees.leaves([known, new])):
+        difference = f"has another structure on rank {rank} than on an earlier rank"
+    elif values.to_bytes([known]) == values.to_bytes([new]):
+        return known
+    else:
+        difference = f"is {new!r:.80} on rank {rank}, but {known!r:.80} on an earlier rank"
+    raise ConflictError(f"{trees.name_of(path)} {difference}")
+
+
+def _with_bytes(state: Any) -> Iterator[tuple[trees.Path, Tensor]]:
+    for path, leaf in trees.leaves(state):
+        if isinstance(leaf, Tensor) and Box.whole(leaf.shape).size * leaf.dtype.carrier.itemsize:
+            yield path, leaf
+
+
+def check_whole(state: Any, label: str) -> None:
+    """For readers, who would otherwise hand out whatever their memory held."""
+    gapless = set[tuple[object, ...]]()  # most tensors share their layout with others
+    for path, tensor in _with_bytes(state):
+        held = [shard.box for shard in tensor.distinct]
+        if (layout := (tensor.shape, *held)) not in gapless:
+            if (gap := boxes.survey(tensor.shape, held)[0]) is not None:
+                raise CorruptionError(f"{label} lacks the elements {gap} of {trees.name_of(path)}")
+            gapless.add(layout)
+
+
+def doubts(state: Any) -> Iterator[Doubt]:
+    """Raises `ConflictError` for elements that are left out, or whose digests differ."""
+    for path, tensor in _with_bytes(state):
+        name, distinct = trees.name_of(path), {shard.box: shard for shard in tensor.distinct}
+        gap, has_overlaps = boxes.survey(tensor.shape, list(distinct))
+        if gap is not None:
+            raise ConflictError(
+                f"no rank has sent the elements {gap} of {name}, which is {tensor}: every rank "
+                "that has a shard must publish it, and world_size must count them all"
+            )
+        for shard in tensor.shards:
+            if (first := distinct.get(shard.box, shard)) is not shard:
+                doubt = Doubt(name, tensor, shard.box, (first, shard))
+                if first.digest and shard.digest and first.digest != shard.digest:
+                    raise doubt.conflict
+                if not (first.digest and shard.digest) and shard.offset is not None:
+                    yield doubt
+        for pair in itertools.combinations(distinct.values(), 2) if has_overlaps else ():
+            if box := pair[0].box.overlap(pair[1].box):
+                yield Doubt(name, tensor, box, pair)

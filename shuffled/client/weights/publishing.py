@@ -1,0 +1,133 @@
+"""One rank's `publish`: send the pieces and then the manifest, and reveal a whole version."""
+
+import contextlib
+import functools
+import logging
+import secrets
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+
+from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
+from shuffled.base.tasks import in_thread, together
+from shuffled.client.core.operation import Operation
+from shuffled.client.weights.parts import Part
+from shuffled.client.weights.reader import VersionReader
+from shuffled.protocol import registry as m
+from shuffled.protocol import weights as w
+from shuffled.rows.stored import values
+from shuffled.rows.stored.outputs import Piece
+from shuffled.transfer.upload import Upload, UploadLostError
+
+log = logging.getLogger("shuffled")
+
+PIECES_AT_ONCE = 3  # so that hashing, copying from a device and committing overlap
+
+
+class _Bytes:
+    """A `Payload` that is made on any thread."""
+
+    can_replay = True
+
+    def __init__(self, views: Callable[[], Iterable[memoryview]]) -> None:
+        self._views = views
+
+    async def pieces(self) -> AsyncGenerator[Piece]:
+        yield await in_thread(self._encode)
+
+    def _encode(self) -> Piece:
+        pieces = list(values.write_raw(self._views()))
+        return Piece([view for piece in pieces for view in piece.views], pieces[-1].seal)
+
+
+class Publishing:
+    def __init__(self, operation: Operation, edition: m.Edition, rank: int, part: Part) -> None:
+        self._operation = operation
+        self._label = operation.locator.label
+        self._edition = edition
+        self._rank = rank
+        self._part = part
+
+    async def run(self) -> bool:
+        """Without an attempt, only its values tell a restarted publisher from the one before."""
+        try:
+            return await self._publish(afresh=False)
+        except ConflictError:
+            if self._edition.attempt:
+                raise
+        return await self._publish(afresh=True)
+
+    async def _publish(self, afresh: bool) -> bool:
+        begun = await self._begin(secrets.token_bytes(16), afresh)
+        if (version := begun.version) and begun.tensors:
+            try:
+                await self._send(version, begun.tensors)
+            except ReleasedError as error:
+                begun = await self._begin(None)
+                if not self._is_stale(begun):
+                    raise ConflictError(str(error)) from None
+            else:
+                await self._reveal(version)
+                return True
+        log.warning(
+            "version %d of %s was not stored, as version %s has appeared already",
+            self._edition.number,
+            self._label,
+            begun.newest,
+        )
+        return False
+
+    def _is_stale(self, begun: w.Begun) -> bool:
+        return begun.newest is not None and begun.newest >= self._edition.number
+
+    async def _begin(self, nonce: bytes | None, afresh: bool = False) -> w.Begun:
+        series, pieces = self._operation.collection, self._part.pieces
+        return await self._operation.call(
+            w.BeginVersion(series, self._edition, self._rank, pieces, nonce, afresh)
+        )
+
+    async def _send(self, version: bytes, tensors: bytes) -> None:
+        """The manifest comes last, so a version that has all manifests has all its bytes."""
+
+        async def send_each(numbers: Iterator[int]) -> None:
+            for number in numbers:
+                piece = _Bytes(functools.partial(self._part.piece, number))
+                await self._upload(tensors, number).run(piece)
+
+        numbers = iter(range(self._part.pieces))
+        try:
+            await together(send_each(numbers) for _ in range(PIECES_AT_ONCE))
+            manifest = _Bytes(lambda: [memoryview(self._part.manifest())])
+            await self._upload(version, self._rank).run(manifest)
+        except ConflictError:
+            raise ConflictError(
+                f"rank {self._rank} has sent other values for version {self._edition.number} of "
+                f"{self._label} before: give each process its own rank, and a restart a new attempt"
+            ) from None
+
+    def _upload(self, collection: bytes, number: int) -> Upload:
+        """A rank keeps to one node, which can then send the difference between two versions."""
+        destination, deadline = m.Destination(collection, number), self._operation.deadline()
+        return self._operation.session.upload(destination, self._rank, deadline)
+
+    async def _reveal(self, version: bytes) -> None:
+        operation = self._operation
+        try:
+            if (whole := await operation.call(w.DescribeVersion(version))) is None:
+                return
+            for rank in whole.short:  # or a version that is safe would give way to one that is not
+                with contextlib.suppress(UploadLostError):  # the check waits for it, or says so
+                    await self._upload(version, rank).wait_for_replicas(version)
+            if self._edition.world_size > 1:
+                await self._check(whole)
+            await operation.call(w.RevealVersion(version))
+        except ReleasedError as error:
+            if not self._is_stale(await self._begin(None)):
+                raise ConflictError(str(error)) from None
+
+    async def _check(self, version: w.Version) -> None:
+        operation = self._operation
+        reader = VersionReader(operation.session, version, self._label, operation.deadline())
+        try:
+            await reader.check()
+        except (ConflictError, DataLostError) as refusal:
+            await operation.call(w.RevealVersion(version.collection, str(refusal)))
+            raise type(refusal)(f"{reader.label} will not appear, as {refusal}") from None

@@ -1,0 +1,144 @@
+"""Where fragments wait between the workers that write them and those that read them."""
+
+import abc
+import functools
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shuffled.base.errors import CorruptionError
+from shuffled.client.blocking import Shuffle
+from shuffled.file_job.fragments import Run
+from shuffled.rows import ranges
+from shuffled.rows.hashing import keys
+from shuffled.rows.hashing.keys import Words
+from shuffled.rows.ranges import Bytes, Ints
+from shuffled.rows.schemas.strings import Strings
+from shuffled.sources import storage, workers
+
+
+class Exchange(abc.ABC):
+    """All maps are written before any bucket is read."""
+
+    @abc.abstractmethod
+    def write(self, map_id: int, runs: Iterable[Run]) -> None: ...
+
+    @abc.abstractmethod
+    def read(self, bucket: int) -> Iterator[Bytes]:
+        """Its fragments, in the order of the maps and of their runs."""
+
+    @abc.abstractmethod
+    def release(self) -> None: ...
+
+
+class Budget:
+    """The memory that exchanges share."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._left_bytes = size_bytes
+        self._lock = threading.Lock()
+
+    def take(self, size_bytes: int) -> bool:
+        """A negative size gives memory back."""
+        with self._lock:
+            fits = size_bytes <= max(self._left_bytes, 0)
+            self._left_bytes -= size_bytes * fits
+        return fits
+
+
+class _Stored(NamedTuple):
+    buckets: Ints
+    offsets: Ints  # in `data`, or else in the spill file
+    data: Bytes | None
+    checksums: Words | None
+
+
+class LocalExchange(Exchange):
+    """In this process's memory, and past the budget in a file without a name, which cannot stay."""
+
+    def __init__(self, maps: int, budget: Budget, folder: str | None) -> None:
+        self._maps: list[list[_Stored]] = [[] for _ in range(maps)]
+        self._budget = budget
+        self._folder = folder or tempfile.gettempdir()
+        self._files: dict[int, IO[bytes]] = {}  # by thread, as writes to one file take turns
+        self._file_of_map: dict[int, IO[bytes]] = {}
+
+    def write(self, map_id: int, runs: Iterable[Run]) -> None:
+        for run in runs:
+            if self._budget.take(len(run.data)):
+                self._maps[map_id].append(_Stored(run.buckets, run.offsets, run.data, None))
+            else:
+                self._maps[map_id].append(self._spill(map_id, run))
+
+    def _spill(self, map_id: int, run: Run) -> _Stored:
+        view, bounds = run.data.data, run.offsets.tolist()
+        sums = (xxhash.xxh3_64_intdigest(view[a:b]) for a, b in itertools.pairwise(bounds))
+        checksums = np.fromiter(sums, np.uint64, len(run.buckets))
+        advice = "rows that do not fit in memory wait there, so name a larger --dir"
+        with storage.needing_room(self._folder, f"{advice} or raise --memory"):
+            if (file := self._files.get(thread := threading.get_ident())) is None:
+                file = self._files[thread] = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            self._file_of_map[map_id], start = file, file.tell()
+            while view:
+                view = view[file.write(view) :]
+        return _Stored(run.buckets, run.offsets + start, None, checksums)
+
+    def read(self, bucket: int) -> Iterator[Bytes]:
+        for map_id, stored in enumerate(self._maps):
+            workers.check()
+            for buckets, offsets, data, checksums in stored:
+                if (at := buckets.searchsorted(bucket)) == len(buckets) or buckets[at] != bucket:
+                    continue
+                start, stop = offsets[at : at + 2].tolist()
+                if data is not None:
+                    yield data[start:stop]
+                    continue
+                fragment = os.pread(self._file_of_map[map_id].fileno(), stop - start, start)
+                if checksums is None or xxhash.xxh3_64_intdigest(fragment) != checksums[at]:
+                    raise CorruptionError(
+                        f"rows have changed on the disk of {self._folder}: name another --dir"
+                    )
+                yield np.frombuffer(fragment, np.uint8)
+
+    def release(self) -> None:
+        kept = (each.data for stored in self._maps for each in stored if each.data is not None)
+        self._budget.take(-sum(map(len, kept)))
+        self._maps = []
+        for file in self._files.values():
+            file.close()
+
+
+class ClusterExchange(Exchange):
+    """On the nodes of a cluster, as a shuffle by key whose rows are fragments."""
+
+    def __init__(self, shuffle: Shuffle) -> None:
+        self._shuffle = shuffle
+
+    def write(self, map_id: int, runs: Iterable[Run]) -> None:
+        labels = _labels(self._shuffle.partitions)
+        batches = (Strings(run.data, np.diff(run.offsets), labels[run.buckets]) for run in runs)
+        self._shuffle.write(map_id, batches)
+
+    def read(self, bucket: int) -> Iterator[Bytes]:
+        for batch in self._shuffle.read(bucket):
+            if isinstance(batch, Strings) and len(batch.lengths):
+                yield from np.split(batch.data, ranges.offsets_of(batch.lengths)[1:-1])
+
+    def release(self) -> None:
+        self._shuffle.release()
+
+
+@functools.lru_cache(maxsize=4)
+def _labels(partitions: int) -> Words:
+    """For each partition, a key that the hash sends there."""
+    labels, start = np.zeros(partitions, np.uint64), 1
+    while not labels.all():
+        words = np.arange(start, start := start + 4 * partitions, dtype=np.uint64)
+        labels[keys.partitions_of([words], partitions)] = words
+    return labels

@@ -1,0 +1,195 @@
+"""Puts the rows of one bucket in order, in bounded memory however large the bucket is.
+
+A bucket that does not fit is cut into ranges of its keys, which wait on disk. Rows with equal keys
+keep their order, and are told apart by their position, so no key is too frequent to be cut.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shuffled.base.units import MIB
+from shuffled.file_job import fragments, keys
+from shuffled.file_job.exchange import Budget, LocalExchange
+from shuffled.file_job.fragments import Routed, Sizes
+from shuffled.file_job.keys import Keys
+from shuffled.rows.hashing import permutation
+from shuffled.rows.hashing.keys import PartitionIds, id_type
+from shuffled.rows.kernels import kernels
+from shuffled.rows.kernels.portable import mix
+from shuffled.rows.lanes import Lane, Layout, Rows
+from shuffled.rows.ranges import Ints
+from shuffled.sources import workers
+
+STEP_BYTES = 16 * MIB  # of rows in one piece, and so of a row group in the output
+SAMPLES_PER_RANGE = 256
+_MAX_RANGES = 64  # of one cut
+_PERMUTING_BYTES = 16  # for each row, beside two copies of the rows
+_SORTING_BYTES = 48
+
+KeyOf = Callable[[Rows], Keys]
+
+
+@dataclass(frozen=True)
+class Bucket:
+    read: Callable[[float], Iterator[Rows]]  # all rows, in pieces of about so many bytes
+    layout: Layout
+    rows: int
+    size_bytes: int
+
+    def load(self) -> Rows:
+        return Rows.concat(list(self.read(math.inf)) or [Rows.empty(self.layout)])
+
+
+@dataclass(frozen=True)
+class Room:
+    """What one worker may use."""
+
+    memory_bytes: int
+    folder: str | None
+
+
+class Sample:
+    """Keys of some rows, however many come. Each row draws a number, and the least win."""
+
+    def __init__(self, count: int, stream: int) -> None:
+        self._count, self._next = count, stream
+        self._draws = np.empty(0, np.uint64)
+        self._entries: list[bytes] = []
+
+    def choose(self, rows: int) -> Ints:
+        """Which of the next rows to `add`."""
+        draws = mix(np.arange(self._next + 1, self._next + 1 + rows, dtype=np.uint64))
+        self._next += rows
+        is_full = len(self._draws) == self._count
+        chosen = np.flatnonzero(draws < self._draws.max()) if is_full else np.arange(rows)
+        if len(chosen) > self._count:
+            chosen = chosen[draws[chosen].argpartition(self._count)[: self._count]]
+        self._draws = np.append(self._draws, draws[chosen])
+        return chosen
+
+    def add(self, found: list[bytes], positions: list[int]) -> None:
+        entries = self._entries + [k + p.to_bytes(8) for k, p in zip(found, positions, strict=True)]
+        least = self._draws.argsort()[: self._count]
+        self._draws, self._entries = self._draws[least], [entries[at] for at in least.tolist()]
+
+    def weighted(self, total: float) -> list[tuple[bytes, float]]:
+        """Each key with its position behind it, and its part of the `total` weight."""
+        return [(entry, total / len(self._entries)) for entry in self._entries]
+
+
+def bounds(entries: list[tuple[bytes, float]], count: int) -> Keys:
+    """Up to `count - 1` of a sample's keys, which cut it into ranges of about equal weight."""
+    if not entries:
+        return keys.of_bytes([])
+    entries = sorted(entries)
+    weights = np.array([weight for _, weight in entries])
+    middles = weights.cumsum() - weights / 2
+    places = middles.searchsorted(np.arange(1, count) * (weights.sum() / count))
+    return keys.of_bytes([entries[at][0] for at in places.clip(0, len(entries) - 1).tolist()])
+
+
+def ranges_of(found: Keys, first: int, between: Keys) -> PartitionIds:
+    """The range of each key, of which the first has the position `first`."""
+    ids = np.empty(len(found.offsets) - 1, id_type(len(between.offsets)))
+    kernels.bisect_strings(ids, *found, *between, first)
+    return ids
+
+
+def memory_to_permute(rows: int, size_bytes: int) -> int:
+    return 2 * size_bytes + _PERMUTING_BYTES * rows
+
+
+def memory_to_sort(rows: int, size_bytes: int) -> int:
+    return 2 * size_bytes + _SORTING_BYTES * rows
+
+
+def permuted(bucket: Bucket, seed: int, number: int, room: Room) -> Iterator[Rows]:
+    """In the order that a shuffle with this seed gives to its partition `number`."""
+    if memory_to_permute(bucket.rows, bucket.size_bytes) <= room.memory_bytes:
+        order = permutation.permutation(seed, number, bucket.rows)
+        yield from _taken(bucket.load(), order)
+        return
+    layout = Layout((*bucket.layout.lanes, Lane(0, 8)))
+
+    def with_draws(size_bytes: float) -> Iterator[Rows]:
+        done = 0
+        for rows in bucket.read(size_bytes):
+            draws = permutation.ranks(seed, number, done, rows.count).astype(">u8")
+            yield Rows(layout, rows.count, [*rows.lanes, draws.view(np.uint8).reshape(-1, 8)])
+            done += rows.count
+
+    marked = Bucket(with_draws, layout, bucket.rows, bucket.size_bytes + 8 * bucket.rows)
+    for rows in in_order(marked, lambda rows: keys.of_fixed(rows.lanes[-1]), room):
+        yield Rows(bucket.layout, rows.count, rows.lanes[:-1])
+
+
+def in_order(bucket: Bucket, key_of: KeyOf, room: Room) -> Iterator[Rows]:
+    needed = memory_to_sort(bucket.rows, bucket.size_bytes)
+    if needed <= room.memory_bytes or bucket.rows <= 2:
+        return _sorted(bucket, key_of)
+    count = min(math.ceil(1.5 * needed / room.memory_bytes), _MAX_RANGES)
+    return _by_ranges(bucket, key_of, room, count)
+
+
+def _sorted(bucket: Bucket, key_of: KeyOf) -> Iterator[Rows]:
+    if bucket.rows:
+        rows, order = bucket.load(), np.empty(bucket.rows, np.int64)
+        kernels.sort_strings(order, np.empty_like(order), *key_of(rows))
+        yield from _taken(rows, order)
+
+
+def _by_ranges(bucket: Bucket, key_of: KeyOf, room: Room, count: int) -> Iterator[Rows]:
+    def numbered() -> Iterator[tuple[int, Rows]]:
+        done = 0
+        for rows in bucket.read(STEP_BYTES // 2):
+            yield done, rows
+            done += rows.count
+
+    fitting = room.memory_bytes * bucket.rows // (4 * bucket.size_bytes)
+    sample = Sample(max(3, min(count * SAMPLES_PER_RANGE, fitting)), 0)
+    for first, rows in numbered():
+        if len(chosen := sample.choose(rows.count)):
+            found = key_of(rows.take(chosen))
+            sample.add([found.at(n) for n in range(len(chosen))], (first + chosen).tolist())
+    between = bounds(sample.weighted(1), count)
+    del sample
+    exchange, sizes = LocalExchange(1, Budget(0), room.folder), Sizes(count)
+    try:
+        routed = (Routed(rows, ranges_of(key_of(rows), at, between)) for at, rows in numbered())
+        exchange.write(0, sizes.counting(fragments.runs(routed, count)))
+
+        def read(number: int, size_bytes: float) -> Iterator[Rows]:
+            return fragments.rows_of(exchange.read(number), bucket.layout, size_bytes)
+
+        for number in range(count):
+            part = Bucket(functools.partial(read, number), bucket.layout, *sizes.of(number))
+            yield from in_order(part, key_of, room)  # smaller, as a bound lies above a sampled row
+    finally:
+        exchange.release()
+
+
+def _taken(rows: Rows, order: Ints) -> Iterator[Rows]:
+    step = max(1, -(-STEP_BYTES * rows.count // max(rows.weight(), 1)))
+    for start in range(0, rows.count, step):
+        workers.check()
+        yield rows.take(order[start : start + step])
+
+
+def recut(pieces: Iterable[Rows]) -> Iterator[Rows]:
+    """The same rows in pieces whose ends depend on the values alone, and not on the memory."""
+    waiting: list[Rows] = []
+    room = STEP_BYTES
+    for rows in pieces:
+        while rows.weight() >= room:
+            count = rows.reaching(room)
+            yield Rows.concat([*waiting, rows.slice(0, count)])
+            waiting, room, rows = [], STEP_BYTES, rows.slice(count, rows.count)
+        if rows.count:
+            waiting.append(rows)
+            room -= rows.weight()
+    if waiting:
+        yield Rows.concat(waiting)

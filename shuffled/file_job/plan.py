@@ -1,0 +1,81 @@
+"""What the user has asked for, and the maps and buckets that follow from it and from the input.
+
+Nothing here depends on the machine, so a command gives the same files everywhere.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from shuffled.base.units import MIB
+from shuffled.sources.formats.format import Split
+
+SMALL_PARTITION_BYTES = 32 * MIB  # up to _MANY_PARTITIONS, so that all cores have work
+LARGE_PARTITION_BYTES = 256 * MIB
+MAX_FILE_MAPS = 4096
+_MANY_PARTITIONS = 64
+
+
+class SortColumn(NamedTuple):
+    name: str
+    is_descending: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, colon, direction = text.rpartition(":")
+        if colon and direction.lower() in ("asc", "desc"):
+            return cls(name, direction.lower() == "desc")
+        return cls(text, False)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Exactly one of `seed`, `by` and `sort` says where each row goes."""
+
+    seed: int | None = None
+    by: Sequence[str] = ()
+    sort: Sequence[SortColumn] = ()
+    unique: Sequence[str] = ()
+    shares: dict[str, float] = field(default_factory=dict)  # by the name of each subfolder
+    split_by: Sequence[str] = ()
+    partitions: int | None = None
+
+    @property
+    def columns(self) -> dict[str, Sequence[str]]:
+        """By the flag that names them."""
+        sort = [column.name for column in self.sort]
+        return {
+            "--by": self.by,
+            "--sort": sort,
+            "--unique": self.unique,
+            "--split-by": self.split_by,
+        }
+
+
+class Side(NamedTuple):
+    """One subfolder of `--split`, or all of the output. It has a bucket for each partition."""
+
+    name: str
+    buckets: range
+    share_before_next: float  # of all rows, on this side and those before it
+
+
+def choose_partitions(size_bytes: int) -> int:
+    small = min(-(-size_bytes // SMALL_PARTITION_BYTES), _MANY_PARTITIONS)
+    return max(1, small, -(-size_bytes // LARGE_PARTITION_BYTES))
+
+
+def choose_maps(splits: list[Split]) -> list[list[Split]]:
+    step = -(-len(splits) // MAX_FILE_MAPS)
+    return [splits[start : start + step] for start in range(0, len(splits), step)]
+
+
+def choose_sides(request: Request, size_bytes: int) -> list[Side]:
+    shares, sides, start = request.shares or {"": 1}, [], 0
+    for (name, share), upto in zip(
+        shares.items(), itertools.accumulate(shares.values()), strict=True
+    ):
+        count = request.partitions or choose_partitions(round(size_bytes * share))
+        sides.append(Side(name, range(start, start := start + count), upto))
+    return sides

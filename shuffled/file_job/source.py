@@ -1,0 +1,79 @@
+"""The rows of one map, as each pass over the input sees them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shuffled.file_job import fragments
+from shuffled.file_job.exchange import Exchange
+from shuffled.rows.lanes import Lane, Layout
+from shuffled.rows.ranges import Bytes, Ints
+from shuffled.sources import workers
+from shuffled.sources.formats.format import Absent, Format, Split, Values, count_rows
+from shuffled.sources.storage import File
+
+# A position is a map's number above the number of a row in that map.
+ROW_BITS = 44
+POSITIONS = Layout((Lane(0, 8),))
+
+
+@dataclass(frozen=True)
+class Piece:
+    file: File
+    batch: Any
+    count: int
+    position: int  # of its first row
+    kept: Ints | None  # its rows that are no duplicates, if any is one
+    kept_before: int  # in its map
+
+    @property
+    def kept_count(self) -> int:
+        return self.count if self.kept is None else len(self.kept)
+
+    def of_kept(self, values: Any) -> Any:
+        return values if self.kept is None else values[self.kept]
+
+
+@dataclass(frozen=True)
+class Source:
+    format: Format
+    map_id: int
+    splits: list[Split]
+    duplicates: Exchange | None = None  # has a bucket of positions for each map
+    seen: set[str] = field(default_factory=set)  # the columns that some row has had
+
+    def pieces(self, columns: Sequence[str] | None = None) -> Iterator[Piece]:
+        """Some have no rows. They may lack all but `columns`."""
+        dropped = self._dropped()
+        done = kept_before = 0
+        for split in self.splits:
+            for batch in self.format.read(split, columns):
+                workers.check()
+                count = count_rows(batch)
+                bits = np.unpackbits(dropped[done // 8 : (done + count) // 8 + 1])[done % 8 :]
+                kept = None
+                if bits[:count].any():
+                    kept = np.flatnonzero(np.append(bits, np.zeros(count, np.uint8))[:count] == 0)
+                position = self.map_id << ROW_BITS | done
+                piece = Piece(split.file, batch, count, position, kept, kept_before)
+                yield piece
+                done, kept_before = done + count, kept_before + piece.kept_count
+
+    def values(self, piece: Piece, columns: Sequence[str]) -> list[Values]:
+        found = self.format.values(piece.batch, columns, piece.file)
+        pairs = zip(columns, found, strict=True)
+        self.seen.update(name for name, values in pairs if not isinstance(values, Absent))
+        return found
+
+    def _dropped(self) -> Bytes:
+        """A bit for each row, up to the last duplicate."""
+        bits = np.zeros(0, np.uint8)
+        found = self.duplicates.read(self.map_id) if self.duplicates else ()
+        for rows in fragments.rows_of(found, POSITIONS, fragments.MIN_RUN_BYTES):
+            numbers = rows.lanes[0].reshape(-1).view(np.int64) & ((1 << ROW_BITS) - 1)
+            if (more := int(numbers.max()) // 8 + 1 - len(bits)) > 0:
+                bits = np.append(bits, np.zeros(more, np.uint8))
+            np.bitwise_or.at(bits, numbers >> 3, (128 >> (numbers & 7)).astype(np.uint8))
+        return bits

@@ -1,0 +1,146 @@
+"""The two tasks that move the rows: one reads a map, and the other writes a bucket's file."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shuffled.base.errors import SchemaError
+from shuffled.file_job import fragments, ordering
+from shuffled.file_job.exchange import Exchange
+from shuffled.file_job.fragments import Routed, Sizes
+from shuffled.file_job.keys import Keys
+from shuffled.file_job.output import Output
+from shuffled.file_job.routing import Router, Sorting
+from shuffled.file_job.source import Piece, Source
+from shuffled.rows.lanes import Rows
+from shuffled.rows.schemas.batches import convert, unpack_schema
+from shuffled.rows.schemas.schema import MismatchError, Schema
+from shuffled.sources.formats.format import MAX_ROW_BYTES, Format, row_too_long
+from shuffled.sources.storage import File
+
+
+class MapResult(NamedTuple):
+    sizes: Sizes
+    schemas: list[tuple[str, bytes, bool]]  # a file's name, its packed schema, whether it has rows
+    stored: dict[bytes, bytes]  # for each tag of fragments, their packed schema
+    seen: set[str]
+
+
+def read_map(source: Source, router: Router, exchange: Exchange) -> MapResult:
+    schemas: dict[File, tuple[Schema, bool]] = {}
+    stored: dict[bytes, bytes] = {}
+
+    def routed() -> Iterator[Routed]:
+        for piece in source.pieces():
+            ids, done = router.route(source, piece) if piece.kept_count else None, 0
+            for schema, rows in _encoded(piece):
+                _note(schemas, piece.file, schema, rows.count > 0)
+                if ids is not None and rows.count:
+                    packed = schema.stored.pack()
+                    stored[tag := xxhash.xxh3_64_digest(packed)] = packed
+                    yield Routed(rows, ids[done : done + rows.count], tag)
+                    done += rows.count
+
+    sizes = Sizes(router.buckets)
+    exchange.write(source.map_id, sizes.counting(fragments.runs(routed(), router.buckets)))
+    listed = [(file.name, schema.pack(), has_rows) for file, (schema, has_rows) in schemas.items()]
+    return MapResult(sizes, listed, stored, source.seen)
+
+
+def _encoded(piece: Piece) -> Iterator[tuple[Schema, Rows]]:
+    """The rows that are kept."""
+    done = 0
+    for schema, batch in convert(piece.batch):
+        if not piece.count:
+            yield schema, Rows.empty(schema.layout)
+        for part in schema.slices(batch):
+            rows = schema.encode(part)
+            if rows.weight() > MAX_ROW_BYTES and _longest(rows) > MAX_ROW_BYTES + 64:
+                raise row_too_long(f"a row of {piece.file}")
+            start, done = done, done + rows.count
+            if piece.kept is not None:
+                rows = rows.take(piece.kept[slice(*piece.kept.searchsorted([start, done]))] - start)
+            yield schema, rows
+
+
+def _longest(rows: Rows) -> int:
+    items = np.diff(rows.positions(np.arange(rows.count + 1)))
+    return int((rows.layout.item_bytes @ items).max())
+
+
+def _note(
+    schemas: dict[File, tuple[Schema, bool]], file: File, new: Schema, has_rows: bool
+) -> None:
+    old, had_rows = schemas.get(file, (new, False))
+    try:
+        if has_rows or not had_rows:
+            schemas[file] = old.merge(new) if had_rows else new, has_rows
+    except MismatchError as error:
+        raise SchemaError(error.between(f"some rows of {file}", "others").difference()) from None
+
+
+@dataclass(frozen=True)
+class Writing:
+    """What all tasks that write files share."""
+
+    format: Format
+    exchange: Exchange
+    output: Output
+    packed_schema: bytes
+    stored: dict[bytes, bytes]
+    seed: int | None
+    sorting: Sorting
+    room: ordering.Room
+
+    def write(self, number: int, size: tuple[int, int], names: list[str]) -> None:
+        """Write a bucket with so many rows and bytes, in equal parts to the files named."""
+        schema = _unpacked(self.packed_schema)
+        read = functools.partial(self._read, number, schema.stored)
+        pieces = self._arranged(ordering.Bucket(read, schema.layout, *size), number, schema)
+        ends = [size[0] * part // len(names) for part in range(len(names) + 1)]
+        rest: list[Rows] = []
+        for name, (start, stop) in zip(names, itertools.pairwise(ends), strict=True):
+            parts = _next_rows(pieces, rest, stop - start)
+            if self.format.shows_batches and (self.seed is not None or self.sorting.columns):
+                parts = ordering.recut(parts)
+            batches = map(schema.decode, parts if stop > start else [Rows.empty(schema.layout)])
+            with self.output.file(name) as file:
+                self.format.write(file.path, file.flushing(batches), stop - start)
+        if rest or any(rows.count for rows in pieces):
+            raise AssertionError(f"bucket {number} has more than its {size[0]} rows")
+
+    def _read(self, number: int, stored: Schema, size_bytes: float) -> Iterator[Rows]:
+        for tag, group in fragments.groups(self.exchange.read(number), size_bytes):
+            source = _unpacked(self.stored[tag])
+            yield stored.adopt(fragments.join(group, source.layout), source)
+
+    def _arranged(self, bucket: ordering.Bucket, number: int, schema: Schema) -> Iterator[Rows]:
+        def key_of(rows: Rows) -> Keys:
+            batch: Any = schema.stored.decode(rows)
+            found = self.format.values(batch, self.sorting.names)
+            return self.sorting.keys(self.sorting.typed(self.format, found))
+
+        if self.seed is not None:
+            return ordering.permuted(bucket, self.seed, number, self.room)
+        if self.sorting.columns:
+            return ordering.in_order(bucket, key_of, self.room)
+        return bucket.read(ordering.STEP_BYTES)
+
+
+_unpacked = functools.lru_cache(maxsize=64)(unpack_schema)
+
+
+def _next_rows(pieces: Iterator[Rows], rest: list[Rows], count: int) -> Iterator[Rows]:
+    """Exactly `count` rows, first those in `rest`, which gets what is left of the last piece."""
+    while count:
+        rows = rest.pop() if rest else next(pieces)
+        if rows.count > count:
+            rest.append(rows.slice(count, rows.count))
+            rows = rows.slice(0, count)
+        count -= rows.count
+        yield rows

@@ -1,0 +1,92 @@
+"""The two steps that find duplicates. They move only keys and positions, and never whole rows.
+
+Equal keys meet in one bucket, in the order of the input. Sorting it puts them side by side, and
+the positions of all but the first go back to their maps.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuffled.file_job import columns, fragments, keys, ordering
+from shuffled.file_job.exchange import Exchange
+from shuffled.file_job.fragments import Routed, Sizes
+from shuffled.file_job.keys import Keys
+from shuffled.file_job.source import POSITIONS, ROW_BITS, Source
+from shuffled.rows import ranges
+from shuffled.rows.hashing import keys as hashing
+from shuffled.rows.lanes import LENGTH, Lane, Layout, Rows, lengths_lane
+
+_KEYED = Layout((Lane(0, 8), Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
+_HAS_NULL = 1 << 62  # set in the position that travels with such a key
+
+
+def send_keys(
+    source: Source, names: Sequence[str], sought: Sequence[str], exchange: Exchange, buckets: int
+) -> tuple[Sizes, set[str]]:
+    """It also looks out for the columns in `sought`, and returns the columns that it has seen."""
+
+    def routed() -> Iterator[Routed]:
+        for piece in (piece for piece in source.pieces(names) if piece.count):
+            if unseen := [name for name in sought if name not in source.seen]:
+                source.values(piece, unseen)
+            parts = [columns.sort_keys([values]) for values in source.values(piece, names)]
+            found, numbers = keys.side_by_side(parts), piece.position + np.arange(piece.count)
+            for part in parts:
+                numbers[part.nulls] |= _HAS_NULL
+            positions = ranges.bytes_of(numbers).reshape(-1, 8)
+            lanes = [positions, lengths_lane(found.lengths), found.data.reshape(-1, 1)]
+            ids = hashing.partitions_of([hashing.of_ranges(*found)], buckets)
+            yield Routed(Rows(_KEYED, piece.count, lanes), ids)
+
+    sizes = Sizes(buckets)
+    exchange.write(source.map_id, sizes.counting(fragments.runs(routed(), buckets)))
+    return sizes, source.seen
+
+
+def _keys(rows: Rows) -> Keys:
+    return Keys(rows.lanes[2].reshape(-1), rows.offsets[1])
+
+
+def send_duplicates(
+    exchange: Exchange,
+    number: int,
+    size: tuple[int, int],
+    duplicates: Exchange,
+    maps: int,
+    room: ordering.Room,
+) -> tuple[int, int]:
+    """Returns how many there are, and how many of them have a null in their key."""
+    with_nulls = 0
+
+    def read(size_bytes: float) -> Iterator[Rows]:
+        return fragments.rows_of(exchange.read(number), _KEYED, size_bytes)
+
+    def routed() -> Iterator[Routed]:
+        nonlocal with_nulls
+        last = None
+        for rows in ordering.in_order(ordering.Bucket(read, _KEYED, *size), _keys, room):
+            found = _keys(rows)
+            positions = rows.lanes[0][np.append(found.at(0) == last, _repeats(found))]
+            numbers = positions.reshape(-1).view(np.int64)
+            with_nulls += int(np.count_nonzero(numbers & _HAS_NULL))
+            numbers &= ~_HAS_NULL
+            ids = (numbers >> ROW_BITS).astype(hashing.id_type(maps))
+            yield Routed(Rows(POSITIONS, len(positions), [positions]), ids)
+            last = found.at(rows.count - 1)
+
+    sizes = Sizes(maps)
+    duplicates.write(number, sizes.counting(fragments.runs(routed(), maps)))
+    return int(sizes.rows.sum()), with_nulls
+
+
+def _repeats(found: Keys) -> NDArray[np.bool_]:
+    """For each key but the first, whether its bytes are those of the key before it."""
+    lengths = found.lengths
+    repeats: NDArray[np.bool_] = lengths[1:] == lengths[:-1]
+    if len(pairs := np.flatnonzero(repeats & (lengths[1:] > 0))):
+        both = (ranges.gather(found.data, found.offsets[pairs + n], lengths[pairs]) for n in (0, 1))
+        starts = ranges.offsets_of(lengths[pairs])[:-1]
+        repeats[pairs] = np.logical_and.reduceat(np.equal(*both), starts)
+    return repeats

@@ -1,0 +1,127 @@
+"""NumPy's .npy files: the rows are the slices along the first axis."""
+
+import io
+import itertools
+import math
+import tokenize
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuffled.base.units import MIB
+from shuffled.rows.ranges import bytes_of
+from shuffled.sources.formats.format import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    MAX_ROW_BYTES,
+    Format,
+    Split,
+    Values,
+    reading,
+    row_too_long,
+)
+from shuffled.sources.storage import File
+
+MAX_HEADER_BYTES = 1 * MIB
+
+_ROWS = "array"
+_NOUN = "an .npy file without Python objects"
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype[Any]
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def _read_header(stream: Any) -> _Header:
+    """NumPy has a public reader only for versions 1 and 2, of which 3 is the second in UTF-8."""
+    major, _ = np.lib.format.read_magic(stream)
+    size_bytes = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
+    if not 1 <= major <= 3 or size_bytes > MAX_HEADER_BYTES:
+        raise ValueError(f"its header has version {major} and {size_bytes} bytes")
+    text = stream.read(size_bytes).decode("utf-8" if major == 3 else "latin-1")
+    data = text.encode("ascii", "backslashreplace")
+    as_version_2 = io.BytesIO(len(data).to_bytes(4, "little") + data)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(as_version_2, len(data))
+    if dtype.hasobject or dtype.shape or min(shape, default=0) < 0:
+        raise ValueError(f"it has the type {dtype} and the shape {shape}")
+    return _Header(shape, is_fortran, dtype, stream.tell())
+
+
+class Npy(Format):
+    def splits(self, file: File, size_bytes: int) -> list[Split]:
+        errors = ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError
+        with file.open() as stream, reading(file, _NOUN, *errors):
+            header = _read_header(stream)
+            end = header.offset + math.prod(header.shape) * header.dtype.itemsize
+            if end > file.size_bytes:
+                raise ValueError(f"it has {file.size_bytes} of its {end} bytes")
+        if end < file.size_bytes:
+            raise ValueError(
+                f"{file} goes on after its first array: save each to a file of its own"
+            )
+        if not header.shape:
+            raise ValueError(f"{file} holds a single value, not rows")
+        if (row_bytes := header.row_bytes) > MAX_ROW_BYTES:
+            raise row_too_long(f"each row of {file}")
+        count = header.shape[0]
+        step = max(1, size_bytes * count // max(count * row_bytes, 1))
+        bounds = [*range(0, max(count, 1), step), count]
+        return [
+            Split(file, start, stop, (stop - start) * row_bytes, header)
+            for start, stop in itertools.pairwise(bounds)
+        ]
+
+    def check_column(self, split: Split, column: str, flag: str) -> None:
+        if column not in (fields := list(split.details.dtype.names or ["value"])):
+            raise ValueError(
+                f"{split.file} has no field {column!r} for {flag}; its fields are {fields}"
+            )
+
+    def read(
+        self, split: Split, columns: Sequence[str] | None = None
+    ) -> Iterator[dict[str, NDArray[Any]]]:
+        header = split.details
+        step = min(max(1, BATCH_BYTES // max(header.row_bytes, 1)), BATCH_ROWS)
+        with split.file.open(1) as stream, reading(split.file, _NOUN, EOFError):
+            for start in range(split.start, max(split.stop, 1), step):
+                yield {_ROWS: _read_rows(stream, header, start, min(step, split.stop - start))}
+
+    def values(self, batch: Any, columns: Sequence[str], file: File | None = None) -> list[Values]:
+        rows = batch[_ROWS]
+        return [rows[name] if rows.dtype.names else rows for name in columns]
+
+    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
+        arrays = (batch[_ROWS] for batch in batches)
+        first = next(arrays)
+        # NumPy picks the header's version, and the data starts where the header ends.
+        shape = (rows, *first.shape[1:])
+        offset = np.lib.format.open_memmap(path, "w+", first.dtype, shape).offset
+        with path.open("r+b") as file:  # unlike a mapping, this reports a full disk
+            file.seek(offset)
+            for array in itertools.chain([first], arrays):
+                file.write(bytes_of(array).data)
+
+
+def _read_rows(stream: Any, header: _Header, start: int, count: int) -> NDArray[Any]:
+    shape, item_bytes = (count, *header.shape[1:]), header.dtype.itemsize
+    rows = np.empty(shape[::-1] if header.is_fortran else shape, header.dtype)
+    if rows.nbytes:
+        # In Fortran's order, each element of the rows is one stretch of the file.
+        is_strided = header.is_fortran and count < header.shape[0]
+        stretches = bytes_of(rows).reshape(-1, count * item_bytes if is_strided else rows.nbytes)
+        first = header.offset + start * (item_bytes if is_strided else header.row_bytes)
+        for number, stretch in enumerate(stretches):
+            stream.seek(first + number * header.shape[0] * item_bytes)
+            if stream.readinto(stretch.data) < len(stretch):
+                raise EOFError("it has become shorter")
+    return rows.T if header.is_fortran else rows

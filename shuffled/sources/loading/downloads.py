@@ -1,0 +1,141 @@
+"""Downloads ahead of a format's reader, which would make one small request after another."""
+
+import bisect
+import dataclasses
+import functools
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from shuffled.base.units import KIB, MIB
+from shuffled.sources import storage, workers
+from shuffled.sources.loading.shards import Piece, Shard
+from shuffled.sources.storage import File, StorageError
+
+WHOLE_BYTES = 64 * MIB  # up to which a whole file is downloaded by one request
+_WHOLE_FOR_COLUMNS_BYTES = 4 * MIB  # the same, if only some of its columns are wanted
+_REQUEST_BYTES = 8 * MIB
+_GAP_BYTES = 4 * KIB  # between two ranges that one request covers
+
+
+@dataclasses.dataclass(frozen=True)
+class Cached(File):
+    """A remote file. Its `parts`, each with its offset and in order, are downloaded already."""
+
+    parts: list[tuple[int, bytes]] = dataclasses.field(
+        default_factory=list, compare=False, repr=False
+    )
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.parts) == 1 and len(self.parts[0][1]) == self.size_bytes
+
+    def open(self, buffer_bytes: int = MIB // 16) -> io.BufferedReader:
+        if self.is_complete:
+            return io.BufferedReader(io.BytesIO(self.parts[0][1]))
+        return io.BufferedReader(_Reader(super().open().detach(), self.parts), buffer_bytes)
+
+    def download(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """These replace the parts, also for a reader that is open."""
+        self.parts.clear()
+        starts, stops = _requests(ranges, self.size_bytes)
+        tasks = (functools.partial(read, self, *each) for each in zip(starts, stops, strict=True))
+        with workers.pool(storage.REQUESTS_AT_ONCE) as pool:
+            self.parts.extend(list(zip(starts, workers.results(pool, tasks), strict=True)))
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, remote: Any, parts: list[tuple[int, bytes]]) -> None:
+        self._remote = remote  # which also keeps the position
+        self._parts = parts
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._remote.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        view, at = memoryview(buffer).cast("B"), self.tell()
+        number = bisect.bisect_right(self._parts, at, key=lambda part: part[0])
+        start, data = self._parts[number - 1] if number else (0, b"")
+        if not (known := memoryview(data)[at - start :][: len(view)]):
+            return int(self._remote.readinto(view))
+        view[: len(known)] = known
+        self.seek(at + len(known))
+        return len(known)
+
+
+def _requests(ranges: Iterable[tuple[int, int]], size_bytes: int) -> tuple[list[int], list[int]]:
+    """Ranges that are close are joined, and long ones are cut."""
+    starts, stops = list[int](), list[int]()
+    for start, stop in sorted(ranges):
+        start, stop = max(start, stops[-1] if stops else 0), min(stop, size_bytes)
+        if start < stop and stops and start - stops[-1] <= _GAP_BYTES:
+            start, _ = starts.pop(), stops.pop()
+        for at in range(start, stop, _REQUEST_BYTES):
+            starts.append(at)
+            stops.append(min(at + _REQUEST_BYTES, stop))
+    return starts, stops
+
+
+def read(file: File, start: int, stop: int) -> bytes:
+    with file.open(1) as stream:
+        stream.seek(start)
+        return stream.read(stop - start)
+
+
+def check_size(file: File, size_bytes: int | None = None) -> None:
+    """That the file is as it was listed."""
+    if file.is_local:
+        size_bytes = Path(file.name).stat().st_size
+    elif size_bytes is None:
+        system, path = storage.filesystem(file.name, file.options)
+        size_bytes = storage.request(file.name, lambda: system.info(path))["size"]
+    if size_bytes != file.size_bytes:
+        raise StorageError(
+            f"{file} has changed since it was listed: it had {file.size_bytes} bytes, and now has "
+            f"{size_bytes}"
+        )
+
+
+def _read_whole(file: File) -> bytes:
+    """Without a range, s3fs would first ask for the size. One more byte shows a file that grew."""
+    system, path = storage.filesystem(file.name, file.options)
+    is_ranged = storage.is_s3(file.name) and file.size_bytes
+    bounds = {"start": 0, "end": file.size_bytes + 1} if is_ranged else {}
+    data: bytes = storage.request(file.name, lambda: system.cat_file(path, **bounds))
+    if len(data) > file.size_bytes:
+        check_size(file)  # which knows the true size
+    check_size(file, len(data))
+    return data
+
+
+def opened(piece: Piece, *, reads_all: bool, head: bytes = b"") -> Piece:
+    """With a file that is checked and has no keys. `head` is its start, if that is known."""
+    file = dataclasses.replace(piece.file, keys=())
+    most_bytes = WHOLE_BYTES if reads_all else _WHOLE_FOR_COLUMNS_BYTES
+    if file.is_local or head or not piece.is_whole or file.size_bytes > most_bytes:
+        check_size(file)
+    else:
+        head = _read_whole(file)
+    if not file.is_local:
+        file = Cached(**vars(file), parts=[(0, head)])
+    return piece._replace(file=file)
+
+
+def open_all(shard: Shard, *, reads_all: bool, heads: dict[File, bytes]) -> Iterator[Piece]:
+    """A shard of several files is small, so they are all downloaded at once."""
+    tasks = [
+        functools.partial(opened, piece, reads_all=reads_all, head=heads.get(piece.file, b""))
+        for piece in shard
+    ]
+    if len(shard) == 1 or all(piece.file.is_local for piece in shard):
+        return (task() for task in tasks)
+    with workers.pool(storage.REQUESTS_AT_ONCE) as pool:
+        return iter(list(workers.results(pool, tasks)))

@@ -1,1 +1,0 @@
-"""Weights as the shards of named tensors. No I/O."""

@@ -1,0 +1,140 @@
+import collections
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shuffled.loader.cursor import Cursor, Identity
+from shuffled.loader.epoch_plan import EpochPlan
+from shuffled.loader.epochs import check_batching
+from shuffled.rows.hashing.permutation import EpochOrder
+from tests.rows.test_keys import assert_even
+
+CHECKPOINTS = Path(__file__).parent.parent / "fixtures" / "checkpoints-1.json"
+SIZES = [1000, 65_536, 65_537, 257 * 257, 10**6 + 3, 2**32 + 1, 10**10]
+
+
+def rows_at(count, positions, seed=0, epoch=0):
+    return EpochOrder(seed, epoch, count).rows_at(np.asarray(positions, np.int64))
+
+
+def cursor(rows, seed=7, fingerprint=None):
+    return Cursor([Identity("d", rows, fingerprint)], seed, is_mixture=False)
+
+
+def assert_independent(a, b, count, bins=16):
+    assert_even(np.bincount(a * bins // count * bins + b * bins // count, minlength=bins**2))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, *SIZES[:5]])
+def test_an_epoch_has_every_row_once_however_it_is_asked_for(count):
+    whole = rows_at(count, np.arange(count))
+    assert np.array_equal(np.sort(whole), np.arange(count))
+    assert np.array_equal(rows_at(count, np.arange(count)[::4099]), whole[::4099])
+
+
+@pytest.mark.parametrize("count", SIZES[5:])
+def test_a_huge_epoch_repeats_no_row_and_stays_in_range(count):
+    rows = rows_at(count, np.r_[0:500_000, count - 500_000 : count])
+    assert len(np.unique(rows)) == len(rows)
+    assert 0 <= rows.min() <= rows.max() < count
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+@pytest.mark.parametrize("varied", ["seed", "epoch"])
+def test_each_order_of_a_few_rows_is_equally_likely(count, varied):
+    draws = (rows_at(count, range(count), **{varied: n}) for n in range(2400))
+    orders = collections.Counter(map(tuple, draws))
+    assert len(orders) == np.arange(1, count + 1).prod()
+    assert_even(list(orders.values()))
+
+
+@pytest.mark.parametrize("count", SIZES[2:])
+def test_a_row_says_nothing_of_its_position_its_neighbours_or_other_epochs(count):
+    base = int(np.ceil(np.sqrt(count)))  # positions that far apart share a digit of the network
+    positions = np.arange(min(200_000, count - base))
+    rows = rows_at(count, positions)
+    assert_even(np.bincount(rows * 4 // count * 4 + positions * 4 // len(positions)))
+    others = [rows_at(count, positions + 1), rows_at(count, positions + base)]
+    others += [rows_at(count, positions, seed=1), rows_at(count, positions, epoch=1)]
+    for other in others:
+        assert_independent(rows, other, count)
+        assert_independent(rows % base, other % base, base, bins=base if base < 300 else 16)
+        assert_even(np.bincount((rows - other) % count * 256 // count))
+    assert abs((np.diff(rows) > 0).mean() - 0.5) < 5 * np.sqrt(1 / 12 / len(rows))
+
+
+@pytest.mark.parametrize("count", [65_537, 10**10])
+def test_over_the_seeds_two_positions_get_every_pair_of_rows_equally_often(count):
+    pairs = np.array([rows_at(count, [0, 1], seed) for seed in range(1500)])
+    assert_independent(*pairs.T, count, bins=8)
+
+
+@given(st.data(), st.integers(0, 60), st.sampled_from(["drop", "pad", "keep"]))
+def test_any_series_of_resumes_hands_out_the_one_order(data, count, tail):
+    order, seen, state = rows_at(count, range(count), seed=7, epoch=0).tolist(), [], None
+    while state is None or state["epoch"] == 0:
+        size, world = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4))
+        if tail == "drop" and size * world > count:
+            return
+        ranks = [cursor(count) for _ in range(world)]
+        for rank in ranks if state else ():
+            rank.load_state_dict(state)
+        passes = [
+            EpochPlan(ranks[n], check_batching(size, 7, n, world, tail), 0) for n in range(world)
+        ]
+        [steps] = {plan.steps for plan in passes}
+        for step in range(min(steps, data.draw(st.integers(1, 4)))):
+            for plan in passes:
+                rows, _, padding = plan.select(range(step, step + 1))
+                assert len(rows) == size or tail == "keep"
+                seen += rows[: len(rows) - padding].tolist()
+                plan.advance()
+        for plan in passes:
+            plan.finish()
+        state = ranks[0].state_dict()
+        assert all(rank.state_dict() == state for rank in ranks)
+    assert seen == order[: len(seen)]
+    assert count - len(seen) < (size * world if tail == "drop" else 1)
+
+
+@pytest.mark.parametrize("saved", json.loads(CHECKPOINTS.read_text()))
+def test_a_checkpoint_of_format_1_goes_on_with_the_same_rows(saved):
+    state = saved["state"]
+    resumed = cursor(state["rows"], state["seed"], fingerprint=state["fingerprint"])
+    resumed.load_state_dict(state)
+    assert resumed.state_dict() == state
+    plan = EpochPlan(resumed, check_batching(4, state["seed"], 0, 1, "drop"), state["epoch"])
+    assert plan.select(range(2))[0].tolist() == saved["next rows"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 8}, "seed=8, not 7"),
+        ({"rows": 11}, "rows=11, not 10"),
+        ({"fingerprint": "v2"}, "fingerprint='v2', not None"),
+        ({"format": 2}, "upgrade"),
+        ({"position": 11}, "position"),
+        ({"epoch": -1}, "epoch"),
+    ],
+)
+def test_a_checkpoint_of_another_order_is_refused_and_changes_nothing(change, message):
+    state = (mine := cursor(10)).state_dict()
+    with pytest.raises(ValueError, match=message):
+        mine.load_state_dict({**state, "epoch": 3, **change})
+    with pytest.raises(ValueError, match="not a loader's state_dict"):
+        mine.load_state_dict({"loader": state})
+    assert mine.state_dict() == state
+
+
+@pytest.mark.parametrize(
+    ("fingerprint", "position", "warns"), [(None, 4, True), (None, 0, False), ("v1", 4, False)]
+)
+def test_a_checkpoint_that_may_belong_to_other_rows_warns(caplog, fingerprint, position, warns):
+    resumed = cursor(10, fingerprint=fingerprint)
+    resumed.load_state_dict({**resumed.state_dict(), "epoch": 3, "position": position})
+    assert ("no fingerprint" in caplog.text) == warns

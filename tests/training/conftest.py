@@ -1,9 +1,0 @@
-import pytest
-
-from tests.training.corpora import a_shard_for_each_file
-
-
-@pytest.fixture
-def small_shards():
-    with a_shard_for_each_file():
-        yield
