@@ -12,7 +12,7 @@ OLDEST_PARTS := core torch spark dask ray
 
 .PHONY: demo test test-compat test-large test-engines test-oldest $(OLDEST_PARTS:%=test-oldest-%)
 .PHONY: test-harnesses test-s3 test-monitoring test-examples simulate chaos chaos-standby fuzz
-.PHONY: lint generate docs clean
+.PHONY: lint generate docs wheel clean
 .PHONY: bench bench-peers bench-training bench-weights bench-engines bench-compose
 
 demo: $(VENV)/has-core
@@ -86,6 +86,10 @@ generate: $(VENV)/has-lint
 docs: $(VENV)/has-docs
 	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
+# The wheel is built from the sdist, so both are in dist/ afterwards, and no stale file gets in.
+wheel: $(VENV)/has-wheel
+	$(BIN)/python -m build $(ARGS)
+
 bench: $(VENV)/has-bench $(VENV)/has-test
 	$(BIN)/python -m bench $(ARGS)
 
@@ -107,7 +111,7 @@ bench-compose: $(VENV)/has-bench-compose
 clean:
 	rm -rf $(VENV) build dist site *.egg-info shuffled/rows/kernels/*.so .hypothesis .*_cache
 
-$(VENV)/has-core: pyproject.toml $(wildcard shuffled/rows/kernels/*.[ch])
+$(VENV)/has-core: pyproject.toml setup.py $(wildcard $(addprefix shuffled/rows/kernels/*.,py pxd))
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shuffled needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) 'pip>=25.1'

@@ -2,15 +2,12 @@
 
 # Any image with a shell, Python 3.11 or later, and pip. docker/make-base makes one.
 ARG BASE=python:3.13-slim
-# Where shuffled is built: the same Python, and either a C compiler or apt to install one.
+# Where shuffled is built: the same Python with its headers. A C compiler is optional.
 ARG BUILDER=$BASE
 
 FROM $BUILDER AS build
 # A folder of the build context to install from, in place of a package index.
 ARG WHEELS
-RUN if [ -z "$WHEELS" ] && ! command -v cc && command -v apt-get; then \
-        apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev; \
-    fi
 COPY . /source
 RUN python3 -m venv --without-pip /opt/shuffled \
     && python3 -m pip --python /opt/shuffled/bin/python install --no-cache-dir \

@@ -11,13 +11,10 @@ import click
 from shuffled.base.version import VERSION
 from shuffled.cli import blocks, demo, doctor, drain, move_journal, serve, shuffle, status
 from shuffled.cli.console import EXPECTED, describe
-from shuffled.rows.kernels import IS_COMPILED
-
-_VERSION = f"shuffled {VERSION}, with {'compiled' if IS_COMPILED else 'NumPy'} kernels"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(VERSION, message=_VERSION)
+@click.version_option(VERSION, message="shuffled %(version)s")
 def commands() -> None:
     """A peer-to-peer shuffle and block transfer service."""
 

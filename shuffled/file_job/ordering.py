@@ -18,8 +18,7 @@ from shuffled.file_job.fragments import Routed, Sizes
 from shuffled.file_job.keys import Keys
 from shuffled.rows.hashing import permutation
 from shuffled.rows.hashing.keys import PartitionIds, id_type
-from shuffled.rows.kernels import kernels
-from shuffled.rows.kernels.portable import mix
+from shuffled.rows.kernels import kernels, mix
 from shuffled.rows.lanes import Lane, Layout, Rows
 from shuffled.rows.ranges import Ints
 from shuffled.sources import workers

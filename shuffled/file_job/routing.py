@@ -14,7 +14,7 @@ from shuffled.file_job.source import ROW_BITS, Piece, Source
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing import permutation
 from shuffled.rows.hashing.keys import PartitionIds
-from shuffled.rows.kernels.portable import mix
+from shuffled.rows.kernels import mix
 from shuffled.rows.ranges import Ints
 from shuffled.sources.formats.format import Format, Values
 

@@ -14,7 +14,7 @@ from shuffled.loader.cursor import Identity, Position
 from shuffled.loader.epochs import PAD_COLUMN, Selection
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.hashing.permutation import EpochOrder
-from shuffled.rows.kernels.portable import GAMMA, mix
+from shuffled.rows.kernels import GAMMA, mix
 from shuffled.rows.lanes import Rows
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import Batch, MismatchError, Schema, check_columns, pack, select

@@ -16,8 +16,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shuffled.protocol.frames import Buffer
-from shuffled.rows.kernels import kernels
-from shuffled.rows.kernels.portable import PAGE_BYTES, Words
+from shuffled.rows.kernels import PAGE_BYTES, kernels
+from shuffled.rows.kernels.types import Words
 from shuffled.rows.ranges import Bytes, Extents, Ints
 
 SUM_BYTES = 8

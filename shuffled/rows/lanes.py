@@ -18,7 +18,7 @@ from shuffled.base.errors import CorruptionError, LimitError
 from shuffled.base.units import MIB
 from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
-from shuffled.rows.kernels.portable import PartitionIds
+from shuffled.rows.kernels.types import PartitionIds
 from shuffled.rows.ranges import Bytes, Ints
 
 MAX_NESTING = 64

@@ -75,7 +75,6 @@ with shuffled.connect("node:7733") as client:
 
 
 def test_containers_share_memory_only_through_a_common_socket_folder(image):
-    assert "compiled" in docker("run", "--rm", "--network=none", image, "--version")
     with engine.Run() as run:
         label = f"--label={engine.LABEL}={run.name}"
         docker("network", "create", "--internal", label, run.name)

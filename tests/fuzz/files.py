@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from shuffled import ShuffledError
 from shuffled.file_job import columns
-from shuffled.rows.kernels import kernels, portable
 from shuffled.sources.formats import delimited, ipc, jsonl, lines, npy, parquet_footer, webdataset
 from shuffled.sources.formats.format import NotNumbersError, count_rows
 from shuffled.sources.storage import File
@@ -46,12 +45,6 @@ def _read(format, data, column=None):
 
 
 def text(data):
-    results = []
-    for each in (kernels, portable):
-        block, found = np.frombuffer(data, np.uint8).copy(), np.zeros(len(data) // 2 + 1, np.int64)
-        each.tidy_lines(block, found)
-        results.append((found.tolist(), block[: found[1:].sum()].tobytes()))
-    assert results[0] == results[1]
     _read(lines.Lines(".txt"), data, "line")
 
 

@@ -23,7 +23,7 @@ from shuffled.rows.stored import values
 from shuffled.rows.stored.meta import OutputMeta
 from shuffled.server import service as node
 from shuffled.server.store.manifests import Manifest, file_names
-from tests.fuzz import files
+from tests.fuzz import files, kernels
 
 
 def frame(data):
@@ -116,6 +116,7 @@ TARGETS = {
     "persisted": (persisted, [Manifest(m.Held(1, b"c", 0, b"d"), 9, bytes(64)).pack()]),
     "manifest": (manifest, [_MANIFEST]),
     **files.TARGETS,
+    **kernels.TARGETS,
 }
 
 

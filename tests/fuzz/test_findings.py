@@ -8,7 +8,7 @@ from tests.fuzz.targets import TARGETS, attempt
 FINDINGS = sorted((Path(__file__).parent / "findings").glob("*"))
 
 
-@pytest.mark.parametrize("name", [name for name in TARGETS if name not in ("frame", "lines")])
+@pytest.mark.parametrize("name", sorted(TARGETS.keys() - {"frame", "kernels", "lines"}))
 def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
     target, seeds = TARGETS[name]
     for seed in seeds:
@@ -22,8 +22,8 @@ def test_the_fuzzer_starts_from_valid_input_and_half_of_it_is_refused(name):
 def test_garbage_and_what_the_fuzzer_found_are_refused(name):
     found = [path.read_bytes() for path in FINDINGS if path.name.startswith(f"{name}-")]
     for data in (b"\xc1" * 64, *found):
-        # The frame's target catches refusals itself, and nearly any bytes are lines or records.
-        if name in ("frame", "lines", "csv"):
+        # Two targets catch refusals themselves, and nearly any bytes are lines or records.
+        if name in ("frame", "kernels", "lines", "csv"):
             attempt(name, data)
         else:
             with pytest.raises(ShuffledError):

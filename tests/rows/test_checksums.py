@@ -1,4 +1,4 @@
-"""Checksums of ranges, with both sets of kernels, against the formula of the protocol."""
+"""Checksums of ranges, with each build of the kernels, against the formula of the protocol."""
 
 import errno
 
@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from shuffled.rows import checksums
 from shuffled.rows.checksums import PageSums, StoredSegments
-from shuffled.rows.kernels import portable
+from shuffled.rows.kernels import PAGE_BYTES
 from shuffled.rows.ranges import Extents
-from tests.rows.test_kernels import GAMMA, mix
+from tests.rows.test_kernels import BUILDS, GAMMA, mix
 from tests.support import noise
 
 COPY = 2**62 + 5
@@ -20,17 +20,16 @@ places = st.integers(0, len(DATA))
 ranges = st.lists(st.tuples(places, places).map(sorted), min_size=1, max_size=4)
 
 
-@pytest.fixture(scope="module", params=["portable", "compiled"], autouse=True)
+@pytest.fixture(scope="module", params=BUILDS, autouse=True)
 def kernels(request):
-    chosen = pytest.importorskip(f"shuffled.rows.kernels.{request.param}", reason="no C compiler")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checksums, "kernels", chosen)
+        patch.setattr(checksums, "kernels", BUILDS[request.param])
         yield
 
 
 def by_formula(start, stop):
     def share(at):
-        page, word = divmod(at // 4, portable.PAGE_BYTES // 4)
+        page, word = divmod(at // 4, PAGE_BYTES // 4)
         factor = (mix((word + 1) * GAMMA) >> 32 | 1) * (mix(page + GAMMA) | 1)
         return (DATA[at] << 8 * (at % 4)) * factor
 

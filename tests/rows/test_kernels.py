@@ -1,32 +1,40 @@
-"""Both sets of kernels against plain Python, and so against each other."""
+"""Each build of the kernels that this processor can run, against plain Python and golden values."""
 
 import contextlib
+import hashlib
 import itertools
+import json
+import platform
+import random
+import sys
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shuffled.rows.kernels
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys
-from shuffled.rows.kernels import portable
+from tests.fuzz.kernels import DAMAGE, NAMES, SoundCalls, damaged_call
 
-GAMMA, MASK = int(portable.GAMMA), 2**64 - 1
+GAMMA, MASK = 0x9E37_79B9_7F4A_7C15, 2**64 - 1
+BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kernels.load_builds()}
+
+# Release 0.2.0 gave these values for `digest`.
+GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
+SCRATCH_ARGUMENTS = {"deal": 2, "permute": 1, "sort_strings": 1}
 
 seeds = st.integers(0, 99)
 widths = st.sampled_from([0, 1, 2, 3, 4, 8, 9, 1100])
 partition_counts = st.sampled_from([1, 7, 256, 257, 65536, 65537, 1 << 20])
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    return pytest.importorskip("shuffled.rows.kernels.compiled", reason="no C compiler was found")
-
-
-@pytest.fixture(scope="module", params=["portable", "compiled"])
+@pytest.fixture(scope="module", params=BUILDS)
 def kernels(request):
-    return portable if request.param == "portable" else request.getfixturevalue("compiled")
+    return BUILDS[request.param]
 
 
 def mix(word):
@@ -38,6 +46,65 @@ def mix(word):
 
 def ints(*numbers):
     return np.array(numbers, np.int64)
+
+
+def digest(name, kernel, folder):
+    """Hash all the arrays of forty seeded calls, as they are after each call."""
+    hashed = hashlib.sha256()
+    for seed in range(40):
+        arguments = getattr(SoundCalls(seed, folder), name)()
+        kernel(*arguments)
+        for number, argument in enumerate(arguments):
+            if isinstance(argument, np.ndarray) and number != SCRATCH_ARGUMENTS.get(name):
+                hashed.update(argument.tobytes())
+    return hashed.hexdigest()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_kernel_gives_its_golden_values(kernels, name, tmp_path):
+    assert digest(name, getattr(kernels, name), tmp_path) == json.loads(GOLDEN.read_text())[name]
+
+
+def test_no_kernel_lacks_golden_values_and_fuzzing(kernels):
+    assert set(kernels.__all__) - {"GAMMA", "PAGE_BYTES", "has_avx2"} == set(NAMES)
+
+
+def test_the_fastest_build_that_the_processor_can_run_is_used():
+    assert shuffled.rows.kernels.kernels is BUILDS.get("avx2", BUILDS["baseline"])
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        features = set(Path("/proc/cpuinfo").read_text().split())
+        assert ("avx2" in BUILDS) == (features >= {"avx2", "bmi1", "bmi2"})
+
+
+def test_kernels_that_were_not_compiled_say_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "shuffled.rows.kernels._baseline", None)
+    with pytest.raises(ImportError, match="are not compiled. Install shuffled with pip"):
+        shuffled.rows.kernels.load_builds()
+
+
+@pytest.mark.parametrize(("count", "releases"), [(1 << 18, True), (1 << 10, False)])
+def test_only_a_long_loop_lets_other_threads_run(kernels, count, releases):
+    order, scratch = np.empty((2, count), np.int64)
+    go, ran, interval_s = threading.Event(), [], sys.getswitchinterval()
+    thread = threading.Thread(target=lambda: ran.append(go.wait()))
+    sys.setswitchinterval(100)  # The thread now runs only when this one gives up the GIL.
+    try:
+        thread.start()
+        go.set()
+        for _ in range(2000):
+            if not ran:
+                kernels.permute(order, scratch, ints(1, 2))
+        assert bool(ran) == releases
+    finally:
+        sys.setswitchinterval(interval_s)
+        thread.join()
+
+
+@given(st.lists(st.integers(0, MASK)), st.sampled_from([1, 2, -1]))
+def test_words_are_mixed_in_place(kernels, words, step):
+    array = np.array(words, np.uint64)[::step]
+    assert kernels.mix(array) is array
+    assert array.tolist() == [mix(word) for word in words[::step]]
 
 
 @given(st.lists(st.integers(0, MASK)), partition_counts, st.sampled_from([1, 2, -1]))
@@ -113,10 +180,10 @@ def test_draws_count_and_mix_and_a_permutation_sorts_them(kernels, known, first,
     assert order.tolist() == sorted(range(count), key=expected)
 
 
-def test_a_long_permutation_heeds_the_last_bits_of_its_draws(compiled):
+def test_a_long_permutation_heeds_the_last_bits_of_its_draws(kernels):
     known, words = np.array([1, 2, 0], np.uint64), np.empty(1 << 23, np.uint64)
-    compiled.draw(words, known, 0)
-    compiled.permute(order := np.empty(len(words), np.int64), np.empty_like(order), known)
+    kernels.draw(words, known, 0)
+    kernels.permute(order := np.empty(len(words), np.int64), np.empty_like(order), known)
     words = words[order]
     assert (words[1:] >> np.uint64(24) == words[:-1] >> np.uint64(24)).sum() > 10
     assert (words[1:] > words[:-1]).all()
@@ -171,58 +238,62 @@ def test_dealing_is_a_stable_sort_of_ranges(kernels, lengths, width, seed):
 
 
 @pytest.mark.parametrize("bad", [-1, 5, 2**63 - 1, -(2**63)])
-def test_compiled_kernels_stay_inside_their_arrays(compiled, bad):
+def test_kernels_stay_inside_their_arrays(kernels, bad):
     flat, rows, words = np.zeros(4, np.uint8), np.zeros((1, 4), np.uint8), np.zeros(1, np.uint64)
     calls = [
-        (compiled.take, rows, rows.copy(), ints(bad)),
-        (compiled.scatter, rows, rows.copy(), ints(bad)),
-        (compiled.scatter, rows, rows[:, :2], ints(0)),
-        (compiled.hash_strings, words, flat, ints(0, bad)),
-        (compiled.hash_strings, words, flat, ints(bad, 4)),
-        (compiled.deal, flat, ints(0, 0), ints(0, 0), flat.copy(), ints(0, bad), flat[:1], 1),
-        (compiled.hash_words, flat, words, 3),
-        (compiled.sort_strings, ints(0), ints(0), flat, ints(0, bad)),
-        (compiled.sort_strings, ints(0, 0), ints(0), flat, ints(0, 1, 2)),
-        (compiled.bisect_strings, flat[:1], flat, ints(0, 1), flat, ints(bad, 4), 0),
-        (compiled.permute, ints(0, 0), ints(0), words),
-        (compiled.tidy_lines, flat, ints(0, 0)),
-        (compiled.rank, ints(0), ints(0, 0), np.ones(1, np.uint8)),
+        (kernels.take, rows, rows.copy(), ints(bad)),
+        (kernels.scatter, rows, rows.copy(), ints(bad)),
+        (kernels.scatter, rows, rows[:, :2], ints(0)),
+        (kernels.hash_strings, words, flat, ints(0, bad)),
+        (kernels.hash_strings, words, flat, ints(bad, 4)),
+        (kernels.deal, flat, ints(0, 0), ints(0, 0), flat.copy(), ints(0, bad), flat[:1], 1),
+        (kernels.hash_words, flat, words, 3),
+        (kernels.sort_strings, ints(0), ints(0), flat, ints(0, bad)),
+        (kernels.sort_strings, ints(0, 0), ints(0), flat, ints(0, 1, 2)),
+        (kernels.bisect_strings, flat[:1], flat, ints(0, 1), flat, ints(bad, 4), 0),
+        (kernels.permute, ints(0, 0), ints(0), words),
+        (kernels.tidy_lines, flat, ints(0, 0)),
+        (kernels.rank, ints(0), ints(0, 0), np.ones(1, np.uint8)),
     ]
     for to, at, length in set(itertools.permutations([bad, 1, 1])):
-        calls.append((compiled.copy_ranges, flat, ints(to), flat.copy(), ints(at), ints(length)))
+        calls.append((kernels.copy_ranges, flat, ints(to), flat.copy(), ints(at), ints(length)))
     for kernel, *arguments in calls:
         with pytest.raises(IndexError):
             kernel(*arguments)
 
 
-def test_compiled_kernels_refuse_arrays_of_another_form(compiled):
+def test_kernels_refuse_arrays_of_another_form(kernels):
     rows = np.zeros((2, 4), np.uint8)
     for arguments in (
         (rows, rows),
+        (rows, rows, [0, 1]),
+        (rows, None, ints(0, 1)),
         (rows, rows, np.zeros(2, np.int32)),
         (rows, rows.reshape(-1), ints(0, 1)),
         (rows[:, :2], rows[:, ::2], ints(0, 1)),
     ):
         with pytest.raises(TypeError):
-            compiled.take(*arguments)
+            kernels.take(*arguments)
     with pytest.raises(ValueError, match="read-only"):
-        compiled.take(np.broadcast_to(rows, rows.shape), rows, ints(0, 1))
+        kernels.take(np.broadcast_to(rows, rows.shape), rows, ints(0, 1))
 
 
 @given(st.integers(0, 2000), st.sampled_from([0, 0.001, 0.02, 0.5, 1]), seeds)
 def test_a_patch_gives_the_new_bytes_or_says_that_it_does_not_fit(kernels, pairs, share, seed):
-    rng, totals = np.random.default_rng(seed), np.empty((2, 2), np.uint64)
+    rng, totals = np.random.default_rng(seed), np.empty(2, np.uint64)
     old = rng.integers(0, 256, 2 * pairs, np.uint8)
-    new, patches = old ^ (rng.random(2 * pairs) < share), np.zeros((2, pairs), np.uint8)
-    for each, total, patch in zip((kernels, portable), totals, patches, strict=True):
-        each.make_patch(total, patch, new, old)
-    assert totals[0, 0] == totals[1, 0]
-    if (size_bytes := totals.item(0)) <= pairs:
-        assert (patches[0] == patches[1]).all()
-        kernels.apply_patch(old, patches[0, :size_bytes])
-        assert (old == new).all()
-    else:
-        assert 3 * ((old != new).sum() + pairs // 255) > pairs
+    new, patch = old ^ (rng.random(2 * pairs) < share), np.zeros(pairs, np.uint8)
+    expected, last = b"", -1
+    for pair in np.flatnonzero(new.view(np.uint16) != old.view(np.uint16)).tolist():
+        while last < pair:
+            last += (step := min(pair - last, 255))
+            expected += bytes([step, *new[2 * last : 2 * last + 2]])
+    kernels.make_patch(totals, patch, new, old)
+    assert totals[0] == min(len(expected), pairs + 1)
+    if len(expected) <= pairs:
+        assert patch[: len(expected)].tobytes() == expected
+    kernels.apply_patch(old, np.frombuffer(expected, np.uint8))
+    assert (old == new).all()
 
 
 @given(st.binary(max_size=30))
@@ -231,3 +302,17 @@ def test_any_bytes_as_a_patch_stay_inside_their_array(kernels, patch):
     with contextlib.suppress(IndexError, ValueError):
         kernels.apply_patch(memory[200:400], np.frombuffer(patch, np.uint8))
     assert not np.delete(memory, slice(200, 400)).any()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_damaged_calls_stay_between_their_guard_bytes(name):
+    rng, errors = random.Random(name), []
+    values = [0, 1, -1, 7, -8, 512, 2**31, 2**32, 2**61, 2**63 - 1, -(2**63)]
+    for seed in range(100):
+        data = bytes([NAMES.index(name), seed])
+        for _ in range(rng.randint(1, 3)):
+            data += DAMAGE.pack(*rng.randbytes(2), rng.randrange(1000), rng.choice(values))
+        errors.append(damaged_call(data))
+    # Some damaged calls are refused, and others run to their end. `mix` takes any words.
+    assert None in errors
+    assert any(errors) or name == "mix"

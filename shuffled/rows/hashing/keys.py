@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shuffled.rows import ranges
-from shuffled.rows.kernels import kernels
-from shuffled.rows.kernels.portable import GAMMA, mix
+from shuffled.rows.kernels import GAMMA, kernels, mix
 from shuffled.rows.ranges import Bytes, Ints
 
 Words = NDArray[np.uint64]

@@ -14,8 +14,7 @@ import xxhash
 
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import PartitionIds, Words
-from shuffled.rows.kernels import kernels
-from shuffled.rows.kernels.portable import GAMMA, mix
+from shuffled.rows.kernels import GAMMA, kernels, mix
 from shuffled.rows.ranges import Ints
 
 _MOST_SORTED = 1 << 16

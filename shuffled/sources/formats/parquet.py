@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shuffled.base.units import KIB, MIB
 from shuffled.rows.conversion import arrow_lanes, arrow_types
-from shuffled.rows.kernels.portable import mix
+from shuffled.rows.kernels import mix
 from shuffled.sources.formats import parquet_footer, tables
 from shuffled.sources.formats.format import BATCH_BYTES, BATCH_ROWS, Split, reading
 from shuffled.sources.formats.parquet_footer import Annotations

@@ -1,0 +1,165 @@
+"""Copying rows and ranges of bytes to other places."""
+
+import cython
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.string import memcpy
+
+from shuffled.rows.kernels.arrays import (
+    CACHE_LINE_BYTES,
+    READ,
+    WRITE,
+    Array,
+    as_bytes,
+    as_lengths,
+    as_rows,
+    as_words,
+    begin_loop,
+    end_loop,
+    holds,
+    load_32_bits,
+    prefetch_row,
+    row_at,
+    set_word,
+    word_at,
+)
+from shuffled.rows.kernels.types import Bytes, Ints, Lengths
+
+# The loops prefetch this many rows ahead. A narrow row has up to eight bytes.
+_ROWS_AHEAD = cython.declare(cython.const[uint64_t], 4)
+_NARROW_ROWS_AHEAD = cython.declare(cython.const[uint64_t], 48)
+
+
+def take(target: Bytes, source: Bytes, at: Ints) -> None:
+    """Do `target[:] = source[at]` for rows of bytes."""
+    into, out_of, numbers = as_rows(target, WRITE), as_rows(source, READ), as_words(at, READ)
+    thread = begin_loop(into)
+    is_sound = _take(into, out_of, numbers)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _take(target: Array, source: Array, at: Array) -> cython.bint:
+    if target.rows != at.rows or target.width != source.width:
+        return False
+    # With a constant width, the compiler turns the copy of a row into one move.
+    if target.width == 1:
+        return _take_rows(target, source, at, 1)
+    if target.width == 2:
+        return _take_rows(target, source, at, 2)
+    if target.width == 4:
+        return _take_rows(target, source, at, 4)
+    if target.width == 8:
+        return _take_rows(target, source, at, 8)
+    return _take_rows(target, source, at, target.width)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _take_rows(target: Array, source: Array, at: Array, width: uint64_t) -> cython.bint:
+    for i in range(at.rows):
+        number = word_at(at, i)
+        if number >= source.rows:
+            return False
+        ahead = i + (_ROWS_AHEAD if width > 8 else _NARROW_ROWS_AHEAD)
+        if ahead < at.rows:
+            prefetch_row(source, word_at(at, ahead), width)
+        memcpy(row_at(target, i), row_at(source, number), width)
+    return True
+
+
+def scatter(target: Bytes, source: Bytes, to: Ints) -> None:
+    """Do `target[to] = source` for rows of bytes."""
+    into, out_of, numbers = as_rows(target, WRITE), as_rows(source, READ), as_words(to, READ)
+    thread = begin_loop(into)
+    is_sound = _scatter(into, out_of, numbers)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _scatter(target: Array, source: Array, to: Array) -> cython.bint:
+    if source.rows != to.rows or target.width != source.width:
+        return False
+    if target.width == 1:
+        return _scatter_rows(target, source, to, 1)
+    if target.width == 2:
+        return _scatter_rows(target, source, to, 2)
+    if target.width == 4:
+        return _scatter_rows(target, source, to, 4)
+    if target.width == 8:
+        return _scatter_rows(target, source, to, 8)
+    return _scatter_rows(target, source, to, target.width)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _scatter_rows(target: Array, source: Array, to: Array, width: uint64_t) -> cython.bint:
+    for i in range(to.rows):
+        number = word_at(to, i)
+        if number >= target.rows:
+            return False
+        if width <= 8:
+            # When rows are sorted into partitions, this partition needs the next cache line next.
+            prefetch_row(target, number + CACHE_LINE_BYTES // 8, 1)
+        elif i + _ROWS_AHEAD < to.rows:
+            prefetch_row(target, word_at(to, i + _ROWS_AHEAD), width)
+        memcpy(row_at(target, number), row_at(source, i), width)
+    return True
+
+
+def copy_ranges(target: Bytes, to: Ints, source: Bytes, at: Ints, lengths: Ints) -> None:
+    """Do `target[to:to + length] = source[at:at + length]` for each range."""
+    into, out_of = as_bytes(target, WRITE), as_bytes(source, READ)
+    places, starts, sizes = as_words(to, READ), as_words(at, READ), as_words(lengths, READ)
+    thread = begin_loop(into)
+    is_sound = _copy_ranges(into, places, out_of, starts, sizes)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _copy_ranges(target: Array, to: Array, source: Array, at: Array, lengths: Array) -> cython.bint:
+    if to.rows != lengths.rows or at.rows != lengths.rows:
+        return False
+    for i in range(lengths.rows):
+        place, start, length = word_at(to, i), word_at(at, i), word_at(lengths, i)
+        if length == 0:
+            continue
+        if not holds(target, place, length) or not holds(source, start, length):
+            return False
+        ahead = i + _ROWS_AHEAD
+        if ahead < lengths.rows:
+            prefetch_row(target, word_at(to, ahead), word_at(lengths, ahead))
+            prefetch_row(source, word_at(at, ahead), word_at(lengths, ahead))
+        memcpy(target.data + place, source.data + start, length)
+    return True
+
+
+def add_up(offsets: Ints, lengths: Lengths) -> None:
+    """Fill `offsets` with 0 and then the running total of the lengths."""
+    target, source = as_words(offsets, WRITE), as_lengths(lengths)
+    thread = begin_loop(target)
+    is_sound = _add_up(target, source)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _add_up(offsets: Array, lengths: Array) -> cython.bint:
+    if offsets.rows != lengths.rows + 1:
+        return False
+    total: uint64_t = 0
+    set_word(offsets, 0, 0)
+    for i in range(lengths.rows):
+        total += word_at(lengths, i) if lengths.width == 8 else load_32_bits(row_at(lengths, i))
+        set_word(offsets, i + 1, total)
+    return True

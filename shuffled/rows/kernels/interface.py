@@ -1,0 +1,46 @@
+"""Everything that a build of the kernels offers to Python."""
+
+from cython.cimports.shuffled.rows.kernels import machine
+
+from shuffled.rows.kernels.checksums import PAGE_BYTES, sum_pages, sum_ranges
+from shuffled.rows.kernels.copying import add_up, copy_ranges, scatter, take
+from shuffled.rows.kernels.grouping import deal, rank
+from shuffled.rows.kernels.hashing import GAMMA, hash_strings, hash_words, mix
+from shuffled.rows.kernels.lines import tidy_lines
+from shuffled.rows.kernels.patches import apply_patch, make_patch
+from shuffled.rows.kernels.permutations import draw, permute
+from shuffled.rows.kernels.segments import read_stored
+from shuffled.rows.kernels.strings import bisect_strings, sort_strings
+
+__all__ = [
+    "GAMMA",
+    "PAGE_BYTES",
+    "add_up",
+    "apply_patch",
+    "bisect_strings",
+    "copy_ranges",
+    "deal",
+    "draw",
+    "has_avx2",
+    "hash_strings",
+    "hash_words",
+    "make_patch",
+    "mix",
+    "permute",
+    "rank",
+    "read_stored",
+    "scatter",
+    "sort_strings",
+    "sum_pages",
+    "sum_ranges",
+    "take",
+    "tidy_lines",
+]
+
+# These are constants in C, which Python would not see otherwise.
+globals().update(GAMMA=GAMMA, PAGE_BYTES=PAGE_BYTES)
+
+
+def has_avx2() -> bool:
+    """Tell whether this processor can run the build `_avx2`."""
+    return bool(machine.has_avx2())

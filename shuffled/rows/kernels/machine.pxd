@@ -1,0 +1,66 @@
+# These are the instructions and calls that Cython has no portable name for.
+
+from cpython.pystate cimport PyThreadState
+from libc.stdint cimport uint64_t
+
+cdef extern from "Python.h":
+    PyThreadState *PyEval_SaveThread()
+    void PyEval_RestoreThread(PyThreadState *thread)
+
+cdef extern from * nogil:
+    """
+    #include <fcntl.h>
+    #include <stdint.h>
+    #include <string.h>
+
+    #ifdef __x86_64__
+    #include <immintrin.h>
+    #define has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && \
+                        __builtin_cpu_supports("bmi2"))
+    #define stream_16_bytes(to, from) \
+        _mm_stream_si128((__m128i *)(to), _mm_loadu_si128((const __m128i *)(from)))
+    #define finish_streaming() _mm_sfence()
+    #else
+    #define has_avx2() 0
+    #define stream_16_bytes(to, from) memcpy(to, from, 16)
+    #define finish_streaming() ((void)0)
+    #endif
+
+    #if defined(__x86_64__) && defined(__AVX2__)
+    typedef uint64_t Vector __attribute__((vector_size(32)));
+    #define multiply_low_halves(a, b) ((Vector)_mm256_mul_epu32((__m256i)(a), (__m256i)(b)))
+    #elif defined(__x86_64__)
+    typedef uint64_t Vector __attribute__((vector_size(16)));
+    #define multiply_low_halves(a, b) ((Vector)_mm_mul_epu32((__m128i)(a), (__m128i)(b)))
+    #else
+    typedef uint64_t Vector;
+    #define multiply_low_halves(a, b) ((uint64_t)(uint32_t)(a) * (uint32_t)(b))
+    #endif
+
+    #ifdef POSIX_FADV_WILLNEED
+    #define read_ahead(file, at, length) posix_fadvise(file, at, length, POSIX_FADV_WILLNEED)
+    #else
+    #define read_ahead(file, at, length) ((void)0)
+    #endif
+    """
+    # This asks for each feature that setup.py turns on for the build `_avx2`.
+    bint has_avx2()
+
+    # A `Vector` is as many 64-bit words as one instruction takes on x86-64, and one word elsewhere.
+    # `+` and `>>` act on each word. The product is of the low 32 bits of each, and has 64 bits.
+    ctypedef uint64_t Vector
+    Vector multiply_low_halves(Vector a, Vector b)
+
+    # This copy bypasses the caches. Its target is aligned to 16 bytes, and other threads are sure
+    # to see it only after `finish_streaming`.
+    void stream_16_bytes(void *target, const void *source)
+    void finish_streaming()
+
+    # These two only give a hint, so a wrong place does no harm.
+    void prefetch "__builtin_prefetch" (const void *address)
+    void read_ahead(int file, uint64_t at, uint64_t length)
+
+    # The zeros of the word 0 cannot be counted.
+    unsigned int leading_zeros "__builtin_clzll" (uint64_t word)
+    unsigned int trailing_zeros "__builtin_ctzll" (uint64_t word)
+    uint64_t swap_bytes "__builtin_bswap64" (uint64_t word)

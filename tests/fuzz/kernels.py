@@ -1,0 +1,210 @@
+"""A target that damages the arguments of sound calls of the kernels, as a hostile peer could.
+
+A kernel may refuse such a call, but must stay inside its arrays. Guard bytes show a stray write at
+once. To catch every stray read as well, run the target under AddressSanitizer.
+"""
+
+import random
+import struct
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from shuffled.rows.kernels import load_builds
+
+BUILDS = load_builds()
+GUARD_BYTES = 512
+
+# A damage is the number of an argument, a way to damage it, the number of an item, and a value.
+DAMAGE = struct.Struct("<BBHq")
+
+
+def _offsets(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int64)
+
+
+class SoundCalls:
+    """Each public method makes seeded arguments for the kernel of its name.
+
+    The golden values depend on them, so they use Python's generator, whose values do not change.
+    """
+
+    def __init__(self, seed, folder):
+        self._random = random.Random(seed)
+        self._folder = folder
+        self._count = self._random.choice([0, 1, 2, 7, 30, 100, 700])
+
+    def _bytes(self, size):
+        return np.frombuffer(self._random.randbytes(int(size)), np.uint8).copy()
+
+    def _words(self, count):
+        return self._bytes(8 * count).view(np.uint64)
+
+    def _below(self, limit, dtype=np.int64):
+        return np.array([self._random.randrange(limit) for _ in range(self._count)], dtype)
+
+    def _ids(self):
+        return self._below(5, self._random.choice([np.uint8, np.uint16, np.uint32]))
+
+    def _strings(self, count):
+        """Make strings that share long beginnings, and of which none begins with another."""
+        stems = [b"", b"a", b"\xff", b"abcdefgh"]
+        return [b"".join(self._random.choices(stems, k=4)) + b"\0" for _ in range(count)]
+
+    def _joined(self, strings):
+        return np.frombuffer(b"".join(strings), np.uint8).copy(), _offsets(map(len, strings))
+
+    def mix(self):
+        return [self._words(self._count)]
+
+    def hash_words(self):
+        return [self._ids(), self._words(self._count), 200]
+
+    def hash_strings(self):
+        offsets = _offsets(self._below(40))
+        return [self._words(self._count), self._bytes(offsets[-1]), offsets]
+
+    def add_up(self):
+        lengths = self._below(1 << 32, self._random.choice([np.uint32, np.int64]))
+        return [self._words(self._count + 1), lengths]
+
+    def rank(self):
+        return [self._words(self._count), self._words(6), self._ids()]
+
+    def take(self):
+        shape = self._count, self._random.choice([0, 1, 2, 3, 4, 8, 100])
+        target, source = (self._bytes(shape[0] * shape[1]).reshape(shape) for _ in range(2))
+        return [target, source, self._below(self._count)]
+
+    scatter = take
+
+    def copy_ranges(self):
+        lengths, source = self._below(100), self._bytes(300)
+        offsets = _offsets(lengths)
+        return [self._bytes(offsets[-1]), offsets[:-1], source, self._below(200), lengths]
+
+    def deal(self):
+        offsets, width = _offsets(self._below(100)), self._random.randrange(4)
+        target, source = self._bytes(offsets[-1] * width), self._bytes(offsets[-1] * width)
+        return [target, self._words(6), self._words(6), source, offsets, self._ids(), width]
+
+    def draw(self):
+        return [self._words(self._count), self._words(2), self._random.getrandbits(62)]
+
+    def permute(self):
+        return [self._words(self._count), self._words(self._count), self._words(3)]
+
+    def sort_strings(self):
+        order, scratch = self._words(self._count), self._words(self._count)
+        return [order, scratch, *self._joined(self._strings(self._count))]
+
+    def bisect_strings(self):
+        strings, bounds = self._strings(self._count), sorted(self._strings(20))
+        return [self._ids(), *self._joined(strings), *self._joined(bounds), 5]
+
+    def tidy_lines(self):
+        parts = [b"a", b"\n", b"\r", b" ", b"\xef\xbb\xbf", b"some words"]
+        data, _ = self._joined(self._random.choices(parts, k=self._count))
+        return [data, self._words(len(data) // 2 + 1)]
+
+    def make_patch(self):
+        old = self._bytes(20 * self._count)
+        new = old ^ (self._bytes(len(old)) < self._random.choice([0, 1, 20, 255]))
+        return [self._words(2), self._bytes(len(old) // 2), new, old]
+
+    def apply_patch(self):
+        return [self._bytes(510 * self._count), self._bytes(3 * self._count) | 1]
+
+    def sum_pages(self):
+        size, position = 11 * self._count, self._random.randrange(2000)
+        copy = self._bytes(self._random.choice([0, size]))
+        sums = self._words((position % 512 + size + 511) // 512)
+        return [self._words(2), self._bytes(size), sums, copy, position]
+
+    def sum_ranges(self):
+        at, lengths = self._below(1500), self._below(1500)
+        return [self._words(2), self._bytes(3000), at, self._below(1 << 40), lengths]
+
+    def read_stored(self):
+        """Read a copy that has two segments in memory, and perhaps a third in a file."""
+        segments = [[7, 0, 1001, 1600], [7, 1001, 1500, 0]]
+        folder, target_share = b"", self._random.randrange(2)
+        if self._random.randrange(2):
+            segments.append([7, 2501, 700, ~3])
+            (self._folder / "3").write_bytes(self._bytes(728))
+            folder, target_share = bytes(self._folder), 1
+        half = sum(segment[2] for segment in segments) // 2
+        positions, lengths = self._below(half), self._below(half)
+        offsets, table = _offsets(lengths), np.array(segments, np.int64).view(np.uint8)
+        target, copies = self._bytes(offsets[-1] * target_share), np.full(self._count, 7, np.int64)
+        stored = self._bytes(2624), folder, table
+        return [self._words(2), target, offsets[:-1], *stored, copies, positions, lengths]
+
+
+NAMES = sorted(name for name in vars(SoundCalls) if not name.startswith("_"))
+
+
+def _damage(arguments, number, way, item, value):
+    number %= len(arguments)
+    argument = arguments[number]
+    if isinstance(argument, int):
+        arguments[number] = value % 2**64
+    elif isinstance(argument, np.ndarray) and argument.size:
+        if way % 8 == 0:
+            arguments[number] = argument[: -1 - item % 2]
+            return
+        # The rows of a table of segments consist of words.
+        is_table = argument.ndim == 2 and argument.shape[1] == 32
+        items = (argument.view(np.int64) if is_table else argument).reshape(-1)
+        item %= len(items)
+        value += int(items[item]) if way % 2 else 0
+        items[item] = np.array(value % 2**64, np.uint64).astype(items.dtype)
+
+
+def _run(kernel, arguments, guard_bytes, filler):
+    """Call the kernel on copies between guard bytes, and return its error and all the arrays."""
+    copies, memories = list(arguments), []
+    for number, argument in enumerate(arguments):
+        if isinstance(argument, np.ndarray):
+            memory = np.full(argument.nbytes + 2 * guard_bytes, filler, np.uint8)
+            inside = memory[guard_bytes:][: argument.nbytes]
+            copies[number] = inside.view(argument.dtype).reshape(argument.shape)
+            copies[number][...] = argument
+            memories.append((memory, inside))
+    try:
+        kernel(*copies)
+        error = None
+    except (IndexError, OSError, TypeError) as refusal:
+        error = repr(refusal)
+    guard = bytes([filler]) * guard_bytes
+    for memory, inside in memories:
+        assert memory.tobytes() == guard + inside.tobytes() + guard
+    return error, [inside.tobytes() for _, inside in memories]
+
+
+def damaged_call(data):
+    """Take two bytes for a kernel and a seed and the rest for damages, and return the error."""
+    data = data.ljust(2)
+    name = NAMES[data[0] % len(NAMES)]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = getattr(SoundCalls(data[1], Path(folder)), name)()
+        for damage in DAMAGE.iter_unpack(data[2:][: len(data[2:]) // DAMAGE.size * DAMAGE.size]):
+            _damage(arguments, *damage)
+        # The outcome must not depend on the build, or on what lies beside the arrays. Without
+        # guard bytes, a sanitizer sees where each array ends.
+        first, *others = (
+            _run(getattr(build, name), arguments, guard_bytes, filler)
+            for build in BUILDS
+            for guard_bytes, filler in ((GUARD_BYTES, 0x00), (GUARD_BYTES, 0xA5), (0, 0))
+        )
+    assert all(other == first for other in others)
+    return first[0]
+
+
+TARGETS = {
+    "kernels": (
+        damaged_call,
+        [bytes([number, 0]) + DAMAGE.pack(0, 1, 0, 0) * 2 for number in range(len(NAMES))],
+    )
+}
