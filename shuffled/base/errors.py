@@ -91,17 +91,17 @@ class ProtocolError(ShuffledError, code="protocol"):
     """Private: an intact message made no sense, so sending it again would not help."""
 
 
+class VersionError(ProtocolError):
+    """Private: a peer speaks another protocol. Every release knows the code that it inherits."""
+
+
 class UnsupportedError(ShuffledError, code="unsupported"):
-    """Private: a call needs a feature that a peer of an earlier release lacks."""
+    """Private: stored data has a format that only a later release can read."""
 
 
 # What another attempt, another copy or a newer table may repair.
 TRANSIENT = (LinkError, StaleError, CorruptionError)
 CLOSED = ShuffledError("the client is closed")
-_KNOWN_AS: dict[type[ShuffledError], type[ShuffledError]] = {
-    JournalFullError: OutOfSpaceError,
-    StandbyError: LinkError,
-}
 
 
 def again(error: ShuffledError) -> ShuffledError:
@@ -109,10 +109,8 @@ def again(error: ShuffledError) -> ShuffledError:
     return type(error)(*error.args)
 
 
-def codes_of(error: ShuffledError) -> tuple[str, str | None]:
-    """A code that release 0.1.0 knows, and a more exact one if there is one."""
-    known = _KNOWN_AS.get(type(error))
-    return (known._code, error._code) if known else (error._code, None)
+def code_of(error: ShuffledError) -> str:
+    return error._code
 
 
 def from_code(code: str, message: str) -> ShuffledError:

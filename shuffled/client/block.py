@@ -22,7 +22,6 @@ from shuffled.base.errors import (
     ConflictError,
     ReleasedError,
     SchemaError,
-    UnsupportedError,
 )
 from shuffled.base.tasks import in_thread, together
 from shuffled.base.units import MIB
@@ -304,16 +303,14 @@ def _remember(session: Session, key: m.Name, version: int, collection: bytes) ->
 def _is_recount(session: Session, key: m.Name, after: int, found: m.Found) -> bool:
     """Whether the value is newer than `after`, from a registry that has forgotten that version."""
     version, collection = session.versions_seen.get(key, (None, b""))
-    return version == after and (found.version < after or collection not in (b"", found.collection))
+    return version == after and (found.version < after or collection != found.collection)
 
 
 async def _check_wait(
     session: Session, key: m.Name, after: int, newest: int, deadline: Deadline
 ) -> None:
     """Report why there is no value to read, or give up. A put under way counts as progress."""
-    news = m.NameNews(None, None)
-    with contextlib.suppress(UnsupportedError):
-        news = await session.registry.call(m.AskAbout(key), deadline)
+    news = await session.registry.call(m.AskAbout(key), deadline)
     if news.writer_idle_s is not None:
         deadline.progress(news.writer_idle_s)
     state = f"its newest version is {newest}" if newest else news.fate or "it has not been put"

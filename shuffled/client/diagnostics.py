@@ -16,7 +16,6 @@ from shuffled.net import tls
 from shuffled.net.connection import Connection
 from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol import registry as m
-from shuffled.protocol.features import EPOCHS
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.monitoring import Overview, Survey
 from shuffled.protocol.node import Examination, Examine
@@ -175,11 +174,8 @@ async def _examine_node(
         except ShuffledError as error:
             return [Finding("route", f"not even the relay reaches {error}", "see its log")]
     findings += [_disk(status, result), *_of_persistence(node, result)]
-    if overview.leader and not connection.capabilities.has(EPOCHS):
-        text = f"{node} would still take orders from a leader that has been replaced"
-        findings.append(Finding("version", text, f"upgrade it to {EPOCHS.release} or later"))
     registries = session.options.addresses
-    if overview.leader and set() < set(result.registries) < set(map(str, registries)):
+    if overview.leader and set(result.registries) < set(map(str, registries)):
         text = f"{node} looks for a leader only at {','.join(result.registries)}"
         findings.append(Finding("nodes", text, f"restart it with --join {registries}"))
     if result.version != VERSION:

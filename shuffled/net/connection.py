@@ -19,7 +19,7 @@ from shuffled.base.errors import (
     LinkError,
     ProtocolError,
     ShuffledError,
-    UnsupportedError,
+    VersionError,
 )
 from shuffled.base.tasks import in_thread
 from shuffled.net import tls
@@ -28,9 +28,8 @@ from shuffled.net.credentials import Credentials
 from shuffled.net.stream import Stream
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol.codec import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Answer, Call, Reply, Request
-from shuffled.protocol.features import Capabilities
 from shuffled.protocol.frames import Buffer, Checksum, Compression, FrameKind, Prefix
-from shuffled.protocol.handshake import MAX_HANDSHAKE_BYTES, Hello, Proofs, Service, Tokens
+from shuffled.protocol.handshake import MAX_HANDSHAKE_BYTES, Hello, Proofs, Refusal, Service, Tokens
 
 log = logging.getLogger("shuffled")
 
@@ -61,8 +60,6 @@ class Connection:
         self.peer_timeout_s = MAX_PEER_TIMEOUT_S
         self.relayed = False
         self.is_fast = False  # whether the last whole chunk came quickly, plain and without TLS
-        self.capabilities = Capabilities()  # the peer's
-        self.peer_name = f"the peer at {stream.peer}"
         self.counters = counters or Counters()
         self._adaptive = None if stream.peer.is_loopback else AdaptiveCompression()
         self._held_back: list[Buffer] = []
@@ -121,23 +118,25 @@ class Connection:
         """The initiator's side of the handshake."""
         with self.exchange():
             await self.send(mine := handshake.hello(service, token))
-            theirs = await self.answer(Hello, MAX_HANDSHAKE_BYTES)
-            proofs, self.capabilities = Proofs.of(mine, theirs, token), theirs.capabilities
+            theirs = handshake.read_challenge(await self.receive(object, MAX_HANDSHAKE_BYTES))
+            proofs = Proofs.of(mine, theirs, token)
             await self.send(proofs.initiator)
             handshake.check(await self.answer(bytes, MAX_HANDSHAKE_BYTES), proofs.listener)
         return self
 
     def note_relayed(self) -> None:
         """The peer's address says nothing of the link's speed: it may be a port-forward."""
-        self.relayed, self.capabilities = True, Capabilities()  # until a `Ping` has told them
+        self.relayed = True
         self._adaptive = AdaptiveCompression()
 
-    async def admit(self, services: Collection[Service], tokens: Tokens) -> Service:
-        """The listener's side of the handshake. Returns the service that the initiator wants."""
-        theirs = await self.receive(Hello, MAX_HANDSHAKE_BYTES)
+    async def receive_hello(self) -> Hello:
+        """Begin the listener's side of the handshake, and refuse a peer of another protocol."""
+        return handshake.read_hello(await self.receive(object, MAX_HANDSHAKE_BYTES))
+
+    async def admit(self, theirs: Hello, services: Collection[Service], tokens: Tokens) -> Service:
+        """Finish the listener's side of the handshake, and return the service that is wanted."""
         mine = handshake.challenge(theirs, tokens[0])
         accepted = [Proofs.of(theirs, mine, token) for token in tokens]
-        self.capabilities = theirs.capabilities
         await self.send(Answer(0, mine))
         shown = await self.receive(bytes, MAX_HANDSHAKE_BYTES)
         proofs = accepted[handshake.check(shown, *(each.initiator for each in accepted))]
@@ -164,11 +163,12 @@ class Connection:
         try:
             yield
         except ShuffledError as error:
-            if isinstance(error, AuthError):
+            if isinstance(error, AuthError | VersionError):
                 log.warning("refused %s: %s", self.stream.peer.host, error)
             self.peer_timeout_s = MIN_PEER_TIMEOUT_S
             with contextlib.suppress(LinkError):
-                await self.send(Answer.failure(error))
+                is_mismatch = isinstance(error, VersionError)
+                await self.send(Refusal.of(error) if is_mismatch else Answer.failure(error))
         finally:
             self.close()
 
@@ -183,11 +183,6 @@ class Connection:
         self._held_back = self._request_frame(request, 0)
 
     def _request_frame(self, request: Request[Reply], number: int) -> list[Buffer]:
-        if request.needs and not self.capabilities.has(request.needs):
-            raise UnsupportedError(
-                f"{self.peer_name} runs shuffled {self.capabilities.release}, and this call needs "
-                f"{request.needs.release} or later there: upgrade it"
-            )
         return _message_frame(Call.of(request, number), MAX_REQUEST_BYTES)
 
     async def receive(self, kind: type[T], limit_bytes: int, *, idle: bool = False) -> T:

@@ -8,7 +8,7 @@ import functools
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import msgpack
 
@@ -50,18 +50,10 @@ def _show(self: object) -> str:
     return f"{type(self).__name__}({fields})"
 
 
-class Feature(NamedTuple):
-    """Something that release 0.1.0 cannot do. `features` lists them all."""
-
-    name: str  # on the wire, where all names together must fit into a handshake
-    release: str  # the first that has it
-
-
 class Request(Generic[Reply]):
     """The base of requests. The class's name is the operation's name on the wire."""
 
     reply_type: ClassVar[Any]
-    needs: ClassVar[Feature | None] = None  # of the peer, if release 0.1.0 lacks the request
     shows_journal: ClassVar[bool] = True  # else the registry answers without waiting for its disk
 
     def __init_subclass__(cls) -> None:
@@ -90,15 +82,14 @@ class Answer:
     number: int
     body: Any = None
     error: str | None = None  # its code; the body is then its message
-    subtype: str | None = None  # a code that is newer than release 0.1.0
 
     @classmethod
     def failure(cls, error: ShuffledError, number: int = 0) -> Self:
-        return cls(number, str(error), *errors.codes_of(error))
+        return cls(number, str(error), errors.code_of(error))
 
     def result(self, reply_type: type[T]) -> T:
         if self.error is not None:
-            raise errors.from_code(self.subtype or self.error, parse(str, self.body))
+            raise errors.from_code(self.error, parse(str, self.body))
         return parse(reply_type, self.body)
 
 
@@ -129,7 +120,7 @@ def _expect(value: Any, *kinds: type) -> Any:
 @functools.cache
 def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
+    if kind in (Any, object):
         return lambda value: value
     if kind is float:
         return lambda value: float(_expect(value, float, int))

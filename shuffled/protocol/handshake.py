@@ -1,4 +1,4 @@
-"""The handshake: list features, and prove the token both ways without sending it. No I/O.
+"""The handshake: compare protocols, and prove the token both ways without sending it. No I/O.
 
 The initiator proves first, so whoever connects gets nothing to guess the token against.
 """
@@ -10,16 +10,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shuffled.base.environment import MAX_TOKENS, token_lines
-from shuffled.base.errors import AuthError, ProtocolError
-from shuffled.protocol.codec import message
-from shuffled.protocol.features import Capabilities
+from shuffled.base.errors import AuthError, ProtocolError, ShuffledError, VersionError, code_of
+from shuffled.base.version import VERSION
+from shuffled.protocol.codec import Answer, message, parse
 
 MAX_HANDSHAKE_BYTES = 512
 HANDSHAKE_S = 10.0  # for a new connection to prove the token
 
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 _NONCE_BYTES = 16
+_RELEASE_CHARS = 32  # that a message shows of the peer's release
+_UPGRADE = (
+    "all processes of a cluster need the same protocol. To upgrade, turn on --persist, stop all "
+    "clients and daemons, and start the later release on the same --dir"
+)
 _HINT = "give both the same one, with SHUFFLED_TOKEN, --token-file or token="
 
 Service = Literal["registry", "node", "relay", "tunnel"]
@@ -27,32 +32,80 @@ Tokens = Sequence[str | None]  # that a process accepts, and that it tries in tu
 
 
 def split_tokens(text: str) -> list[str]:
-    """Each line is a token. Release 0.1.0 takes all for one, so that is accepted too."""
+    """Return the one or two tokens in a text. A text of more lines is one token."""
     lines = token_lines(text)
-    return [*lines, text] if "\n" in text and len(lines) <= MAX_TOKENS else [text]
+    return lines if 0 < len(lines) <= MAX_TOKENS else [text]
+
+
+@message
+class PeerVersion:
+    """The two fields that every release can read from the first message of any other.
+
+    Under protocol 1, a hello had no release, and a refusal had neither field.
+    """
+
+    version: int = 1
+    release: str = "0.2.0 or earlier"
 
 
 @message
 class Hello:
+    """The first message of each side, which has the nonce that the other side must sign."""
+
     version: int
+    release: str
     service: Service
     nonce: bytes
     has_token: bool
-    capabilities: Capabilities = Capabilities()
+
+
+@message
+class Refusal:
+    """A listener's answer to a hello of another protocol. It is also a valid `Answer`."""
+
+    version: int
+    release: str
+    error: str
+    body: str
+    number: int = 0
+
+    @classmethod
+    def of(cls, error: ShuffledError) -> "Refusal":
+        return cls(PROTOCOL_VERSION, VERSION, code_of(error), str(error))
 
 
 def hello(service: Service, token: str | None) -> Hello:
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    return Hello(PROTOCOL_VERSION, service, nonce, token is not None, Capabilities.own())
+    return Hello(PROTOCOL_VERSION, VERSION, service, nonce, token is not None)
+
+
+def read_hello(received: object) -> Hello:
+    """Return the initiator's hello, or raise `VersionError` if it is of another protocol."""
+    if (theirs := parse(PeerVersion, received)).version != PROTOCOL_VERSION:
+        raise _mismatch(listener=PeerVersion(PROTOCOL_VERSION, VERSION), caller=theirs)
+    return parse(Hello, received)
+
+
+def read_challenge(received: object) -> Hello:
+    """Return the listener's hello, or raise the error that it has sent instead."""
+    try:
+        return parse(Answer, received).result(Hello)
+    except ProtocolError:
+        if (theirs := parse(PeerVersion, received)).version == PROTOCOL_VERSION:
+            raise
+        raise _mismatch(listener=theirs, caller=PeerVersion(PROTOCOL_VERSION, VERSION)) from None
+
+
+def _mismatch(listener: PeerVersion, caller: PeerVersion) -> VersionError:
+    daemon, other = (
+        f"shuffled {side.release[:_RELEASE_CHARS]} (protocol {side.version})"
+        for side in (listener, caller)
+    )
+    return VersionError(f"the daemon runs {daemon} and the caller {other}, but {_UPGRADE}")
 
 
 def challenge(theirs: Hello, token: str | None) -> Hello:
-    """The listener's answer to an initiator's hello."""
-    if theirs.version != PROTOCOL_VERSION:
-        raise ProtocolError(
-            f"it speaks protocol version {PROTOCOL_VERSION} and the caller {theirs.version}: "
-            "install the same release of shuffled on both"
-        )
+    """Return the listener's answer to an initiator's hello."""
     if token is not None and not theirs.has_token:
         raise AuthError(f"it needs a token and the caller has none: {_HINT}")
     if token is None and theirs.has_token:

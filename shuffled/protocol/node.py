@@ -1,7 +1,6 @@
 """What is asked of a node. Every request names the incarnation that it is meant for."""
 
 import struct
-from dataclasses import field
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 from shuffled.base.checks import check_int
 from shuffled.base.units import MIB
 from shuffled.protocol.codec import Reply, Request, message
-from shuffled.protocol.features import DIFFERENCES, SHARED_MEMORY, Capabilities
 from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
 from shuffled.protocol.registry import Committed, Destination, Seal
 
@@ -31,13 +29,8 @@ class NodeRequest(Request[Reply]):
 
 
 @message
-class Ping(NodeRequest[Capabilities | None]):
-    """Opens each connection, which has failed if another incarnation has the address.
-
-    Through the relay, the handshake was with the registry. So the two ends trade features here.
-    """
-
-    capabilities: Capabilities | None = None
+class Ping(NodeRequest[None]):
+    """Opens each connection, which has failed if another incarnation has the address."""
 
 
 @message
@@ -52,9 +45,9 @@ class Examination:
     disk_free_bytes: int
     route_faults: list[str | None]  # for each peer
     tasks: int
-    persist_fault: str | None = None
-    foreign_folders: list[str] = field(default_factory=list)  # of persisted copies
-    registries: list[str] = field(default_factory=list)  # as in its --join
+    persist_fault: str | None
+    foreign_folders: list[str]  # of persisted copies
+    registries: list[str]  # as in its --join
 
 
 @message
@@ -105,7 +98,7 @@ class Read(NodeRequest[None]):
     compression: Compression
     # The chunks carry the writer's checksums, for the reader to verify. Else the node does that.
     end_to_end: bool = False
-    large_chunks: bool = False  # only together with `end_to_end`, which release 0.1.0 lacks too
+    large_chunks: bool = False
 
     @property
     def chunk_bytes(self) -> int:
@@ -122,7 +115,6 @@ class Differ(NodeRequest[int | None]):
     """
 
     UNLIKE = -1
-    needs = DIFFERENCES
     copy_id: int
     base_id: int
     offset: int
@@ -158,7 +150,6 @@ class Append(NodeRequest[Committed | None]):
     offset: int
     size_bytes: int
     finish: Finish | None
-    end_to_end: bool = False  # the chunks carry the checksums that readers will verify
     borrowed: bool = False  # no chunks follow, as the data is in the memory that was just lent
 
     def __post_init__(self) -> None:
@@ -181,14 +172,11 @@ class Discard(NodeRequest[None]):
 class Attach(NodeRequest[None]):
     """Answered by one byte, which carries the descriptor of the node's memory."""
 
-    needs = SHARED_MEMORY
-
 
 @message
 class Find(NodeRequest[list[bytes]]):
     """Describes the segments of each copy that lies wholly in memory, and of no other."""
 
-    needs = SHARED_MEMORY
     copy_ids: list[int]
 
 
@@ -199,5 +187,4 @@ class Borrow(NodeRequest[int | None]):
     The loan ends when the client closes the connection or begins its next request, and no sooner.
     """
 
-    needs = SHARED_MEMORY
     segment: Append

@@ -10,7 +10,6 @@ from shuffled.base.address import Address, is_ip
 from shuffled.base.checks import check_int, check_name, check_seconds
 from shuffled.base.units import KIB
 from shuffled.protocol.codec import Reply, Request, message
-from shuffled.protocol.features import LOADING, PROGRESS
 
 DEFAULT_NAMESPACE = "default"
 MAX_REASON_CHARS = 8192  # of an abort
@@ -95,7 +94,7 @@ class Spec:
     ttl_s: float | None = None
     replicas: int | None = None
     fingerprint: str | None = None
-    variant: str = ""  # such as "stream", which release 0.1.0 would reject as a `kind`
+    variant: str = ""
     origin: Origin | None = None
     part: Part | None = None
     keep: int | None = None  # versions of weights
@@ -193,7 +192,7 @@ class Table:
     copy_nodes: bytes
     copy_ids: bytes
     nodes: list[NodeStatus]
-    known_footers: list[bytes | None] = field(default_factory=list)  # per output, or empty
+    known_footers: list[bytes | None]  # per output
 
 
 @message
@@ -218,8 +217,8 @@ class Wait(Request[Reply]):
 @message
 class Welcome:
     heartbeat_s: float
-    cluster: bytes = b""  # its id, which release 0.1.0 does not tell
-    epoch: int = 0  # of a registry that has standbys, and higher for each later leader
+    cluster: bytes  # its id
+    epoch: int  # of a registry that has standbys, and higher for each later leader
 
 
 @message
@@ -370,13 +369,6 @@ class Open(Request[Opened | None]):
 
 
 @message
-class OpenLoaded(Open):
-    """For a spec with an origin, or of a part."""
-
-    needs = LOADING
-
-
-@message
 class Hold(Request[None]):
     """Keeps a collection from expiring, until `Unhold` or the end of the connection."""
 
@@ -455,7 +447,6 @@ class Shard:
 class ClaimShard(Wait[Shard]):
     """Like `Claim`, but for unwritten outputs too. Without a hold, it only waits for a free one."""
 
-    needs = LOADING
     shows_journal = False
     collection: bytes
     hold: int | None = None
@@ -515,7 +506,6 @@ class Preview(Request[OutputPreview]):
 class Writing(Request[None]):
     """A write has made progress, so those who wait for it should go on waiting."""
 
-    needs = PROGRESS
     shows_journal = False
     destination: Destination
 
@@ -547,7 +537,7 @@ class SmallBlock:
     footer_bytes: int
     meta: bytes
     places: list[Place]  # of its live copies, of which there is at least one
-    collection: bytes = b""
+    collection: bytes
 
 
 @message
@@ -574,7 +564,6 @@ class NameNews:
 class AskAbout(Request[NameNews]):
     """What someone who waits for a name wants to know before giving up."""
 
-    needs = PROGRESS
     name: Name
 
 

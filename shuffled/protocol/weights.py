@@ -5,18 +5,12 @@ manifest. It also has a part for each rank, whose outputs are the bytes of that 
 """
 
 from shuffled.protocol.codec import Request, message
-from shuffled.protocol.features import WEIGHTS
-from shuffled.protocol.registry import Edition, Located, Open, Wait
+from shuffled.protocol.registry import Edition, Located, Wait
 
 DEFAULT_KEEP = 2
 MAX_KEEP = 1024
 MAX_VERSION = 2**63 - 1
 VARIANT = "weights"
-
-
-@message
-class OpenSeries(Open):
-    needs = WEIGHTS
 
 
 @message
@@ -30,7 +24,6 @@ class Begun:
 class BeginVersion(Request[Begun]):
     """Opens a version for one rank's part. Without a nonce it creates nothing."""
 
-    needs = WEIGHTS
     series: bytes
     edition: Edition
     rank: int
@@ -43,7 +36,6 @@ class BeginVersion(Request[Begun]):
 class RevealVersion(Request[None]):
     """Makes a complete version appear, or discards it if its ranks' parts do not fit together."""
 
-    needs = WEIGHTS
     version: bytes
     refusal: str | None = None
 
@@ -73,7 +65,6 @@ class FindVersion(Wait[Versions]):
     With a hold, the version stays until the hold ends.
     """
 
-    needs = WEIGHTS
     series: bytes
     after: int
     exactly: int | None = None
@@ -84,5 +75,4 @@ class FindVersion(Wait[Versions]):
 class DescribeVersion(Request[Version | None]):
     """Answers None while a rank's part is missing."""
 
-    needs = WEIGHTS
     version: bytes

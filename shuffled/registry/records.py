@@ -117,12 +117,6 @@ RECORD_KINDS: dict[str, type[Record]] = {
 }
 
 
-def format_of(record: Record) -> int:
-    """The first journal format that has such a record. An earlier release would misread it."""
-    spec = record.spec if isinstance(record, CollectionRecord) else None
-    return 2 if spec and (spec.variant or spec.part) else 1
-
-
 EventKind = Literal[
     "registry_started",
     "node_joined",

@@ -119,7 +119,7 @@ class Daemon:
         # A registry without a journal takes all knowledge of the copies with it.
         if self._node is None or not (settings.join or self._journal_dir):
             return
-        if self._node.membership.expects_successor:
+        if self._node.membership.persister:
             await self._node.persist(settings.grace_s)
         elif not self._private:
             await self._node.drain(settings.grace_s, DRAIN_ALONE_S)

@@ -18,7 +18,7 @@ from shuffled.net import tls
 from shuffled.net.connection import MAX_UNAUTHENTICATED, Connection
 from shuffled.net.stream import Stream, readable
 from shuffled.protocol import frames
-from shuffled.protocol.handshake import HANDSHAKE_S, MAX_HANDSHAKE_BYTES, Hello, Service, Tokens
+from shuffled.protocol.handshake import HANDSHAKE_S, Service, Tokens
 from shuffled.server.components import Components
 
 if TYPE_CHECKING:
@@ -125,16 +125,15 @@ class Listener:
                         await self._serve_frames(connection, unproved)
 
     async def _serve_frames(self, connection: Connection, unproved: asyncio.Timeout) -> None:
+        hello = await connection.receive_hello()
         if self._tls and not connection.stream.tls:
-            await connection.receive(Hello, MAX_HANDSHAKE_BYTES)
             raise AuthError(
                 "it needs TLS: pass the cluster's CA as --tls-ca or tls_ca=, and give a node its "
                 "certificate and key too"
             )
         if self._components and self._components().is_standby:
-            await connection.receive(Hello, MAX_HANDSHAKE_BYTES)
             raise StandbyError("it stands by, or cannot reach its database")
-        service = await connection.admit(self._services, self._tokens())
+        service = await connection.admit(hello, self._services, self._tokens())
         unproved.reschedule(None)
         self._unauthenticated.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
         await self._services[service](connection)

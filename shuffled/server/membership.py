@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import math
 from collections.abc import Callable
 
@@ -20,8 +19,6 @@ from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
 from shuffled.server.store.persistence import Persister
 from shuffled.server.store.store import Copy, Store
 from shuffled.transfer.registry_client import REGISTRY_TIMEOUT_S, Channel, RegistryClient
-
-log = logging.getLogger("shuffled")
 
 _USAGE_EVERY_S = 0.2
 
@@ -40,7 +37,6 @@ class Membership:
         self.info: m.NodeInfo | None = None
         self.draining = self.registry_has_stopped = False
         self.persister = persister
-        self.expects_successor = persister is not None
         self._is_stopping = False
         self._epochs: dict[bytes, int] = {}  # the highest seen, by cluster
         self._store = store
@@ -56,7 +52,7 @@ class Membership:
 
     async def close(self) -> None:
         await self._background.close()
-        has_successor = self.expects_successor and self._store.copies
+        has_successor = self.persister and self._store.copies
         if (channel := self.registry.channel) and not has_successor:
             with contextlib.suppress(ShuffledError):
                 await channel.call(m.Leave(), DISCARD_S)
@@ -83,13 +79,10 @@ class Membership:
 
     async def _adopt(self, cluster: bytes) -> list[str]:
         """Returns the incarnations whose copies this node has taken over, and not yet reported."""
-        self.expects_successor = bool(self.persister and cluster)  # none adopts under 0.1.0
-        if self.persister and cluster:
-            await self.persister.enter(cluster)
-        elif self.persister and not self.persister.cluster:
-            log.warning("--persist is off for this node, as its registry is of release 0.1.0")
-            self.persister = None
-        return self.persister.predecessors if self.persister else []
+        if self.persister is None:
+            return []
+        await self.persister.enter(cluster)
+        return self.persister.predecessors
 
     async def stop_commits(self) -> None:
         """Their writers try again, and in the end turn to another node or to the successor."""

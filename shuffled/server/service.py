@@ -25,7 +25,6 @@ from shuffled.net.latencies import Latencies
 from shuffled.net.limiter import TransferLimiter
 from shuffled.protocol import frames
 from shuffled.protocol.codec import MAX_REQUEST_BYTES, Answer, Call
-from shuffled.protocol.features import Capabilities
 from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Buffer
 from shuffled.protocol.node import (
     INDEX,
@@ -139,10 +138,8 @@ class NodeService:
                     answer = await self._sum(connection, request)
                 case Examine():
                     answer = await self._examine(request.peers)
-                case Ping(capabilities=None):
-                    pass  # from release 0.1.0, which expects no answer but None
-                case Ping(capabilities=Capabilities() as theirs):
-                    connection.capabilities, answer = theirs, Capabilities.own()
+                case Ping():
+                    pass  # its incarnation has been checked
                 case Discard():
                     self._discard(request.copy_id)
                 case Find():
@@ -321,7 +318,5 @@ async def _fill(
 def _take_in(request: Append, segment: Segment | None, start: int, chunk: Sequence[Buffer]) -> int:
     """Add a chunk to its segment's sums. Returns the checksum that its writer must have sent."""
     if segment is None:
-        checksum = checksums.of_views(request.offset + start, chunk)
-    else:
-        checksum = segment.sums.add(start, chunk)
-    return checksum if request.end_to_end else frames.xxh3(chunk)
+        return checksums.of_views(request.offset + start, chunk)
+    return segment.sums.add(start, chunk)

@@ -117,11 +117,11 @@ class Arenas:
         else:
             raise NotSharedError(
                 f"its socket is neither in this network namespace nor at {addresses[-1]}, so it is "
-                "in another container, is of release 0.1.0, or has shared memory turned off"
+                "in another container or has shared memory turned off"
             )
         _, stream = await asyncio.get_running_loop().create_unix_connection(Stream, sock=sock)
         connection = Connection(stream, self._counters)
-        connection.peer_timeout_s, connection.peer_name = peer_timeout_s, str(node)
+        connection.peer_timeout_s = peer_timeout_s
         return connection
 
     async def _attach(self, node: NodeInfo, peer_timeout_s: float) -> None:

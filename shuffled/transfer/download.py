@@ -17,7 +17,6 @@ from shuffled.base.tasks import together
 from shuffled.base.units import KIB
 from shuffled.net.connection import Connection
 from shuffled.protocol import frames
-from shuffled.protocol.features import CHECKSUMS
 from shuffled.protocol.frames import CHUNK_BYTES, Buffer, Compression
 from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, ExtentList, Read, Sum
 from shuffled.protocol.registry import NodeInfo
@@ -64,7 +63,7 @@ class _ReadQuery:
     async def ask(
         self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Progress
     ) -> None:
-        end_to_end = connection.capabilities.has(CHECKSUMS) and not self.has_mismatched
+        end_to_end = not self.has_mismatched
         # Long extents cost little for each chunk, and in small chunks both ends work at once.
         is_large = (
             end_to_end and connection.is_fast and wanted.size_bytes < CHUNK_BYTES * len(wanted)

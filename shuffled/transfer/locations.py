@@ -11,7 +11,6 @@ from shuffled.base.errors import DataLostError, DeadlineError, LinkError
 from shuffled.base.units import MIB
 from shuffled.base.wording import list_ids
 from shuffled.protocol import registry as m
-from shuffled.protocol.features import PROGRESS
 from shuffled.rows.ranges import Ints
 from shuffled.transfer.registry_client import RegistryClient
 
@@ -138,13 +137,8 @@ class Locator:
     async def wait_until_complete(self, deadline: Deadline, repair: Repair | None) -> None:
         """Once the locations are known, the registry is asked only after a node has failed."""
         assert self._spec is not None
-        if self._located and self._locations:
-            # A registry of 0.1.0 answers a release while the nodes still have the data.
-            channel = self.registry.channel
-            if not channel or (
-                channel.connection.capabilities.has(PROGRESS) and not self._located.lost
-            ):
-                return None
+        if self._located and self._locations and not (self._located.lost and self.registry.channel):
+            return None
         noun, outputs = self._spec.noun, self._spec.outputs
         wait_s = deadline.poll_s if self._locations is None else 0.0
         while True:

@@ -10,8 +10,6 @@ from typing import cast
 from shuffled.base.deadline import DISCARD_S
 from shuffled.base.errors import ShuffledError
 from shuffled.net.connection import Connection
-from shuffled.protocol import frames
-from shuffled.protocol.features import CHECKSUMS
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.node import Append, Borrow, Discard, Finish, Read
 from shuffled.protocol.registry import Committed, NodeInfo
@@ -50,7 +48,6 @@ class PartialCopy:
                 request,
                 borrowed=await self._write_shared(connection, request, views),
                 finish=finish,
-                end_to_end=connection.capabilities.has(CHECKSUMS),
             )
             if size_bytes and not request.borrowed:
                 await self._send(connection, request, views)
@@ -80,9 +77,7 @@ class PartialCopy:
         for number, chunk in enumerate(ranges.recut(views, CHUNK_BYTES)):
             position = request.offset + number * CHUNK_BYTES
             checksum = functools.partial(checksums.of_views, position)
-            await connection.send_chunk(
-                chunk, self._routes.compression, checksum if request.end_to_end else frames.xxh3
-            )
+            await connection.send_chunk(chunk, self._routes.compression, checksum)
             self._report_progress()
 
     async def read(self, offset: int, size_bytes: int, peer_timeout_s: float) -> memoryview:

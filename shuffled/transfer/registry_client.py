@@ -13,7 +13,6 @@ from shuffled.base.errors import (
     CLOSED,
     TRANSIENT,
     LinkError,
-    ProtocolError,
     ShuffledError,
     StaleError,
     StandbyError,
@@ -126,7 +125,6 @@ class RegistryClient:
             try:
                 connection = await self._connect()
                 connection.peer_timeout_s = MAX_PEER_TIMEOUT_S
-                connection.peer_name = f"the registry at {self._leader}"
                 channel = Channel(connection)
                 await together([channel.receive_answers(), self._open(channel)])
             except ShuffledError as error:
@@ -186,8 +184,7 @@ class RegistryClient:
     async def _tell_retries(self, channel: Channel) -> None:
         while True:
             while self._untold_retries:
-                with contextlib.suppress(ProtocolError):  # a registry that does not count them
-                    await channel.call(Retried(*self._untold_retries.popitem()))
+                await channel.call(Retried(*self._untold_retries.popitem()))
             self._retried.clear()
             await self._retried.wait()
 

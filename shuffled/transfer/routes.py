@@ -25,7 +25,6 @@ from shuffled.base.tasks import cancel
 from shuffled.net.connection import Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import NotSharedError
-from shuffled.protocol.features import Capabilities
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.monitoring import RetryCause
 from shuffled.protocol.node import OpenTunnel, Ping
@@ -197,7 +196,7 @@ class Routes:
                 address, "node", self._credentials, peer_timeout_s, self._counters
             )
             with connection.exchange():
-                await _ping(connection, node)
+                await connection.call(Ping(node.incarnation))
         return connection
 
     async def connect_relayed(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
@@ -208,7 +207,7 @@ class Routes:
             with connection.exchange():
                 await connection.call(OpenTunnel(node.incarnation))
                 connection.note_relayed()
-                await _ping(connection, node)
+                await connection.call(Ping(node.incarnation))
         return connection
 
     def give_back(self, connection: Connection, node: NodeInfo) -> None:
@@ -246,11 +245,6 @@ class Routes:
         self._idle.clear()
         if self.arenas:
             self.arenas.close()
-
-
-async def _ping(connection: Connection, node: NodeInfo) -> None:
-    theirs = await connection.call(Ping(node.incarnation, Capabilities.own()))
-    connection.capabilities, connection.peer_name = theirs or Capabilities(), str(node)
 
 
 def _connections(attempts: list[asyncio.Task[Connection]]) -> list[Connection]:

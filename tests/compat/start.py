@@ -1,7 +1,7 @@
 """`start.py FOLDER MODULE ARGUMENT...` is `python -m MODULE`, if `shuffled` comes from FOLDER.
 
 The working directory and the editable install both offer the checkout. A process that took it for
-an old release would pass every test of mixed versions, and prove nothing.
+an old release would pass the tests of this folder, and prove nothing.
 """
 
 import runpy

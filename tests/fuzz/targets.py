@@ -38,7 +38,9 @@ def frame(data):
 
 
 def greeting(data):
-    hello = codec.unpack(handshake.Hello, data)
+    with contextlib.suppress(ShuffledError):
+        handshake.read_challenge(codec.unpack(object, data))
+    hello = handshake.read_hello(codec.unpack(object, data))
     handshake.Proofs.of(hello, handshake.challenge(hello, "token"), "token")
 
 
@@ -109,7 +111,7 @@ _MANIFEST = Part(ARRAYS | {"rest": [1, (b"b",)]}, is_alone=False, has_all_ranks=
 # Each with valid inputs to start from.
 TARGETS = {
     "frame": (frame, [b"\x2c\x01\0" + frames.smallest_frame([b"abc" * 100])[1]]),
-    "handshake": (greeting, [codec.pack(handshake.Hello(1, "node", bytes(16), True))]),
+    "handshake": (greeting, [codec.pack(handshake.Hello(2, "0.3.0", "node", bytes(16), True))]),
     "message": (message, [codec.pack(Call.of(request)) for request in _requests()]),
     "schema": (schema, [d for s in _SCHEMAS for d in (s.pack(), OutputMeta(s, []).pack())]),
     "value": (value, list(map(_value_seed, [ARRAYS, [TABLE], {(1, None): [2**70, 1j, b"b"]}]))),

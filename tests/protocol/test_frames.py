@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shuffled import AuthError, CorruptionError, ShuffledError
-from shuffled.base.errors import ProtocolError
+from shuffled.base.errors import ProtocolError, VersionError
 from shuffled.base.units import MIB
+from shuffled.base.version import VERSION
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol.frames import PREFIX_BYTES, FrameKind, Prefix
 from tests.support import noise
@@ -128,6 +129,13 @@ def test_a_proof_holds_for_one_token_one_direction_and_one_connection():
             handshake.check(wrong, proofs.initiator)
 
 
-def test_another_protocol_version_is_named():
-    with pytest.raises(ProtocolError, match="version 1 and the caller 2"):
-        handshake.challenge(handshake.Hello(2, "node", bytes(16), False), None)
+def test_a_later_protocol_is_refused_by_both_sides_whatever_else_its_hello_has():
+    later = {"version": 3, "release": "9.1.0" + "x" * 400, "nonce": None}
+    both = (
+        f"daemon runs shuffled {VERSION} .protocol 2. and the caller shuffled 9.1.0x* .protocol 3"
+    )
+    with pytest.raises(VersionError, match=f"{both}.* turn on --persist") as refused:
+        handshake.read_hello(later)
+    assert len(codec.pack(handshake.Refusal.of(refused.value))) <= handshake.MAX_HANDSHAKE_BYTES
+    with pytest.raises(VersionError, match=f"runs shuffled 9.1.0.* caller shuffled {VERSION}"):
+        handshake.read_challenge(later | {"number": 0, "error": "protocol", "body": "no"})

@@ -17,7 +17,7 @@ def open_window(bench, key):
 
     def open_loaded(outputs, **spec):
         spec = m.Spec("dataset", outputs, variant="stream", **spec)
-        request = m.OpenLoaded(
+        request = m.Open(
             m.Name("ns", "web"), spec, key * 16 if spec.part else b"w" * 16, next(bench.numbers)
         )
         return bench.ask(request).collection
@@ -85,14 +85,6 @@ def test_format_2_remembers_what_the_shards_of_a_stream_held(tmp_path, is_fresh)
     with pytest.raises(ConflictError):
         restarted.commit(node, window, 0, b"other")
     restarted.commit(node, window, 0, b"first")
-
-
-@pytest.mark.parametrize("format", [1, 2])
-def test_a_journal_has_the_oldest_format_that_holds_its_records(tmp_path, format):
-    write_example(tmp_path / "journal", format)
-    database = sqlite3.connect(tmp_path / "journal")
-    assert database.execute("PRAGMA user_version").fetchone() == (format,)
-    database.close()
 
 
 def test_an_output_is_not_lost_while_its_node_may_still_report(restarted):

@@ -15,7 +15,7 @@ from tests.registry.test_journal import FIXTURES, reopen
 
 def open_series(bench, **spec):
     spec = m.Spec("dataset", variant=w.VARIANT, **spec)
-    request = w.OpenSeries(m.Name("ns", "policy"), spec, b"p" * 16, next(bench.numbers))
+    request = m.Open(m.Name("ns", "policy"), spec, b"p" * 16, next(bench.numbers))
     return bench.ask(request).collection
 
 

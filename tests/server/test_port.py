@@ -1,6 +1,7 @@
 """What the one port does with those who call it."""
 
 import contextlib
+import functools
 import http.client
 import resource
 import socket
@@ -17,6 +18,7 @@ from shuffled.protocol.codec import Call
 from shuffled.protocol.frames import FrameKind, Prefix
 from shuffled.protocol.handshake import HANDSHAKE_S
 from shuffled.protocol.node import Append, ExtentList, Read
+from shuffled.rows import checksums
 from tests.support import TOKEN, Proxy, assert_whole, cli_error, eventually, fill, free_port, noise
 
 
@@ -128,7 +130,7 @@ async def test_a_senseless_request_is_refused(to_node, operation, body, message)
 async def test_a_read_outside_a_copy_is_refused_and_an_abandoned_write_is_dropped(to_node):
     connection, incarnation = to_node
     await connection.request(Append(incarnation, 1, 0, 3, None))
-    await connection.send_chunk([b"abc"], "none")
+    await connection.send_chunk([b"abc"], "none", functools.partial(checksums.of_views, 0))
     await connection.answer(type(None))
     await connection.request(read(incarnation, offset=2, length=2))
     with pytest.raises(ProtocolError, match="outside"):
@@ -187,8 +189,9 @@ async def test_a_thousand_idle_or_slow_connections_starve_no_real_client(daemons
     ]
     try:
         await stalled[0].request(Append(incarnation, 1, 0, 16 * MIB, None))
-        for _ in range(16):
-            await stalled[0].send_chunk([bytes(MIB)], "none")
+        for offset in range(0, 16 * MIB, MIB):
+            checksum = functools.partial(checksums.of_views, offset)
+            await stalled[0].send_chunk([bytes(MIB)], "none", checksum)
         await stalled[0].answer(type(None))
         for number, connection in enumerate(stalled[1:], 2):  # half never read, half never send
             writes = Append(incarnation, number, 0, MIB, None)

@@ -53,9 +53,9 @@ def test_a_file_that_is_emptied_or_removed_leaves_the_token_as_it_was(tmp_path, 
 
 
 def test_a_comment_is_no_token_and_a_third_token_is_reported(tmp_path, caplog):
-    (path := tmp_path / "token").write_text(text := "# since December\nnew\n\nold")
+    (path := tmp_path / "token").write_text("# since December\nnew\n\nold")
     credentials = Credentials.load(find_token(path))
-    assert credentials.tokens() == ["new", "old", text]
+    assert credentials.tokens() == ["new", "old"]
     path.write_text(text := "newer\nnew\nold")
     assert credentials.tokens() == [text]
     assert "count as one token" in caplog.text

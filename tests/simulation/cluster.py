@@ -103,7 +103,9 @@ class Cluster:
             async with (connection := Connection(stream)).serving():
                 if "registry" in services and not process.service.is_leading:
                     raise LinkError("it stands by")
-                await services[await connection.admit(services, CREDENTIALS.tokens())](connection)
+                hello = await connection.receive_hello()
+                service = await connection.admit(hello, services, CREDENTIALS.tokens())
+                await services[service](connection)
 
         async def live():
             try:

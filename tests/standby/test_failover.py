@@ -8,7 +8,6 @@ import types
 import pytest
 
 import shuffled
-from tests.limits import command_with
 from tests.postgres import PASSWORD
 from tests.support import TOKEN, assert_whole, cli, cli_error, eventually, fill, free_port
 from tests.web import Site
@@ -68,12 +67,9 @@ def test_a_standby_takes_over_from_a_leader_that_dies_freezes_or_stops(daemons, 
     assert PASSWORD[:4] not in shown
 
 
-def test_a_sqlite_journal_moves_into_the_database_and_doctor_then_warns_of_an_old_node(
-    daemons, server, database, tmp_path
-):
+def test_a_sqlite_journal_moves_into_the_database(daemons, server, database, tmp_path):
     before = daemons.start("--registry-only")
-    as_in_0_1_0 = {"command": command_with(FEATURES=()), "env": {"SHUFFLED_SHARED_MEMORY": "0"}}
-    daemons.start("--join", before.address, "--name", "old", **as_in_0_1_0)
+    daemons.start("--join", before.address, env={"SHUFFLED_SHARED_MEMORY": "0"})
     shuffle = fill(daemons.connect(before))
     move = ["move-journal", *(tmp_path / "dir").glob("*.sqlite"), "--journal", server.url(database)]
     assert "another registry is using" in cli_error(*move)
@@ -84,8 +80,6 @@ def test_a_sqlite_journal_moves_into_the_database_and_doctor_then_warns_of_an_ol
     assert "pass --journal" in cli_error(*serve)
     daemons.start("--journal", server.url(database), "--listen", before.address)
     assert_whole(shuffle)
-    [warning] = [line for line in doctor(before).splitlines() if "has been replaced" in line]
-    assert warning.split()[:4] == ["FAULT", "version", "node", "'old'"]
     move[1] = f"{move[1]}.moved"
     assert "has a journal already" in cli_error(*move)
 

@@ -139,7 +139,7 @@ async def test_bad_requests_get_an_error_and_harm_no_other_data(daemons):
     copy_id = int(shuffle._aio._bound[1].locations._copy_ids[0])
 
     def borrowed(copy_id, offset, size_bytes):
-        return Append(me, copy_id, offset, size_bytes, None, True, True)
+        return Append(me, copy_id, offset, size_bytes, None, borrowed=True)
 
     loan = Borrow(me, borrowed(7, 0, MIB))
     extents = [(-1, 8), (0, -8), (2**30, 8), (2**62, 2**62), (2**63 - 1, 1)]

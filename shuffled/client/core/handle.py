@@ -16,7 +16,6 @@ from shuffled.client.core.session import Connector, Session
 from shuffled.client.core.user_thread import from_any_thread, user_thread
 from shuffled.client.core.writer import IfExists, WriteContext, Writer
 from shuffled.protocol import registry as m
-from shuffled.protocol import weights
 from shuffled.protocol.registry import MAX_REASON_CHARS, check_replicas
 from shuffled.rows.partitioners import Partitioner
 from shuffled.rows.schemas import batches
@@ -55,9 +54,7 @@ async def open_handle(
     session = connector.session()
     key, deadline = session.name(name), session.deadline(f"opening {name!r}", timeout)
     nonce = secrets.token_bytes(16) if may_create else None
-    opening = m.OpenLoaded if spec.origin or spec.part else m.Open
-    opening = weights.OpenSeries if spec.variant == weights.VARIANT else opening
-    request = opening(key, spec, nonce, session.new_hold())
+    request = m.Open(key, spec, nonce, session.new_hold())
     try:
         while (opened := await session.registry.call(request, deadline)) is None:
             state = f"nobody has created it in namespace {key.namespace!r}"

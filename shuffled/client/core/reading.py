@@ -62,7 +62,7 @@ class Reading:
     async def catalog(self, format: RunFormat) -> Catalog:
         """The registry has the footers that are small, even of outputs that are lost."""
         at = self._operation.locator.locations
-        footers: list[Any] = list(at.table.known_footers) or [None] * len(at.sizes)
+        footers: list[Any] = list(at.table.known_footers)
         if wanted := [number for number, footer in enumerate(footers) if footer is None]:
             sizes = at.footers[wanted]
             bounds = ranges.offsets_of(sizes).tolist()

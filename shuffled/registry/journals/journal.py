@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from shuffled.base.errors import ShuffledError
 from shuffled.protocol import codec
-from shuffled.registry.records import RECORD_KINDS, Change, Record
+from shuffled.registry.records import RECORD_KINDS, Change, CollectionRecord, Record
 
 FORMAT_VERSION = 2
 
@@ -52,6 +52,14 @@ class Journal(abc.ABC):
     @abc.abstractmethod
     async def close(self) -> None:
         """Let the next registry have it."""
+
+
+def needs_current_format(changes: Iterable[Change]) -> bool:
+    """Tell whether these changes must raise the format of a journal that has an earlier one.
+
+    A mere start does not raise it, so a registry that was upgraded before its nodes can go back.
+    """
+    return any(saved and isinstance(record, CollectionRecord) for record, saved in changes)
 
 
 def unpack_rows(rows: Iterable[tuple[str, bytes]]) -> list[Record]:

@@ -1,7 +1,4 @@
-"""The journal in a SQLite file, which one process has at a time.
-
-The file keeps format 1, which release 0.1.0 reads, until a record needs more.
-"""
+"""The journal in a SQLite file, which one process has at a time."""
 
 import contextlib
 import logging
@@ -20,8 +17,14 @@ from shuffled.base.errors import (
 from shuffled.base.tasks import in_pool
 from shuffled.base.units import KIB
 from shuffled.protocol import codec
-from shuffled.registry.journals.journal import FORMAT_VERSION, KIND_NAMES, Journal, unpack_rows
-from shuffled.registry.records import Change, ClusterRecord, Record, format_of
+from shuffled.registry.journals.journal import (
+    FORMAT_VERSION,
+    KIND_NAMES,
+    Journal,
+    needs_current_format,
+    unpack_rows,
+)
+from shuffled.registry.records import Change, ClusterRecord, Record
 
 log = logging.getLogger("shuffled")
 
@@ -40,7 +43,7 @@ _CREATE = f"""
         UNIQUE (kind, key)
     );
     PRAGMA application_id = {_APPLICATION_ID};
-    PRAGMA user_version = 1;
+    PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
 _SAVE = """
@@ -81,6 +84,7 @@ class JournalFile:
                 f"{self.path} has journal format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}: upgrade shuffled"
             )
+        self._format = version
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync stops at the drive's cache
@@ -99,10 +103,12 @@ class JournalFile:
                 key = KIND_NAMES[type(record)], record.key
                 if saved:
                     self._db.execute(_SAVE, (*key, codec.pack(record)))
-                    if format_of(record) > 1:
-                        self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
                 else:
                     self._db.execute("DELETE FROM records WHERE kind = ? AND key = ?", key)
+            if is_upgraded := self._format < FORMAT_VERSION and needs_current_format(changes):
+                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        if is_upgraded:
+            self._format = FORMAT_VERSION
 
     def has_room(self) -> bool:
         """Tried with a file, since quotas and limits do not show in a disk's free space."""
