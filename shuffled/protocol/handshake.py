@@ -12,7 +12,7 @@ from typing import Literal
 from shuffled.base.environment import MAX_TOKENS, token_lines
 from shuffled.base.errors import AuthError, ProtocolError, ShuffledError, VersionError, code_of
 from shuffled.base.version import VERSION
-from shuffled.protocol.codec import Answer, message, parse
+from shuffled.protocol.codec import Answer, Struct, parse
 
 MAX_HANDSHAKE_BYTES = 512
 HANDSHAKE_S = 10.0  # for a new connection to prove the token
@@ -37,8 +37,7 @@ def split_tokens(text: str) -> list[str]:
     return lines if 0 < len(lines) <= MAX_TOKENS else [text]
 
 
-@message
-class PeerVersion:
+class PeerVersion(Struct):
     """The two fields that every release can read from the first message of any other.
 
     Under protocol 1, a hello had no release, and a refusal had neither field.
@@ -48,8 +47,7 @@ class PeerVersion:
     release: str = "0.2.0 or earlier"
 
 
-@message
-class Hello:
+class Hello(Struct):
     """The first message of each side, which has the nonce that the other side must sign."""
 
     version: int
@@ -59,8 +57,7 @@ class Hello:
     has_token: bool
 
 
-@message
-class Refusal:
+class Refusal(Struct):
     """A listener's answer to a hello of another protocol. It is also a valid `Answer`."""
 
     version: int

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shuffled.base.checks import check_int
 from shuffled.base.units import MIB
-from shuffled.protocol.codec import Reply, Request, message
+from shuffled.protocol.codec import Reply, Request, Struct
 from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
 from shuffled.protocol.registry import Committed, Destination, Seal
 
@@ -23,23 +23,19 @@ INDEX = np.dtype("<u4")  # an entry in the index of a map, which nodes add up
 SUM = np.dtype("<i8")
 
 
-@message
 class NodeRequest(Request[Reply]):
     incarnation: str
 
 
-@message
 class Ping(NodeRequest[None]):
     """Opens each connection, which has failed if another incarnation has the address."""
 
 
-@message
 class OpenTunnel(NodeRequest[None]):
     """Asked of the relay. After its answer, the connection leads to the node."""
 
 
-@message
-class Examination:
+class Examination(Struct):
     version: str
     disk_fault: str | None
     disk_free_bytes: int
@@ -50,15 +46,13 @@ class Examination:
     registries: list[str]  # as in its --join
 
 
-@message
 class Examine(NodeRequest[Examination]):
     """Has a node try its disk, and connect to other registered nodes."""
 
     peers: list[str]  # their incarnations
 
 
-@message
-class ExtentList:
+class ExtentList(Struct):
     """Byte ranges of copies, as one binary array, which costs no Python object per range."""
 
     packed: bytes
@@ -90,7 +84,6 @@ class ExtentList:
         return array["copy_id"], array["offset"], array["length"]
 
 
-@message
 class Read(NodeRequest[None]):
     """Answered by the extents' bytes, end to end, in chunks."""
 
@@ -105,7 +98,6 @@ class Read(NodeRequest[None]):
         return LARGE_CHUNK_BYTES if self.large_chunks else CHUNK_BYTES
 
 
-@message
 class Differ(NodeRequest[int | None]):
     """Asks for a range of a copy, as a patch to the same range of the copy `base_id`.
 
@@ -125,7 +117,6 @@ class Differ(NodeRequest[int | None]):
         check_int(self.size_bytes, "the size of a difference", 1, LARGE_CHUNK_BYTES)
 
 
-@message
 class Sum(NodeRequest[bytes]):
     """Adds up arrays of `entries` uint32 each, which the extents hold end to end."""
 
@@ -136,13 +127,11 @@ class Sum(NodeRequest[bytes]):
         check_int(self.entries, "the length of a sum", 1, CHUNK_BYTES // SUM.itemsize)
 
 
-@message
-class Finish:
+class Finish(Struct):
     destination: Destination
     seal: Seal
 
 
-@message
 class Append(NodeRequest[Committed | None]):
     """Followed by `size_bytes` in chunks. With `finish`, the copy is then committed."""
 
@@ -158,7 +147,6 @@ class Append(NodeRequest[Committed | None]):
         check_int(self.offset, "a segment's offset", 0, 2**62)
 
 
-@message
 class Discard(NodeRequest[None]):
     """Gives up a copy that was not finished."""
 
@@ -168,19 +156,16 @@ class Discard(NodeRequest[None]):
 # Over a node's Unix socket only.
 
 
-@message
 class Attach(NodeRequest[None]):
     """Answered by one byte, which carries the descriptor of the node's memory."""
 
 
-@message
 class Find(NodeRequest[list[bytes]]):
     """Describes the segments of each copy that lies wholly in memory, and of no other."""
 
     copy_ids: list[int]
 
 
-@message
 class Borrow(NodeRequest[int | None]):
     """Asks for the place of a segment in memory, to fill it there and then `Append` it.
 

@@ -3,13 +3,12 @@
 Every request may be sent again after a lost answer, to the same effect.
 """
 
-from dataclasses import field
 from typing import Any, Literal
 
 from shuffled.base.address import Address, is_ip
 from shuffled.base.checks import check_int, check_name, check_seconds
 from shuffled.base.units import KIB
-from shuffled.protocol.codec import Reply, Request, message
+from shuffled.protocol.codec import Reply, Request, Struct
 
 DEFAULT_NAMESPACE = "default"
 MAX_REASON_CHARS = 8192  # of an abort
@@ -37,8 +36,7 @@ def check_replicas(value: Any) -> int | None:
     return None if value is None else check_int(value, "replicas", 1, MAX_REPLICAS)
 
 
-@message
-class Name:
+class Name(Struct):
     namespace: str
     name: str
 
@@ -47,8 +45,7 @@ class Name:
         check_name(self.name, "a name")
 
 
-@message
-class Origin:
+class Origin(Struct):
     """The files that a dataset or a stream is loaded from, and how."""
 
     files: str  # a digest of their paths, sizes and order
@@ -61,8 +58,7 @@ class Origin:
     is_prepared: bool = False
 
 
-@message
-class Edition:
+class Edition(Struct):
     """What the ranks that publish one version of some weights have in common."""
 
     number: int
@@ -70,8 +66,7 @@ class Edition:
     world_size: int
 
 
-@message
-class Part:
+class Part(Struct):
     """Makes a collection a part of another, such as a window of a stream. It takes no name."""
 
     whole: bytes
@@ -81,8 +76,7 @@ class Part:
     edition: Edition | None = None  # if it is a version of weights
 
 
-@message
-class Spec:
+class Spec(Struct):
     """The arguments of a creating call. In a request, None is an argument that was left out."""
 
     kind: CollectionKind
@@ -119,8 +113,7 @@ class Spec:
         return self.variant or self.kind
 
 
-@message
-class NodeInfo:
+class NodeInfo(Struct):
     """What a node says of itself when it joins."""
 
     incarnation: str
@@ -145,8 +138,7 @@ class NodeInfo:
         return f"node {self.name!r} at {self.address}"
 
 
-@message
-class Usage:
+class Usage(Struct):
     memory_bytes: int = 0
     memory_limit_bytes: int = 0
     disk_bytes: int = 0
@@ -160,15 +152,13 @@ class Usage:
         return size_bytes <= free_memory_bytes + self.disk_limit_bytes - self.disk_bytes
 
 
-@message
-class NodeStatus:
+class NodeStatus(Struct):
     info: NodeInfo
     state: NodeState
     usage: Usage = Usage()
 
 
-@message
-class Seal:
+class Seal(Struct):
     """What the registry keeps of an output."""
 
     digest: bytes
@@ -179,8 +169,7 @@ class Seal:
     footer: bytes | None = None  # if it is small, so that readers need not ask the node
 
 
-@message
-class Table:
+class Table(Struct):
     """Where a complete collection is. The bytes are arrays of little-endian int64."""
 
     version: int
@@ -195,8 +184,7 @@ class Table:
     known_footers: list[bytes | None]  # per output
 
 
-@message
-class Located:
+class Located(Struct):
     written: int
     idle_s: float  # since a writer last made progress
     lost: list[int]
@@ -204,24 +192,21 @@ class Located:
     table: Table | None  # if the collection is complete and the asker's version is out of date
 
 
-@message
-class Wait(Request[Reply]):
+class Wait(Request[Reply], kw_only=True):
     """A request whose answer may be held back for `wait_s`, until there is news."""
 
-    wait_s: float = field(default=0.0, kw_only=True)
+    wait_s: float = 0.0
 
 
 # From nodes.
 
 
-@message
-class Welcome:
+class Welcome(Struct):
     heartbeat_s: float
     cluster: bytes  # its id
     epoch: int  # of a registry that has standbys, and higher for each later leader
 
 
-@message
 class Join(Request[Welcome]):
     """Opens a node's connection. `Report`s of all that it holds must follow."""
 
@@ -230,8 +215,7 @@ class Join(Request[Welcome]):
     draining: bool = False
 
 
-@message
-class Held:
+class Held(Struct):
     copy_id: int
     collection: bytes
     output: int
@@ -239,22 +223,19 @@ class Held:
     pending: bool = False  # its commit has had no answer, and will be sent again
 
 
-@message
 class Report(Request[None]):
     shows_journal = False
     copies: list[Held]
     last: bool
-    succeeds: list[str] = field(default_factory=list)  # the incarnations whose files it has
+    succeeds: list[str] = []  # the incarnations whose files it has
 
 
-@message
 class Heartbeat(Request[None]):
     shows_journal = False
     usage: Usage
 
 
-@message
-class Base:
+class Base(Struct):
     """An earlier version of an output, of which a node need fetch only the difference."""
 
     copy_id: int  # on the node that fetches
@@ -263,8 +244,7 @@ class Base:
     meta: bytes  # of the later one, which counts towards its digest
 
 
-@message
-class Pull:
+class Pull(Struct):
     """An order to fetch a copy, which ends in a `Commit` or a `PullFailed`."""
 
     collection: bytes
@@ -275,36 +255,31 @@ class Pull:
     base: Base | None = None
 
 
-@message
 class PullFailed(Request[None]):
     collection: bytes
     output: int
     reason: str | None  # None if the fault was not this node's: the last copy was lost
 
 
-@message
-class Orders:
-    drop: list[int] = field(default_factory=list)
-    pull: list[Pull] = field(default_factory=list)
-    tunnels: list[bytes] = field(default_factory=list)  # tickets, to connect to the relay with
+class Orders(Struct):
+    drop: list[int] = []
+    pull: list[Pull] = []
+    tunnels: list[bytes] = []  # tickets, to connect to the relay with
     draining: bool = False
     is_stopping: bool = False  # the registry was told to stop, so it may not come back
 
 
-@message
 class TakeOrders(Wait[Orders]):
     pass
 
 
-@message
-class NewBlock:
+class NewBlock(Struct):
     name: Name
     spec: Spec
     overwrite: bool
 
 
-@message
-class Destination:
+class Destination(Struct):
     """What an output is written as. A named block comes into being with its commit."""
 
     collection: bytes
@@ -313,8 +288,7 @@ class Destination:
     block: NewBlock | None = None
 
 
-@message
-class Committed:
+class Committed(Struct):
     collection: bytes
     version: int
     wanted: bool  # else the node drops this copy
@@ -322,20 +296,17 @@ class Committed:
     staged: bool = False  # a block that overwrites once it has its replicas, and gets `Publish`
 
 
-@message
 class Commit(Request[Committed]):
     copy_id: int
     destination: Destination
     seal: Seal
 
 
-@message
 class Lose(Request[None]):
     copy_id: int
     reason: str
 
 
-@message
 class Leave(Request[None]):
     shows_journal = False
 
@@ -343,7 +314,6 @@ class Leave(Request[None]):
 # From clients.
 
 
-@message
 class Introduce(Request[None]):
     """Opens a client's connection."""
 
@@ -352,13 +322,11 @@ class Introduce(Request[None]):
     process: str = ""  # for the status page
 
 
-@message
-class Opened:
+class Opened(Struct):
     collection: bytes
     spec: Spec
 
 
-@message
 class Open(Request[Opened | None]):
     """Without a nonce it creates nothing, and leaves the number of outputs to the creator."""
 
@@ -368,7 +336,6 @@ class Open(Request[Opened | None]):
     hold: int
 
 
-@message
 class Hold(Request[None]):
     """Keeps a collection from expiring, until `Unhold` or the end of the connection."""
 
@@ -378,13 +345,11 @@ class Hold(Request[None]):
     hold: int
 
 
-@message
 class Unhold(Request[None]):
     shows_journal = False
     hold: int
 
 
-@message
 class Locate(Wait[Located]):
     """Waits until the collection is complete in another version, or has lost an output."""
 
@@ -393,8 +358,7 @@ class Locate(Wait[Located]):
     only: int | None = None  # treat this one output as the whole collection
 
 
-@message
-class Copies:
+class Copies(Struct):
     settled: int  # on live nodes that are not draining
     wanted: int
     lost: bool
@@ -402,7 +366,6 @@ class Copies:
     obstacle: str
 
 
-@message
 class AwaitCopies(Wait[Copies]):
     """Waits until an output has all its replicas, or none."""
 
@@ -410,7 +373,6 @@ class AwaitCopies(Wait[Copies]):
     output: int
 
 
-@message
 class Bring(Wait[Located | None]):
     """Waits for a block to come to a node on this host. Answers None while it is on its way."""
 
@@ -420,14 +382,12 @@ class Bring(Wait[Located | None]):
     only: int | None = None  # treat this one output as the whole collection
 
 
-@message
-class Claimed:
+class Claimed(Struct):
     output: int | None  # None if the others have claimed all that is lost
     lost: list[int]
     idle_s: float
 
 
-@message
 class Claim(Wait[Claimed]):
     """Takes or renews the right to write a lost output again. It ends like a hold."""
 
@@ -436,14 +396,12 @@ class Claim(Wait[Claimed]):
     renew: int | None = None
 
 
-@message
-class Shard:
+class Shard(Struct):
     granted: int | None
     left: int  # that are not written, or lost
     idle_s: float
 
 
-@message
 class ClaimShard(Wait[Shard]):
     """Like `Claim`, but for unwritten outputs too. Without a hold, it only waits for a free one."""
 
@@ -453,8 +411,7 @@ class ClaimShard(Wait[Shard]):
     renew: int | None = None
 
 
-@message
-class Draining:
+class Draining(Struct):
     state: NodeState | None  # None for a node that is gone
     copies: int
     is_moving: bool  # some node is trying to fetch one
@@ -463,7 +420,6 @@ class Draining:
     other_clients: int  # of that namespace, which are not closing
 
 
-@message
 class Drain(Request[Draining]):
     """Has a node's copies moved to others, and tells how far that has come."""
 
@@ -471,30 +427,25 @@ class Drain(Request[Draining]):
     closing: str | None = None  # the namespace of the asker, if that is a client on its way out
 
 
-@message
-class Gaps:
+class Gaps(Struct):
     unwritten: list[int]
     without_live_copy: list[int]
 
 
-@message
 class FindGaps(Request[Gaps]):
     collection: bytes
 
 
-@message
-class Sample:
+class Sample(Struct):
     output: int
     meta: bytes
 
 
-@message
-class OutputPreview:
+class OutputPreview(Struct):
     live_digest: bytes | None  # if the output has a live copy
     samples: list[Sample]
 
 
-@message
 class Preview(Request[OutputPreview]):
     """What a writer wants to know first: whether its output is there, and what others wrote."""
 
@@ -502,7 +453,6 @@ class Preview(Request[OutputPreview]):
     output: int
 
 
-@message
 class Writing(Request[None]):
     """A write has made progress, so those who wait for it should go on waiting."""
 
@@ -510,28 +460,24 @@ class Writing(Request[None]):
     destination: Destination
 
 
-@message
-class Found:
+class Found(Struct):
     collection: bytes
     kind: CollectionKind
     version: int
     located: Located | None  # for a block that is now held
 
 
-@message
 class Lookup(Request[Found | None]):
     name: Name
     hold: int | None = None
 
 
-@message
-class Place:
+class Place(Struct):
     node: NodeInfo
     copy_id: int
 
 
-@message
-class SmallBlock:
+class SmallBlock(Struct):
     version: int
     size_bytes: int
     footer_bytes: int
@@ -540,7 +486,6 @@ class SmallBlock:
     collection: bytes
 
 
-@message
 class Peek(Request[SmallBlock | None]):
     """Finds a block that is too small to broadcast, without a hold. Others need `Lookup`."""
 
@@ -548,37 +493,31 @@ class Peek(Request[SmallBlock | None]):
     after_version: int
 
 
-@message
 class AwaitName(Wait[bool]):
     name: Name
     after_version: int
 
 
-@message
-class NameNews:
+class NameNews(Struct):
     fate: str | None  # of its last use, if that is remembered
     writer_idle_s: float | None  # if someone is putting it
 
 
-@message
 class AskAbout(Request[NameNews]):
     """What someone who waits for a name wants to know before giving up."""
 
     name: Name
 
 
-@message
 class Abort(Request[None]):
     collection: bytes
     reason: str
 
 
-@message
 class Release(Request[None]):
     collection: bytes
 
 
-@message
 class ListNodes(Wait[list[NodeStatus]]):
     """Waits until `at_least` nodes are live."""
 
@@ -586,14 +525,12 @@ class ListNodes(Wait[list[NodeStatus]]):
     at_least: int = 0
 
 
-@message
 class Publish(Request[int]):
     """Makes a staged block the newest version of its name, and returns its number."""
 
     collection: bytes
 
 
-@message
 class Abandon(Request[None]):
     """A put has failed. Should its commit still come, it must not overwrite a later one."""
 
@@ -601,13 +538,11 @@ class Abandon(Request[None]):
     nonce: bytes
 
 
-@message
 class AskVersion(Request[str]):
     shows_journal = False
 
 
-@message
-class Entry:
+class Entry(Struct):
     name: Name
     kind: CollectionKind
     version: int
@@ -623,7 +558,6 @@ class Entry:
     variant: str = ""
 
 
-@message
 class ListNames(Request[list[Entry]]):
     namespace: str | None  # None for all
     prefix: str = ""

@@ -4,7 +4,7 @@ A series has versions as its parts. A version has one output for each rank, whic
 manifest. It also has a part for each rank, whose outputs are the bytes of that rank's tensors.
 """
 
-from shuffled.protocol.codec import Request, message
+from shuffled.protocol.codec import Request, Struct
 from shuffled.protocol.registry import Edition, Located, Wait
 
 DEFAULT_KEEP = 2
@@ -13,14 +13,12 @@ MAX_VERSION = 2**63 - 1
 VARIANT = "weights"
 
 
-@message
-class Begun:
+class Begun(Struct):
     newest: int | None  # of the versions that have appeared
     version: bytes | None = None  # unless the edition is not above the newest, or is gone
     tensors: bytes | None = None  # the rank's own part
 
 
-@message
 class BeginVersion(Request[Begun]):
     """Opens a version for one rank's part. Without a nonce it creates nothing."""
 
@@ -32,7 +30,6 @@ class BeginVersion(Request[Begun]):
     afresh: bool = False  # discards what other calls have sent of this edition
 
 
-@message
 class RevealVersion(Request[None]):
     """Makes a complete version appear, or discards it if its ranks' parts do not fit together."""
 
@@ -40,8 +37,7 @@ class RevealVersion(Request[None]):
     refusal: str | None = None
 
 
-@message
-class Version:
+class Version(Struct):
     number: int
     collection: bytes
     manifests: Located
@@ -49,8 +45,7 @@ class Version:
     short: list[int]  # the ranks whose manifests lack a replica
 
 
-@message
-class Versions:
+class Versions(Struct):
     loadable: list[int]
     newest: int | None
     idle_s: float  # since a publisher last made progress
@@ -58,7 +53,6 @@ class Versions:
     found: Version | None
 
 
-@message
 class FindVersion(Wait[Versions]):
     """Waits for a version above `after`, and finds the newest or `exactly` that one.
 
@@ -71,7 +65,6 @@ class FindVersion(Wait[Versions]):
     hold: int | None = None
 
 
-@message
 class DescribeVersion(Request[Version | None]):
     """Answers None while a rank's part is missing."""
 

@@ -1,6 +1,5 @@
 """Names, what was committed under them, and how long it stays. No I/O."""
 
-import dataclasses
 import heapq
 import math
 import struct
@@ -17,6 +16,7 @@ from shuffled.base.errors import (
 )
 from shuffled.base.units import MIB
 from shuffled.protocol import weights
+from shuffled.protocol.codec import asdict, replace
 from shuffled.protocol.registry import Destination, Held, Name, NameNews, NewBlock, Seal, Spec
 from shuffled.registry import conflicts
 from shuffled.registry.members import SUSPECT_S, Members
@@ -107,7 +107,7 @@ class Collections:
             collection = self.parts.get(self.get(spec.part.whole).record.id, {}).get(spec.part.key)
         if collection is not None:
             if nonce is None:
-                spec = dataclasses.replace(spec, outputs=collection.record.spec.outputs)
+                spec = replace(spec, outputs=collection.record.spec.outputs)
             if spec.variant == weights.VARIANT == collection.record.spec.variant:
                 self._settle(collection, spec)
             conflicts.check_same(collection, spec)
@@ -124,7 +124,7 @@ class Collections:
         keep, replicas = known.keep or spec.keep, known.replicas or spec.replicas
         if (keep, replicas) != (known.keep, known.replicas):
             self._effects.check_room()
-            self.update(series, spec=dataclasses.replace(known, keep=keep, replicas=replicas))
+            self.update(series, spec=replace(known, keep=keep, replicas=replicas))
 
     def ended(self, nonce: bytes) -> Tombstone | None:
         return self.tombstones.get(self.id_for(nonce))
@@ -147,8 +147,8 @@ class Collections:
         if not block.overwrite or current.record.spec.kind != "block":
             conflicts.check_same(current, block.spec)
             return current
-        stated = {key: value for key, value in vars(block.spec).items() if value is not None}
-        spec = dataclasses.replace(current.record.spec, **stated)
+        stated = {key: value for key, value in asdict(block.spec).items() if value is not None}
+        spec = replace(current.record.spec, **stated)
         staged = self._create(id, block.name, spec, now, version=0)
         if staged.replicas == 1:  # else the old version stays until the new one is as safe
             self.publish(staged, now)
@@ -203,7 +203,7 @@ class Collections:
     ) -> Collection:
         self._effects.check_room()
         if spec.ttl_s is None:
-            spec = dataclasses.replace(spec, ttl_s=DEFAULT_TTL_S)
+            spec = replace(spec, ttl_s=DEFAULT_TTL_S)
         version = self._next_version(name) if version is None else version
         self._effects.save(record := CollectionRecord(id, name, spec, version))
         self._effects.wake(name)
@@ -220,7 +220,7 @@ class Collections:
         return collection
 
     def update(self, collection: Collection, **changes: object) -> None:
-        collection.record = dataclasses.replace(collection.record, **changes)  # type: ignore[arg-type]
+        collection.record = replace(collection.record, **changes)
         self._effects.save(collection.record)
 
     def commit(

@@ -4,6 +4,7 @@ from typing import NoReturn
 
 from shuffled.base.errors import ConflictError
 from shuffled.protocol import weights
+from shuffled.protocol.codec import asdict
 from shuffled.protocol.registry import Origin, Spec
 from shuffled.registry.model import Collection, Output
 
@@ -15,7 +16,7 @@ def check_same(collection: Collection, spec: Spec) -> None:
         _refuse(collection, f"exists, so the name is not free for a {wanted}")
     if spec.origin:
         _check_origin(collection, spec.origin)
-    for key, stated in vars(spec).items():
+    for key, stated in asdict(spec).items():
         found = collection.replicas if key == "replicas" else getattr(existing, key)
         if key == "fingerprint" and existing.origin:
             found = existing.origin.fingerprint
@@ -27,7 +28,7 @@ def check_same(collection: Collection, spec: Spec) -> None:
 def _check_origin(collection: Collection, origin: Origin) -> None:
     if (existing := collection.record.spec.origin) is None:
         _refuse(collection, "exists, and was not loaded from files")
-    for key, stated in vars(origin).items():
+    for key, stated in asdict(origin).items():
         if stated != (found := getattr(existing, key)):
             _refuse(collection, _difference(key, found, stated))
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shuffled.base.errors import JournalFullError, again
-from shuffled.protocol.codec import message
+from shuffled.protocol.codec import Struct
 from shuffled.protocol.registry import Name, NodeInfo, Spec
 
 
-@message
-class ClusterRecord:
+class ClusterRecord(Struct):
     id: bytes
 
     @property
@@ -22,8 +21,7 @@ class ClusterRecord:
         return b""
 
 
-@message
-class NodeRecord:
+class NodeRecord(Struct):
     """A node to wait for after a restart, before an output without copies counts as lost."""
 
     info: NodeInfo
@@ -33,8 +31,7 @@ class NodeRecord:
         return self.info.incarnation.encode(errors="surrogatepass")
 
 
-@message
-class CollectionRecord:
+class CollectionRecord(Struct):
     id: bytes
     name: Name
     spec: Spec
@@ -42,15 +39,14 @@ class CollectionRecord:
     aborted: str | None = None
     superseded: bool = False  # by a newer version, and kept only for reads that have begun
     has_appeared: bool = False  # of a version of weights
-    attempts: list[str] = field(default_factory=list)  # of a series of weights, the latest last
+    attempts: list[str] = []  # noqa: RUF012  # of a series of weights, the latest last
 
     @property
     def key(self) -> bytes:
         return self.id
 
 
-@message
-class MetaRecord:
+class MetaRecord(Struct):
     collection: bytes
     number: int
     meta: bytes
@@ -60,8 +56,7 @@ class MetaRecord:
         return self.collection + self.number.to_bytes(4)
 
 
-@message
-class OutputRecord:
+class OutputRecord(Struct):
     collection: bytes
     number: int
     digest: bytes
@@ -75,8 +70,7 @@ class OutputRecord:
         return self.collection + self.number.to_bytes(4)
 
 
-@message
-class DigestRecord:
+class DigestRecord(Struct):
     """What a shard of a stream held when it was first loaded, into whichever window."""
 
     collection: bytes
@@ -88,8 +82,7 @@ class DigestRecord:
         return self.collection + self.number.to_bytes(4)
 
 
-@message
-class Tombstone:
+class Tombstone(Struct):
     """Tells old handles what happened, and lets a name's versions go on counting."""
 
     id: bytes

@@ -4,12 +4,12 @@ A long wait reaches the registry as one short poll after another, which are join
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from shuffled.protocol import registry as m
+from shuffled.protocol.codec import replace
 from shuffled.registry.model import Peer
 
 BETWEEN_POLLS_S = 2.0  # of one wait; longer than MAX_BACKOFF_S
@@ -36,7 +36,7 @@ class Waits:
         if isinstance(request, m.TakeOrders):  # every node does, all the time
             yield
             return
-        key = peer, dataclasses.replace(request, wait_s=0.0)
+        key = peer, replace(request, wait_s=0.0)
         wait = self._all.setdefault(key, _Wait(self._clock()))
         wait.polls, wait.lapses_at = wait.polls + 1, 0.0
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ from shuffled.base.tasks import Background
 from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
-from shuffled.protocol.codec import Reply, Request
+from shuffled.protocol.codec import Reply, Request, replace
 from shuffled.protocol.node import Finish
 from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
 from shuffled.server.store.persistence import Persister
@@ -61,7 +60,7 @@ class Membership:
     async def _join(self, channel: Channel) -> None:
         self.registry_has_stopped = False
         self.info = self._describe(channel.connection.stream.local)
-        self.info = dataclasses.replace(self.info, persists=self.persister is not None)
+        self.info = replace(self.info, persists=self.persister is not None)
         welcome = await channel.call(m.Join(self.info, self.draining))
         if 0 < welcome.epoch < self._epochs.get(welcome.cluster, 0):
             raise LinkError("it was the leader before another that this node has had")
@@ -143,7 +142,7 @@ class Membership:
             return refusal
         finally:
             del self._commits[copy.id]
-        copy.held = dataclasses.replace(copy.held, collection=committed.collection, pending=False)
+        copy.held = replace(copy.held, collection=committed.collection, pending=False)
         copy.committed = committed
         if not committed.wanted:
             self._store.drop([copy.id])

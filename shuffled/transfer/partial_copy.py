@@ -1,7 +1,6 @@
 """The requests by which a writer builds up one copy on one node."""
 
 import contextlib
-import dataclasses
 import functools
 import secrets
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import cast
 from shuffled.base.deadline import DISCARD_S
 from shuffled.base.errors import ShuffledError
 from shuffled.net.connection import Connection
+from shuffled.protocol.codec import replace
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.node import Append, Borrow, Discard, Finish, Read
 from shuffled.protocol.registry import Committed, NodeInfo
@@ -44,7 +44,7 @@ class PartialCopy:
         size_bytes = sum(map(len, views))
         request = Append(self.node.incarnation, self._copy_id, self.size_bytes, size_bytes, None)
         with blaming(self.node), (connection := await self._connected(peer_timeout_s)).exchange():
-            request = dataclasses.replace(
+            request = replace(
                 request,
                 borrowed=await self._write_shared(connection, request, views),
                 finish=finish,

@@ -1,6 +1,5 @@
 import argparse
 import inspect
-from dataclasses import dataclass
 
 import lz4.block
 import numpy as np
@@ -89,8 +88,7 @@ def test_a_compressed_chunk_that_is_shorter_than_it_claims_is_refused(kind):
         decode(prefix.pack() + packed)
 
 
-@dataclass(frozen=True)
-class Example:
+class Example(codec.Struct):
     name: str
     sizes: list[int]
     note: float | None = None

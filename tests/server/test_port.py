@@ -117,7 +117,7 @@ async def test_an_oversized_frame_is_refused_with_both_sizes(to_node):
         ("Shutdown", {}, "unknown operation"),
         ("Read", {"extents": {"packed": b"odd"}, "compression": "none"}, "not valid"),
         ("Append", {"copy_id": 1, "offset": 0, "size_bytes": 2**40, "finish": None}, "size"),
-        ("Discard", {"copy_id": "../x"}, "str in place of int"),
+        ("Discard", {"copy_id": "../x"}, "Expected `int`, got `str`"),
     ],
 )
 async def test_a_senseless_request_is_refused(to_node, operation, body, message):

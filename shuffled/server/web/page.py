@@ -10,6 +10,7 @@ from aiohttp import web
 
 from shuffled.base.units import format_size
 from shuffled.base.version import VERSION
+from shuffled.protocol.codec import asdict
 from shuffled.protocol.monitoring import Progress
 from shuffled.protocol.registry import NodeStatus
 from shuffled.registry.monitoring import Monitor
@@ -54,10 +55,10 @@ async def serve_content(monitor: Monitor, request: web.Request) -> web.Response:
         "nodes": [_node(node) for node in overview.nodes],
         "names": [_name(progress) for progress in overview.names],
         "moreNames": overview.more_names,
-        "waits": [vars(each) | {"age": views.format_age(each.age_s)} for each in overview.waits],
+        "waits": [asdict(each) | {"age": views.format_age(each.age_s)} for each in overview.waits],
         "moreWaits": overview.more_waits,
         "history": [
-            vars(each) | {"age": views.format_age(each.age_s)} for each in overview.history
+            asdict(each) | {"age": views.format_age(each.age_s)} for each in overview.history
         ],
     }
     return web.json_response(content)
@@ -92,5 +93,5 @@ def _name(progress: Progress) -> dict[str, Any]:
         "available": (entry.written - progress.unavailable) / entry.outputs,
         "unavailable": progress.unavailable / entry.outputs,
         "missing": progress.missing,
-        "skew": progress.skew and vars(progress.skew),
+        "skew": progress.skew and asdict(progress.skew),
     }
