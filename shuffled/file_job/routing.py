@@ -9,8 +9,8 @@ import numpy as np
 from shuffled.base.units import KIB
 from shuffled.file_job import columns, ordering
 from shuffled.file_job.keys import Keys
+from shuffled.file_job.map_input import ROW_BITS, Piece, Source
 from shuffled.file_job.plan import Request, Side, SortColumn
-from shuffled.file_job.source import ROW_BITS, Piece, Source
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing import permutation
 from shuffled.rows.hashing.keys import PartitionIds

@@ -15,9 +15,9 @@ from shuffled.file_job import ordering, output, plan, routing, tasks, unique
 from shuffled.file_job.backends import Backend, Site
 from shuffled.file_job.exchange import Exchange
 from shuffled.file_job.fragments import Sizes
+from shuffled.file_job.map_input import Source
 from shuffled.file_job.plan import Request, Side
 from shuffled.file_job.routing import Router, Sorting
-from shuffled.file_job.source import Source
 from shuffled.protocol.registry import MAX_PARTITIONS
 from shuffled.rows import ranges
 from shuffled.rows.schemas.batches import unpack_schema

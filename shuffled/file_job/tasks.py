@@ -14,9 +14,9 @@ from shuffled.file_job import fragments, ordering
 from shuffled.file_job.exchange import Exchange
 from shuffled.file_job.fragments import Routed, Sizes
 from shuffled.file_job.keys import Keys
+from shuffled.file_job.map_input import Piece, Source
 from shuffled.file_job.output import Output
 from shuffled.file_job.routing import Router, Sorting
-from shuffled.file_job.source import Piece, Source
 from shuffled.rows.lanes import Rows
 from shuffled.rows.schemas.batches import convert, unpack_schema
 from shuffled.rows.schemas.schema import MismatchError, Schema

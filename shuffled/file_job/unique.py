@@ -13,7 +13,7 @@ from shuffled.file_job import columns, fragments, keys, ordering
 from shuffled.file_job.exchange import Exchange
 from shuffled.file_job.fragments import Routed, Sizes
 from shuffled.file_job.keys import Keys
-from shuffled.file_job.source import POSITIONS, ROW_BITS, Source
+from shuffled.file_job.map_input import POSITIONS, ROW_BITS, Source
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.lanes import LENGTH, Lane, Layout, Rows, lengths_lane

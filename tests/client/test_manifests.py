@@ -11,9 +11,9 @@ import pytest
 from shuffled.base.errors import CorruptionError, UnsupportedError
 from shuffled.client.weights import manifests
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.parts import Part
 from shuffled.client.weights.plans import Plan
-from shuffled.client.weights.shards import Shard
+from shuffled.client.weights.rank_state import Part
+from shuffled.client.weights.slices import Shard
 from shuffled.rows.schemas.schema import pack, unpack
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "fixtures" / "weights-1.json").read_text())

@@ -13,9 +13,9 @@ import pytest
 
 import shuffled
 from shuffled.client.core.session import Session
-from shuffled.client.weights.parts import Part
+from shuffled.client.weights.rank_state import Part
 from shuffled.client.weights.reader import VersionReader
-from shuffled.client.weights.shards import Shard
+from shuffled.client.weights.slices import Shard
 from tests.support import eventually, status
 
 

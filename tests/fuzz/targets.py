@@ -8,8 +8,8 @@ import xxhash
 
 from shuffled import ShuffledError
 from shuffled.client.weights import manifests
-from shuffled.client.weights.parts import Part
 from shuffled.client.weights.plans import Plan
+from shuffled.client.weights.rank_state import Part
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Answer, Call

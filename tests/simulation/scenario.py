@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from shuffled import DataLostError, OutOfSpaceError
-from shuffled.client.weights import parts
+from shuffled.client.weights import rank_state
 from shuffled.server.daemon import DRAIN_ALONE_S
 from shuffled.server.settings import DEFAULT_GRACE_S
 from shuffled.server.store.tier import MappedSegment
@@ -85,7 +85,7 @@ class Scenario:
             mock.patch.object(Routes, "take", checked_take),
             limits(RUN_BYTES=1024),  # so that a write has several segments
             limits(MIN_BROADCAST_BYTES=0),
-            mock.patch.object(parts, "PIECE_BYTES", 1024),
+            mock.patch.object(rank_state, "PIECE_BYTES", 1024),
             mock.patch.object(logger, "handlers", [Listener()]),
         ):
             world.run(self.loop, asyncio.wait_for(self.play(), LIMIT_S))

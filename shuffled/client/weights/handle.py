@@ -9,11 +9,11 @@ from shuffled.base.errors import DataLostError, ReleasedError, ShuffledError
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.handle import Holder
 from shuffled.client.core.operation import Operation
-from shuffled.client.weights.parts import Part
 from shuffled.client.weights.plans import Plan, check_into
 from shuffled.client.weights.publishing import Publishing
+from shuffled.client.weights.rank_state import Part
 from shuffled.client.weights.reader import VersionReader
-from shuffled.client.weights.shards import wait_for_devices
+from shuffled.client.weights.slices import wait_for_devices
 from shuffled.protocol import registry as m
 from shuffled.protocol import weights as w
 from shuffled.protocol.registry import MAX_MAPS

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shuffled.base.errors import ConflictError, CorruptionError, UnsupportedError
-from shuffled.client.weights import boxes, trees
+from shuffled.client.weights import boxes
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.parts import MANIFEST_FORMAT
-from shuffled.client.weights.shards import Dtype
+from shuffled.client.weights.rank_state import MANIFEST_FORMAT
+from shuffled.client.weights.slices import Dtype
 from shuffled.rows import ranges
+from shuffled.rows.conversion import trees
 from shuffled.rows.conversion.ndarrays import build_dtype
 from shuffled.rows.schemas.schema import decoding, unpack
 from shuffled.rows.stored import values

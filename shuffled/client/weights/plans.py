@@ -8,11 +8,11 @@ import numpy as np
 
 from shuffled.base.errors import SchemaError
 from shuffled.base.units import MIB
-from shuffled.client.weights import trees
 from shuffled.client.weights.boxes import Box
 from shuffled.client.weights.manifests import Stored, Tensor, check_whole
-from shuffled.client.weights.shards import Dtype, Shard, is_tensor
+from shuffled.client.weights.slices import Dtype, Shard, is_tensor
 from shuffled.rows import ranges
+from shuffled.rows.conversion import trees
 from shuffled.rows.ranges import Extents
 
 SLAB_BYTES = 8 * MIB

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
 from shuffled.base.tasks import in_thread, together
 from shuffled.client.core.operation import Operation
-from shuffled.client.weights.parts import Part
+from shuffled.client.weights.rank_state import Part
 from shuffled.client.weights.reader import VersionReader
 from shuffled.protocol import registry as m
 from shuffled.protocol import weights as w

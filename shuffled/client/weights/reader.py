@@ -10,9 +10,9 @@ from shuffled.base.deadline import Deadline
 from shuffled.base.tasks import cancel, in_thread
 from shuffled.client.block import bring_near
 from shuffled.client.core.session import Session
-from shuffled.client.weights import manifests, plans, shards
+from shuffled.client.weights import manifests, plans, slices
 from shuffled.client.weights.plans import Slab
-from shuffled.client.weights.shards import Shard
+from shuffled.client.weights.slices import Shard
 from shuffled.protocol import weights as w
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows import ranges
@@ -108,7 +108,7 @@ class VersionReader:
     ) -> None:
         for slab, target in copies:
             memory = target.memory(slab.box, slab.dtype)
-            into = shards.staging(slab.size_bytes, target) if memory is None else memory
+            into = slices.staging(slab.size_bytes, target) if memory is None else memory
             for number, extents in slab.extents().items():
                 downloader = await asyncio.shield(pieces[slab.source.rank, number])
                 self.has_written = True

@@ -13,9 +13,9 @@ import xxhash
 
 from shuffled.base.errors import ConflictError
 from shuffled.base.units import MIB
-from shuffled.client.weights import trees
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.shards import Shard, is_tensor
+from shuffled.client.weights.slices import Shard, is_tensor
+from shuffled.rows.conversion import trees
 from shuffled.rows.conversion.ndarrays import describe_dtype
 from shuffled.rows.ranges import ALIGNMENT
 from shuffled.rows.schemas.schema import pack
