@@ -170,7 +170,7 @@ def shuffle(
     text, CSV, TSV or WebDataset. The order is random unless --by or --sort is given.
     """
     # Nodes do not need these, and their start-up time counts.
-    from shuffled.file_job.plan import Request, SortColumn
+    from shuffled.file_job.plan import JobOptions, SortColumn
     from shuffled.file_job.run import run
     from shuffled.sources.inputs import find
 
@@ -194,7 +194,9 @@ def shuffle(
     )
     for note in found.notes:
         _Console().note(note)
-    request = Request(seed, by, [*map(SortColumn.parse, sort)], unique, split, split_by, partitions)
+    request = JobOptions(
+        seed, by, [*map(SortColumn.parse, sort)], unique, split, split_by, partitions
+    )
     summary = run(found, request, out, backend, _Console())
 
     how = f"with --seed {seed}" if seed is not None else f"by {', '.join(by or sort)}"

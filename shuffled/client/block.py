@@ -35,7 +35,7 @@ from shuffled.rows import ranges
 from shuffled.rows.lanes import RUN_BYTES
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.rows.stored import values
-from shuffled.rows.stored.outputs import Piece
+from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.download import Downloader, read_shared
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.prefetch import READ_STEP_BYTES
@@ -59,11 +59,11 @@ def new_block(
 
 
 class _Payload(NamedTuple):
-    encode: Callable[[], Iterator[Piece]]
+    encode: Callable[[], Iterator[OutputBuffers]]
     thread: UserThread
     can_replay: bool
 
-    async def pieces(self) -> AsyncGenerator[Piece]:
+    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
         encoded = self.encode()
         while True:
             yield await self.thread.run(encoded.__next__)
@@ -72,7 +72,7 @@ class _Payload(NamedTuple):
 async def put(
     session: Session,
     block: m.NewBlock,
-    encode: Callable[[], Iterator[Piece]],
+    encode: Callable[[], Iterator[OutputBuffers]],
     can_replay: bool = True,
 ) -> int:
     deadline = session.deadline(f"putting block {block.name.name!r}")

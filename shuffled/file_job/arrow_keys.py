@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shuffled.file_job import keys
-from shuffled.file_job.keys import Keys
+from shuffled.file_job.keys import SortKeys
 from shuffled.rows import ranges
 from shuffled.rows.conversion import arrow_lanes, arrow_types
 from shuffled.rows.hashing import keys as hashing
@@ -35,7 +35,7 @@ def take(column: Any, rows: Ints) -> pa.Array:
         return pa.concat_arrays([array.slice(row, 1) for row in rows.tolist()])
 
 
-def of_column(column: Any) -> Keys:
+def of_column(column: Any) -> SortKeys:
     array = arrow_lanes.plain(_whole(column))
     kind, count = array.type, len(array)
     if pa.types.is_null(kind) or pa.types.is_decimal(kind):
@@ -47,7 +47,7 @@ def of_column(column: Any) -> Keys:
     elif arrow_types.is_list(kind):
         items = of_column(array.flatten())
         firsts = ranges.offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
-        lists = Keys(items.data, items.offsets[firsts])
+        lists = SortKeys(items.data, items.offsets[firsts])
         found = keys.side_by_side(
             [keys.marks(count, keys.NESTED), lists, keys.marks(count, keys.END)]
         )
@@ -58,7 +58,7 @@ def of_column(column: Any) -> Keys:
     return keys.with_nulls(found, array.is_null().to_numpy(zero_copy_only=False))
 
 
-def _of_plain(array: pa.Array) -> Keys:
+def _of_plain(array: pa.Array) -> SortKeys:
     _, *lanes = arrow_lanes.encode(array)
     data = lanes[-1].reshape(-1)
     if arrow_types.is_bytes(array.type):

@@ -17,8 +17,8 @@ from shuffled.base.extras import need_extra
 from shuffled.base.units import GIB, MIB
 from shuffled.client.blocking import Client, connect
 from shuffled.file_job.dask_executor import DaskExecutor
-from shuffled.file_job.exchange import Budget, ClusterExchange, Exchange, LocalExchange
-from shuffled.file_job.ordering import Room
+from shuffled.file_job.exchange import ClusterExchange, Exchange, LocalExchange, MemoryBudget
+from shuffled.file_job.ordering import WorkerLimits
 from shuffled.rows import ranges
 from shuffled.sources import workers
 from shuffled.sources.formats.format import Split
@@ -31,10 +31,10 @@ _FIRST_WORKER_S = 60.0
 _TTL_S = 60.0  # of the data on a running cluster, should this process be killed
 
 
-class Site(NamedTuple):
+class Runtime(NamedTuple):
     executor: Executor
     new_exchange: Callable[[int, int], Exchange]  # for so many maps and buckets
-    room: Room
+    limits: WorkerLimits
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,14 @@ class ThisMachine:
         return split
 
     @contextlib.contextmanager
-    def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Site]:
+    def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Runtime]:
         """`worker_bytes` is what a worker is expected to need. The exchanges get what is left."""
-        room = Room(max(LEAST_WORKER_BYTES, self.memory_bytes // self.workers), self.scratch)
-        budget = Budget(self.memory_bytes - self.workers * min(room.memory_bytes, worker_bytes))
+        limits = WorkerLimits(
+            max(LEAST_WORKER_BYTES, self.memory_bytes // self.workers), self.scratch
+        )
+        budget = MemoryBudget(
+            self.memory_bytes - self.workers * min(limits.memory_bytes, worker_bytes)
+        )
         ranges.keep_steps_on_the_heap()
         if self.scratch:
             Path(self.scratch).mkdir(parents=True, exist_ok=True)
@@ -74,7 +78,7 @@ class ThisMachine:
                 exchanges.callback(exchange.release)
                 return exchange
 
-            yield Site(pool, new_exchange, room)
+            yield Runtime(pool, new_exchange, limits)
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class DaskCluster:
         return replace(split, file=replace(split.file, name=name))
 
     @contextlib.contextmanager
-    def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Site]:
+    def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Runtime]:
         """Every worker must see `paths`."""
         import distributed
 
@@ -113,7 +117,7 @@ class DaskCluster:
                 )
 
             try:
-                yield Site(executor, new_exchange, Room(_thread_bytes(dask), None))
+                yield Runtime(executor, new_exchange, WorkerLimits(_thread_bytes(dask), None))
             except DataLostError as error:
                 raise ShuffledError(f"a node failed, so run it again ({error})") from None
             except distributed.KilledWorker as error:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shuffled.file_job import keys
-from shuffled.file_job.keys import Keys
+from shuffled.file_job.keys import SortKeys
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing.keys import Words
@@ -13,14 +13,14 @@ from shuffled.rows.ranges import Ints
 from shuffled.sources.formats.format import Texts, Values
 
 
-def sort_keys(columns: Sequence[Values], descending: Sequence[bool] = ()) -> Keys:
+def sort_keys(columns: Sequence[Values], descending: Sequence[bool] = ()) -> SortKeys:
     parts = [_keys(values) for values in columns]
     for number in np.flatnonzero(descending).tolist():
         parts[number] = keys.inverted(parts[number])
     return keys.side_by_side(parts)
 
 
-def _keys(values: Values) -> Keys:
+def _keys(values: Values) -> SortKeys:
     if isinstance(values, np.ndarray):
         return keys.of_array(values)
     if isinstance(values, Texts):

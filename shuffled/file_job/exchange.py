@@ -14,7 +14,7 @@ import xxhash
 
 from shuffled.base.errors import CorruptionError
 from shuffled.client.blocking import Shuffle
-from shuffled.file_job.fragments import Run
+from shuffled.file_job.fragments import FragmentRun
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import Words
@@ -27,7 +27,7 @@ class Exchange(abc.ABC):
     """All maps are written before any bucket is read."""
 
     @abc.abstractmethod
-    def write(self, map_id: int, runs: Iterable[Run]) -> None: ...
+    def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None: ...
 
     @abc.abstractmethod
     def read(self, bucket: int) -> Iterator[Bytes]:
@@ -37,7 +37,7 @@ class Exchange(abc.ABC):
     def release(self) -> None: ...
 
 
-class Budget:
+class MemoryBudget:
     """The memory that exchanges share."""
 
     def __init__(self, size_bytes: int) -> None:
@@ -52,7 +52,7 @@ class Budget:
         return fits
 
 
-class _Stored(NamedTuple):
+class _HeldRun(NamedTuple):
     buckets: Ints
     offsets: Ints  # in `data`, or else in the spill file
     data: Bytes | None
@@ -62,21 +62,21 @@ class _Stored(NamedTuple):
 class LocalExchange(Exchange):
     """In this process's memory, and past the budget in a file without a name, which cannot stay."""
 
-    def __init__(self, maps: int, budget: Budget, folder: str | None) -> None:
-        self._maps: list[list[_Stored]] = [[] for _ in range(maps)]
+    def __init__(self, maps: int, budget: MemoryBudget, folder: str | None) -> None:
+        self._maps: list[list[_HeldRun]] = [[] for _ in range(maps)]
         self._budget = budget
         self._folder = folder or tempfile.gettempdir()
         self._files: dict[int, IO[bytes]] = {}  # by thread, as writes to one file take turns
         self._file_of_map: dict[int, IO[bytes]] = {}
 
-    def write(self, map_id: int, runs: Iterable[Run]) -> None:
+    def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None:
         for run in runs:
             if self._budget.take(len(run.data)):
-                self._maps[map_id].append(_Stored(run.buckets, run.offsets, run.data, None))
+                self._maps[map_id].append(_HeldRun(run.buckets, run.offsets, run.data, None))
             else:
                 self._maps[map_id].append(self._spill(map_id, run))
 
-    def _spill(self, map_id: int, run: Run) -> _Stored:
+    def _spill(self, map_id: int, run: FragmentRun) -> _HeldRun:
         view, bounds = run.data.data, run.offsets.tolist()
         sums = (xxhash.xxh3_64_intdigest(view[a:b]) for a, b in itertools.pairwise(bounds))
         checksums = np.fromiter(sums, np.uint64, len(run.buckets))
@@ -87,7 +87,7 @@ class LocalExchange(Exchange):
             self._file_of_map[map_id], start = file, file.tell()
             while view:
                 view = view[file.write(view) :]
-        return _Stored(run.buckets, run.offsets + start, None, checksums)
+        return _HeldRun(run.buckets, run.offsets + start, None, checksums)
 
     def read(self, bucket: int) -> Iterator[Bytes]:
         for map_id, stored in enumerate(self._maps):
@@ -120,7 +120,7 @@ class ClusterExchange(Exchange):
     def __init__(self, shuffle: Shuffle) -> None:
         self._shuffle = shuffle
 
-    def write(self, map_id: int, runs: Iterable[Run]) -> None:
+    def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None:
         labels = _labels(self._shuffle.partitions)
         batches = (Strings(run.data, np.diff(run.offsets), labels[run.buckets]) for run in runs)
         self._shuffle.write(map_id, batches)

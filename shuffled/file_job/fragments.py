@@ -14,7 +14,7 @@ from shuffled.base.units import KIB, MIB
 from shuffled.rows import ranges
 from shuffled.rows.hashing.keys import PartitionIds
 from shuffled.rows.kernels import kernels
-from shuffled.rows.lanes import Layout, Rows
+from shuffled.rows.lanes import RowLayout, Rows
 from shuffled.rows.ranges import Bytes, Ints
 
 MIN_RUN_BYTES = 4 * MIB
@@ -26,7 +26,7 @@ _WORD = np.dtype("<u4")
 _TAG_WORDS = 2
 
 
-class Routed(NamedTuple):
+class RoutedRows(NamedTuple):
     """Rows, the bucket of each, and eight bytes that stand for their layout."""
 
     rows: Rows
@@ -34,7 +34,7 @@ class Routed(NamedTuple):
     tag: bytes = bytes(8)
 
 
-class Run(NamedTuple):
+class FragmentRun(NamedTuple):
     """The fragments that are not empty, end to end and by bucket."""
 
     data: Bytes
@@ -43,13 +43,13 @@ class Run(NamedTuple):
     rows: Ints
 
 
-class Sizes:
+class BucketSizes:
     """The rows and bytes of each bucket."""
 
     def __init__(self, buckets: int) -> None:
         self.rows, self.bytes = np.zeros((2, buckets), np.int64)
 
-    def counting(self, runs: Iterable[Run]) -> Iterator[Run]:
+    def counting(self, runs: Iterable[FragmentRun]) -> Iterator[FragmentRun]:
         for run in runs:
             self.rows[run.buckets] += run.rows
             self.bytes[run.buckets] += np.diff(run.offsets)
@@ -58,15 +58,15 @@ class Sizes:
     def of(self, bucket: int) -> tuple[int, int]:
         return int(self.rows[bucket]), int(self.bytes[bucket])
 
-    def add(self, other: "Sizes") -> None:
+    def add(self, other: "BucketSizes") -> None:
         self.rows += other.rows
         self.bytes += other.bytes
 
 
-def runs(pieces: Iterable[Routed], buckets: int) -> Iterator[Run]:
+def runs(pieces: Iterable[RoutedRows], buckets: int) -> Iterator[FragmentRun]:
     """Small pieces are joined. The pieces' memory must not be reused."""
     enough = min(max(MIN_RUN_BYTES, buckets * _FRAGMENT_BYTES), MAX_RUN_BYTES)
-    waiting: list[Routed] = []
+    waiting: list[RoutedRows] = []
     waiting_weight = 0
     for piece in (piece for piece in pieces if piece.rows.count):
         weight = piece.rows.weight()
@@ -81,7 +81,7 @@ def runs(pieces: Iterable[Routed], buckets: int) -> Iterator[Run]:
         yield _pack(waiting, buckets)
 
 
-def _pack(pieces: list[Routed], buckets: int) -> Run:
+def _pack(pieces: list[RoutedRows], buckets: int) -> FragmentRun:
     rows = Rows.concat([piece.rows for piece in pieces])
     index, lanes = rows.sorted_by(np.concatenate([piece.ids for piece in pieces]), buckets)
     filled = np.flatnonzero(np.diff(index[:, 0]))
@@ -101,10 +101,10 @@ def _pack(pieces: list[Routed], buckets: int) -> Run:
     lane_at = ranges.offsets_of(np.array([each.size for each in rows.lanes], np.int64))[:-1]
     at = (lane_at + starts[:, levels] * widths).reshape(-1)
     kernels.copy_ranges(data, to[:, 1:].reshape(-1), lanes, at, lengths[:, 1:].reshape(-1))
-    return Run(data, np.append(to[:, 0], len(data)), filled, items[:, 0])
+    return FragmentRun(data, np.append(to[:, 0], len(data)), filled, items[:, 0])
 
 
-def _header_words(layout: Layout) -> int:
+def _header_words(layout: RowLayout) -> int:
     return _TAG_WORDS + layout.levels + len(layout.lanes)
 
 
@@ -122,7 +122,7 @@ def groups(fragments: Iterable[Bytes], size_bytes: float) -> Iterator[tuple[byte
             yield tag, group
 
 
-def join(fragments: list[Bytes], layout: Layout) -> Rows:
+def join(fragments: list[Bytes], layout: RowLayout) -> Rows:
     """Their rows, in new memory. It empties the list as it goes."""
     header_bytes = _header_words(layout) * _WORD.itemsize
     joined = np.concatenate([fragment[:header_bytes] for fragment in fragments])
@@ -146,6 +146,6 @@ def join(fragments: list[Bytes], layout: Layout) -> Rows:
     return Rows(layout, int(headers[:, 0].sum()), lanes)
 
 
-def rows_of(fragments: Iterable[Bytes], layout: Layout, size_bytes: float) -> Iterator[Rows]:
+def rows_of(fragments: Iterable[Bytes], layout: RowLayout, size_bytes: float) -> Iterator[Rows]:
     """For fragments that all have one layout."""
     return (join(group, layout) for _, group in groups(fragments, size_bytes))

@@ -30,7 +30,7 @@ _TIME_KEY = np.dtype([("kind", "u1"), ("seconds", ">u8"), ("attoseconds", ">u8")
 _PER_SECOND = {unit: 1000**n for n, unit in enumerate(["s", "ms", "us", "ns", "ps", "fs", "as"])}
 
 
-class Keys(NamedTuple):
+class SortKeys(NamedTuple):
     """Strings that lie end to end."""
 
     data: Bytes
@@ -51,7 +51,7 @@ class Keys(NamedTuple):
         return self.data[self.offsets[row] : self.offsets[row + 1]].tobytes()
 
 
-def of_objects(values: list[Any]) -> Keys:
+def of_objects(values: list[Any]) -> SortKeys:
     return of_bytes([_of_object(value) for value in values])
 
 
@@ -62,22 +62,22 @@ def plain(value: Any) -> Any:
     return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
 
 
-def of_bytes(keys: list[bytes]) -> Keys:
+def of_bytes(keys: list[bytes]) -> SortKeys:
     lengths = np.fromiter(map(len, keys), np.int64, len(keys))
-    return Keys(np.frombuffer(b"".join(keys), np.uint8), ranges.offsets_of(lengths))
+    return SortKeys(np.frombuffer(b"".join(keys), np.uint8), ranges.offsets_of(lengths))
 
 
-def of_fixed(items: NDArray[Any]) -> Keys:
+def of_fixed(items: NDArray[Any]) -> SortKeys:
     """Each row of an array as it is."""
     width = items.nbytes // max(len(items), 1)
-    return Keys(ranges.bytes_of(items), np.arange(len(items) + 1) * width)
+    return SortKeys(ranges.bytes_of(items), np.arange(len(items) + 1) * width)
 
 
-def marks(count: int, byte: int) -> Keys:
+def marks(count: int, byte: int) -> SortKeys:
     return of_fixed(np.full(count, byte, np.uint8))
 
 
-def side_by_side(parts: Sequence[Keys]) -> Keys:
+def side_by_side(parts: Sequence[SortKeys]) -> SortKeys:
     """For each row, its strings of all parts."""
     if len(parts) == 1:
         return parts[0]
@@ -86,30 +86,32 @@ def side_by_side(parts: Sequence[Keys]) -> Keys:
     for part in parts:
         kernels.copy_ranges(data, to, part.data, part.offsets[:-1], lengths := part.lengths)
         to += lengths
-    return Keys(data, offsets)
+    return SortKeys(data, offsets)
 
 
-def with_nulls(keys: Keys, nulls: NDArray[np.bool_], mark: int = _NULL) -> Keys:
+def with_nulls(keys: SortKeys, nulls: NDArray[np.bool_], mark: int = _NULL) -> SortKeys:
     if not nulls.any():
         return keys
     source = np.append(keys.data, np.uint8(mark))
     starts = np.where(nulls, len(keys.data), keys.offsets[:-1])
     lengths = np.where(nulls, 1, keys.lengths)
-    return Keys(ranges.gather(source, starts, lengths), ranges.offsets_of(lengths))
+    return SortKeys(ranges.gather(source, starts, lengths), ranges.offsets_of(lengths))
 
 
-def inverted(keys: Keys) -> Keys:
+def inverted(keys: SortKeys) -> SortKeys:
     data, starts = ~keys.data, keys.offsets[:-1]
     last = starts[keys.data[starts] >= _NAN]
     data[last] = keys.data[last]
-    return Keys(data, keys.offsets)
+    return SortKeys(data, keys.offsets)
 
 
-def of_array(values: NDArray[Any]) -> Keys:
+def of_array(values: NDArray[Any]) -> SortKeys:
     count, kind = len(values), values.dtype.kind
     if values.ndim > 1:
         items = of_array(values.reshape(-1))
-        return Keys(items.data, items.offsets[np.arange(count + 1) * math.prod(values.shape[1:])])
+        return SortKeys(
+            items.data, items.offsets[np.arange(count + 1) * math.prod(values.shape[1:])]
+        )
     if values.dtype.names:
         return side_by_side([of_array(values[name]) for name in values.dtype.names])
     if kind == "b":
@@ -123,7 +125,7 @@ def of_array(values: NDArray[Any]) -> Keys:
     return of_objects(values.tolist())
 
 
-def _of_numbers(values: NDArray[Any]) -> Keys:
+def _of_numbers(values: NDArray[Any]) -> SortKeys:
     items = np.empty(len(values), _NUMBER_KEY)
     with np.errstate(invalid="ignore", over="ignore"):
         floats = np.add(values, 0.0, dtype=np.float64, casting="unsafe")  # -0.0 becomes 0.0
@@ -143,7 +145,7 @@ def _of_numbers(values: NDArray[Any]) -> Keys:
     return of_fixed(items)
 
 
-def _of_times(values: NDArray[Any]) -> Keys:
+def _of_times(values: NDArray[Any]) -> SortKeys:
     unit = np.datetime_data(values.dtype)[0]
     unit = unit if unit in _PER_SECOND else "s"
     ticks = values.astype(f"{values.dtype.kind}8[{unit}]").view(np.int64)
@@ -154,14 +156,14 @@ def _of_times(values: NDArray[Any]) -> Keys:
     return with_nulls(of_fixed(items), np.isnat(values))
 
 
-def of_texts(data: Bytes, offsets: Ints) -> Keys:
+def of_texts(data: Bytes, offsets: Ints) -> SortKeys:
     """A text ends with the byte 0. So within it, 0 becomes 1 1, and 1 becomes 1 2."""
     if len(data) and data.min() < 2:
         low = np.flatnonzero(data < 2)
         data = np.insert(data + (data < 2), low, 1)
         offsets = offsets + np.searchsorted(low, offsets)
     count = len(offsets) - 1
-    keys = Keys(np.empty(len(data) + 2 * count, np.uint8), offsets + 2 * np.arange(count + 1))
+    keys = SortKeys(np.empty(len(data) + 2 * count, np.uint8), offsets + 2 * np.arange(count + 1))
     keys.data[keys.offsets[:-1]], keys.data[keys.offsets[1:] - 1] = _TEXT, END
     kernels.copy_ranges(keys.data, keys.offsets[:-1] + 1, data, offsets[:-1], np.diff(offsets))
     return keys

@@ -8,7 +8,7 @@ import numpy as np
 
 from shuffled.file_job import fragments
 from shuffled.file_job.exchange import Exchange
-from shuffled.rows.lanes import Lane, Layout
+from shuffled.rows.lanes import Lane, RowLayout
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.sources import workers
 from shuffled.sources.formats.format import Absent, Format, Split, Values, count_rows
@@ -16,13 +16,13 @@ from shuffled.sources.storage import File
 
 # A position is a map's number above the number of a row in that map.
 ROW_BITS = 44
-POSITIONS = Layout((Lane(0, 8),))
+POSITIONS = RowLayout((Lane(0, 8),))
 
 
 @dataclass(frozen=True)
-class Piece:
+class InputBatch:
     file: File
-    batch: Any
+    data: Any
     count: int
     position: int  # of its first row
     kept: Ints | None  # its rows that are no duplicates, if any is one
@@ -37,32 +37,32 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Source:
+class MapInput:
     format: Format
     map_id: int
     splits: list[Split]
     duplicates: Exchange | None = None  # has a bucket of positions for each map
     seen: set[str] = field(default_factory=set)  # the columns that some row has had
 
-    def pieces(self, columns: Sequence[str] | None = None) -> Iterator[Piece]:
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[InputBatch]:
         """Some have no rows. They may lack all but `columns`."""
         dropped = self._dropped()
         done = kept_before = 0
         for split in self.splits:
-            for batch in self.format.read(split, columns):
+            for data in self.format.read(split, columns):
                 workers.check()
-                count = count_rows(batch)
+                count = count_rows(data)
                 bits = np.unpackbits(dropped[done // 8 : (done + count) // 8 + 1])[done % 8 :]
                 kept = None
                 if bits[:count].any():
                     kept = np.flatnonzero(np.append(bits, np.zeros(count, np.uint8))[:count] == 0)
                 position = self.map_id << ROW_BITS | done
-                piece = Piece(split.file, batch, count, position, kept, kept_before)
-                yield piece
-                done, kept_before = done + count, kept_before + piece.kept_count
+                batch = InputBatch(split.file, data, count, position, kept, kept_before)
+                yield batch
+                done, kept_before = done + count, kept_before + batch.kept_count
 
-    def values(self, piece: Piece, columns: Sequence[str]) -> list[Values]:
-        found = self.format.values(piece.batch, columns, piece.file)
+    def values(self, batch: InputBatch, columns: Sequence[str]) -> list[Values]:
+        found = self.format.values(batch.data, columns, batch.file)
         pairs = zip(columns, found, strict=True)
         self.seen.update(name for name, values in pairs if not isinstance(values, Absent))
         return found

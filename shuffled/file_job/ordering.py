@@ -13,13 +13,13 @@ import numpy as np
 
 from shuffled.base.units import MIB
 from shuffled.file_job import fragments, keys
-from shuffled.file_job.exchange import Budget, LocalExchange
-from shuffled.file_job.fragments import Routed, Sizes
-from shuffled.file_job.keys import Keys
+from shuffled.file_job.exchange import LocalExchange, MemoryBudget
+from shuffled.file_job.fragments import BucketSizes, RoutedRows
+from shuffled.file_job.keys import SortKeys
 from shuffled.rows.hashing import permutation
 from shuffled.rows.hashing.keys import PartitionIds, id_type
 from shuffled.rows.kernels import kernels, mix
-from shuffled.rows.lanes import Lane, Layout, Rows
+from shuffled.rows.lanes import Lane, RowLayout, Rows
 from shuffled.rows.ranges import Ints
 from shuffled.sources import workers
 
@@ -29,13 +29,13 @@ _MAX_RANGES = 64  # of one cut
 _PERMUTING_BYTES = 16  # for each row, beside two copies of the rows
 _SORTING_BYTES = 48
 
-KeyOf = Callable[[Rows], Keys]
+KeyOf = Callable[[Rows], SortKeys]
 
 
 @dataclass(frozen=True)
 class Bucket:
     read: Callable[[float], Iterator[Rows]]  # all rows, in pieces of about so many bytes
-    layout: Layout
+    layout: RowLayout
     rows: int
     size_bytes: int
 
@@ -44,14 +44,14 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Room:
+class WorkerLimits:
     """What one worker may use."""
 
     memory_bytes: int
     folder: str | None
 
 
-class Sample:
+class KeyReservoir:
     """Keys of some rows, however many come. Each row draws a number, and the least win."""
 
     def __init__(self, count: int, stream: int) -> None:
@@ -80,7 +80,7 @@ class Sample:
         return [(entry, total / len(self._entries)) for entry in self._entries]
 
 
-def bounds(entries: list[tuple[bytes, float]], count: int) -> Keys:
+def bounds(entries: list[tuple[bytes, float]], count: int) -> SortKeys:
     """Up to `count - 1` of a sample's keys, which cut it into ranges of about equal weight."""
     if not entries:
         return keys.of_bytes([])
@@ -91,7 +91,7 @@ def bounds(entries: list[tuple[bytes, float]], count: int) -> Keys:
     return keys.of_bytes([entries[at][0] for at in places.clip(0, len(entries) - 1).tolist()])
 
 
-def ranges_of(found: Keys, first: int, between: Keys) -> PartitionIds:
+def ranges_of(found: SortKeys, first: int, between: SortKeys) -> PartitionIds:
     """The range of each key, of which the first has the position `first`."""
     ids = np.empty(len(found.offsets) - 1, id_type(len(between.offsets)))
     kernels.bisect_strings(ids, *found, *between, first)
@@ -106,13 +106,13 @@ def memory_to_sort(rows: int, size_bytes: int) -> int:
     return 2 * size_bytes + _SORTING_BYTES * rows
 
 
-def permuted(bucket: Bucket, seed: int, number: int, room: Room) -> Iterator[Rows]:
+def permuted(bucket: Bucket, seed: int, number: int, limits: WorkerLimits) -> Iterator[Rows]:
     """In the order that a shuffle with this seed gives to its partition `number`."""
-    if memory_to_permute(bucket.rows, bucket.size_bytes) <= room.memory_bytes:
+    if memory_to_permute(bucket.rows, bucket.size_bytes) <= limits.memory_bytes:
         order = permutation.permutation(seed, number, bucket.rows)
         yield from _taken(bucket.load(), order)
         return
-    layout = Layout((*bucket.layout.lanes, Lane(0, 8)))
+    layout = RowLayout((*bucket.layout.lanes, Lane(0, 8)))
 
     def with_draws(size_bytes: float) -> Iterator[Rows]:
         done = 0
@@ -122,16 +122,16 @@ def permuted(bucket: Bucket, seed: int, number: int, room: Room) -> Iterator[Row
             done += rows.count
 
     marked = Bucket(with_draws, layout, bucket.rows, bucket.size_bytes + 8 * bucket.rows)
-    for rows in in_order(marked, lambda rows: keys.of_fixed(rows.lanes[-1]), room):
+    for rows in in_order(marked, lambda rows: keys.of_fixed(rows.lanes[-1]), limits):
         yield Rows(bucket.layout, rows.count, rows.lanes[:-1])
 
 
-def in_order(bucket: Bucket, key_of: KeyOf, room: Room) -> Iterator[Rows]:
+def in_order(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits) -> Iterator[Rows]:
     needed = memory_to_sort(bucket.rows, bucket.size_bytes)
-    if needed <= room.memory_bytes or bucket.rows <= 2:
+    if needed <= limits.memory_bytes or bucket.rows <= 2:
         return _sorted(bucket, key_of)
-    count = min(math.ceil(1.5 * needed / room.memory_bytes), _MAX_RANGES)
-    return _by_ranges(bucket, key_of, room, count)
+    count = min(math.ceil(1.5 * needed / limits.memory_bytes), _MAX_RANGES)
+    return _by_ranges(bucket, key_of, limits, count)
 
 
 def _sorted(bucket: Bucket, key_of: KeyOf) -> Iterator[Rows]:
@@ -141,24 +141,24 @@ def _sorted(bucket: Bucket, key_of: KeyOf) -> Iterator[Rows]:
         yield from _taken(rows, order)
 
 
-def _by_ranges(bucket: Bucket, key_of: KeyOf, room: Room, count: int) -> Iterator[Rows]:
+def _by_ranges(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits, count: int) -> Iterator[Rows]:
     def numbered() -> Iterator[tuple[int, Rows]]:
         done = 0
         for rows in bucket.read(STEP_BYTES // 2):
             yield done, rows
             done += rows.count
 
-    fitting = room.memory_bytes * bucket.rows // (4 * bucket.size_bytes)
-    sample = Sample(max(3, min(count * SAMPLES_PER_RANGE, fitting)), 0)
+    fitting = limits.memory_bytes * bucket.rows // (4 * bucket.size_bytes)
+    sample = KeyReservoir(max(3, min(count * SAMPLES_PER_RANGE, fitting)), 0)
     for first, rows in numbered():
         if len(chosen := sample.choose(rows.count)):
             found = key_of(rows.take(chosen))
             sample.add([found.at(n) for n in range(len(chosen))], (first + chosen).tolist())
     between = bounds(sample.weighted(1), count)
     del sample
-    exchange, sizes = LocalExchange(1, Budget(0), room.folder), Sizes(count)
+    exchange, sizes = LocalExchange(1, MemoryBudget(0), limits.folder), BucketSizes(count)
     try:
-        routed = (Routed(rows, ranges_of(key_of(rows), at, between)) for at, rows in numbered())
+        routed = (RoutedRows(rows, ranges_of(key_of(rows), at, between)) for at, rows in numbered())
         exchange.write(0, sizes.counting(fragments.runs(routed, count)))
 
         def read(number: int, size_bytes: float) -> Iterator[Rows]:
@@ -166,7 +166,9 @@ def _by_ranges(bucket: Bucket, key_of: KeyOf, room: Room, count: int) -> Iterato
 
         for number in range(count):
             part = Bucket(functools.partial(read, number), bucket.layout, *sizes.of(number))
-            yield from in_order(part, key_of, room)  # smaller, as a bound lies above a sampled row
+            yield from in_order(
+                part, key_of, limits
+            )  # smaller, as a bound lies above a sampled row
     finally:
         exchange.release()
 

@@ -42,7 +42,7 @@ class NewFile:
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-class Output(abc.ABC):
+class OutputTarget(abc.ABC):
     """It can be pickled. Dask may run a task twice, so a file may be written twice."""
 
     @property
@@ -56,7 +56,7 @@ class Output(abc.ABC):
 
 def publishing(
     out: str, names: list[str], scratch: str | None
-) -> contextlib.AbstractContextManager[Output]:
+) -> contextlib.AbstractContextManager[OutputTarget]:
     """`names` gains the name of each file before the file is begun."""
     out = storage.without_file_scheme(out)
     return _uploading(out.rstrip("/"), names, scratch) if storage.is_url(out) else _renaming(out)
@@ -76,7 +76,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class _Folder(Output):
+class _FolderTarget(OutputTarget):
     name: str  # as the user knows it
     partial: Path
 
@@ -96,7 +96,7 @@ class _Folder(Output):
 
 
 @contextlib.contextmanager
-def _renaming(out: str) -> Iterator[Output]:
+def _renaming(out: str) -> Iterator[OutputTarget]:
     """A hidden folder that becomes `out` once it is complete."""
     target = Path(out).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -110,7 +110,7 @@ def _renaming(out: str) -> Iterator[Output]:
             partial.mkdir(parents=True)
         except OSError as error:
             raise type(error)(error.errno, error.strerror, out) from None
-        yield _Folder(out, partial)
+        yield _FolderTarget(out, partial)
         for attempt in partial.glob(".*"):  # of workers that died
             attempt.unlink()
         # Only now, so that no worker waits for the disk. Syncs that overlap share a commit.
@@ -132,7 +132,7 @@ def _renaming(out: str) -> Iterator[Output]:
 
 
 @dataclass(frozen=True)
-class _Prefix(Output):
+class _UrlTarget(OutputTarget):
     """A file is uploaded from a local copy, so that a failed upload can start again."""
 
     url: str
@@ -170,10 +170,10 @@ def _files_below(url: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _uploading(url: str, names: list[str], scratch: str | None) -> Iterator[Output]:
+def _uploading(url: str, names: list[str], scratch: str | None) -> Iterator[OutputTarget]:
     if _files_below(url):
         raise FileExistsError(f"{url} already exists, and nothing is replaced: name a new folder")
-    output = _Prefix(url, scratch)
+    output = _UrlTarget(url, scratch)
     try:
         yield output
         names.append(_SUCCESS)

@@ -30,7 +30,7 @@ class SortColumn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class JobOptions:
     """Exactly one of `seed`, `by` and `sort` says where each row goes."""
 
     seed: int | None = None
@@ -71,11 +71,11 @@ def choose_maps(splits: list[Split]) -> list[list[Split]]:
     return [splits[start : start + step] for start in range(0, len(splits), step)]
 
 
-def choose_sides(request: Request, size_bytes: int) -> list[Side]:
-    shares, sides, start = request.shares or {"": 1}, [], 0
+def choose_sides(options: JobOptions, size_bytes: int) -> list[Side]:
+    shares, sides, start = options.shares or {"": 1}, [], 0
     for (name, share), upto in zip(
         shares.items(), itertools.accumulate(shares.values()), strict=True
     ):
-        count = request.partitions or choose_partitions(round(size_bytes * share))
+        count = options.partitions or choose_partitions(round(size_bytes * share))
         sides.append(Side(name, range(start, start := start + count), upto))
     return sides

@@ -8,9 +8,9 @@ import numpy as np
 
 from shuffled.base.units import KIB
 from shuffled.file_job import columns, ordering
-from shuffled.file_job.keys import Keys
-from shuffled.file_job.map_input import ROW_BITS, Piece, Source
-from shuffled.file_job.plan import Request, Side, SortColumn
+from shuffled.file_job.keys import SortKeys
+from shuffled.file_job.map_input import ROW_BITS, InputBatch, MapInput
+from shuffled.file_job.plan import JobOptions, Side, SortColumn
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing import permutation
 from shuffled.rows.hashing.keys import PartitionIds
@@ -43,92 +43,94 @@ class Sorting:
             for name, each in zip(self.names, found, strict=True)
         ]
 
-    def keys(self, typed: list[Values]) -> Keys:
+    def keys(self, typed: list[Values]) -> SortKeys:
         return columns.sort_keys(typed, [column.is_descending for column in self.columns])
 
 
-class Survey(NamedTuple):
+class MapSurvey(NamedTuple):
     rows: int
     sample: list[tuple[bytes, float]]
     clues: dict[str, dict[str, str]]  # about the notation of each column
     seen: set[str]
 
 
-def survey(source: Source, sorting: Sorting, wanted: int) -> Survey:
+def survey(map_input: MapInput, sorting: Sorting, wanted: int) -> MapSurvey:
     """Counts a map's rows, and for `--sort` samples up to `wanted` of its keys."""
-    sample, rows = ordering.Sample(wanted, source.map_id << ROW_BITS), 0
-    size_bytes = max(1, sum(split.size_bytes for split in source.splits))
+    sample, rows = ordering.KeyReservoir(wanted, map_input.map_id << ROW_BITS), 0
+    size_bytes = max(1, sum(split.size_bytes for split in map_input.splits))
     clues: dict[str, dict[str, str]] = {name: {} for name in sorting.names}
-    for piece in source.pieces(sorting.names):
-        rows += piece.kept_count
-        if not (sorting.columns and piece.kept_count):
+    for batch in map_input.batches(sorting.names):
+        rows += batch.kept_count
+        if not (sorting.columns and batch.kept_count):
             continue
-        places = sample.choose(piece.kept_count)
-        chosen = places if piece.kept is None else piece.kept[places]
-        typed = sorting.typed(source.format, cells := source.values(piece, sorting.names))
+        places = sample.choose(batch.kept_count)
+        chosen = places if batch.kept is None else batch.kept[places]
+        typed = sorting.typed(map_input.format, cells := map_input.values(batch, sorting.names))
         for name, values in zip(sorting.names, cells, strict=True):
             if (notation := sorting.notation(name)) is not None:
-                clues[name] = source.format.clues(values, notation) | clues[name]
+                clues[name] = map_input.format.clues(values, notation) | clues[name]
         if len(chosen):
             found = sorting.keys([columns.take(values, chosen) for values in typed])
             starts = [found.at(number)[:_SAMPLED_KEY_BYTES] for number in range(len(chosen))]
-            sample.add(starts, (piece.position + chosen).tolist())
-    return Survey(rows, sample.weighted(size_bytes), clues, source.seen)
+            sample.add(starts, (batch.position + chosen).tolist())
+    return MapSurvey(rows, sample.weighted(size_bytes), clues, map_input.seen)
 
 
 @dataclass(frozen=True)
 class Router:
-    request: Request
+    options: JobOptions
     sides: list[Side]
     sorting: Sorting
-    bounds: list[Keys]  # for `--sort`, between the partitions of each side
+    bounds: list[SortKeys]  # for `--sort`, between the partitions of each side
     rows_before: Ints  # for `--split`, the rows before each map, and after the last
 
     @property
     def buckets(self) -> int:
         return self.sides[-1].buckets.stop
 
-    def route(self, source: Source, piece: Piece) -> PartitionIds:
+    def route(self, map_input: MapInput, batch: InputBatch) -> PartitionIds:
         """For the rows that are kept."""
-        request, counts = self.request, [len(side.buckets) for side in self.sides]
-        if request.by:
+        options, counts = self.options, [len(side.buckets) for side in self.sides]
+        if options.by:
             words = [
-                piece.of_kept(columns.words(each)) for each in source.values(piece, request.by)
+                batch.of_kept(columns.words(each)) for each in map_input.values(batch, options.by)
             ]
             within = [hashing.partitions_of(words, count) for count in counts]
-        elif request.sort:
-            values = self.sorting.typed(source.format, source.values(piece, self.sorting.names))
+        elif options.sort:
+            values = self.sorting.typed(
+                map_input.format, map_input.values(batch, self.sorting.names)
+            )
             found = self.sorting.keys(values)
             within = [
-                piece.of_kept(ordering.ranges_of(found, piece.position, b)) for b in self.bounds
+                batch.of_kept(ordering.ranges_of(found, batch.position, b)) for b in self.bounds
             ]
         else:
-            rows = source.map_id, piece.kept_before, piece.kept_count
-            within = [permutation.scatter(request.seed or 0, *rows, count) for count in counts]
+            rows = map_input.map_id, batch.kept_before, batch.kept_count
+            within = [permutation.scatter(options.seed or 0, *rows, count) for count in counts]
         if len(self.sides) == 1:
             return within[0]
         sides, ids = (
-            self._sides(source, piece),
-            np.empty(piece.kept_count, hashing.id_type(self.buckets)),
+            self._sides(map_input, batch),
+            np.empty(batch.kept_count, hashing.id_type(self.buckets)),
         )
         for number, side in enumerate(self.sides):
             here = sides == number
             ids[here] = within[number][here].astype(ids.dtype) + side.buckets.start
         return ids
 
-    def _sides(self, source: Source, piece: Piece) -> Any:
+    def _sides(self, map_input: MapInput, batch: InputBatch) -> Any:
         ends = [side.share_before_next for side in self.sides[:-1]]
-        if self.request.split_by:
+        if self.options.split_by:
             words = hashing.combine(
-                [columns.words(v) for v in source.values(piece, self.request.split_by)]
+                [columns.words(v) for v in map_input.values(batch, self.options.split_by)]
             )
-            draws = mix(mix(piece.of_kept(words) ^ _SPLIT_SALT)) >> np.uint64(11)
+            draws = mix(mix(batch.of_kept(words) ^ _SPLIT_SALT)) >> np.uint64(11)
             return np.searchsorted(ends, draws / 2**53, "right")
         # The rows draw places in a random order of all rows, so the shares are exact.
         total = int(self.rows_before[-1])
-        first = self.rows_before[source.map_id] + piece.kept_before
-        if first + piece.kept_count > self.rows_before[source.map_id + 1]:
-            raise ValueError(f"{piece.file} has changed while it was read")
-        order = permutation.EpochOrder(self.request.seed or 0, 0, total)
-        places = order.rows_at(np.arange(first, first + piece.kept_count))
+        first = self.rows_before[map_input.map_id] + batch.kept_before
+        if first + batch.kept_count > self.rows_before[map_input.map_id + 1]:
+            raise ValueError(f"{batch.file} has changed while it was read")
+        order = permutation.EpochOrder(self.options.seed or 0, 0, total)
+        places = order.rows_at(np.arange(first, first + batch.kept_count))
         return np.searchsorted([round(end * total) for end in ends], places, "right")

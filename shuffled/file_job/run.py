@@ -12,11 +12,11 @@ import numpy as np
 
 from shuffled.base.errors import LimitError, SchemaError
 from shuffled.file_job import ordering, output, plan, routing, tasks, unique
-from shuffled.file_job.backends import Backend, Site
+from shuffled.file_job.backends import Backend, Runtime
 from shuffled.file_job.exchange import Exchange
-from shuffled.file_job.fragments import Sizes
-from shuffled.file_job.map_input import Source
-from shuffled.file_job.plan import Request, Side
+from shuffled.file_job.fragments import BucketSizes
+from shuffled.file_job.map_input import MapInput
+from shuffled.file_job.plan import JobOptions, Side
 from shuffled.file_job.routing import Router, Sorting
 from shuffled.protocol.registry import MAX_PARTITIONS
 from shuffled.rows import ranges
@@ -33,7 +33,7 @@ MAX_SAMPLED_KEYS = 1 << 17
 _USUAL_ROW_BYTES = 32  # for a guess at the memory that workers need
 
 
-class Console(Protocol):
+class Reporter(Protocol):
     def progress(self, phase: str) -> contextlib.AbstractContextManager[workers.Progress]: ...
     def note(self, text: str) -> None: ...
 
@@ -44,73 +44,86 @@ class Summary(NamedTuple):
     files: int
 
 
-def run(inputs: Inputs, request: Request, out: str, backend: Backend, console: Console) -> Summary:
-    for flag, columns in request.columns.items():
+def run(
+    inputs: Inputs, options: JobOptions, out: str, backend: Backend, console: Reporter
+) -> Summary:
+    for flag, columns in options.columns.items():
         for column in columns:
             for split in inputs.splits:
                 inputs.format.check_column(split, column, flag)
     inputs.format.scratch = backend.scratch
     splits = [backend.locate(split) for split in inputs.splits]
     size_bytes = sum(split.size_bytes for split in splits)
-    sides = plan.choose_sides(request, size_bytes)
+    sides = plan.choose_sides(options, size_bytes)
     if (buckets := sides[-1].buckets.stop) > MAX_PARTITIONS:
         raise LimitError(f"that would be {buckets} files, and the limit is {MAX_PARTITIONS}")
-    sources = [Source(inputs.format, *each) for each in enumerate(plan.choose_maps(splits))]
+    map_inputs = [MapInput(inputs.format, *each) for each in enumerate(plan.choose_maps(splits))]
     paths = [Path(splits[0].file.name)] if splits[0].file.is_local else []
-    needed = ordering.memory_to_permute if request.seed is not None else ordering.memory_to_sort
-    bucket_bytes = ordering.STEP_BYTES if request.by else size_bytes // buckets
+    needed = ordering.memory_to_permute if options.seed is not None else ordering.memory_to_sort
+    bucket_bytes = ordering.STEP_BYTES if options.by else size_bytes // buckets
     names: list[str] = []
     with (
         output.publishing(out, names, backend.scratch) as target,
         backend.open(
             paths + target.shared_paths, needed(bucket_bytes // _USUAL_ROW_BYTES, bucket_bytes)
-        ) as site,
+        ) as runtime,
     ):
-        job = _Job(request, sources, size_bytes, site, console)
-        duplicates = job.find_duplicates() if request.unique else 0
+        job = _FileJob(options, map_inputs, size_bytes, runtime, console)
+        duplicates = job.find_duplicates() if options.unique else 0
         router = job.survey(sides)
-        exchange = site.new_exchange(len(sources), buckets)
+        exchange = runtime.new_exchange(len(map_inputs), buckets)
         sizes, schema, stored = job.read(router, exchange)
-        is_guess = request.partitions is None and any(split.is_guess for split in splits)
-        files = _file_names(sides, sizes, inputs.format.suffix, is_guess and not request.by)
+        is_guess = options.partitions is None and any(split.is_guess for split in splits)
+        files = _file_names(sides, sizes, inputs.format.suffix, is_guess and not options.by)
         names += [name for of_bucket in files for name in of_bucket]
-        writing = tasks.Writing(
-            inputs.format, exchange, target, schema, stored, request.seed, router.sorting, site.room
+        writer = tasks.BucketWriter(
+            inputs.format,
+            exchange,
+            target,
+            schema,
+            stored,
+            options.seed,
+            router.sorting,
+            runtime.limits,
         )
-        writes = [partial(writing.write, b, sizes.of(b), files[b]) for b in range(buckets)]
+        writes = [partial(writer.write, b, sizes.of(b), files[b]) for b in range(buckets)]
         list(job.results("write", writes))
     rows = {s.name: int(sizes.rows[s.buckets.start : s.buckets.stop].sum()) for s in sides}
     return Summary(rows, duplicates, sum(map(len, files)))
 
 
 @dataclasses.dataclass
-class _Job:
-    request: Request
-    sources: list[Source]
+class _FileJob:
+    options: JobOptions
+    map_inputs: list[MapInput]
     size_bytes: int
-    site: Site
-    console: Console
+    runtime: Runtime
+    console: Reporter
     expected_rows: int | None = None  # by an earlier pass over the input
 
     def results(self, phase: str, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         with self.console.progress(phase) as progress:
-            yield from workers.results(self.site.executor, calls, progress)
+            yield from workers.results(self.runtime.executor, calls, progress)
 
     def find_duplicates(self) -> int:
         """Afterwards the sources leave them out."""
-        maps, buckets = len(self.sources), plan.choose_partitions(self.size_bytes)
-        columns, keys = self.request.unique, self.site.new_exchange(maps, buckets)
-        sizes, seen = Sizes(buckets), set[str]()
+        maps, buckets = len(self.map_inputs), plan.choose_partitions(self.size_bytes)
+        columns, keys = self.options.unique, self.runtime.new_exchange(maps, buckets)
+        sizes, seen = BucketSizes(buckets), set[str]()
         sought = self._doubtful_columns()
-        calls = [partial(unique.send_keys, s, columns, sought, keys, buckets) for s in self.sources]
+        calls = [
+            partial(unique.send_keys, s, columns, sought, keys, buckets) for s in self.map_inputs
+        ]
         for more, of_map in self.results("read keys", calls):
             sizes.add(more)
             seen |= of_map
         if sizes.rows.any():
             self._check_seen({*columns, *sought} - seen)
-        duplicates = self.site.new_exchange(buckets, maps)
+        duplicates = self.runtime.new_exchange(buckets, maps)
         comparisons = [
-            partial(unique.send_duplicates, keys, b, sizes.of(b), duplicates, maps, self.site.room)
+            partial(
+                unique.send_duplicates, keys, b, sizes.of(b), duplicates, maps, self.runtime.limits
+            )
             for b in range(buckets)
         ]
         count, nulls = map(sum, zip(*self.results("compare keys", comparisons), strict=True))
@@ -120,34 +133,38 @@ class _Job:
                 f"{' or '.join(map(repr, columns))}: nulls count as equal to each other"
             )
         keys.release()
-        self.sources = [dataclasses.replace(each, duplicates=duplicates) for each in self.sources]
+        self.map_inputs = [
+            dataclasses.replace(each, duplicates=duplicates) for each in self.map_inputs
+        ]
         self.expected_rows = int(sizes.rows.sum()) - count
         return count
 
     def _doubtful_columns(self) -> list[str]:
         """Those of later passes that may be mistyped, as the first rows lack them."""
-        first = self.sources[0]
+        first = self.map_inputs[0]
         if (known := first.format.first_columns(first.splits[0].file)) is None:
             return []
-        return sorted(self._routing_columns - {*known, *self.request.unique})
+        return sorted(self._routing_columns - {*known, *self.options.unique})
 
     @property
     def _routing_columns(self) -> set[str]:
-        request = self.request
-        split_by = request.split_by if len(request.shares) > 1 else ()
-        return {*request.by, *(column.name for column in request.sort), *split_by}
+        options = self.options
+        split_by = options.split_by if len(options.shares) > 1 else ()
+        return {*options.by, *(column.name for column in options.sort), *split_by}
 
     def survey(self, sides: list[Side]) -> Router:
         """`--sort` needs a sample of the keys, and `--split` the number of rows."""
-        request, sorting = self.request, Sorting(self.request.sort)
-        if not (request.sort or (len(sides) > 1 and not request.split_by)):
-            return Router(request, sides, sorting, [], np.zeros(1, np.int64))
+        options, sorting = self.options, Sorting(self.options.sort)
+        if not (options.sort or (len(sides) > 1 and not options.split_by)):
+            return Router(options, sides, sorting, [], np.zeros(1, np.int64))
         wanted = min(ordering.SAMPLES_PER_RANGE * sides[-1].buckets.stop, MAX_SAMPLED_KEYS)
-        shares = [sum(split.size_bytes for split in each.splits) for each in self.sources]
+        shares = [sum(split.size_bytes for split in each.splits) for each in self.map_inputs]
         counts = [1 + wanted * share // max(self.size_bytes, 1) for share in shares]
         while True:
-            pairs = zip(self.sources, counts, strict=True)
-            calls = [partial(routing.survey, source, sorting, count) for source, count in pairs]
+            pairs = zip(self.map_inputs, counts, strict=True)
+            calls = [
+                partial(routing.survey, map_input, sorting, count) for map_input, count in pairs
+            ]
             try:
                 surveys = list(self.results("survey", calls))
                 break
@@ -161,20 +178,24 @@ class _Job:
         for name in dict.fromkeys(sorting.names):
             clues = {k: cell for each in surveys[::-1] for k, cell in each.clues[name].items()}
             how = sorting.notation(name)
-            if how is not None and (doubt := self.sources[0].format.doubt(name, how, clues)):
+            if how is not None and (doubt := self.map_inputs[0].format.doubt(name, how, clues)):
                 self.console.note(doubt)
         sample = [entry for survey in surveys for entry in survey.sample]
         bounds = [ordering.bounds(sample, len(side.buckets)) for side in sides]
         rows_before = ranges.offsets_of(np.array([survey.rows for survey in surveys]))
         self.expected_rows = int(rows_before[-1])
-        return Router(request, sides, sorting, bounds, rows_before)
+        return Router(options, sides, sorting, bounds, rows_before)
 
-    def read(self, router: Router, exchange: Exchange) -> tuple[Sizes, bytes, dict[bytes, bytes]]:
+    def read(
+        self, router: Router, exchange: Exchange
+    ) -> tuple[BucketSizes, bytes, dict[bytes, bytes]]:
         """Returns the sizes of the buckets, their packed schema, and that of each tag."""
-        sizes, seen, stored = Sizes(router.buckets), set[str](), dict[bytes, bytes]()
+        sizes, seen, stored = BucketSizes(router.buckets), set[str](), dict[bytes, bytes]()
         files: dict[tuple[bytes, bool], str] = {}  # the first file with each schema
         first: list[tuple[bytes, bool]] = []
-        calls = [partial(tasks.read_map, source, router, exchange) for source in self.sources]
+        calls = [
+            partial(tasks.read_map, map_input, router, exchange) for map_input in self.map_inputs
+        ]
         for result in self.results("read", calls):
             sizes.add(result.sizes)
             seen |= result.seen
@@ -189,12 +210,12 @@ class _Job:
         if self.expected_rows not in (None, sizes.rows.sum()):
             raise ValueError("an input has changed while it was read")
         if (schema := _joint(files)) is None:
-            raise ValueError(f"{self.sources[0].splits[0].file} has no columns")
+            raise ValueError(f"{self.map_inputs[0].splits[0].file} has no columns")
         return sizes, schema.pack(), stored
 
     def _check_seen(self, unseen: set[str]) -> None:
-        first = self.sources[0]
-        for flag, columns in self.request.columns.items():
+        first = self.map_inputs[0]
+        for flag, columns in self.options.columns.items():
             if absent := unseen.intersection(columns):
                 raise ValueError(first.format.absence(min(absent), flag, first.splits[0].file))
 
@@ -212,7 +233,9 @@ def _joint(files: dict[tuple[bytes, bool], str]) -> Schema | None:
         raise SchemaError(error.difference(name_of)) from None
 
 
-def _file_names(sides: list[Side], sizes: Sizes, suffix: str, may_cut: bool) -> list[list[str]]:
+def _file_names(
+    sides: list[Side], sizes: BucketSizes, suffix: str, may_cut: bool
+) -> list[list[str]]:
     """For each bucket. If compression has hidden how large one is, it becomes several files."""
     counts = [
         math.ceil(size / plan.LARGE_PARTITION_BYTES)

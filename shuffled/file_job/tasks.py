@@ -12,10 +12,10 @@ import xxhash
 from shuffled.base.errors import SchemaError
 from shuffled.file_job import fragments, ordering
 from shuffled.file_job.exchange import Exchange
-from shuffled.file_job.fragments import Routed, Sizes
-from shuffled.file_job.keys import Keys
-from shuffled.file_job.map_input import Piece, Source
-from shuffled.file_job.output import Output
+from shuffled.file_job.fragments import BucketSizes, RoutedRows
+from shuffled.file_job.keys import SortKeys
+from shuffled.file_job.map_input import InputBatch, MapInput
+from shuffled.file_job.output import OutputTarget
 from shuffled.file_job.routing import Router, Sorting
 from shuffled.rows.lanes import Rows
 from shuffled.rows.schemas.batches import convert, unpack_schema
@@ -25,46 +25,46 @@ from shuffled.sources.storage import File
 
 
 class MapResult(NamedTuple):
-    sizes: Sizes
+    sizes: BucketSizes
     schemas: list[tuple[str, bytes, bool]]  # a file's name, its packed schema, whether it has rows
     stored: dict[bytes, bytes]  # for each tag of fragments, their packed schema
     seen: set[str]
 
 
-def read_map(source: Source, router: Router, exchange: Exchange) -> MapResult:
+def read_map(map_input: MapInput, router: Router, exchange: Exchange) -> MapResult:
     schemas: dict[File, tuple[Schema, bool]] = {}
     stored: dict[bytes, bytes] = {}
 
-    def routed() -> Iterator[Routed]:
-        for piece in source.pieces():
-            ids, done = router.route(source, piece) if piece.kept_count else None, 0
-            for schema, rows in _encoded(piece):
-                _note(schemas, piece.file, schema, rows.count > 0)
+    def routed() -> Iterator[RoutedRows]:
+        for batch in map_input.batches():
+            ids, done = router.route(map_input, batch) if batch.kept_count else None, 0
+            for schema, rows in _encoded(batch):
+                _note(schemas, batch.file, schema, rows.count > 0)
                 if ids is not None and rows.count:
                     packed = schema.stored.pack()
                     stored[tag := xxhash.xxh3_64_digest(packed)] = packed
-                    yield Routed(rows, ids[done : done + rows.count], tag)
+                    yield RoutedRows(rows, ids[done : done + rows.count], tag)
                     done += rows.count
 
-    sizes = Sizes(router.buckets)
-    exchange.write(source.map_id, sizes.counting(fragments.runs(routed(), router.buckets)))
+    sizes = BucketSizes(router.buckets)
+    exchange.write(map_input.map_id, sizes.counting(fragments.runs(routed(), router.buckets)))
     listed = [(file.name, schema.pack(), has_rows) for file, (schema, has_rows) in schemas.items()]
-    return MapResult(sizes, listed, stored, source.seen)
+    return MapResult(sizes, listed, stored, map_input.seen)
 
 
-def _encoded(piece: Piece) -> Iterator[tuple[Schema, Rows]]:
+def _encoded(batch: InputBatch) -> Iterator[tuple[Schema, Rows]]:
     """The rows that are kept."""
     done = 0
-    for schema, batch in convert(piece.batch):
-        if not piece.count:
+    for schema, typed in convert(batch.data):
+        if not batch.count:
             yield schema, Rows.empty(schema.layout)
-        for part in schema.slices(batch):
+        for part in schema.slices(typed):
             rows = schema.encode(part)
             if rows.weight() > MAX_ROW_BYTES and _longest(rows) > MAX_ROW_BYTES + 64:
-                raise row_too_long(f"a row of {piece.file}")
+                raise row_too_long(f"a row of {batch.file}")
             start, done = done, done + rows.count
-            if piece.kept is not None:
-                rows = rows.take(piece.kept[slice(*piece.kept.searchsorted([start, done]))] - start)
+            if batch.kept is not None:
+                rows = rows.take(batch.kept[slice(*batch.kept.searchsorted([start, done]))] - start)
             yield schema, rows
 
 
@@ -85,17 +85,17 @@ def _note(
 
 
 @dataclass(frozen=True)
-class Writing:
+class BucketWriter:
     """What all tasks that write files share."""
 
     format: Format
     exchange: Exchange
-    output: Output
+    output: OutputTarget
     packed_schema: bytes
     stored: dict[bytes, bytes]
     seed: int | None
     sorting: Sorting
-    room: ordering.Room
+    limits: ordering.WorkerLimits
 
     def write(self, number: int, size: tuple[int, int], names: list[str]) -> None:
         """Write a bucket with so many rows and bytes, in equal parts to the files named."""
@@ -120,15 +120,15 @@ class Writing:
             yield stored.adopt(fragments.join(group, source.layout), source)
 
     def _arranged(self, bucket: ordering.Bucket, number: int, schema: Schema) -> Iterator[Rows]:
-        def key_of(rows: Rows) -> Keys:
+        def key_of(rows: Rows) -> SortKeys:
             batch: Any = schema.stored.decode(rows)
             found = self.format.values(batch, self.sorting.names)
             return self.sorting.keys(self.sorting.typed(self.format, found))
 
         if self.seed is not None:
-            return ordering.permuted(bucket, self.seed, number, self.room)
+            return ordering.permuted(bucket, self.seed, number, self.limits)
         if self.sorting.columns:
-            return ordering.in_order(bucket, key_of, self.room)
+            return ordering.in_order(bucket, key_of, self.limits)
         return bucket.read(ordering.STEP_BYTES)
 
 

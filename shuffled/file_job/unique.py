@@ -11,42 +11,46 @@ from numpy.typing import NDArray
 
 from shuffled.file_job import columns, fragments, keys, ordering
 from shuffled.file_job.exchange import Exchange
-from shuffled.file_job.fragments import Routed, Sizes
-from shuffled.file_job.keys import Keys
-from shuffled.file_job.map_input import POSITIONS, ROW_BITS, Source
+from shuffled.file_job.fragments import BucketSizes, RoutedRows
+from shuffled.file_job.keys import SortKeys
+from shuffled.file_job.map_input import POSITIONS, ROW_BITS, MapInput
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys as hashing
-from shuffled.rows.lanes import LENGTH, Lane, Layout, Rows, lengths_lane
+from shuffled.rows.lanes import LENGTH, Lane, RowLayout, Rows, lengths_lane
 
-_KEYED = Layout((Lane(0, 8), Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
+_KEYED = RowLayout((Lane(0, 8), Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
 _HAS_NULL = 1 << 62  # set in the position that travels with such a key
 
 
 def send_keys(
-    source: Source, names: Sequence[str], sought: Sequence[str], exchange: Exchange, buckets: int
-) -> tuple[Sizes, set[str]]:
+    map_input: MapInput,
+    names: Sequence[str],
+    sought: Sequence[str],
+    exchange: Exchange,
+    buckets: int,
+) -> tuple[BucketSizes, set[str]]:
     """It also looks out for the columns in `sought`, and returns the columns that it has seen."""
 
-    def routed() -> Iterator[Routed]:
-        for piece in (piece for piece in source.pieces(names) if piece.count):
-            if unseen := [name for name in sought if name not in source.seen]:
-                source.values(piece, unseen)
-            parts = [columns.sort_keys([values]) for values in source.values(piece, names)]
-            found, numbers = keys.side_by_side(parts), piece.position + np.arange(piece.count)
+    def routed() -> Iterator[RoutedRows]:
+        for batch in (batch for batch in map_input.batches(names) if batch.count):
+            if unseen := [name for name in sought if name not in map_input.seen]:
+                map_input.values(batch, unseen)
+            parts = [columns.sort_keys([values]) for values in map_input.values(batch, names)]
+            found, numbers = keys.side_by_side(parts), batch.position + np.arange(batch.count)
             for part in parts:
                 numbers[part.nulls] |= _HAS_NULL
             positions = ranges.bytes_of(numbers).reshape(-1, 8)
             lanes = [positions, lengths_lane(found.lengths), found.data.reshape(-1, 1)]
             ids = hashing.partitions_of([hashing.of_ranges(*found)], buckets)
-            yield Routed(Rows(_KEYED, piece.count, lanes), ids)
+            yield RoutedRows(Rows(_KEYED, batch.count, lanes), ids)
 
-    sizes = Sizes(buckets)
-    exchange.write(source.map_id, sizes.counting(fragments.runs(routed(), buckets)))
-    return sizes, source.seen
+    sizes = BucketSizes(buckets)
+    exchange.write(map_input.map_id, sizes.counting(fragments.runs(routed(), buckets)))
+    return sizes, map_input.seen
 
 
-def _keys(rows: Rows) -> Keys:
-    return Keys(rows.lanes[2].reshape(-1), rows.offsets[1])
+def _keys(rows: Rows) -> SortKeys:
+    return SortKeys(rows.lanes[2].reshape(-1), rows.offsets[1])
 
 
 def send_duplicates(
@@ -55,7 +59,7 @@ def send_duplicates(
     size: tuple[int, int],
     duplicates: Exchange,
     maps: int,
-    room: ordering.Room,
+    limits: ordering.WorkerLimits,
 ) -> tuple[int, int]:
     """Returns how many there are, and how many of them have a null in their key."""
     with_nulls = 0
@@ -63,25 +67,25 @@ def send_duplicates(
     def read(size_bytes: float) -> Iterator[Rows]:
         return fragments.rows_of(exchange.read(number), _KEYED, size_bytes)
 
-    def routed() -> Iterator[Routed]:
+    def routed() -> Iterator[RoutedRows]:
         nonlocal with_nulls
         last = None
-        for rows in ordering.in_order(ordering.Bucket(read, _KEYED, *size), _keys, room):
+        for rows in ordering.in_order(ordering.Bucket(read, _KEYED, *size), _keys, limits):
             found = _keys(rows)
             positions = rows.lanes[0][np.append(found.at(0) == last, _repeats(found))]
             numbers = positions.reshape(-1).view(np.int64)
             with_nulls += int(np.count_nonzero(numbers & _HAS_NULL))
             numbers &= ~_HAS_NULL
             ids = (numbers >> ROW_BITS).astype(hashing.id_type(maps))
-            yield Routed(Rows(POSITIONS, len(positions), [positions]), ids)
+            yield RoutedRows(Rows(POSITIONS, len(positions), [positions]), ids)
             last = found.at(rows.count - 1)
 
-    sizes = Sizes(maps)
+    sizes = BucketSizes(maps)
     duplicates.write(number, sizes.counting(fragments.runs(routed(), maps)))
     return int(sizes.rows.sum()), with_nulls
 
 
-def _repeats(found: Keys) -> NDArray[np.bool_]:
+def _repeats(found: SortKeys) -> NDArray[np.bool_]:
     """For each key but the first, whether its bytes are those of the key before it."""
     lengths = found.lengths
     repeats: NDArray[np.bool_] = lengths[1:] == lengths[:-1]

@@ -40,7 +40,7 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Lanes, in an order in which a level's lengths come before the lanes of that level."""
 
     lanes: tuple[Lane, ...]
@@ -82,13 +82,13 @@ def lengths_lane(lengths: NDArray[Any]) -> Bytes:
 class Rows:
     """`count` rows. Each lane is an array of shape (items of its level, width)."""
 
-    def __init__(self, layout: Layout, count: int, lanes: Sequence[Bytes]) -> None:
+    def __init__(self, layout: RowLayout, count: int, lanes: Sequence[Bytes]) -> None:
         self.layout = layout
         self.count = count
         self.lanes = lanes
 
     @classmethod
-    def empty(cls, layout: Layout) -> Self:
+    def empty(cls, layout: RowLayout) -> Self:
         return cls(layout, 0, [np.empty((0, lane.width), np.uint8) for lane in layout.lanes])
 
     @classmethod

@@ -22,7 +22,7 @@ from shuffled.protocol.registry import NodeInfo
 from shuffled.rows.kernels import kernels
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.server.store.chunks import load
-from shuffled.server.store.store import Store
+from shuffled.server.store.store import CopyStore
 
 FAST_BYTES_PER_S = 1.2e9  # from here on, the plain bytes take no longer than a patch does
 _WINDOW_BYTES = 64 * MIB  # over which a link's speed is measured
@@ -34,12 +34,12 @@ class UnlikeError(Exception):
     """The copy has too little in common with its base."""
 
 
-def _can_patch(store: Store, base_id: int, offset: int, size_bytes: int) -> bool:
+def _can_patch(store: CopyStore, base_id: int, offset: int, size_bytes: int) -> bool:
     base = store.copies.get(base_id)
     return base is not None and offset + size_bytes <= base.size_bytes and size_bytes % 2 == 0
 
 
-async def _range(store: Store, copy_id: int, request: Differ) -> Bytes:
+async def _range(store: CopyStore, copy_id: int, request: Differ) -> Bytes:
     extents = Extents.of(copy_id, request.offset, request.size_bytes)
     parts = [
         np.frombuffer(view, np.uint8) for view in (await load(store, extents, verify=False)).views
@@ -47,7 +47,7 @@ async def _range(store: Store, copy_id: int, request: Differ) -> Bytes:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-async def _is_unlike(store: Store, request: Differ) -> bool:
+async def _is_unlike(store: CopyStore, request: Differ) -> bool:
     """Whether most pairs of bytes differ in each sample of the range that both copies have."""
     copies = [store.copies.get(id) for id in (request.copy_id, request.base_id)]
     stride = min(copy.size_bytes if copy else 0 for copy in copies) // (2 * _SAMPLES) * 2
@@ -60,7 +60,7 @@ async def _is_unlike(store: Store, request: Differ) -> bool:
     return bool(np.not_equal(*samples).mean(axis=1).min() > 0.5)
 
 
-async def send(connection: Connection, store: Store, request: Differ) -> None:
+async def send(connection: Connection, store: CopyStore, request: Differ) -> None:
     """A patch of more than three quarters of the plain bytes is not worth applying."""
     if request.offset == 0 and await _is_unlike(store, request):
         await connection.send(Answer(0, Differ.UNLIKE))
@@ -79,7 +79,7 @@ async def send(connection: Connection, store: Store, request: Differ) -> None:
 class Patcher(NamedTuple):
     """Fetches ranges of a copy on `node`, as patches to a copy in this node's store."""
 
-    store: Store
+    store: CopyStore
     own_base_id: int
     node: NodeInfo
     copy_id: int

@@ -16,7 +16,7 @@ from shuffled.protocol.codec import Reply, Request, replace
 from shuffled.protocol.node import Finish
 from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
 from shuffled.server.store.persistence import Persister
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from shuffled.transfer.registry_client import REGISTRY_TIMEOUT_S, Channel, RegistryClient
 
 _USAGE_EVERY_S = 0.2
@@ -25,7 +25,7 @@ _USAGE_EVERY_S = 0.2
 class Membership:
     def __init__(
         self,
-        store: Store,
+        store: CopyStore,
         registry: Addresses,
         credentials: Credentials,
         describe: Callable[[Address], m.NodeInfo],

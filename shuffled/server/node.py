@@ -23,7 +23,7 @@ from shuffled.server.settings import ServeSettings
 from shuffled.server.store import folders
 from shuffled.server.store.manifests import SUFFIX
 from shuffled.server.store.persistence import Persister
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from shuffled.transfer.routes import MAX_FETCHES, Routes
 
 log = logging.getLogger("shuffled")
@@ -41,7 +41,7 @@ class StorageNode:
         *,
         shared: bool = False,
     ) -> None:
-        self.store = Store(directory, settings.memory_bytes, settings.disk_bytes, shared=shared)
+        self.store = CopyStore(directory, settings.memory_bytes, settings.disk_bytes, shared=shared)
         persister = None
         if settings.persist and settings.dir:
             persister = Persister(self.store, settings.dir, incarnation)

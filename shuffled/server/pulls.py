@@ -22,7 +22,7 @@ from shuffled.rows.stored.outputs import Sealer
 from shuffled.server.differences import Links, Patcher, UnlikeError
 from shuffled.server.membership import Membership
 from shuffled.server.store.chunks import UnknownCopyError
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from shuffled.server.store.tier import DamageError, MappedSegment, Segment
 from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
@@ -37,7 +37,7 @@ Fill = Callable[[int, Bytes], Awaitable[None]]  # an array, with the bytes from 
 
 
 class Puller:
-    def __init__(self, store: Store, membership: Membership, routes: Routes) -> None:
+    def __init__(self, store: CopyStore, membership: Membership, routes: Routes) -> None:
         self._store = store
         self._membership = membership
         self._routes = routes

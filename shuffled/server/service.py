@@ -47,7 +47,7 @@ from shuffled.rows import checksums, ranges
 from shuffled.server import differences
 from shuffled.server.membership import Membership
 from shuffled.server.store.chunks import UnknownCopyError, chunks, load
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from shuffled.server.store.tier import DamageError, FileSegment, MappedSegment, Segment
 
 log = logging.getLogger("shuffled")
@@ -66,7 +66,7 @@ class NodeService:
     def __init__(
         self,
         incarnation: str,
-        store: Store,
+        store: CopyStore,
         membership: Membership,
         examine: Callable[[list[str]], Awaitable[Examination]],
     ) -> None:

@@ -20,7 +20,7 @@ from shuffled.protocol.node import MAX_SEGMENT_BYTES, Finish
 from shuffled.protocol.registry import AwaitCopies, Committed, Destination, NodeInfo, Publish
 from shuffled.rows import ranges
 from shuffled.rows.lanes import RUN_BYTES
-from shuffled.rows.stored.outputs import Piece
+from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.partial_copy import PartialCopy
 from shuffled.transfer.placement import Placement
 from shuffled.transfer.routes import Routes, cause_of
@@ -35,7 +35,7 @@ class Payload(Protocol):
     def can_replay(self) -> bool:
         """Whether `pieces` may be called again."""
 
-    def pieces(self) -> AsyncGenerator[Piece]:
+    def pieces(self) -> AsyncGenerator[OutputBuffers]:
         """The last one has the seal."""
 
 
@@ -91,7 +91,7 @@ class Upload:
                     copy, self._copy = self._copy, None
                     await copy.discard()
 
-    async def _send_all(self, pieces: AsyncIterator[Piece]) -> Committed:
+    async def _send_all(self, pieces: AsyncIterator[OutputBuffers]) -> Committed:
         """The node commits the copy when it gets the seal, and answers once that is journaled."""
         piece = await anext(pieces)
         while piece.seal is None:
@@ -109,7 +109,7 @@ class Upload:
         self._copy = None
         return committed
 
-    async def _send_piece(self, piece: Piece) -> Committed | None:
+    async def _send_piece(self, piece: OutputBuffers) -> Committed | None:
         self._deadline.progress()  # the time that the piece took to make was the caller's own
         *segments, last = list(ranges.recut(piece.views, MAX_SEGMENT_BYTES)) or [[]]
         for segment in segments:

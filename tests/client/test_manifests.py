@@ -11,9 +11,9 @@ import pytest
 from shuffled.base.errors import CorruptionError, UnsupportedError
 from shuffled.client.weights import manifests
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.plans import Plan
-from shuffled.client.weights.rank_state import Part
-from shuffled.client.weights.slices import Shard
+from shuffled.client.weights.plans import LoadPlan
+from shuffled.client.weights.rank_state import RankState
+from shuffled.client.weights.slices import TensorSlice
 from shuffled.rows.schemas.schema import pack, unpack
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "fixtures" / "weights-1.json").read_text())
@@ -28,20 +28,20 @@ def state(grid):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_format_1_is_written_as_ever(monkeypatch, set_limits, rank):
     """Each rank has two columns of the grid, as it would of a DTensor."""
-    of, box = Shard.of, Box((0, 2 * rank), (3, 2))
+    of, box = TensorSlice.of, Box((0, 2 * rank), (3, 2))
     columns = GRID[box.within(Box.whole(GRID.shape))]
     shard = dataclasses.replace(of(columns, ""), shape=GRID.shape, box=box, may_repeat=False)
-    monkeypatch.setattr(Shard, "of", lambda v, name: shard if v is columns else of(v, name))
+    monkeypatch.setattr(TensorSlice, "of", lambda v, name: shard if v is columns else of(v, name))
     set_limits(PIECE_BYTES=48)
-    part = Part(state(columns), is_alone=False, has_all_ranks=False)
+    part = RankState(state(columns), is_alone=False, has_all_ranks=False)
     pieces = [b"".join(part.piece(number)).hex() for number in range(part.pieces)]
     assert {"manifest": part.manifest().hex(), "pieces": pieces} == GOLDEN[rank]
 
 
 def test_format_1_is_read_as_ever():
     version = manifests.join([bytes.fromhex(rank["manifest"]) for rank in GOLDEN])
-    assert not list(manifests.doubts(version))
-    plan = Plan(version, None, cast=False, label="it")
+    assert not list(manifests.unverified_overlaps(version))
+    plan = LoadPlan(version, None, cast=False, label="it")
     for slab, target in plan.copies:
         pieces = list(map(bytes.fromhex, GOLDEN[slab.source.rank]["pieces"]))
         data = b"".join(

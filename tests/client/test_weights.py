@@ -13,9 +13,9 @@ import pytest
 
 import shuffled
 from shuffled.client.core.session import Session
-from shuffled.client.weights.rank_state import Part
+from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
-from shuffled.client.weights.slices import Shard
+from shuffled.client.weights.slices import TensorSlice
 from tests.support import eventually, status
 
 
@@ -130,7 +130,7 @@ def test_a_new_attempt_discards_what_is_unfinished_and_fences_the_earlier_ones(p
 def test_a_lone_publisher_needs_no_attempt_to_restart(client, policy, set_limits, size):
     set_limits(PIECE_BYTES=4096)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Part, "manifest", lambda _: 1 / 0)
+        patch.setattr(RankState, "manifest", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             policy.publish(1, model(7))
     assert policy.publish(1, model(1, size))
@@ -186,7 +186,7 @@ def test_a_load_that_has_failed_writes_no_more(policy, monkeypatch):
         has_ended.set()
 
     policy.publish(1, model(1))
-    monkeypatch.setattr(Shard, "write", write)
+    monkeypatch.setattr(TensorSlice, "write", write)
     monkeypatch.setattr("shuffled.client.weights.reader.SETTLE_S", 30)
     with pytest.raises(MemoryError, match="into is now incomplete"):
         policy.load({"a": np.zeros(1000), "b": np.zeros((4, 3), np.int64).T}, cast=True)
@@ -280,14 +280,14 @@ def test_a_series_takes_one_name(client):
 
 
 def test_half_a_tensor_is_neither_published_alone_nor_loaded(client, policy, monkeypatch):
-    of, half = Shard.of, np.ones(2)
+    of, half = TensorSlice.of, np.ones(2)
     shard = dataclasses.replace(of(half, ""), shape=(4,))
-    monkeypatch.setattr(Shard, "of", lambda v, name: shard if v is half else of(v, name))
+    monkeypatch.setattr(TensorSlice, "of", lambda v, name: shard if v is half else of(v, name))
     with pytest.raises(shuffled.ConflictError, match="world_size is 1.*'w'"):
         policy.publish(1, {"w": half})
     assert (policy.versions(), copies(client)) == ([], 0)
-    unchecked = Part({"w": half}, is_alone=False, has_all_ranks=False)
-    monkeypatch.setattr("shuffled.client.weights.handle.Part", lambda *_, **__: unchecked)
+    unchecked = RankState({"w": half}, is_alone=False, has_all_ranks=False)
+    monkeypatch.setattr("shuffled.client.weights.handle.RankState", lambda *_, **__: unchecked)
     policy.publish(1, {})
     for into in (None, {"w": np.zeros(4)}):
         with pytest.raises(shuffled.CorruptionError, match=r"lacks the elements \[2:4\] of 'w'"):

@@ -8,8 +8,8 @@ import xxhash
 
 from shuffled import ShuffledError
 from shuffled.client.weights import manifests
-from shuffled.client.weights.plans import Plan
-from shuffled.client.weights.rank_state import Part
+from shuffled.client.weights.plans import LoadPlan
+from shuffled.client.weights.rank_state import RankState
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Answer, Call
@@ -76,9 +76,9 @@ def manifest(data):
     """Of one rank, and of a second beside a sound one."""
     for ranks in ([data], [_MANIFEST, data]):
         version = manifests.join(ranks)
-        list(manifests.doubts(version))
+        list(manifests.unverified_overlaps(version))
         into = {"x": np.empty_like(ARRAYS["x"])}
-        for slab, _ in Plan(version, into, cast=True, label="it").copies:
+        for slab, _ in LoadPlan(version, into, cast=True, label="it").copies:
             slab.extents()
 
 
@@ -106,7 +106,9 @@ def _requests():
 
 
 _SCHEMAS = [found for data in (TABLE, ARRAYS) for found, _ in batches.convert(data)]
-_MANIFEST = Part(ARRAYS | {"rest": [1, (b"b",)]}, is_alone=False, has_all_ranks=False).manifest()
+_MANIFEST = RankState(
+    ARRAYS | {"rest": [1, (b"b",)]}, is_alone=False, has_all_ranks=False
+).manifest()
 
 # Each with valid inputs to start from.
 TARGETS = {

@@ -8,7 +8,7 @@ import pytest
 from shuffled.base.units import MIB
 from shuffled.protocol.node import Differ
 from shuffled.server.differences import Links, _is_unlike
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from tests.limits import limits
 from tests.memory import flip
 from tests.support import Proxy, eventually, status
@@ -64,7 +64,7 @@ def test_the_bytes_on_the_link_follow_what_has_changed(daemons, stack, how, opti
 @pytest.mark.parametrize(("kept_bytes", "is_unlike"), [(0, True), (2048, False)])
 def test_a_copy_counts_as_unlike_its_base_only_if_all_of_it_is(tmp_path, kept_bytes, is_unlike):
     async def compare():
-        store, data = Store(tmp_path, MIB, None), np.full(1 << 16, 7, np.uint8)
+        store, data = CopyStore(tmp_path, MIB, None), np.full(1 << 16, 7, np.uint8)
         for id in (1, 2):
             copy = store.copies[id] = Copy(id)
             copy.add(segment := await store.reserve(copy, len(data)))

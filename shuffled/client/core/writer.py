@@ -21,7 +21,7 @@ from shuffled.rows.schemas.batches import Typed, can_replay, convert
 from shuffled.rows.schemas.schema import Schema
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.rows.stored.meta import OutputMeta, joint_schema
-from shuffled.rows.stored.outputs import Piece
+from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.rows.stored.runs import encode
 from shuffled.transfer.upload import UploadLostError
 
@@ -74,7 +74,7 @@ class Writer:
             if not await self._is_stored_already():
                 raise
 
-    def _encode(self) -> Iterator[Piece]:
+    def _encode(self) -> Iterator[OutputBuffers]:
         batches = self._reporting(convert(self._data, self._context.declared))
         rows = partition(batches, self._partitioner)
         outputs = self._operation.spec.outputs
@@ -85,7 +85,7 @@ class Writer:
             self._report_progress()
             yield batch
 
-    async def pieces(self) -> AsyncGenerator[Piece]:
+    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
         encoded, look_at = self._encode(), time.monotonic() + TICK_S
         while (piece := await self._thread.run(encoded.__next__)).seal is None:
             self._deadline.progress()

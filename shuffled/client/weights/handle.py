@@ -9,9 +9,9 @@ from shuffled.base.errors import DataLostError, ReleasedError, ShuffledError
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.handle import Holder
 from shuffled.client.core.operation import Operation
-from shuffled.client.weights.plans import Plan, check_into
+from shuffled.client.weights.plans import LoadPlan, check_into
 from shuffled.client.weights.publishing import Publishing
-from shuffled.client.weights.rank_state import Part
+from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.client.weights.slices import wait_for_devices
 from shuffled.protocol import registry as m
@@ -70,9 +70,11 @@ class Weights(Holder):
         edition = m.Edition(number, self._attempt(attempt, world_size), world_size)
         operation = await self._begin(f"publishing version {number} of")
 
-        def gather() -> Part:
-            part = Part(state, is_alone=world_size == 1, has_all_ranks=world_size == _group_size())
-            wait_for_devices(part.shards)
+        def gather() -> RankState:
+            part = RankState(
+                state, is_alone=world_size == 1, has_all_ranks=world_size == _group_size()
+            )
+            wait_for_devices(part.slices)
             return part
 
         return await Publishing(operation, edition, rank, await in_thread(gather)).run()
@@ -218,8 +220,8 @@ class Weights(Holder):
 async def _load(reader: VersionReader, into: Any, cast: bool) -> Any:
     stored = await reader.state()
 
-    def prepare() -> Plan:
-        plan = Plan(stored, into, cast=cast, label=reader.label)
+    def prepare() -> LoadPlan:
+        plan = LoadPlan(stored, into, cast=cast, label=reader.label)
         wait_for_devices([target for _, target in plan.copies])
         return plan
 

@@ -21,7 +21,7 @@ from shuffled.rows.stored import values
 MAX_AXES = 64  # as in NumPy and torch
 
 
-class Stored(NamedTuple):
+class PublishedSlice(NamedTuple):
     """A shard, as one rank has published it."""
 
     box: Box
@@ -32,33 +32,37 @@ class Stored(NamedTuple):
 
 
 @dataclass
-class Tensor:
+class PublishedTensor:
     dtype: Dtype
     shape: tuple[int, ...]
     rank: int  # the first that has it
-    shards: list[Stored] = field(default_factory=list)
+    slices: list[PublishedSlice] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
     @property
-    def distinct(self) -> list[Stored]:
+    def distinct(self) -> list[PublishedSlice]:
         """One that has the bytes, for each box."""
-        stored = (shard for shard in reversed(self.shards) if shard.offset is not None)
-        return list({shard.box: shard for shard in stored}.values())[::-1]
+        stored = (
+            tensor_slice
+            for tensor_slice in reversed(self.slices)
+            if tensor_slice.offset is not None
+        )
+        return list({tensor_slice.box: tensor_slice for tensor_slice in stored}.values())[::-1]
 
 
-class Doubt(NamedTuple):
+class Overlap(NamedTuple):
     """Elements that two ranks have both sent, and that only their bytes can show to be equal."""
 
     name: str
-    tensor: Tensor
+    tensor: PublishedTensor
     box: Box
-    shards: tuple[Stored, Stored]
+    slices: tuple[PublishedSlice, PublishedSlice]
 
     @property
     def conflict(self) -> ConflictError:
-        first, second = sorted(shard.rank for shard in self.shards)
+        first, second = sorted(tensor_slice.rank for tensor_slice in self.slices)
         return ConflictError(
             f"ranks {first} and {second} have sent different values for {self.name}{self.box}: a "
             "plain tensor counts as a whole one, so give slices names of their own, or use DTensors"
@@ -66,7 +70,7 @@ class Doubt(NamedTuple):
 
 
 def parse(manifest: bytes, rank: int) -> Any:
-    """The rank's state, with a `Tensor` in place of each tensor."""
+    """The rank's state, with a `PublishedTensor` in place of each tensor."""
     with decoding("a manifest of weights"):
         format, *fields = unpack(manifest)
         if format != MANIFEST_FORMAT:
@@ -83,11 +87,11 @@ def parse(manifest: bytes, rank: int) -> Any:
                 and isinstance(digest, bytes | None)
             ):
                 raise ValueError(f"the description of tensor {leaf} is malformed")
-            found[leaf] = Tensor(Dtype(build_dtype(carrier), of_torch), tuple(shape), rank)
+            found[leaf] = PublishedTensor(Dtype(build_dtype(carrier), of_torch), tuple(shape), rank)
             if (box := Box(tuple(start), tuple(size))).size:
                 if len(start) != len(shape) or box.overlap(Box.whole(shape)) != box:
                     raise ValueError(f"the shard {box} lies outside its tensor")
-                found[leaf].shards.append(Stored(box, rank, offset, digest, piece_bytes))
+                found[leaf].slices.append(PublishedSlice(box, rank, offset, digest, piece_bytes))
         leaves, tree = itertools.count(), values.read_value(data, footer_bytes)
         state = trees.rebuild(tree, lambda _, value: found.pop(next(leaves), value))
         if found or not isinstance(state, dict):
@@ -114,12 +118,12 @@ def _union(known: Any, new: Any, path: trees.Path, rank: int) -> Any:
     if isinstance(known, list | tuple) and type(new) is type(known) and len(new) == len(known):
         pairs = enumerate(zip(known, new, strict=True))
         return trees.like(known, {n: _union(a, b, (*path, n), rank) for n, (a, b) in pairs})
-    if isinstance(known, Tensor) and isinstance(new, Tensor):
+    if isinstance(known, PublishedTensor) and isinstance(new, PublishedTensor):
         if known.shape == new.shape and known.dtype.same_as(new.dtype):
-            known.shards += new.shards
+            known.slices += new.slices
             return known
         difference = f"is {known} on rank {known.rank}, but {new} on rank {rank}"
-    elif any(isinstance(leaf, Tensor) for _, leaf in trees.leaves([known, new])):
+    elif any(isinstance(leaf, PublishedTensor) for _, leaf in trees.leaves([known, new])):
         difference = f"has another structure on rank {rank} than on an earlier rank"
     elif values.to_bytes([known]) == values.to_bytes([new]):
         return known
@@ -128,9 +132,12 @@ def _union(known: Any, new: Any, path: trees.Path, rank: int) -> Any:
     raise ConflictError(f"{trees.name_of(path)} {difference}")
 
 
-def _with_bytes(state: Any) -> Iterator[tuple[trees.Path, Tensor]]:
+def _with_bytes(state: Any) -> Iterator[tuple[trees.Path, PublishedTensor]]:
     for path, leaf in trees.leaves(state):
-        if isinstance(leaf, Tensor) and Box.whole(leaf.shape).size * leaf.dtype.carrier.itemsize:
+        if (
+            isinstance(leaf, PublishedTensor)
+            and Box.whole(leaf.shape).size * leaf.dtype.carrier.itemsize
+        ):
             yield path, leaf
 
 
@@ -138,30 +145,33 @@ def check_whole(state: Any, label: str) -> None:
     """For readers, who would otherwise hand out whatever their memory held."""
     gapless = set[tuple[object, ...]]()  # most tensors share their layout with others
     for path, tensor in _with_bytes(state):
-        held = [shard.box for shard in tensor.distinct]
+        held = [tensor_slice.box for tensor_slice in tensor.distinct]
         if (layout := (tensor.shape, *held)) not in gapless:
             if (gap := boxes.survey(tensor.shape, held)[0]) is not None:
                 raise CorruptionError(f"{label} lacks the elements {gap} of {trees.name_of(path)}")
             gapless.add(layout)
 
 
-def doubts(state: Any) -> Iterator[Doubt]:
+def unverified_overlaps(state: Any) -> Iterator[Overlap]:
     """Raises `ConflictError` for elements that are left out, or whose digests differ."""
     for path, tensor in _with_bytes(state):
-        name, distinct = trees.name_of(path), {shard.box: shard for shard in tensor.distinct}
+        name, distinct = (
+            trees.name_of(path),
+            {tensor_slice.box: tensor_slice for tensor_slice in tensor.distinct},
+        )
         gap, has_overlaps = boxes.survey(tensor.shape, list(distinct))
         if gap is not None:
             raise ConflictError(
                 f"no rank has sent the elements {gap} of {name}, which is {tensor}: every rank "
                 "that has a shard must publish it, and world_size must count them all"
             )
-        for shard in tensor.shards:
-            if (first := distinct.get(shard.box, shard)) is not shard:
-                doubt = Doubt(name, tensor, shard.box, (first, shard))
-                if first.digest and shard.digest and first.digest != shard.digest:
-                    raise doubt.conflict
-                if not (first.digest and shard.digest) and shard.offset is not None:
-                    yield doubt
+        for tensor_slice in tensor.slices:
+            if (first := distinct.get(tensor_slice.box, tensor_slice)) is not tensor_slice:
+                overlap = Overlap(name, tensor, tensor_slice.box, (first, tensor_slice))
+                if first.digest and tensor_slice.digest and first.digest != tensor_slice.digest:
+                    raise overlap.conflict
+                if not (first.digest and tensor_slice.digest) and tensor_slice.offset is not None:
+                    yield overlap
         for pair in itertools.combinations(distinct.values(), 2) if has_overlaps else ():
             if box := pair[0].box.overlap(pair[1].box):
-                yield Doubt(name, tensor, box, pair)
+                yield Overlap(name, tensor, box, pair)

@@ -9,8 +9,8 @@ import numpy as np
 from shuffled.base.errors import SchemaError
 from shuffled.base.units import MIB
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.manifests import Stored, Tensor, check_whole
-from shuffled.client.weights.slices import Dtype, Shard, is_tensor
+from shuffled.client.weights.manifests import PublishedSlice, PublishedTensor, check_whole
+from shuffled.client.weights.slices import Dtype, TensorSlice, is_tensor
 from shuffled.rows import ranges
 from shuffled.rows.conversion import trees
 from shuffled.rows.ranges import Extents
@@ -21,7 +21,7 @@ SLAB_BYTES = 8 * MIB
 class Slab(NamedTuple):
     """Some elements of a stored shard."""
 
-    source: Stored
+    source: PublishedSlice
     dtype: Dtype
     box: Box
 
@@ -46,7 +46,9 @@ class Slab(NamedTuple):
         return found
 
 
-def slabs(source: Stored, dtype: Dtype, box: Box, needs_buffer: bool = True) -> Iterator[Slab]:
+def slabs(
+    source: PublishedSlice, dtype: Dtype, box: Box, needs_buffer: bool = True
+) -> Iterator[Slab]:
     most_bytes = SLAB_BYTES if needs_buffer else max(SLAB_BYTES, source.piece_bytes)
     most = max(1, most_bytes // max(dtype.carrier.itemsize, 2))  # a cast may widen them
     return (Slab(source, dtype, slab) for slab in box.slabs(source.box, most))
@@ -65,11 +67,11 @@ def check_into(into: Any) -> None:
             )
 
 
-class Plan:
+class LoadPlan:
     """`state` is the result, once each slab has been copied to its target."""
 
     def __init__(self, version: Any, into: Any, *, cast: bool, label: str) -> None:
-        self.copies: list[tuple[Slab, Shard]] = []
+        self.copies: list[tuple[Slab, TensorSlice]] = []
         self._label = label
         self._planned: dict[object, Any] = {}
         check_whole(version, label)
@@ -86,7 +88,7 @@ class Plan:
         self.state = trees.rebuild(
             version,
             lambda path, leaf: (
-                given.get(path, trees.LEFT_OUT) if isinstance(leaf, Tensor) else leaf
+                given.get(path, trees.LEFT_OUT) if isinstance(leaf, PublishedTensor) else leaf
             ),
         )
 
@@ -95,7 +97,7 @@ class Plan:
         holds_tensors: dict[trees.Path, bool] = {}
         for path, leaf in trees.ends(version):
             for at in (path[:depth] for depth in range(len(path) + 1)):
-                holds_tensors[at] = holds_tensors.get(at) or isinstance(leaf, Tensor)
+                holds_tensors[at] = holds_tensors.get(at) or isinstance(leaf, PublishedTensor)
         for path, value in trees.ends(into):
             if is_tensor(value) or (value is None and path and isinstance(path[-1], int)):
                 continue  # None keeps the place of a tensor that a list leaves out
@@ -111,26 +113,30 @@ class Plan:
 
     def _new(self, leaf: Any) -> Any:
         """Tensors that were tied are one again."""
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, PublishedTensor):
             return leaf
         key = leaf.dtype, leaf.shape, tuple(leaf.distinct) or id(leaf)
         if key not in self._planned:
             data = ranges.allocate(Box.whole(leaf.shape).size * leaf.dtype.carrier.itemsize)
             value = leaf.dtype.view(data, leaf.shape, for_torch=leaf.dtype.of_torch is not None)
             self._planned[key] = value
-            self._add(leaf, Shard.of(value, "a tensor"))
+            self._add(leaf, TensorSlice.of(value, "a tensor"))
         return self._planned[key]
 
     def _target(
         self, path: trees.Path, value: Any, stored: dict[trees.Path, Any], cast: bool
-    ) -> Shard:
+    ) -> TensorSlice:
         name = trees.name_of(path)
-        if not isinstance(tensor := stored.get(path), Tensor):
-            names = [trees.name_of(at) for at, leaf in stored.items() if isinstance(leaf, Tensor)]
+        if not isinstance(tensor := stored.get(path), PublishedTensor):
+            names = [
+                trees.name_of(at)
+                for at, leaf in stored.items()
+                if isinstance(leaf, PublishedTensor)
+            ]
             near = difflib.get_close_matches(name, names, 1, 0)
             hint = f"; the nearest name is {near[0]}" if near else ""
             raise SchemaError(f"into has the tensor {name}, and {self._label} has none{hint}")
-        target = Shard.of(value, name)
+        target = TensorSlice.of(value, name)
         is_castable = target.dtype.is_float and tensor.dtype.is_float
         if target.shape != tensor.shape or not (
             target.dtype.same_as(tensor.dtype) or (cast and is_castable)
@@ -142,7 +148,7 @@ class Plan:
             raise ValueError(f"{name} in into is an array that cannot be written to")
         return target
 
-    def _add(self, tensor: Tensor, target: Shard) -> None:
+    def _add(self, tensor: PublishedTensor, target: TensorSlice) -> None:
         for source in tensor.distinct if target.size_bytes else ():
             if box := source.box.overlap(target.box):
                 is_large = box.size * tensor.dtype.carrier.itemsize > SLAB_BYTES

@@ -9,12 +9,12 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
 from shuffled.base.tasks import in_thread, together
 from shuffled.client.core.operation import Operation
-from shuffled.client.weights.rank_state import Part
+from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.protocol import registry as m
 from shuffled.protocol import weights as w
 from shuffled.rows.stored import values
-from shuffled.rows.stored.outputs import Piece
+from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.upload import Upload, UploadLostError
 
 log = logging.getLogger("shuffled")
@@ -30,16 +30,18 @@ class _Bytes:
     def __init__(self, views: Callable[[], Iterable[memoryview]]) -> None:
         self._views = views
 
-    async def pieces(self) -> AsyncGenerator[Piece]:
+    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
         yield await in_thread(self._encode)
 
-    def _encode(self) -> Piece:
+    def _encode(self) -> OutputBuffers:
         pieces = list(values.write_raw(self._views()))
-        return Piece([view for piece in pieces for view in piece.views], pieces[-1].seal)
+        return OutputBuffers([view for piece in pieces for view in piece.views], pieces[-1].seal)
 
 
 class Publishing:
-    def __init__(self, operation: Operation, edition: m.Edition, rank: int, part: Part) -> None:
+    def __init__(
+        self, operation: Operation, edition: m.Edition, rank: int, part: RankState
+    ) -> None:
         self._operation = operation
         self._label = operation.locator.label
         self._edition = edition

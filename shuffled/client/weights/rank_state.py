@@ -14,7 +14,7 @@ import xxhash
 from shuffled.base.errors import ConflictError
 from shuffled.base.units import MIB
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.slices import Shard, is_tensor
+from shuffled.client.weights.slices import TensorSlice, is_tensor
 from shuffled.rows.conversion import trees
 from shuffled.rows.conversion.ndarrays import describe_dtype
 from shuffled.rows.ranges import ALIGNMENT
@@ -26,7 +26,7 @@ PIECE_BYTES = 32 * MIB  # each costs the registry and every node that fetches it
 _SLAB_BYTES = 4 * MIB  # of a shard that must be copied to be sent
 
 
-class Part:
+class RankState:
     def __init__(self, state: Any, *, is_alone: bool, has_all_ranks: bool) -> None:
         """With `has_all_ranks`, the first of a DTensor's replicas is sure to be published too."""
         if not isinstance(state, dict):
@@ -34,61 +34,72 @@ class Part:
                 f"state must be a dict, such as model.state_dict(), not {type(state).__name__}"
             )
         self._is_alone = is_alone
-        self._listed: list[tuple[int, Shard, int | None]] = []  # each with its leaf and its offset
-        self._stored: list[tuple[int, Shard]] = []
+        self._listed: list[
+            tuple[int, TensorSlice, int | None]
+        ] = []  # each with its leaf and its offset
+        self._stored: list[tuple[int, TensorSlice]] = []
         self.size_bytes = 0
         offsets: dict[object, int] = {}
         for leaf, (path, value) in enumerate(trees.leaves(state)):
             if is_tensor(value):
-                shard = Shard.of(value, trees.name_of(path))
-                if is_alone and shard.box.size < Box.whole(shard.shape).size:
+                tensor_slice = TensorSlice.of(value, trees.name_of(path))
+                if is_alone and tensor_slice.box.size < Box.whole(tensor_slice.shape).size:
                     raise ConflictError(
                         f"world_size is 1, but this process has only a shard of the DTensor "
                         f"{trees.name_of(path)}: publish on every rank, with rank and world_size"
                     )
-                is_sent = shard.size_bytes and not (shard.is_replica and has_all_ranks)
-                if is_sent and (identity := shard.identity) not in offsets:
+                is_sent = tensor_slice.size_bytes and not (
+                    tensor_slice.is_replica and has_all_ranks
+                )
+                if is_sent and (identity := tensor_slice.identity) not in offsets:
                     offsets[identity] = self.size_bytes + -self.size_bytes % ALIGNMENT
-                    self._stored.append((offsets[identity], shard))
-                    self.size_bytes = offsets[identity] + shard.size_bytes
-                self._listed.append((leaf, shard, offsets[identity] if is_sent else None))
+                    self._stored.append((offsets[identity], tensor_slice))
+                    self.size_bytes = offsets[identity] + tensor_slice.size_bytes
+                self._listed.append((leaf, tensor_slice, offsets[identity] if is_sent else None))
         tree = trees.rebuild(state, lambda _, value: None if is_tensor(value) else value)
         self._tree = values.to_bytes(tree)
         self.pieces = max(1, -(-self.size_bytes // PIECE_BYTES))
 
     @property
-    def shards(self) -> list[Shard]:
-        return [shard for _, shard, _ in self._listed]
+    def slices(self) -> list[TensorSlice]:
+        return [tensor_slice for _, tensor_slice, _ in self._listed]
 
     def piece(self, number: int) -> Iterator[memoryview]:
         at, end = number * PIECE_BYTES, min((number + 1) * PIECE_BYTES, self.size_bytes)
         first = max(0, bisect.bisect_right(self._stored, at, key=lambda pair: pair[0]) - 1)
-        for offset, shard in itertools.takewhile(lambda pair: pair[0] < end, self._stored[first:]):
+        for offset, tensor_slice in itertools.takewhile(
+            lambda pair: pair[0] < end, self._stored[first:]
+        ):
             if at < offset:
                 yield memoryview(bytes(offset - at))
                 at = offset
-            for start, slab in _slabs(shard, at - offset, end - offset):
-                yield (data := shard.read(slab).data[at - offset - start : end - offset - start])
+            for start, slab in _slabs(tensor_slice, at - offset, end - offset):
+                yield (
+                    data := tensor_slice.read(slab).data[at - offset - start : end - offset - start]
+                )
                 at += len(data)
         if at < end:
             yield memoryview(bytes(end - at))
 
     def manifest(self) -> bytes:
         listed = []
-        for leaf, shard, offset in self._listed:
-            digest = _digest(shard) if shard.may_repeat and not self._is_alone else None
-            dtype = [describe_dtype(shard.dtype.carrier), shard.dtype.of_torch]
-            listed.append([leaf, *dtype, shard.shape, *shard.box, offset, digest])
+        for leaf, tensor_slice, offset in self._listed:
+            digest = (
+                _digest(tensor_slice) if tensor_slice.may_repeat and not self._is_alone else None
+            )
+            dtype = [describe_dtype(tensor_slice.dtype.carrier), tensor_slice.dtype.of_torch]
+            listed.append([leaf, *dtype, tensor_slice.shape, *tensor_slice.box, offset, digest])
         return pack([MANIFEST_FORMAT, PIECE_BYTES, *self._tree, listed])
 
 
-def _slabs(shard: Shard, start_byte: int, stop_byte: int) -> Iterator[tuple[int, Box]]:
+def _slabs(tensor_slice: TensorSlice, start_byte: int, stop_byte: int) -> Iterator[tuple[int, Box]]:
     """Those that hold a range of the shard's bytes, each with the offset of its first."""
-    at, item_bytes = 0, shard.dtype.carrier.itemsize
+    at, item_bytes = 0, tensor_slice.dtype.carrier.itemsize
     is_plain = (
-        shard.dtype.carrier.names is None and shard.memory(shard.box, shard.dtype) is not None
+        tensor_slice.dtype.carrier.names is None
+        and tensor_slice.memory(tensor_slice.box, tensor_slice.dtype) is not None
     )
-    for slab in [shard.box] if is_plain else shard.slabs(_SLAB_BYTES):
+    for slab in [tensor_slice.box] if is_plain else tensor_slice.slabs(_SLAB_BYTES):
         if at >= stop_byte:
             return
         if at + slab.size * item_bytes > start_byte:
@@ -96,8 +107,8 @@ def _slabs(shard: Shard, start_byte: int, stop_byte: int) -> Iterator[tuple[int,
         at += slab.size * item_bytes
 
 
-def _digest(shard: Shard) -> bytes:
+def _digest(tensor_slice: TensorSlice) -> bytes:
     state = xxhash.xxh3_128()
-    for slab in shard.slabs(_SLAB_BYTES):
-        state.update(shard.read(slab).data)
+    for slab in tensor_slice.slabs(_SLAB_BYTES):
+        state.update(tensor_slice.read(slab).data)
     return state.digest()

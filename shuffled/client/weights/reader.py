@@ -12,7 +12,7 @@ from shuffled.client.block import bring_near
 from shuffled.client.core.session import Session
 from shuffled.client.weights import manifests, plans, slices
 from shuffled.client.weights.plans import Slab
-from shuffled.client.weights.slices import Shard
+from shuffled.client.weights.slices import TensorSlice
 from shuffled.protocol import weights as w
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows import ranges
@@ -40,7 +40,7 @@ class VersionReader:
         self._bringing = asyncio.Semaphore(PIECES_AHEAD)
 
     async def state(self) -> object:
-        """With a `Tensor` in place of each tensor."""
+        """With a `PublishedTensor` in place of each tensor."""
         locator = Locator(self._session.registry, self._version.collection, self.label)
         locator.learn(self._version.manifests)
         sizes = locator.locations.sizes
@@ -52,15 +52,15 @@ class VersionReader:
 
     async def check(self) -> None:
         """Raises `ConflictError` unless the ranks' parts make one whole version."""
-        for doubt in await in_thread(list, manifests.doubts(await self.state())):
-            first, second = doubt.shards
-            for slab in plans.slabs(first, doubt.tensor.dtype, doubt.box):
+        for overlap in await in_thread(list, manifests.unverified_overlaps(await self.state())):
+            first, second = overlap.slices
+            for slab in plans.slabs(first, overlap.tensor.dtype, overlap.box):
                 for other in plans.slabs(second, slab.dtype, slab.box):
                     mine, theirs = [
                         await self._read(each) for each in (other._replace(source=first), other)
                     ]
                     if not np.array_equal(mine, theirs):
-                        raise doubt.conflict
+                        raise overlap.conflict
 
     async def _read(self, slab: Slab) -> Bytes:
         data = ranges.allocate(slab.size_bytes)
@@ -69,7 +69,7 @@ class VersionReader:
             await downloader.fetch(extents, data, self._deadline)
         return data
 
-    async def copy(self, copies: list[tuple[Slab, Shard]]) -> None:
+    async def copy(self, copies: list[tuple[Slab, TensorSlice]]) -> None:
         """The ranks take turns, so that the pieces come from all of their hosts at once."""
         wanted, order = await in_thread(_wanted_bytes, copies)
         pieces = {
@@ -104,7 +104,9 @@ class VersionReader:
         return Downloader(session.routes, locator)
 
     async def _copy_each(
-        self, copies: Iterator[tuple[Slab, Shard]], pieces: dict[Piece, asyncio.Task[Downloader]]
+        self,
+        copies: Iterator[tuple[Slab, TensorSlice]],
+        pieces: dict[Piece, asyncio.Task[Downloader]],
     ) -> None:
         for slab, target in copies:
             memory = target.memory(slab.box, slab.dtype)
@@ -117,7 +119,7 @@ class VersionReader:
                 await in_thread(target.write, slab.box, into, slab.dtype)
 
 
-def _wanted_bytes(copies: list[tuple[Slab, Shard]]) -> tuple[dict[Piece, int], list[int]]:
+def _wanted_bytes(copies: list[tuple[Slab, TensorSlice]]) -> tuple[dict[Piece, int], list[int]]:
     """Of each piece, and the order of the copies by the last piece that each needs."""
     wanted, lasts = dict[Piece, int](), []
     for slab, _ in copies:

@@ -41,7 +41,7 @@ def is_tensor(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Shard:
+class TensorSlice:
     local: Any  # an array, or a plain tensor
     dtype: Dtype
     shape: tuple[int, ...]  # of the whole tensor
@@ -50,7 +50,7 @@ class Shard:
     is_replica: bool = False  # of a shard that a rank earlier in the mesh has too
 
     @classmethod
-    def of(cls, value: Any, what: str) -> "Shard":
+    def of(cls, value: Any, what: str) -> "TensorSlice":
         if isinstance(value, np.ndarray):
             array = check_array(value, what)
             return cls(array, Dtype(array.dtype, None), array.shape, Box.whole(array.shape))
@@ -130,9 +130,9 @@ class Shard:
             self.local[index] = dtype.view(data, box.shape, for_torch=False)
 
 
-def staging(size_bytes: int, shard: Shard) -> Bytes:
+def staging(size_bytes: int, tensor_slice: TensorSlice) -> Bytes:
     """Pinned for a shard on a CUDA device. torch keeps such memory for its next use."""
-    if not (shard.is_on_device and shard.local.is_cuda):
+    if not (tensor_slice.is_on_device and tensor_slice.local.is_cuda):
         return ranges.allocate(size_bytes)
     torch = sys.modules["torch"]
     pinned: Bytes = torch.empty(
@@ -141,9 +141,11 @@ def staging(size_bytes: int, shard: Shard) -> Bytes:
     return pinned
 
 
-def wait_for_devices(shards: list[Shard]) -> None:
+def wait_for_devices(slices: list[TensorSlice]) -> None:
     """The copies run on other threads, whose streams do not follow the caller's."""
-    for device in {shard.local.device for shard in shards if shard.is_on_device}:
+    for device in {
+        tensor_slice.local.device for tensor_slice in slices if tensor_slice.is_on_device
+    }:
         sys.modules["torch"].get_device_module(device).synchronize(
             *[device] * (device.type == "cuda")
         )

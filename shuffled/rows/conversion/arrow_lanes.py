@@ -17,11 +17,11 @@ from shuffled.rows.conversion import arrow_types as kinds
 from shuffled.rows.conversion.arrow_types import Path
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import Words
-from shuffled.rows.lanes import LENGTH, Lane, Layout, Rows, lengths_lane
+from shuffled.rows.lanes import LENGTH, Lane, RowLayout, Rows, lengths_lane
 from shuffled.rows.ranges import Bytes, Ints
 
 
-def layout_of(stored: pa.Schema) -> Layout:
+def layout_of(stored: pa.Schema) -> RowLayout:
     lanes: list[Lane] = []
     levels = 1
 
@@ -45,7 +45,7 @@ def layout_of(stored: pa.Schema) -> Layout:
 
     for field in stored:
         add(field.type, 0)
-    return Layout(tuple(lanes))
+    return RowLayout(tuple(lanes))
 
 
 def encode(array: pa.Array) -> Iterator[Bytes]:

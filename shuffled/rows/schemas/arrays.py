@@ -21,7 +21,7 @@ from shuffled.rows.conversion.ndarrays import (
 from shuffled.rows.conversion.tensors import TensorType
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import Words
-from shuffled.rows.lanes import RUN_BYTES, Lane, Layout, Rows
+from shuffled.rows.lanes import RUN_BYTES, Lane, RowLayout, Rows
 from shuffled.rows.schemas.schema import MismatchError, Schema, check_key, check_same_columns
 
 Arrays = dict[str, NDArray[Any]]
@@ -174,8 +174,8 @@ class ArraySchema(Schema):
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(widths: tuple[int, ...]) -> Layout:
-    return Layout(tuple(Lane(0, width) for width in widths))
+def _layout(widths: tuple[int, ...]) -> RowLayout:
+    return RowLayout(tuple(Lane(0, width) for width in widths))
 
 
 def _related(a: np.dtype[Any], b: np.dtype[Any]) -> bool:

@@ -24,7 +24,7 @@ from shuffled.rows.conversion.arrow_tables import (
 )
 from shuffled.rows.conversion.arrow_types import Path
 from shuffled.rows.hashing.keys import Words
-from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, Layout, Rows
+from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, RowLayout, Rows
 from shuffled.rows.schemas import decimals, metadata, schema
 from shuffled.rows.schemas.categories import MAX_CATEGORY_BYTES, Categories
 from shuffled.rows.schemas.schema import (
@@ -256,7 +256,7 @@ def _shares_buffers(array: pa.Array) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _storage(serialized: bytes) -> tuple[pa.Schema, Layout]:
+def _storage(serialized: bytes) -> tuple[pa.Schema, RowLayout]:
     fields = pa.ipc.read_schema(pa.py_buffer(serialized))
     if len(set(fields.names)) < len(fields):
         raise ValueError(f"each column needs a name of its own, and these have {fields.names}")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shuffled.base.errors import CorruptionError, SchemaError
 from shuffled.base.units import KIB
 from shuffled.rows.hashing.keys import Words
-from shuffled.rows.lanes import Layout, Rows
+from shuffled.rows.lanes import RowLayout, Rows
 
 MAX_SCHEMA_BYTES = 1536 * KIB
 
@@ -71,7 +71,7 @@ class MismatchError(SchemaError):
 class Schema(abc.ABC):
     kind: ClassVar[str]
     noun: ClassVar[str]
-    layout: Layout
+    layout: RowLayout
 
     @property
     def stored(self) -> "Schema":

@@ -9,7 +9,7 @@ import numpy as np
 from shuffled.base.checks import check_id
 from shuffled.rows.conversion.ndarrays import flat_view
 from shuffled.rows.hashing.keys import Words, id_type
-from shuffled.rows.lanes import LENGTH, RUN_BYTES, Lane, Layout, Rows, lengths_lane
+from shuffled.rows.lanes import LENGTH, RUN_BYTES, Lane, RowLayout, Rows, lengths_lane
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.rows.schemas.schema import Schema
 
@@ -26,7 +26,7 @@ class Strings:
 class LineSchema(Schema):
     kind = "lines"
     noun = "lines of text"
-    layout = Layout((Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
+    layout = RowLayout((Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
 
     def describe(self) -> Any:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 from shuffled.protocol.node import INDEX
 from shuffled.rows import ranges
 from shuffled.rows.hashing.keys import PartitionIds
-from shuffled.rows.lanes import Layout, Rows
+from shuffled.rows.lanes import RowLayout, Rows
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.rows.stored import records
 from shuffled.rows.stored.tally import Tally
@@ -23,7 +23,7 @@ class RunFormat(abc.ABC):
         """The run's index and then its rows, in new memory."""
 
     @abc.abstractmethod
-    def index_bytes(self, layout: Layout, rows: Ints) -> Ints:
+    def index_bytes(self, layout: RowLayout, rows: Ints) -> Ints:
         """The size of the index of runs with so many rows."""
 
     def new_tally(self) -> Tally:
@@ -42,7 +42,7 @@ class MapFormat(RunFormat):
         tally.add_run(index, rows.layout.item_bytes)
         return [ranges.bytes_of(index.astype(INDEX)), lanes]
 
-    def index_bytes(self, layout: Layout, rows: Ints) -> Ints:
+    def index_bytes(self, layout: RowLayout, rows: Ints) -> Ints:
         return np.full(len(rows), (self.partitions + 1) * layout.levels * INDEX.itemsize)
 
     def new_tally(self) -> Tally:
@@ -57,5 +57,5 @@ class ShardFormat(RunFormat):
     def pack(self, rows: Rows, ids: PartitionIds, tally: Tally) -> list[Bytes]:
         return records.pack(rows)
 
-    def index_bytes(self, layout: Layout, rows: Ints) -> Ints:
+    def index_bytes(self, layout: RowLayout, rows: Ints) -> Ints:
         return records.index_bytes(layout, rows)

@@ -14,7 +14,7 @@ MAX_FOOTER_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
-class Piece:
+class OutputBuffers:
     views: list[memoryview]
     seal: Seal | None = None
 
@@ -35,9 +35,9 @@ class Sealer:
             self.size_bytes += len(view)
             self.held_bytes += len(view)
 
-    def piece(self, seal: Seal | None = None) -> Piece:
+    def piece(self, seal: Seal | None = None) -> OutputBuffers:
         views, self._views, self.held_bytes = self._views, [], 0
-        return Piece(views, seal)
+        return OutputBuffers(views, seal)
 
     def digest(self, identity: Sequence[bytes]) -> bytes:
         """Ends the hash."""
@@ -52,7 +52,7 @@ class Sealer:
         identity: Sequence[bytes],
         tally: bytes = b"",
         sealed_bytes: int = 0,
-    ) -> Piece:
+    ) -> OutputBuffers:
         """`identity` is what gives the bytes their meaning, and counts towards the digest.
 
         A footer of up to `sealed_bytes` is also put into the seal.

@@ -9,13 +9,13 @@ import numpy as np
 from shuffled.base.errors import CorruptionError
 from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
-from shuffled.rows.lanes import LENGTH, Layout, Rows
+from shuffled.rows.lanes import LENGTH, RowLayout, Rows
 from shuffled.rows.ranges import Bytes, Ints
 
 OFFSET = np.dtype("<i8")
 
 
-def index_bytes(layout: Layout, rows: Ints) -> Ints:
+def index_bytes(layout: RowLayout, rows: Ints) -> Ints:
     return (rows + 1) * OFFSET.itemsize * (layout.levels > 1)
 
 
@@ -42,7 +42,7 @@ def pack(rows: Rows) -> list[Bytes]:
     return [ranges.bytes_of(index), flat]
 
 
-def unpack_even(layout: Layout, data: Bytes, widths: list[int], places: Ints) -> Rows:
+def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], places: Ints) -> Rows:
     """Records of one size that lie end to end, each of which goes to its row in `places`.
 
     Reading in order and writing at random is the faster way round.
@@ -58,7 +58,7 @@ def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:
     return np.split(records, np.cumsum(widths[:-1], dtype=np.int64), axis=1)
 
 
-def unpack(layout: Layout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:
+def unpack(layout: RowLayout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:
     """The records at `starts`, in new memory. Each has the lane widths of its run in `runs`."""
     cursors, lanes = starts.copy(), []
     items = {0: np.ones(len(starts), np.int64)}  # per level, of each row

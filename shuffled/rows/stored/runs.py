@@ -18,7 +18,7 @@ from shuffled.rows.partitioners import PartitionedRows
 from shuffled.rows.schemas.schema import MismatchError, Schema, pack
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.rows.stored.meta import OutputMeta
-from shuffled.rows.stored.outputs import Piece, Sealer
+from shuffled.rows.stored.outputs import OutputBuffers, Sealer
 
 MAX_SHUFFLE_CATEGORY_BYTES = 64 * MIB
 
@@ -30,7 +30,7 @@ _MAX_WAITING = 1024  # batches, past which their bookkeeping would outweigh thei
 
 def encode(
     partitioned: Iterable[PartitionedRows], format: RunFormat, outputs: int, *, volatile: bool
-) -> Iterator[Piece]:
+) -> Iterator[OutputBuffers]:
     """One of a collection's `outputs`, a run at a time.
 
     `volatile` says that a batch's memory may be reused once the next one is asked for.
@@ -54,7 +54,9 @@ class _Encoder:
         self._waiting: list[tuple[Rows, PartitionIds]] = []
         self._waiting_weight = 0
 
-    def add(self, schema: Schema, rows: Rows, ids: PartitionIds, volatile: bool) -> Iterator[Piece]:
+    def add(
+        self, schema: Schema, rows: Rows, ids: PartitionIds, volatile: bool
+    ) -> Iterator[OutputBuffers]:
         if rows.count == 0:
             self._schema_if_empty = self._schema_if_empty or schema
             return
@@ -69,7 +71,7 @@ class _Encoder:
             yield from self._queue(stored.convert(earlier, before.stored), earlier_ids, False)
         yield from self._queue(stored.adopt(rows, schema.stored), ids, volatile)
 
-    def _queue(self, rows: Rows, ids: PartitionIds, volatile: bool) -> Iterator[Piece]:
+    def _queue(self, rows: Rows, ids: PartitionIds, volatile: bool) -> Iterator[OutputBuffers]:
         while self._waiting_weight + rows.weight() >= RUN_BYTES:
             count = rows.reaching(RUN_BYTES - self._waiting_weight)
             self._waiting.append((rows.slice(0, count), ids[:count]))
@@ -101,7 +103,7 @@ class _Encoder:
             self._stored.append(self._schema.stored)
         self._footer.append([len(self._stored) - 1, items, masked])
 
-    def finish(self, outputs: int) -> Piece:
+    def finish(self, outputs: int) -> OutputBuffers:
         category_bytes = MAX_SHUFFLE_CATEGORY_BYTES // outputs
         sealed_bytes = min(MAX_SEALED_FOOTER_BYTES, MAX_SEALED_FOOTERS_BYTES // outputs)
         if self._waiting:

@@ -28,7 +28,7 @@ from shuffled.rows.conversion.ndarrays import (
 from shuffled.rows.lanes import MAX_NESTING, RUN_BYTES
 from shuffled.rows.ranges import ALIGNMENT, Bytes
 from shuffled.rows.schemas.schema import decoding, pack, unpack
-from shuffled.rows.stored.outputs import Piece, Sealer
+from shuffled.rows.stored.outputs import OutputBuffers, Sealer
 
 RAW = b"raw"
 TREE = b"tree"
@@ -37,11 +37,11 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 _MAPPINGS: dict[str, type] = {"ordered": OrderedDict, "dict": dict}
 
 
-def write_raw(views: Iterable[memoryview]) -> Iterator[Piece]:
+def write_raw(views: Iterable[memoryview]) -> Iterator[OutputBuffers]:
     return _pieces(views, b"", RAW)
 
 
-def write_value(value: object) -> Iterator[Piece]:
+def write_value(value: object) -> Iterator[OutputBuffers]:
     if isinstance(value, bytes | bytearray | memoryview):
         yield from write_raw([flat_view(value, "the value")])
     else:
@@ -57,7 +57,7 @@ def to_bytes(value: object) -> tuple[bytes, int]:
     return b"".join([*flattener.views(), footer]), len(footer)
 
 
-def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator[Piece]:
+def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator[OutputBuffers]:
     sealer = Sealer()
     for group in ranges.recut(views, RUN_BYTES):
         for view in group:

@@ -16,7 +16,7 @@ from shuffled.protocol.node import ExtentList
 from shuffled.rows import ranges
 from shuffled.rows.checksums import StoredSegments
 from shuffled.rows.ranges import Bytes, Extents
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from shuffled.server.store.tier import DamageError, FileSegment, MappedSegment, Segment
 
 _SHORT_BYTES = 16 * KIB  # up to here, copying an extent costs less than sending it from where it is
@@ -56,7 +56,9 @@ def chunks(extents: ExtentList, size_bytes: int) -> Iterator[Extents]:
             yield dataclasses.replace(group, target=ranges.offsets_of(group.length)[:-1])
 
 
-async def load(store: Store, extents: Extents, *, verify: bool, into: Bytes | None = None) -> Chunk:
+async def load(
+    store: CopyStore, extents: Extents, *, verify: bool, into: Bytes | None = None
+) -> Chunk:
     """Without `verify`, long ranges of memory are neither read nor copied."""
     copies = _copies(store, extents)
     arena, has_files = store.memory.arena.data, any(copy.has_files for copy in copies.values())
@@ -72,7 +74,7 @@ async def load(store: Store, extents: Extents, *, verify: bool, into: Bytes | No
     return Chunk([into.data], await in_pool(store.disk.threads, gather) if has_files else gather())
 
 
-def _copies(store: Store, extents: Extents) -> dict[int, Copy]:
+def _copies(store: CopyStore, extents: Extents) -> dict[int, Copy]:
     """Those that the extents lie in, by their sorted ids."""
     try:
         copies = {copy_id: store.copies[copy_id] for copy_id in extents.outputs()}

@@ -21,7 +21,7 @@ _LOCK = "owner"  # which names the incarnation that took the folder last
 _NAME = re.compile(f"v{FORMAT_VERSION}-[0-9a-f]{{16}}")
 
 
-class Folder:
+class PersistedFolder:
     """One node's folder. It takes in all of its cluster's that have no owner. All calls block."""
 
     def __init__(self, directory: Path, cluster: bytes, incarnation: str) -> None:

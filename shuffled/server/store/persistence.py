@@ -16,9 +16,9 @@ from shuffled.base.tasks import Background, in_pool
 from shuffled.base.units import MIB, format_size
 from shuffled.rows.checksums import PageSums
 from shuffled.server.store.disk import LEAST_FILE_BYTES, SpillFile, cost_of
-from shuffled.server.store.folders import Folder, foreign
+from shuffled.server.store.folders import PersistedFolder, foreign
 from shuffled.server.store.manifests import Manifest, file_names
-from shuffled.server.store.store import Copy, Store
+from shuffled.server.store.store import Copy, CopyStore
 from shuffled.server.store.tier import FileSegment, MappedSegment, Segment
 
 log = logging.getLogger("shuffled")
@@ -55,7 +55,7 @@ class PersistedFiles(FileSegment):
                 self.path.with_name(name).unlink()
 
 
-class _Plan(NamedTuple):
+class _PendingWrite(NamedTuple):
     copy: Copy
     twins: list[tuple[SpillFile, memoryview]]  # of the segments in memory
     manifest: Manifest
@@ -63,14 +63,14 @@ class _Plan(NamedTuple):
 
 
 class Persister:
-    def __init__(self, store: Store, directory: Path, incarnation: str) -> None:
+    def __init__(self, store: CopyStore, directory: Path, incarnation: str) -> None:
         self.cluster = b""  # whose folder it has, once the node has joined one
         self.fault: str | None = None  # why a copy could not be written
         self.predecessors: list[str] = []  # the incarnations that had its files before
         self._store = store
         self._directory = directory
         self._incarnation = incarnation
-        self._folder: Folder | None = None
+        self._folder: PersistedFolder | None = None
         self._wanted_cluster = b""
         self._most_misfits: float = _BATCH_COPIES  # that one attempt passes over, for lack of room
         self._changed = asyncio.Event()
@@ -124,7 +124,9 @@ class Persister:
             log.warning("the registry is of another cluster, so %s is left", self._folder.path)
             store.disown()
             self._folder.close()
-        folder = await in_pool(threads, Folder, self._directory, cluster, self._incarnation)
+        folder = await in_pool(
+            threads, PersistedFolder, self._directory, cluster, self._incarnation
+        )
         self._folder, own_numbers = folder, store.disk.move_to(folder.path)
         for manifest in folder.manifests:
             copy = store.copies[manifest.held.copy_id] = Copy(manifest.held.copy_id)
@@ -180,9 +182,9 @@ class Persister:
         self._notify()
         await asyncio.sleep(RETRY_S)
 
-    async def _plan_some(self) -> list[_Plan]:
+    async def _plan_some(self) -> list[_PendingWrite]:
         await self._store.disk.settle()
-        plans: list[_Plan] = []
+        plans: list[_PendingWrite] = []
         waiting, misfits, left_bytes = self._store.unpersisted, list[int](), _BATCH_BYTES
         for copy in waiting.values():
             if left_bytes <= 0 or len(plans) == _BATCH_COPIES or len(misfits) == self._most_misfits:
@@ -196,7 +198,7 @@ class Persister:
             waiting.move_to_end(id)
         return plans
 
-    def _plan(self, copy: Copy) -> _Plan | None:
+    def _plan(self, copy: Copy) -> _PendingWrite | None:
         """Segments that were spilled are in the folder already. None if the rest has no room."""
         assert copy.held is not None
         disk = self._store.disk
@@ -209,14 +211,16 @@ class Persister:
         segments = b"".join(twins.get(each, each).describe() for each in copy.segments)
         manifest = Manifest(copy.held, _cost(copy.segments), segments)
         files = self._files(manifest, b"".join(t.describe() for t in twins.values()), cost_bytes)
-        return _Plan(copy, [(twins[each], each.view) for each in in_memory], manifest, files)
+        return _PendingWrite(
+            copy, [(twins[each], each.view) for each in in_memory], manifest, files
+        )
 
 
 def _cost(segments: Sequence[Segment]) -> int:
     return LEAST_FILE_BYTES + sum(cost_of(each.start, each.size_bytes) for each in segments)
 
 
-def _write_data(plans: list[_Plan]) -> None:
+def _write_data(plans: list[_PendingWrite]) -> None:
     for plan in plans:
         for twin, view in plan.twins:
             twin.write(0, view)
@@ -224,7 +228,7 @@ def _write_data(plans: list[_Plan]) -> None:
         _sync(map(plan.files.path.with_name, file_names(plan.manifest.segments)))
 
 
-def _write_manifests(plans: list[_Plan]) -> None:
+def _write_manifests(plans: list[_PendingWrite]) -> None:
     for plan in plans:
         plan.files.write(0, memoryview(plan.manifest.pack()))
     _sync([*(plan.files.path for plan in plans), *{plan.files.path.parent for plan in plans}])

@@ -54,7 +54,7 @@ class Copy:
             number, offset, length = number + 1, offset + size, length - size
 
 
-class Store:
+class CopyStore:
     def __init__(
         self, directory: Path, memory_bytes: int, disk_bytes: int | None, *, shared: bool = False
     ) -> None:
