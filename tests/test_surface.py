@@ -13,7 +13,7 @@ import shuffled
 from shuffled.cli import commands
 from shuffled.client import blocking
 from shuffled.cluster import local
-from shuffled.loader import epochs, loader
+from shuffled.loader import batching, loader
 
 FIXTURE = Path(__file__).parent / "fixtures" / "surface.txt"
 ADAPTERS = {"torch": "torch/*", "spark": "spark/adapter", "dask": "dask/adapter", "ray": "ray"}
@@ -66,7 +66,7 @@ def of_adapter(adapter):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         arguments = ast.unparse(function.args).removeprefix("self").removeprefix(", ")
-        arguments = arguments.replace("DEFAULT_RANK", repr(epochs.DEFAULT_RANK))
+        arguments = arguments.replace("DEFAULT_RANK", repr(batching.DEFAULT_RANK))
         return f"{adapter}.{name.removesuffix('.__init__')}({arguments})"
 
     def statements(modules):

@@ -20,7 +20,7 @@ from shuffled.client.dataset import handle as dataset
 from shuffled.client.shuffle import handle as shuffle
 from shuffled.client.weights import handle as weights
 from shuffled.loader import loader
-from shuffled.loader.epochs import DEFAULT_RANK, Tail
+from shuffled.loader.batching import DEFAULT_RANK, Tail
 from shuffled.loader.loader import Item
 from shuffled.protocol.frames import Compression
 from shuffled.rows.schemas.schema import Batch

@@ -9,10 +9,10 @@ from shuffled.base.checks import check_name
 from shuffled.client.core.recovery import Recompute
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.stream import Stream
-from shuffled.loader.epochs import DEFAULT_RANK, check_batching
+from shuffled.loader.batching import DEFAULT_RANK, check_batching
 from shuffled.loader.feed import Supply
-from shuffled.loader.groups import joint_schema
 from shuffled.loader.loader import Item, Loader, check_transform
+from shuffled.loader.step_rows import joint_schema
 
 
 def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> "Mixture":

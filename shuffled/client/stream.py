@@ -19,8 +19,8 @@ from shuffled.client.dataset.loading import MAX_LOADS
 from shuffled.client.dataset.misfits import freeing_misfit
 from shuffled.client.dataset.reader import RowReader
 from shuffled.loader import windows
+from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
-from shuffled.loader.epochs import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.feed import Supply
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.protocol import registry as m

@@ -1,7 +1,7 @@
 """The row numbers of one epoch of a dataset, for a sampler that leaves the fetching to others."""
 
+from shuffled.loader.batching import Batching
 from shuffled.loader.cursor import Cursor, Place, Position
-from shuffled.loader.epochs import Batching
 from shuffled.rows.hashing.permutation import EpochOrder
 from shuffled.rows.ranges import Ints
 

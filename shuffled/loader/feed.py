@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shuffled.base.tasks import abandon, in_thread, together
+from shuffled.loader.batching import NO_ROWS_ADVICE, Batching, Selection
 from shuffled.loader.cursor import Cursor, Place
-from shuffled.loader.epochs import NO_ROWS_ADVICE, Batching, Selection
-from shuffled.loader.groups import Group, Part, Shape, Stretch, joint_schema
 from shuffled.loader.schedule import Schedule
+from shuffled.loader.step_rows import Group, Part, Shape, Stretch, joint_schema
 from shuffled.loader.tracks import Source, Track, Window
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import Schema

@@ -10,8 +10,8 @@ from typing import Any, Generic, Self
 from shuffled.base.checks import check_int
 from shuffled.base.errors import ShuffledError
 from shuffled.loader.batch_queue import BatchQueue
+from shuffled.loader.batching import Batching
 from shuffled.loader.cursor import Place
-from shuffled.loader.epochs import Batching
 from shuffled.loader.feed import Feed, Supply
 from shuffled.rows.schemas.schema import Batch
 

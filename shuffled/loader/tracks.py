@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from shuffled.base.errors import ConflictError, SchemaError
+from shuffled.loader.batching import NO_ROWS_ADVICE
 from shuffled.loader.cursor import Identity, Position
-from shuffled.loader.epochs import NO_ROWS_ADVICE
 from shuffled.rows.hashing.permutation import EpochOrder, derived_seed
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import MismatchError, Schema

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shuffled.loader.batching import check_batching
 from shuffled.loader.cursor import Cursor, Identity
 from shuffled.loader.epoch_plan import EpochPlan
-from shuffled.loader.epochs import check_batching
 from shuffled.rows.hashing.permutation import EpochOrder
 from tests.rows.test_keys import assert_even
 

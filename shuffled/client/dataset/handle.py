@@ -12,8 +12,8 @@ from shuffled.client.core.reading import Reading, Size
 from shuffled.client.core.recovery import Recompute, check_recompute
 from shuffled.client.core.writer import IfExists
 from shuffled.client.dataset.reader import RowReader
+from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
-from shuffled.loader.epochs import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.feed import Supply
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.protocol.registry import Origin

@@ -17,11 +17,11 @@ from shuffled.client.blocking import Dataset, Mixture, Stream
 from shuffled.client.core.recovery import check_recompute
 from shuffled.engines.torch import collation
 from shuffled.engines.torch.transforms import Job, Outcome, Transformer, Workers
+from shuffled.loader.batching import Batching, Tail, check_batching
 from shuffled.loader.cursor import Cursor, Place
-from shuffled.loader.epochs import Batching, Tail, check_batching
 from shuffled.loader.feed import Feed, Supply
-from shuffled.loader.groups import Group
 from shuffled.loader.loader import MAX_LOADER_WORKERS, count_steps, refuse_in_worker
+from shuffled.loader.step_rows import Group
 from shuffled.rows.schemas.schema import column_list
 
 log = logging.getLogger("shuffled")

@@ -12,13 +12,13 @@ from shuffled.base.errors import ShuffledError
 from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset
 from shuffled.engines.torch.collation import to_rows
-from shuffled.loader.epoch_plan import EpochPlan
-from shuffled.loader.epochs import (
+from shuffled.loader.batching import (
     DEFAULT_RANK,
     PAD_COLUMN,
     Tail,
     check_batching,
 )
+from shuffled.loader.epoch_plan import EpochPlan
 from shuffled.transfer.prefetch import READ_STEP_ROWS
 
 log = logging.getLogger("shuffled")

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from shuffled.base.errors import SchemaError
+from shuffled.loader.batching import PAD_COLUMN, Selection
 from shuffled.loader.cursor import Identity, Position
-from shuffled.loader.epochs import PAD_COLUMN, Selection
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.hashing.permutation import EpochOrder
 from shuffled.rows.kernels import GAMMA, mix
