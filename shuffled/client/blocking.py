@@ -271,8 +271,7 @@ class Epoch(_Wrapper[loader.Epoch[Item]]):
         return self
 
     def __next__(self) -> Item:
-        item: Item = self._aio._queue.next_blocking(event_loop.run)
-        return item
+        return self._aio._next_blocking(event_loop.run)
 
 
 class Loader(_Wrapper[loader.Loader[Item]]):

@@ -10,9 +10,8 @@ from shuffled.client.core.recovery import Recompute
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.stream import Stream
 from shuffled.loader.batching import DEFAULT_RANK, check_batching
-from shuffled.loader.feed import Supply
 from shuffled.loader.loader import Item, Loader, check_transform
-from shuffled.loader.step_rows import joint_schema
+from shuffled.loader.sources import LoaderInput
 
 
 def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> "Mixture":
@@ -35,9 +34,9 @@ def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> "M
         if not isinstance(source, Dataset | Stream):
             raise TypeError(f"mix takes datasets and streams, not {source!r}")
         if not isinstance(weight, numbers.Real) or isinstance(weight, bool):
-            raise TypeError(f"the weight of {source._label} must be a number, not {weight!r}")
+            raise TypeError(f"the weight of {_label(source)} must be a number, not {weight!r}")
         if not 0 <= float(weight) < math.inf:
-            raise ValueError(f"the weight of {source._label} must be 0 or more, not {weight}")
+            raise ValueError(f"the weight of {_label(source)} must be 0 or more, not {weight}")
     if not any(sources.values()):
         raise ValueError("a mixture needs a source with a weight above 0")
     if len(set(names := [source.name for source in sources])) < len(names):
@@ -45,6 +44,10 @@ def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> "M
     if source_column is not None:
         check_name(source_column, "source_column")
     return Mixture({source: float(weight) for source, weight in sources.items()}, source_column)
+
+
+def _label(source: Dataset | Stream) -> str:
+    return f"{'stream' if isinstance(source, Stream) else 'dataset'} {source.name!r}"
 
 
 class Mixture:
@@ -55,7 +58,7 @@ class Mixture:
         self._source_column = source_column
 
     def __repr__(self) -> str:
-        shares = (f"{source._label}: {weight:g}" for source, weight in self._weights.items())
+        shares = (f"{_label(source)}: {weight:g}" for source, weight in self._weights.items())
         return f"<mixture of {', '.join(shares)}>"
 
     async def loader(
@@ -91,15 +94,11 @@ class Mixture:
         """
         workers = check_transform(transform, workers)
         batching = check_batching(batch_size, seed, rank, world_size, "drop")
-        supply = await self._supply(None)
-        pairs = zip(supply.sources, self._weights, strict=True)
-        known = [(s.identity, d._shards) for s, d in pairs if isinstance(d, Dataset)]
-        if schemas := [(id, shards.schema) for id, shards in known if shards and shards.schema]:
-            supply.shape(None, batching).check(joint_schema(schemas), supply.label)
-        return Loader(supply, batching, None, transform, workers)
+        return Loader(await self._loader_input(None), batching, None, transform, workers)
 
-    async def _supply(self, recompute: Recompute | None) -> Supply:
+    async def _loader_input(self, recompute: Recompute | None) -> LoaderInput:
+        """Describe this mixture to a loader, once all shards of its datasets are written."""
         if recompute is not None:
             raise ValueError("recompute cannot tell the sources of a mixture apart")
-        sources = [(await each._supply(None)).sources[0] for each in self._weights]
-        return Supply("a mixture", sources, list(self._weights.values()), self._source_column)
+        sources = [(await each._loader_input(None)).sources[0] for each in self._weights]
+        return LoaderInput(sources, list(self._weights.values()), self._source_column)

@@ -18,11 +18,10 @@ from shuffled.client.dataset.handle import checkpointed
 from shuffled.client.dataset.loading import MAX_LOADS
 from shuffled.client.dataset.misfits import freeing_misfit
 from shuffled.client.dataset.reader import RowReader
-from shuffled.loader import windows
 from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
-from shuffled.loader.feed import Supply
 from shuffled.loader.loader import Item, Loader, check_transform
+from shuffled.loader.sources import LoaderInput, StreamSource
 from shuffled.protocol import registry as m
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import column_list
@@ -97,10 +96,25 @@ class Stream(Holder):
         """
         workers, wanted = check_transform(transform, workers), column_list(columns)
         batching = check_batching(batch_size, seed, rank, world_size, tail)
-        return Loader(await self._supply(None), batching, wanted, transform, workers)
+        return Loader(await self._loader_input(None), batching, wanted, transform, workers)
 
-    async def _supply(self, recompute: Recompute | None) -> Supply:
-        return Supply(self._label, [_Windows(self)])
+    async def _loader_input(self, recompute: Recompute | None) -> LoaderInput:
+        """Describe this stream to a loader. It needs no `recompute`, since it has the files."""
+        origin = self._spec.origin
+        assert origin is not None
+        identity = Identity(self._name, None, origin.fingerprint, checkpointed(origin))
+        source = StreamSource(identity, self._corpus.sizes, self._window_bytes, self._open_window)
+        return LoaderInput([source])
+
+    async def _open_window(self, shards: Ints, windows_in_epoch: int) -> "_LoadedWindow":
+        load = functools.partial(self._load, shards)
+        window = _LoadedWindow(load, *await load())
+        try:
+            await self._warn_unless_they_fit(window.shards, len(shards), min(windows_in_epoch, 3))
+        except BaseException:
+            window.close()
+            raise
+        return window
 
     async def _load(self, shards: Ints) -> tuple[LoadedDataset, RowReader]:
         if self._has_loaded:  # so its arguments fit, and an error is that of some file
@@ -147,45 +161,21 @@ class Stream(Holder):
             )
 
 
-class _Windows:
-    """A stream as a loader's `Source`."""
+class _LoadedWindow:
+    """This is a loader's `StreamWindow`, whose rows are a dataset without a name.
 
-    def __init__(self, stream: Stream) -> None:
-        origin = stream._spec.origin
-        assert origin is not None
-        self.identity = Identity(stream._name, None, origin.fingerprint, checkpointed(origin))
-        self._stream = stream
-        cut = functools.partial(windows.cut_epoch, stream._corpus.sizes, stream._window_bytes)
-        self._of_epoch = functools.lru_cache(2)(cut)
-
-    def count_windows(self, seed: int | None, epoch: int) -> int:
-        return len(self._of_epoch(seed, epoch))
-
-    async def open(self, seed: int | None, epoch: int, number: int) -> "_Window":
-        if number >= len(listed := self._of_epoch(seed, epoch)):
-            raise ValueError(f"the checkpoint is at window {number}, and there are {len(listed)}")
-        dataset, reader = await self._stream._load(shards := listed[number])
-        window = _Window(self._stream, shards, dataset, reader)
-        try:
-            await self._stream._warn_unless_they_fit(
-                reader.shards, len(shards), min(len(listed), 3)
-            )
-        except BaseException:
-            window.close()
-            raise
-        return window
-
-
-class _Window:
-    """If it is freed too early, such as while its client is cut off, it is loaded again."""
+    If that dataset is freed too early, such as while its client is cut off, it is loaded again.
+    """
 
     def __init__(
-        self, stream: Stream, numbers: Ints, dataset: LoadedDataset, reader: RowReader
+        self,
+        load: Callable[[], Awaitable[tuple[LoadedDataset, RowReader]]],
+        dataset: LoadedDataset,
+        reader: RowReader,
     ) -> None:
         self.shards = reader.shards
         self.schema, self.name_row = reader.schema, reader.name_row
-        self._stream = stream
-        self._numbers = numbers
+        self._load = load
         self._dataset, self._reader = dataset, reader
         self._reloading = asyncio.Lock()
 
@@ -197,11 +187,8 @@ class _Window:
             async with self._reloading:
                 if reader is self._reader:
                     self.close()
-                    self._dataset, self._reader = await self._stream._load(self._numbers)
+                    self._dataset, self._reader = await self._load()
         return await self._reader.gather(request)
-
-    def attend(self, step: Awaitable[T]) -> Awaitable[T]:
-        return step
 
     def close(self) -> None:
         self._dataset._let_go()

@@ -1,1 +1,22 @@
-"""What feeds a training loop: the order of each epoch, its checkpoint, and the loader."""
+"""This package turns datasets, streams and mixtures into one rank's batches.
+
+The rows of a source come in *windows*, and each window is permuted as a whole. A dataset is one
+window. A stream cuts each epoch into many (`windows.py`). `sources.py` is all that a loader knows
+of the client's handles. At each *step*, every rank gets one batch.
+
+Three abstractions take a row from its window to a batch, and each wraps the one before it:
+
+1. An `Order` (`order.py`) says which row of which window of which source is at each position. It
+   does no I/O. `schedule.py` gives each position its source, and `batching.py` gives it its rank.
+2. A `Feed` (`feed.py`) opens the windows that the order asks for, and fetches the rows of several
+   steps at a time, ahead of their use. `step_rows.py` joins those rows and cuts them into batches.
+3. A `Pass` (`passes.py`) hands out the batches one by one. Each comes with the `Bookmark` after it,
+   and the pass moves the `Cursor` there. A checkpoint is the cursor's bookmark (`cursor.py`).
+
+A bookmark is all the state that there is. After a checkpoint is loaded, and after an error, a new
+order and a new feed begin at the bookmark.
+
+`Loader` (`loader.py`) and `shuffled.torch.DataLoader` make passes over a feed, and add their
+transforms. `shuffled.torch.BatchSampler` leaves the fetching to torch, and needs only the order
+and the pass.
+"""

@@ -27,14 +27,16 @@ NO_ROWS_ADVICE = (
 
 
 class Selection(NamedTuple):
-    """One rank's batches of some steps."""
+    """A selection has the positions that go into one rank's batches of some steps."""
 
     positions: Ints
-    bounds: list[int]  # of the batches, in `positions`
-    padding: int  # how many of the positions lie past the end, and stand for repeated rows
+    bounds: list[int]  # Each batch has the positions between two of these.
+    padding: int  # So many of the positions lie past the end, and stand for repeated rows.
 
 
 class Batching(NamedTuple):
+    """This says how an order is cut into steps, and which batch of each step is this rank's."""
+
     batch_size: int
     seed: int | None
     rank: int
@@ -60,8 +62,12 @@ class Batching(NamedTuple):
                 f"would have no step: {advice if rows else NO_ROWS_ADVICE}"
             )
 
-    def select(self, first: int, steps: int, end: int | None) -> "Selection":
-        """Some steps from the position `first` on, in an epoch that may have an `end`."""
+    def has_an_empty_batch(self, rows: int) -> bool:
+        """Return whether the last step over so many rows leaves some rank without any."""
+        return self.tail == "keep" and 0 < rows % self.step_rows < self.world_size
+
+    def select(self, first: int, steps: int, end: int | None) -> Selection:
+        """Select some steps from the position `first` on, in an epoch that may have an `end`."""
         size, _, rank, world_size, tail = self
         firsts = first + np.arange(steps) * self.step_rows
         positions = ((firsts + rank * size)[:, None] + np.arange(size)).reshape(-1)

@@ -1,4 +1,4 @@
-"""The place of a job in its data, and its checkpoint. It counts the rows of all ranks."""
+"""Where a job is in its data, and the checkpoint of that. Both count the rows of all ranks."""
 
 import copy
 import logging
@@ -14,17 +14,19 @@ MAX_POSITION = 2**52
 
 
 class Position(NamedTuple):
-    """In the order of one source. All of a dataset is window 0."""
+    """A position says which row of one source comes next. All of a dataset is window 0."""
 
     epoch: int = 0
     window: int = 0
-    row: int = 0
-    rows: int = 0  # of the window, if `row` is not its first
+    row: int = 0  # It counts along the window's permutation.
+    rows: int = 0  # The window has so many. A checkpoint needs this only if `row` is not 0.
 
 
-class Place(NamedTuple):
-    positions: tuple[Position, ...]  # one for each source
-    total: int = 0  # the rows that a mixture has given
+class Bookmark(NamedTuple):
+    """A bookmark says where a job is between two steps. It is the same on all ranks."""
+
+    positions: tuple[Position, ...]  # There is one for each source.
+    total: int = 0  # A mixture has given so many rows.
 
     @property
     def epoch(self) -> int:
@@ -32,16 +34,20 @@ class Place(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """What a source's order depends on, besides the seed."""
+    """This is what a source's order depends on besides the seed, so a checkpoint must match it."""
 
     name: str
-    rows: int | None  # None for a stream
+    rows: int | None  # It is None for a stream.
     fingerprint: str | None
-    origin: dict[str, Any] | None = None  # the files, and how they are read
+    origin: dict[str, Any] | None = None  # It names the files, and says how they are read.
 
     @property
     def kind(self) -> str:
         return "stream" if self.rows is None else "dataset"
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name!r}"
 
     def save(self, position: Position, seed: int | None) -> dict[str, Any]:
         state: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "seed": seed, "rows": self.rows}
@@ -113,59 +119,73 @@ def _number(state: Mapping[str, Any], key: str, most: int = MAX_POSITION) -> int
 
 
 class Cursor:
+    """A cursor holds a loader's bookmark, and saves and loads it as a checkpoint.
+
+    A `Pass` moves it with each batch. A checkpoint or another epoch makes it jump, which ends the
+    passes that have begun.
+    """
+
     def __init__(self, sources: Sequence[Identity], seed: int | None, is_mixture: bool) -> None:
         self.sources = sources
         self.is_mixture = is_mixture
+        self.bookmark = self._start = self.first_bookmark(0)
+        self.jumps = 0
         self._seed = seed
-        self.place = self._start = self.first_place(0)
-        self.jumps = 0  # after which a pass that has begun is no longer where the cursor is
 
     def __str__(self) -> str:
         if self.is_mixture:
-            return f"row {self.place.total}"
-        (epoch, window, row, _), rows = self.place.positions[0], self.sources[0].rows
+            return f"row {self.bookmark.total}"
+        (epoch, window, row, _), rows = self.bookmark.positions[0], self.sources[0].rows
         return f"epoch {epoch}, row {row} of {f'window {window}' if rows is None else rows}"
 
-    def first_place(self, epoch: int) -> Place:
+    @property
+    def epoch_rows(self) -> int | None:
+        """The rows in each epoch of a dataset. It is None for a stream or a mixture."""
+        return None if self.is_mixture else self.sources[0].rows
+
+    def count_rows_left(self, start: Bookmark | None = None) -> int:
+        """Return the rows of a dataset's epoch from `start` on, or else all of them."""
+        if (rows := self.epoch_rows) is None:
+            label = "a mixture" if self.is_mixture else self.sources[0].label
+            raise TypeError(
+                f"{label} has no length: for a framework, give shuffled.torch.DataLoader steps="
+            )
+        return rows - start.positions[0].row if start else rows
+
+    def first_bookmark(self, epoch: int) -> Bookmark:
         epoch = check_int(epoch, "epoch", 0, 2**63 - 1)
-        return Place((Position(epoch),) * len(self.sources))
+        return Bookmark((Position(epoch),) * len(self.sources))
 
-    def start_of(self, epoch: int) -> Place:
-        """For the current epoch, that is where a checkpoint was loaded, if one was."""
-        first = self.first_place(epoch)
-        return self._start if epoch == self.place.epoch == self._start.epoch else first
+    def start_of(self, epoch: int) -> Bookmark:
+        """Return where an epoch begins. The current one begins at its checkpoint, if it had one."""
+        first = self.first_bookmark(epoch)
+        return self._start if epoch == self.bookmark.epoch == self._start.epoch else first
 
-    def move_to(self, place: Place) -> None:
-        if place.positions[0].epoch != self._start.positions[0].epoch:
-            self._start = self.first_place(place.epoch)
-        self.place = place
+    def move_to(self, bookmark: Bookmark) -> None:
+        if bookmark.positions[0].epoch != self._start.positions[0].epoch:
+            self._start = self.first_bookmark(bookmark.epoch)
+        self.bookmark = bookmark
 
-    def jump_to(self, place: Place) -> None:
-        self.place = self._start = place
+    def jump_to(self, bookmark: Bookmark) -> None:
+        self.bookmark = self._start = bookmark
         self.jumps += 1
 
-    def check_no_jump(self, jumps: int) -> None:
-        if jumps != self.jumps:
-            raise RuntimeError(
-                "a checkpoint was loaded after this epoch began, or another epoch was set: call "
-                "epoch again, or begin a new loop"
-            )
-
     def set_epoch(self, epoch: int) -> None:
-        if (first := self.first_place(epoch)).epoch != self.place.epoch and not self.is_mixture:
+        first = self.first_bookmark(epoch)
+        if first.epoch != self.bookmark.epoch and not self.is_mixture:
             self.jump_to(first)
 
     def state_dict(self) -> dict[str, Any]:
-        pairs = zip(self.sources, self.place.positions, strict=True)
+        pairs = zip(self.sources, self.bookmark.positions, strict=True)
         states = {source.name: source.save(position, self._seed) for source, position in pairs}
         if not self.is_mixture:
             return states.popitem()[1]
         head = {"format": CHECKPOINT_FORMAT, "kind": "mixture", "seed": self._seed}
-        return {**head, "position": self.place.total, "sources": states}
+        return {**head, "position": self.bookmark.total, "sources": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self.is_mixture:
-            return self.jump_to(Place((self.sources[0].load(state, self._seed),)))
+            return self.jump_to(Bookmark((self.sources[0].load(state, self._seed),)))
         _check_form(state, "mixture", self.state_dict())
         _check_same("seed", state["seed"], self._seed)
         positions = []
@@ -174,8 +194,8 @@ class Cursor:
             try:
                 positions.append(Position() if saved is None else source.load(saved, self._seed))
             except ValueError as error:
-                raise ValueError(f"for {source.kind} {source.name!r}, {error}") from None
-        self.jump_to(Place(tuple(positions), _number(state, "position")))
+                raise ValueError(f"for {source.label}, {error}") from None
+        self.jump_to(Bookmark(tuple(positions), _number(state, "position")))
         return _log_changes(list(state["sources"]), [source.name for source in self.sources])
 
 

@@ -1,255 +1,264 @@
-"""A loader's pass over its sources: plan groups of steps, fetch them ahead, and hand them on."""
+"""The fetching of rows: a feed opens the windows of an order, and reads ahead of its consumer."""
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from shuffled.base.errors import SchemaError
 from shuffled.base.tasks import abandon, in_thread, together
-from shuffled.loader.batching import NO_ROWS_ADVICE, Batching, Selection
-from shuffled.loader.cursor import Cursor, Place
-from shuffled.loader.schedule import Schedule
-from shuffled.loader.step_rows import Group, Part, Shape, Stretch, joint_schema
-from shuffled.loader.tracks import Source, Track, Window
-from shuffled.rows.ranges import Ints
-from shuffled.rows.schemas.schema import Schema
+from shuffled.loader.batching import Batching
+from shuffled.loader.cursor import Bookmark, Position
+from shuffled.loader.order import Order, SourceOrder, StepPlan, WindowOrder
+from shuffled.loader.sources import (
+    DatasetSource,
+    DatasetWindow,
+    LoaderInput,
+    StreamSource,
+    StreamWindow,
+    Window,
+)
+from shuffled.loader.step_rows import BatchColumns, StepRows, WindowRequest, joint_schema
+from shuffled.rows.schemas.schema import MismatchError, Schema
 from shuffled.transfer.prefetch import READ_AHEAD_BYTES, READ_STEP_BYTES, READ_STEP_ROWS
 
-_GROWTH = 4  # from one group to the next, until they have their full size
+_GROWTH = 4  # Each fetch has so many times the steps of the last, until they have their full size.
+
+# A feed yields one of these for each fetch. It has each step's batch, and the bookmark after it.
+Arrival = Iterator[tuple[Any, Bookmark]]
 
 
-@dataclass(frozen=True)
-class Supply:
-    """A dataset, a stream or a mixture, as loaders see it."""
+class _PendingFetch(NamedTuple):
+    """This is a fetch that was started, and whose batches the consumer has not yet been given."""
 
-    label: str
-    sources: list[Source]
-    weights: list[float] | None = None  # of a mixture
-    source_column: str | None = None
-
-    def new_cursor(self, seed: int | None) -> Cursor:
-        return Cursor([each.identity for each in self.sources], seed, self.weights is not None)
-
-    def shape(self, columns: list[str] | None, batching: Batching) -> Shape:
-        return Shape(columns, batching.tail == "pad", self.source_column)
-
-
-class Arrivals(NamedTuple):
-    """What was made of some steps' batches, and the place after each."""
-
-    items: list[Any]
-    places: list[Place]
-    are_last: bool
-
-
-class _Started(NamedTuple):
     task: asyncio.Task[list[Any]]
     size_bytes: int
-    places: list[Place]
-    ends: list[int]  # on each track
+    bookmarks: list[Bookmark]
 
 
 class Feed:
+    """A feed fetches the steps of an order ahead of their use, within a budget of memory.
+
+    The first fetch has one step, so that the first batch comes soon, and later ones grow. `decode`
+    makes a batch for each step of a fetch, and runs off the event loop. The feed ends with the
+    epoch of `start`, unless it `repeats` or reads a mixture.
+    """
+
     def __init__(
         self,
-        supply: Supply,
+        data: LoaderInput,
         batching: Batching,
-        start: Place,
+        start: Bookmark,
         columns: list[str] | None,
-        decode: Callable[[Group], list[Any]] = Group.batches,
+        decode: Callable[[StepRows], list[Any]] = StepRows.batches,
         *,
         repeats: bool = False,
     ) -> None:
-        """`decode` runs off the event loop. With `repeats`, one epoch follows another."""
-        self._label = supply.label
+        self._data = data
         self._batching = batching
-        self._shape = supply.shape(columns, batching)
+        self._columns = BatchColumns(columns, batching.tail == "pad", data.source_column)
         self._decode = decode
-        self._has_epochs = supply.weights is None
-        self._repeats = repeats or not self._has_epochs
-        self._tracks = {
-            number: Track(source, batching.seed, at, stops=self._has_epochs, goes_on=self._repeats)
-            for number, (source, at) in enumerate(zip(supply.sources, start.positions, strict=True))
-            if supply.weights is None or supply.weights[number]
+        self._repeats = repeats
+        self._order = Order(data.identities, data.weights, batching, start)
+        self._datasets: dict[int, DatasetWindow] = {}
+        self._streams = {
+            number: _HeldWindows(source, batching.seed, repeats)
+            for number, source in enumerate(data.sources)
+            if number in self._order.sources and isinstance(source, StreamSource)
         }
-        names = [source.identity.name for source in supply.sources]
-        self._schedule = Schedule(names, supply.weights or [1])
-        self._place = start  # after the steps that are planned
-        self._total = start.total  # the next position to plan
-        self._before = self._schedule.counts(np.array([start.total]))
-        self._schema: Schema | None = None  # that holds the rows of all sources of a mixture
-        self._most_steps = 1
+        self._mixture_schema: Schema | None = None
+        self._pending = deque[_PendingFetch]()
         self._is_first = True
-        self._started = deque[_Started]()
+        self._most_steps = 1  # The next fetch may have so many.
 
-    async def arrivals(self) -> AsyncGenerator[Arrivals]:
-        """The last may be empty. Windows are given up as the consumer comes past them."""
+    async def arrivals(self) -> AsyncGenerator[Arrival]:
+        """Yield the batches of each fetch. To ask for the next frees the windows before it."""
         try:
-            while True:
-                if not self._started:
-                    await self._wait_for_a_step()
-                    self._start_groups()
-                if not self._started:
-                    yield Arrivals([], [], True)
-                    return
-                items = await self._attend(self._started[0].task)
-                _, _, places, ends = self._started.popleft()
-                self._start_groups()
-                if are_last := not (self._started or self._repeats) and self._has_ended:
-                    self._close()
-                yield Arrivals(items, places, are_last)
-                for track, end in zip(self._tracks.values(), ends, strict=True):
-                    track.leave(end)
-                self._start_groups()
+            while self._pending or await self._start_when_ready():
+                batches = await self._with_recompute(self._pending[0].task)
+                bookmarks = self._pending.popleft().bookmarks
+                self._start_fetches()
+                if self._order.has_ended and not (self._pending or self._repeats):
+                    self._close()  # The consumer has no reason to ask again.
+                yield zip(batches, bookmarks, strict=True)
+                for number, stream in self._streams.items():
+                    stream.close_before(bookmarks[-1].positions[number])
+                self._start_fetches()
         finally:
-            self._close()  # without an await, since the collector may be closing this generator
+            self._close()  # This must not await, since the collector may be closing the generator.
 
     def _close(self) -> None:
-        abandon(each.task for each in self._started)
-        for track in self._tracks.values():
-            track.close()
+        abandon(fetch.task for fetch in self._pending)
+        for stream in self._streams.values():
+            stream.close()
 
-    def _attend(self, step: Awaitable[Any]) -> Awaitable[Any]:
-        for track in self._tracks.values():
-            step = track.dataset.attend(step) if track.dataset else step
-        return step
+    def _with_recompute(self, waiting: Awaitable[Any]) -> Awaitable[Any]:
+        for dataset in self._datasets.values():
+            waiting = dataset.with_recompute(waiting)
+        return waiting
 
-    # Planning.
+    def _window(self, source: int, order: WindowOrder) -> Window:
+        if source in self._datasets:
+            return self._datasets[source]
+        return self._streams[source].window_at(order.start)
 
-    def _used(self, steps: int) -> Ints:
-        """For each source, the rows of its track before the next step, and after each of these."""
-        totals = self._total + self._batching.step_rows * np.arange(steps + 1)
-        return self._schedule.counts(totals) - self._before
+    def _poll_streams(self) -> None:
+        for number, stream in self._streams.items():
+            stream.poll(self._order.sources[number])
 
-    @property
-    def _margin(self) -> int:
-        """The rows that must be known beyond a step, to tell whether it ends its epoch."""
-        return self._batching.step_rows if self._has_epochs and self._batching.tail == "drop" else 1
-
-    @property
-    def _has_ended(self) -> bool:
-        if not (self._has_epochs and (track := self._tracks[0]).has_ended):
-            return False
-        return self._batching.steps_in(track.end - self._total) <= 0
-
-    async def _wait_for_a_step(self) -> None:
-        for track in self._tracks.values():
-            track.extend(0)
-        while True:
-            for number, track in self._tracks.items():
-                await track.reach(self._used(1)[number, 1] + self._margin)
-            if not (self._has_ended and self._end_epoch()):
-                break
-        if not self._has_epochs and self._schema is None:
-            tracks = self._tracks.values()
-            self._schema = joint_schema(
-                [(t.source.identity, t.spans[0].window.schema) for t in tracks]
+    async def _start_when_ready(self) -> bool:
+        """Wait for the windows of the next step and start fetching. Return False at the end."""
+        self._poll_streams()
+        await self._wait_for_windows()
+        while self._order.has_ended:
+            if not self._go_to_next_epoch():
+                return False
+            await self._wait_for_windows()
+        if self._data.weights is not None and self._mixture_schema is None:
+            self._mixture_schema = joint_schema(
+                (self._data.sources[number].identity, self._window(number, order).schema)
+                for number, order, _ in self._order.upcoming()
             )
+        self._start_fetches()
+        return True
 
-    def _end_epoch(self) -> bool:
-        """Returns whether another follows."""
-        track = self._tracks[0]
-        if track.epoch_rows is not None:
-            self._batching.check_has_a_step(track.epoch_rows, track.source.identity.kind)
-        if self._repeats and track.epoch_rows == 0:
-            raise ValueError(f"{self._label} has no rows: {NO_ROWS_ADVICE}")
+    async def _wait_for_windows(self) -> None:
+        for number, order in self._order.sources.items():
+            source = self._data.sources[number]
+            if isinstance(source, DatasetSource) and number not in self._datasets:
+                self._datasets[number] = await source.open()
+            while self._order.lacks_window(number):
+                await self._streams[number].add_next(order)
+
+    def _go_to_next_epoch(self) -> bool:
+        self._order.check_epoch(self._repeats)
         if self._repeats:
-            self._total = track.end
-            track.begin_next_epoch()
+            self._order = self._order.next_epoch()
         return self._repeats
 
-    def _start_groups(self) -> None:
-        while not self._has_ended or (self._repeats and self._end_epoch()):
-            steps = self._count_ready_steps()
-            ahead_bytes = sum(each.size_bytes for each in self._started) + READ_STEP_BYTES
-            if not steps or ahead_bytes > READ_AHEAD_BYTES:
+    def _start_fetches(self) -> None:
+        """Start as many fetches as the budget and the open windows allow, without waiting."""
+        while not self._order.has_ended or (self._repeats and self._go_to_next_epoch()):
+            self._poll_streams()
+            ahead_bytes = sum(fetch.size_bytes for fetch in self._pending)
+            if ahead_bytes + READ_STEP_BYTES > READ_AHEAD_BYTES:
                 return
-            self._start_group(steps)
-        self._tracks[0].extend(0)
+            if not (steps := self._order.count_ready_steps(self._most_steps)):
+                return
+            self._start_fetch(steps)
+        self._poll_streams()
 
-    def _count_ready_steps(self) -> int:
-        """A group ends with the step that leaves a stream's window, which can then be freed."""
-        steps, used = self._most_steps, self._used(self._most_steps)
-        for number, track in self._tracks.items():
-            track.extend(used[number, -1] + self._margin)
-            if track.has_ended:
-                steps = min(steps, self._batching.steps_in(track.end - self._total))
-            else:
-                steps = min(steps, int((used[number, 1:] <= track.end - self._margin).sum()))
-            if steps > 0 and track.is_stream:
-                steps = min(
-                    steps, int(used[number].searchsorted(track.span_at(used[number, 0]).end))
-                )
-        return max(steps, 0)
-
-    def _start_group(self, steps: int) -> None:
-        batching, used, first = self._batching, self._used(steps), self._total
-        ending = self._tracks[0] if self._has_epochs and self._tracks[0].has_ended else None
-        selection = batching.select(first, steps, ending.end if ending else None)
-        if ending and selection.padding:
-            last, repeats = ending.spans[-1], selection.positions[-selection.padding :]
-            repeats[:] = last.first + (repeats - last.end) % (last.end - last.first)
-        task = asyncio.create_task(self._fetch(self._parts(selection.positions, used), selection))
-        fitting = self._fitting_steps(used[:, 0])
-        places, ends = self._places(used), [used[number, -1] for number in self._tracks]
-        self._total += steps * batching.step_rows
-        if ending and self._has_ended:
-            places[-1], ends = Place((ending.next_epoch,)), [ending.end]
-        # The first group has the whole budget, so that nothing delays it.
-        size_bytes = (
-            READ_AHEAD_BYTES if self._is_first else READ_STEP_BYTES * max(steps / fitting, 1)
-        )
-        self._started.append(_Started(task, int(size_bytes), places, ends))
-        self._place, self._is_first = places[-1], False
+    def _start_fetch(self, steps: int) -> None:
+        fitting = self._count_fitting_steps()
+        plan = self._order.plan(steps)
+        task = asyncio.create_task(self._fetch(plan, self._requests(plan)))
+        size_bytes = int(READ_STEP_BYTES * max(steps / fitting, 1))
+        if self._is_first:  # It takes the whole budget, so that no other fetch delays it.
+            size_bytes, self._is_first = READ_AHEAD_BYTES, False
+        self._pending.append(_PendingFetch(task, size_bytes, list(plan.bookmarks)))
         self._most_steps = max(1, min(self._most_steps * _GROWTH, int(fitting)))
 
-    def _fitting_steps(self, starts: Ints) -> float:
-        """How many steps fill a group, by the size of the rows that are being read."""
+    def _count_fitting_steps(self) -> float:
+        """Return how many steps make a fetch of full size, judging by the rows that come next."""
         size, seed, _, world_size, _ = self._batching
         rows = float(READ_STEP_ROWS)
-        for number, track in self._tracks.items():
-            span = track.span_at(starts[number])
-            start = starts[number] - span.first if seed is None else None
-            rows = min(
-                rows, span.window.shards.rows_in(READ_STEP_BYTES * world_size, start) / world_size
-            )
+        for number, order, position in self._order.upcoming():
+            shards, start = self._window(number, order).shards, position if seed is None else None
+            rows = min(rows, shards.rows_in(READ_STEP_BYTES * world_size, start) / world_size)
         return max(rows, 1) / size
 
-    def _places(self, used: Ints) -> list[Place]:
-        steps = used.shape[1] - 1
-        columns = [[position] * steps for position in self._place.positions]
-        for number, track in self._tracks.items():
-            idle = int(used[number, 1:].searchsorted(used[number, 0], "right"))
-            columns[number][idle:] = track.positions(used[number, 1 + idle :])
-        step_rows = 0 if self._has_epochs else self._batching.step_rows
-        totals = (self._place.total + step * step_rows for step in range(1, steps + 1))
-        return list(map(Place, zip(*columns, strict=True), totals))
+    def _requests(self, plan: StepPlan) -> dict[Window, WindowRequest]:
+        """Make one request for each window. A small dataset may be picked from in many epochs."""
+        requests: dict[Window, WindowRequest] = {}
+        for pick in plan.picks:
+            if (window := self._window(pick.source, pick.window)) not in requests:
+                identity = self._data.sources[pick.source].identity
+                requests[window] = WindowRequest(identity, window.schema, window.name_row, [])
+            requests[window].picks.append(pick)
+        return requests
 
-    def _parts(self, positions: Ints, used: Ints) -> dict[Window, Part]:
-        parts: dict[Window, Part] = {}
-        for number, places, counts in self._schedule.locate(positions):
-            track, rows = self._tracks[number], counts - self._before[number]
-            # A rank without a row still needs the columns.
-            nothing = [] if len(positions) else [(track.span_at(used[number, 0]), slice(0))]
-            for span, some in nothing or track.split(rows):
-                window, identity = span.window, track.source.identity
-                part = Part(number, identity, window.schema, window.name_row, [])
-                stretch = Stretch(span.order, span.start, rows[some] - span.first, places[some])
-                parts.setdefault(window, part).stretches.append(stretch)
-        return parts
-
-    # Fetching.
-
-    async def _fetch(self, parts: dict[Window, Part], selection: Selection) -> list[Any]:
-        rows = await together(window.gather(part) for window, part in parts.items())
+    async def _fetch(self, plan: StepPlan, requests: dict[Window, WindowRequest]) -> list[Any]:
+        rows = await together(window.gather(request) for window, request in requests.items())
 
         def decode() -> list[Any]:
-            schemas = [(part.identity, part.schema) for part in parts.values()]
-            schema = joint_schema([(schemas[0][0], self._schema or schemas[0][1]), *schemas])
-            self._shape.check(schema, self._label)
-            return self._decode(Group(list(parts.values()), rows, schema, self._shape, selection))
+            schemas = [(request.identity, request.schema) for request in requests.values()]
+            if self._mixture_schema is not None:
+                schemas.insert(0, (schemas[0][0], self._mixture_schema))
+            schema = joint_schema(schemas)
+            self._columns.check(schema, self._data.label)
+            return self._decode(StepRows(plan, [*requests.values()], rows, schema, self._columns))
 
         return await in_thread(decode)
+
+
+class _HeldWindows:
+    """This holds the windows of one stream that a feed is reading, and loads the next meanwhile.
+
+    It reports each loaded window to the stream's order. If the feed `repeats`, it also loads the
+    first window of the next epoch ahead.
+    """
+
+    def __init__(self, source: StreamSource, seed: int | None, repeats: bool) -> None:
+        self._source = source
+        self._seed = seed
+        self._repeats = repeats
+        self._held: dict[tuple[int, int], StreamWindow] = {}  # The keys are epoch and window.
+        self._loading: asyncio.Task[StreamWindow] | None = None
+        self._first: tuple[Schema, str] | None = None  # the first columns, and a row that has them
+
+    def window_at(self, position: Position) -> StreamWindow:
+        return self._held[position[:2]]
+
+    def poll(self, order: SourceOrder) -> None:
+        """Add the next window if it has loaded, and begin to load another if there is room."""
+        if (task := self._loading) and task.done() and not (order.has_ended or task.exception()):
+            self._loading = None
+            self._add(task.result(), order)
+        if len(self._held) < 2 and (self._repeats or not order.has_ended):
+            self._load_next(order)
+
+    async def add_next(self, order: SourceOrder) -> None:
+        """Wait for the next window. Only this raises an error of loading, as the window is due."""
+        await self._load_next(order)
+        self.poll(order)
+
+    def _load_next(self, order: SourceOrder) -> asyncio.Task[StreamWindow]:
+        if self._loading is None:
+            self._loading = asyncio.create_task(self._source.open(self._seed, *order.following[:2]))
+        return self._loading
+
+    def _add(self, window: StreamWindow, order: SourceOrder) -> None:
+        (epoch, number, skipped, _), rows = order.following, window.shards.count
+        self._held[epoch, number] = window
+        order.add_window(rows, number + 1 == self._source.count_windows(self._seed, epoch))
+        if rows:
+            self._check_columns(window)
+        if rows == skipped:
+            self._held.pop((epoch, number)).close()
+
+    def _check_columns(self, window: Window) -> None:
+        schema, row = self._first = self._first or (window.schema, window.name_row(0))
+        try:
+            schema.merge(window.schema)
+        except MismatchError as mismatch:
+            raise SchemaError(
+                f"{mismatch.between(row, window.name_row(0)).difference()}: pass schema or "
+                "columns, or make prepare return the same types for all tables"
+            ) from None
+
+    def close_before(self, position: Position) -> None:
+        for key in [key for key in self._held if key < position[:2]]:
+            self._held.pop(key).close()
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+        if loading := self._loading:
+            loading.cancel()
+            loading.add_done_callback(_close_if_loaded)
+            self._loading = None
+
+
+def _close_if_loaded(loading: asyncio.Task[StreamWindow]) -> None:
+    if not (loading.cancelled() or loading.exception()):
+        loading.result().close()

@@ -9,16 +9,19 @@ from typing import Any, Generic, Self
 
 from shuffled.base.checks import check_int
 from shuffled.base.errors import ShuffledError
-from shuffled.loader.batch_queue import BatchQueue
+from shuffled.loader.batch_queue import BatchQueue, Run
 from shuffled.loader.batching import Batching
-from shuffled.loader.cursor import Place
-from shuffled.loader.feed import Feed, Supply
+from shuffled.loader.cursor import Bookmark, Cursor
+from shuffled.loader.feed import Feed
+from shuffled.loader.passes import Pass
+from shuffled.loader.sources import DatasetSource, LoaderInput
+from shuffled.loader.step_rows import BatchColumns, joint_schema
 from shuffled.rows.schemas.schema import Batch
 
 if typing.TYPE_CHECKING:
     from typing_extensions import TypeVar  # `typing` has `default` only from Python 3.13
 
-    Item = TypeVar("Item", default=Batch)  # what the transform makes of a batch
+    Item = TypeVar("Item", default=Batch)  # It is what the transform makes of a batch.
 else:
     Item = typing.TypeVar("Item")
 
@@ -34,43 +37,52 @@ def refuse_in_worker() -> None:
         )
 
 
-def count_steps(supply: Supply, batching: Batching, first_row: int = 0) -> int:
-    """In an epoch of a dataset."""
-    if supply.weights is not None or (rows := supply.sources[0].identity.rows) is None:
-        raise TypeError(
-            f"{supply.label} has no length: for a framework, give shuffled.torch.DataLoader steps="
-        )
-    return batching.steps_in(rows - first_row)
-
-
 class Epoch(Generic[Item]):
     """An iterator over one rank's batches of an epoch. For a dataset, `len` is the steps left.
 
     After an error or Ctrl-C it can be asked again, and goes on with the batch that was due.
     """
 
-    def __init__(self, queue: BatchQueue, steps_from: Callable[[int], int]) -> None:
-        self._queue = queue
-        self._steps_from = steps_from
-        self._first_row = queue.place.positions[0].row
+    def __init__(
+        self,
+        current: Pass,
+        cursor: Cursor,
+        batching: Batching,
+        new_queue: Callable[[Bookmark], BatchQueue],
+    ) -> None:
+        self._pass = current
+        self._start = current.bookmark
+        self._cursor = cursor
+        self._batching = batching
+        self._new_queue = new_queue
 
     def __repr__(self) -> str:
-        try:
-            steps = self._steps_from(self._first_row)
-        except TypeError:
-            return f"<epoch {self._queue.epoch}>"
-        return f"<epoch {self._queue.epoch}: {len(self)} of {steps} steps left>"
+        if self._cursor.epoch_rows is None:
+            return f"<epoch {self._pass.epoch}>"
+        steps = self._batching.steps_in(self._cursor.count_rows_left(self._start))
+        return f"<epoch {self._pass.epoch}: {len(self)} of {steps} steps left>"
 
     def __len__(self) -> int:
-        steps = self._steps_from(self._queue.place.positions[0].row)
-        return 0 if self._queue.is_done else steps
+        rows = self._cursor.count_rows_left(self._pass.bookmark)
+        return 0 if self._pass.is_done else self._batching.steps_in(rows)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Item:
-        item: Item = await self._queue.next()
+        self._check_no_fork()
+        item: Item = await self._pass.anext(self._new_queue)
         return item
+
+    def _next_blocking(self, run: Run) -> Item:
+        """This is `__next__` for the blocking twin of this class."""
+        self._check_no_fork()
+        item: Item = self._pass.next(lambda start: self._new_queue(start).blocking(run))
+        return item
+
+    def _check_no_fork(self) -> None:
+        if self._pass.began_before_fork:
+            raise RuntimeError("an epoch that began before a fork cannot go on in the child")
 
 
 class Loader(Generic[Item]):
@@ -82,49 +94,48 @@ class Loader(Generic[Item]):
 
     def __init__(
         self,
-        supply: Supply,
+        data: LoaderInput,
         batching: Batching,
         columns: list[str] | None,
         transform: Callable[[Any], Item] | None,
         workers: int,
     ) -> None:
-        self._supply = supply
+        self._label = data.label
         self._batching = batching
-        self._new_feed = functools.partial(Feed, supply, batching, columns=columns)
-        self._cursor = supply.new_cursor(batching.seed)
-        self._transform = transform
-        self._workers = workers if transform else 0
-        self._queue: BatchQueue | None = None  # of the last loop, which the next one may take up
+        self._cursor = data.new_cursor(batching.seed)
+        self._new_queue = functools.partial(_new_queue, data, batching, columns, transform, workers)
+        self._pass: Pass | None = None  # The next loop may take up the pass of the last one.
+        if (rows := self._cursor.epoch_rows) is not None:
+            batching.check_has_a_step(rows)
+        _check_columns_of_datasets(data, batching, columns)
 
     def __repr__(self) -> str:
-        return f"<loader of {self._supply.label}: {self._cursor}, {self._batching}>"
+        return f"<loader of {self._label}: {self._cursor}, {self._batching}>"
 
     def __len__(self) -> int:
-        return count_steps(self._supply, self._batching)
+        return self._batching.steps_in(self._cursor.count_rows_left())
 
     def __bool__(self) -> bool:
-        return True  # with or without a length
+        return True  # Python would otherwise ask for a length, which it may not have.
 
     async def __aiter__(self) -> AsyncIterator[Item]:
         async for item in self._rest():
             yield item
 
     def _rest(self) -> Epoch[Item]:
-        if self._queue is None or not self._queue.is_at_cursor:
-            self._queue = self._new_queue(self._cursor.place)
-        return self._pass(self._queue)
+        """Return the batches from the cursor on, for a loop over the loader."""
+        if self._pass is None or not self._pass.can_go_on:
+            self._pass = self._new_pass(self._cursor.bookmark)
+        return Epoch(self._pass, self._cursor, self._batching, self._new_queue)
 
-    def _new_queue(self, start: Place) -> BatchQueue:
+    def _new_pass(self, start: Bookmark) -> Pass:
         refuse_in_worker()
-        return BatchQueue(self._new_feed, self._cursor, start, self._transform, self._workers)
-
-    def _pass(self, queue: BatchQueue) -> Epoch[Item]:
-        return Epoch(queue, functools.partial(count_steps, self._supply, self._batching))
+        return Pass(self._cursor, start)
 
     @property
     def current_epoch(self) -> int:
         """The epoch of the next batch. For a mixture, it is the lowest among the sources."""
-        return self._cursor.place.epoch
+        return self._cursor.bookmark.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop over the loader. For a mixture, this does nothing.
@@ -134,12 +145,12 @@ class Loader(Generic[Item]):
                 of this epoch.
         """
         self._cursor.set_epoch(epoch)
-        self._drop_stale_queue()
+        self._drop_stale_pass()
 
-    def _drop_stale_queue(self) -> None:
-        """It would keep the windows of a stream."""
-        if self._queue and not self._queue.is_at_cursor:
-            self._queue = None
+    def _drop_stale_pass(self) -> None:
+        """A pass that no loop can take up would only keep the windows of a stream."""
+        if self._pass and not self._pass.can_go_on:
+            self._pass = None
 
     def epoch(self, epoch: int) -> Epoch[Item]:
         """Iterate over this rank's batches of one epoch.
@@ -159,8 +170,8 @@ class Loader(Generic[Item]):
         """
         if self._cursor.is_mixture:
             raise TypeError("a mixture has no epochs and no end: iterate over the loader itself")
-        self._queue = None
-        return self._pass(self._new_queue(self._cursor.start_of(epoch)))
+        self._pass, current = None, self._new_pass(self._cursor.start_of(epoch))
+        return Epoch(current, self._cursor, self._batching, self._new_queue)
 
     def state_dict(self) -> dict[str, Any]:
         """Make a checkpoint of the position after the last batch that was handed out.
@@ -181,11 +192,32 @@ class Loader(Generic[Item]):
                 or from other files.
         """
         self._cursor.load_state_dict(state)
-        self._drop_stale_queue()
+        self._drop_stale_pass()
+
+
+def _new_queue(
+    data: LoaderInput,
+    batching: Batching,
+    columns: list[str] | None,
+    transform: Callable[[Any], Any] | None,
+    workers: int,
+    start: Bookmark,
+) -> BatchQueue:
+    return BatchQueue(Feed(data, batching, start, columns), transform, workers if transform else 0)
+
+
+def _check_columns_of_datasets(
+    data: LoaderInput, batching: Batching, columns: list[str] | None
+) -> None:
+    """The columns of a stream are known only at its first batch, and the feed checks those."""
+    datasets = [source for source in data.sources if isinstance(source, DatasetSource)]
+    if schemas := [(each.identity, each.schema) for each in datasets if each.schema]:
+        wanted = BatchColumns(columns, batching.tail == "pad", data.source_column)
+        wanted.check(joint_schema(schemas), data.label)
 
 
 def check_transform(transform: Any, workers: Any) -> int:
-    """Returns the number of workers."""
+    """Check a loader's `transform` and `workers`, and return the latter as an int."""
     refuse_in_worker()
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be a function of a batch, not {transform!r}")

@@ -1,4 +1,6 @@
 import collections
+import contextlib
+import functools
 import json
 from pathlib import Path
 
@@ -9,7 +11,8 @@ from hypothesis import strategies as st
 
 from shuffled.loader.batching import check_batching
 from shuffled.loader.cursor import Cursor, Identity
-from shuffled.loader.epoch_plan import EpochPlan
+from shuffled.loader.order import Order
+from shuffled.loader.passes import Pass
 from shuffled.rows.hashing.permutation import EpochOrder
 from tests.rows.test_keys import assert_even
 
@@ -23,6 +26,14 @@ def rows_at(count, positions, seed=0, epoch=0):
 
 def cursor(rows, seed=7, fingerprint=None):
     return Cursor([Identity("d", rows, fingerprint)], seed, is_mixture=False)
+
+
+def steps_of(rows, batching, start):
+    """Yield each batch's rows and padding with the bookmark after it, as a pass wants them."""
+    order = Order([Identity("d", rows, None)], None, batching, start)
+    while order.count_ready_steps(1):
+        [pick], _, padding, [bookmark] = order.plan(1)
+        yield (pick.rows().tolist(), padding), bookmark
 
 
 def assert_independent(a, b, count, bins=16):
@@ -83,18 +94,15 @@ def test_any_series_of_resumes_hands_out_the_one_order(data, count, tail):
         ranks = [cursor(count) for _ in range(world)]
         for rank in ranks if state else ():
             rank.load_state_dict(state)
-        passes = [
-            EpochPlan(ranks[n], check_batching(size, 7, n, world, tail), 0) for n in range(world)
-        ]
-        [steps] = {plan.steps for plan in passes}
-        for step in range(min(steps, data.draw(st.integers(1, 4)))):
-            for plan in passes:
-                rows, _, padding = plan.select(range(step, step + 1))
-                assert len(rows) == size or tail == "keep"
-                seen += rows[: len(rows) - padding].tolist()
-                plan.advance()
-        for plan in passes:
-            plan.finish()
+        passes = [Pass(rank, rank.bookmark) for rank in ranks]
+        batchings = [check_batching(size, 7, n, world, tail) for n in range(world)]
+        for _ in range(data.draw(st.integers(1, 4))):
+            for each, batching in zip(passes, batchings, strict=True):
+                with contextlib.suppress(StopIteration):
+                    rows, padding = each.next(functools.partial(steps_of, count, batching))
+                    assert len(rows) == size or tail == "keep"
+                    seen += rows[: len(rows) - padding]
+            assert len({each.is_done for each in passes}) == 1
         state = ranks[0].state_dict()
         assert all(rank.state_dict() == state for rank in ranks)
     assert seen == order[: len(seen)]
@@ -107,8 +115,10 @@ def test_a_checkpoint_of_format_1_goes_on_with_the_same_rows(saved):
     resumed = cursor(state["rows"], state["seed"], fingerprint=state["fingerprint"])
     resumed.load_state_dict(state)
     assert resumed.state_dict() == state
-    plan = EpochPlan(resumed, check_batching(4, state["seed"], 0, 1, "drop"), state["epoch"])
-    assert plan.select(range(2))[0].tolist() == saved["next rows"]
+    batching = check_batching(4, state["seed"], 0, 1, "drop")
+    order = Order(resumed.sources, None, batching, resumed.start_of(state["epoch"]))
+    [pick] = order.plan(order.count_ready_steps(2)).picks
+    assert pick.rows().tolist() == saved["next rows"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The handle of a dataset, for asyncio."""
 
+import functools
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from shuffled.client.core.writer import IfExists
 from shuffled.client.dataset.reader import RowReader
 from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
-from shuffled.loader.feed import Supply
 from shuffled.loader.loader import Item, Loader, check_transform
+from shuffled.loader.sources import DatasetSource, LoaderInput
 from shuffled.protocol.registry import Origin
 from shuffled.rows.partitioners import SinglePartitioner
 from shuffled.rows.schemas.schema import Batch, check_columns, column_list, select
@@ -229,28 +230,17 @@ class Dataset(Handle[RowReader]):
         """
         workers, wanted = check_transform(transform, workers), column_list(columns)
         batching = check_batching(batch_size, seed, rank, world_size, tail)
-        supply, shards = await self._supply(recompute), await self._describe(None, recompute)
-        batching.check_has_a_step(shards.count)
-        if shards.schema:
-            supply.shape(wanted, batching).check(shards.schema, self._label)
-        return Loader(supply, batching, wanted, transform, workers)
+        data = await self._loader_input(recompute)
+        await self._describe(None, recompute)  # This raises if the dataset was released.
+        return Loader(data, batching, wanted, transform, workers)
 
-    async def _supply(self, recompute: Recompute | None) -> Supply:
-        rows = (self._shards or await self._describe(None, recompute)).count
-        identity = Identity(self._name, rows, self.fingerprint, checkpointed(self._spec.origin))
-        return Supply(self._label, [_Source(identity, self, check_recompute(recompute))])
-
-
-class _Source(NamedTuple):
-    identity: Identity
-    dataset: Dataset
-    recompute: Recompute | None
-
-    def count_windows(self, seed: int | None, epoch: int) -> int:
-        return 1
-
-    async def open(self, seed: int | None, epoch: int, number: int) -> RowReader:
-        return await self.dataset._open_reader(None, self.recompute)
+    async def _loader_input(self, recompute: Recompute | None) -> LoaderInput:
+        """Describe this dataset to a loader, once all shards are written."""
+        shards = self._shards or await self._describe(None, recompute)
+        origin = checkpointed(self._spec.origin)
+        identity = Identity(self._name, shards.count, self.fingerprint, origin)
+        open_reader = functools.partial(self._open_reader, None, check_recompute(recompute))
+        return LoaderInput([DatasetSource(identity, shards.schema, open_reader)])
 
 
 def checkpointed(origin: Origin | None) -> dict[str, Any] | None:

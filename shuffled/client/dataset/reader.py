@@ -31,7 +31,7 @@ class _Take(NamedTuple):
 
 
 class RowReader:
-    """For a loader, it is a `Window`."""
+    """This reads rows of a complete dataset. For a loader, it is a `DatasetWindow`."""
 
     def __init__(self, reading: Reading, shards: Shards, declared: Schema | None) -> None:
         ranges.keep_steps_on_the_heap()
@@ -50,11 +50,8 @@ class RowReader:
         """Of about one step each. An empty shard gives one, without rows."""
         return self._reading.prefetch(self._steps(self.shards.rows_of(shard)))
 
-    def attend(self, step: Awaitable[T]) -> Awaitable[T]:
-        return self._reading.run(step)
-
-    def close(self) -> None:
-        """The dataset's handle has the hold."""
+    def with_recompute(self, waiting: Awaitable[T]) -> Awaitable[T]:
+        return self._reading.run(waiting)
 
     async def _steps(self, rows: range) -> AsyncIterator[Step[Batch]]:
         while True:

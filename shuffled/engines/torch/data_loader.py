@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -16,27 +14,15 @@ from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset, Mixture, Stream
 from shuffled.client.core.recovery import check_recompute
 from shuffled.engines.torch import collation
-from shuffled.engines.torch.transforms import Job, Outcome, Transformer, Workers
+from shuffled.engines.torch.transforms import Transformer, Workers, make_tasks
 from shuffled.loader.batching import Batching, Tail, check_batching
-from shuffled.loader.cursor import Cursor, Place
-from shuffled.loader.feed import Feed, Supply
-from shuffled.loader.loader import MAX_LOADER_WORKERS, count_steps, refuse_in_worker
-from shuffled.loader.step_rows import Group
+from shuffled.loader.cursor import Bookmark, Cursor
+from shuffled.loader.feed import Feed
+from shuffled.loader.loader import MAX_LOADER_WORKERS, refuse_in_worker
+from shuffled.loader.passes import Pass, Steps
+from shuffled.loader.sources import LoaderInput
+from shuffled.loader.step_rows import StepRows
 from shuffled.rows.schemas.schema import column_list
-
-log = logging.getLogger("shuffled")
-
-NameRow = Callable[[int], str]
-
-
-@dataclass
-class _Run:
-    """Batches that are on their way. The next pass takes them up, if it begins at their place."""
-
-    batches: Iterator[tuple[Any, Place]]
-    place: Place
-    jumps: int
-    pid: int
 
 
 class DataLoader:
@@ -106,16 +92,15 @@ class DataLoader:
         self._source = source
         self._alone = check_batching(batch_size, check_seed(seed), 0, 1, tail)
         self._ranks_from = group, rank, world_size
-        self._settled: Batching | None = None
+        self._settled: Batching | None = None  # The ranks are read at the first use.
         self._steps = None if steps is None else check_int(steps, "steps", 1, 2**62)
-        self._step = 0  # in the current loop of `steps`
+        self._step = 0  # The current loop of `steps` has handed out so many.
         self._resumes = resume
         self._columns = column_list(columns)
         self._recompute = check_recompute(recompute)
         self._device = None if device is None else torch.device(device)
         self._pins = pin_memory and torch.cuda.is_available()
-        self._run: _Run | None = None
-        self._skipped = [0]  # a run counts here, and does not refer to this loader
+        self._pass: Pass | None = None  # The next loop may take up the pass of the last one.
         workers = check_int(num_workers, "num_workers", 0, MAX_LOADER_WORKERS)
         transformer = Transformer(transform, collate_fn, on_error == "skip")
         self._workers = Workers(transformer, workers) if transform or collate_fn else None
@@ -126,12 +111,12 @@ class DataLoader:
         return f"<data loader of {self._source!r}: {place}{batching}>"
 
     @functools.cached_property
-    def _supply(self) -> Supply:
-        return event_loop.run(self._source._aio._supply(self._recompute))
+    def _data(self) -> LoaderInput:
+        return event_loop.run(self._source._aio._loader_input(self._recompute))
 
     @functools.cached_property
     def _cursor(self) -> Cursor:
-        return self._supply.new_cursor(self._alone.seed)
+        return self._data.new_cursor(self._alone.seed)
 
     @property
     def _batching(self) -> Batching:
@@ -140,9 +125,8 @@ class DataLoader:
         found = check_batching(
             size, seed, rank, world_size, "drop" if self._cursor.is_mixture else tail
         )
-        if self._settled is None and not self._cursor.is_mixture:
-            if (rows := self._cursor.sources[0].rows) is not None:
-                found.check_has_a_step(rows)
+        if self._settled is None and (rows := self._cursor.epoch_rows) is not None:
+            found.check_has_a_step(rows)
         elif self._settled not in (None, found):
             raise ShuffledError(
                 f"the loader began with {self._settled}, and this process is now rank {rank} of "
@@ -159,72 +143,72 @@ class DataLoader:
     @property
     def skipped(self) -> int:
         """How many rows `on_error="skip"` has replaced in this process."""
-        return self._skipped[0]
+        return self._workers.skipped if self._workers else 0
 
     @property
     def current_epoch(self) -> int:
         """The epoch of the next batch. For a mixture, it is the lowest among the sources."""
-        return self._cursor.place.epoch
+        return self._cursor.bookmark.epoch
 
     def __len__(self) -> int:
-        """`steps`, or else the steps of a dataset's whole epoch."""
+        """Return `steps`, or else the steps of a dataset's whole epoch."""
         batching = self._batching
-        return self._steps or count_steps(self._supply, batching)
+        return self._steps or batching.steps_in(self._cursor.count_rows_left())
 
-    @property
-    def _steps_done(self) -> int | None:
-        """`len` less the steps that the current loop has left. None between two loops."""
+    def _count_steps_done(self) -> int | None:
+        """Return `len` less the steps that the current loop has left, or None between two loops.
+
+        The adapters for Lightning and Hugging Face correct their framework's count with this.
+        """
         if self._steps:
             return self._step or None
-        row = self._cursor.place.positions[0].row
-        return len(self) - count_steps(self._supply, self._batching, row) if row else None
+        if not (bookmark := self._cursor.bookmark).positions[0].row:
+            return None
+        return len(self) - self._batching.steps_in(self._cursor.count_rows_left(bookmark))
 
     def __bool__(self) -> bool:
-        return True  # with or without a length
+        return True  # Python would otherwise ask for a length, which it may not have.
 
     def __iter__(self) -> Iterator[Any]:
         refuse_in_worker()
-        batching, cursor = self._batching, self._cursor
+        begin, cursor = functools.partial(self._begin, self._batching), self._cursor
         if not self._resumes:
             self._step = 0
-            cursor.jump_to(cursor.first_place(0))
-        run, here = self._run, (cursor.place, cursor.jumps, os.getpid())
-        if run is None or (run.place, run.jumps, run.pid) != here:
-            run = self._run = None  # which ends its fetches, and frees the workers
-            run = self._run = _Run(self._start(batching), *here)
-        epoch, is_last = cursor.place.epoch, False
+            cursor.jump_to(cursor.first_bookmark(0))
+        if self._pass is None or not self._pass.can_go_on:
+            self._pass = Pass(cursor, cursor.bookmark, repeats=self._steps is not None)
+        current, is_last = self._pass, False
         while not is_last:
-            cursor.check_no_jump(run.jumps)
-            if self._run is not run:  # a later loop has ended this one's batches, or has failed
+            current.check_no_jump()
+            if self._pass is not current:  # A later loop has ended this pass, or has failed.
                 return
-            self._run = None  # after an error, the next loop starts anew
-            if (item := next(run.batches, None)) is None:
-                cursor.move_to(cursor.first_place(epoch + 1))
+            self._pass = None  # It stays so after an error.
+            try:
+                batch = current.next(begin)
+            except StopIteration:
                 return
-            batch, run.place = item
-            if self._device or self._pins:
-                batch = collation.move(batch, self._device, self._pins)
-            cursor.move_to(run.place)
             if self._steps:
                 self._step = (self._step + 1) % self._steps
-                is_last = self._step == 0
-            else:
-                is_last = run.place.epoch != epoch and not cursor.is_mixture
-            self._run = None if is_last and not (self._steps and self._resumes) else run
+            is_last = self._step == 0 if self._steps else current.is_done
+            if not is_last or (self._steps and self._resumes):
+                self._pass = current
             yield batch
 
-    def _start(self, batching: Batching) -> Iterator[tuple[Any, Place]]:
-        decode = functools.partial(_jobs, batching) if self._workers else _tensors
-        place, repeats = self._cursor.place, self._steps is not None
-        feed = Feed(self._supply, batching, place, self._columns, decode, repeats=repeats)
+    def _begin(self, batching: Batching, start: Bookmark) -> Steps:
+        """The steps must not refer to this loader, so that dropping it ends their fetches."""
+        decode = functools.partial(make_tasks, batching.seed) if self._workers else _to_tensors
+        repeats = self._steps is not None
+        feed = Feed(self._data, batching, start, self._columns, decode, repeats=repeats)
         # A dataset may need this thread, to run `recompute`.
         has_dataset = any(each.rows is not None for each in self._cursor.sources)
-        groups = (event_loop.iterate if has_dataset else event_loop.iterate_ahead)(feed.arrivals())
-        items = (pair for each in groups for pair in zip(each.items, each.places, strict=True))
-        if self._workers is None:
-            return items
-        jobs = ((job, (name_row, place)) for (job, name_row), place in items)
-        return _checked(self._workers.run(jobs), self._skipped)
+        iterate = event_loop.iterate if has_dataset else event_loop.iterate_ahead
+        steps: Steps = itertools.chain.from_iterable(iterate(feed.arrivals()))
+        if self._workers:
+            steps = self._workers.run(steps)
+        if self._device or self._pins:
+            device, pins = self._device, self._pins
+            steps = ((collation.move(batch, device, pins), bookmark) for batch, bookmark in steps)
+        return steps
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. With `steps` or `resume=False`, this does nothing.
@@ -262,7 +246,7 @@ class DataLoader:
                 "the length of the whole loop, with the steps before the checkpoint"
             )
         self._cursor.load_state_dict(state)
-        self._step, self._run = step % (self._steps or 1), None
+        self._step, self._pass = step % (self._steps or 1), None
 
 
 def _find_ranks(group: Any, rank: int | None, world_size: int | None) -> tuple[Any, Any]:
@@ -278,39 +262,5 @@ def _find_ranks(group: Any, rank: int | None, world_size: int | None) -> tuple[A
     return found[0] if rank is None else rank, found[1] if world_size is None else world_size
 
 
-def _tensors(group: Group) -> list[dict[str, Any]]:
-    return collation.split(group.whole(), group.bounds)
-
-
-def _jobs(batching: Batching, group: Group) -> list[tuple[Job, NameRow]]:
-    if any(start == stop for start, stop in itertools.pairwise(group.bounds)):
-        raise ValueError(
-            "tail='keep' would leave a rank an empty batch, which cannot be collated: "
-            "pass tail='pad'"
-        )
-    seeds, name_row = group.seeds(batching.seed), group.name_row
-    spans = zip(group.batches(), itertools.pairwise(group.bounds), strict=True)
-    return [
-        (Job(batch, seeds[start:stop]), functools.partial(_name_in_batch, name_row, start))
-        for batch, (start, stop) in spans
-    ]
-
-
-def _name_in_batch(name_row: NameRow, start: int, number: int) -> str:
-    return name_row(start + number)
-
-
-def _checked(
-    outcomes: Iterator[tuple[Outcome, tuple[NameRow, Place]]], skipped: list[int]
-) -> Iterator[tuple[Any, Place]]:
-    for (batch, failures), (name_row, place) in outcomes:
-        for number, error in failures.items():
-            if batch is None:
-                others = f", and for the {len(failures) - 1} other rows of its batch" * (
-                    len(failures) > 1
-                )
-                error.add_note(f"This happened in transform, for {name_row(number)}{others}.")
-                raise error
-            log.warning("skipping %s, as transform raised %r", name_row(number), error)
-        skipped[0] += len(failures)
-        yield batch, place
+def _to_tensors(rows: StepRows) -> list[dict[str, Any]]:
+    return collation.split(rows.whole(), rows.bounds)

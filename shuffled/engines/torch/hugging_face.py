@@ -42,7 +42,8 @@ class _Batches:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._loader._steps_done == len(self):  # Trainer takes an empty loop for the end of all
+        # Trainer takes an empty loop for the end of all training.
+        if self._loader._count_steps_done() == len(self):
             yield from self._loader
         yield from self._loader
 
@@ -63,6 +64,6 @@ class _Position:
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[_KEY] = self._loader.state_dict()
-        steps, done = len(self._loader), self._loader._steps_done
+        steps, done = len(self._loader), self._loader._count_steps_done()
         # Trainer counts the share of the epoch from where it resumed.
         state.epoch = math.ceil(state.epoch) - 1 + (steps if done is None else done) / steps

@@ -95,7 +95,7 @@ def _count_anew(trainer: Any, loader: DataLoader) -> None:
     """Lightning ends an epoch by its count of batches, which other ranks or sizes make wrong."""
     counts = trainer.fit_loop.epoch_loop.batch_progress.current
     if counts.processed and trainer.num_training_batches == len(loader):
-        done = loader._steps_done
+        done = loader._count_steps_done()
         shift = (len(loader) if done is None else done) - counts.processed
         for name in ("ready", "started", "processed", "completed"):
             setattr(counts, name, getattr(counts, name) + shift)

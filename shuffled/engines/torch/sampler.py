@@ -1,5 +1,6 @@
 """A dataset and a sampler for torch's own `DataLoader`."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,20 +13,18 @@ from shuffled.base.errors import ShuffledError
 from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset
 from shuffled.engines.torch.collation import to_rows
-from shuffled.loader.batching import (
-    DEFAULT_RANK,
-    PAD_COLUMN,
-    Tail,
-    check_batching,
-)
-from shuffled.loader.epoch_plan import EpochPlan
+from shuffled.loader.batching import DEFAULT_RANK, PAD_COLUMN, Tail, check_batching
+from shuffled.loader.cursor import Bookmark
+from shuffled.loader.order import Order, StepPlan
+from shuffled.loader.passes import Pass, Steps
+from shuffled.loader.sources import LoaderInput
 from shuffled.transfer.prefetch import READ_STEP_ROWS
 
 log = logging.getLogger("shuffled")
 
 
 class _Padded(list[int]):
-    """A batch's row numbers, of which the last `padding` are repeats."""
+    """This list has the row numbers of a batch, of which the last `padding` are repeats."""
 
     padding = 0
 
@@ -62,6 +61,9 @@ class RowDataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return self._count
 
+    def _loader_input(self) -> LoaderInput:
+        return _input_of(self._dataset)
+
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index + self._count if index < 0 else index])[0]
 
@@ -74,6 +76,12 @@ class RowDataset(torch.utils.data.Dataset):
             for number, row in enumerate(rows):
                 row[PAD_COLUMN] = number >= len(rows) - indices.padding
         return rows if self._transform is None else list(map(self._transform, rows))
+
+
+def _input_of(ds: Dataset | RowDataset) -> LoaderInput:
+    if isinstance(ds, RowDataset):
+        return ds._loader_input()
+    return event_loop.run(ds._aio._loader_input(None))
 
 
 class BatchSampler(torch.utils.data.Sampler):
@@ -105,16 +113,15 @@ class BatchSampler(torch.utils.data.Sampler):
         if not isinstance(ds, Dataset | RowDataset):
             raise TypeError(f"ds must be a dataset or a RowDataset, not {type(ds).__name__}")
         batching = check_batching(batch_size, seed, rank, world_size, tail)
-        dataset = ds._dataset if isinstance(ds, RowDataset) else ds
         batching.check_has_a_step(len(ds))
         self._batching = batching
-        self._cursor = event_loop.run(dataset._aio._supply(None)).new_cursor(batching.seed)
+        self._cursor = _input_of(ds).new_cursor(batching.seed)
         self._next_epoch = 0
-        self._counted: EpochPlan | None = None
+        self._counted_start: Bookmark | None = None  # It is set while `epoch` starts a DataLoader.
         self._has_lost_count = False
-        self._last_pass: int | None = None  # the epoch of the last plain pass that has begun
+        self._uncounted_epoch: int | None = None  # The last loop without `epoch` began this one.
         # Lightning and Accelerate look here for `set_epoch`, as on torch's own batch sampler.
-        self.sampler = _EpochSetter(self)
+        self.sampler = _EpochSetter(self._set_first_epoch, self.set_epoch)
 
     def __repr__(self) -> str:
         return f"<batch sampler: {self._cursor}, {self._batching}>"
@@ -122,7 +129,7 @@ class BatchSampler(torch.utils.data.Sampler):
     @property
     def current_epoch(self) -> int:
         """The epoch of the next batch. After `load_state_dict`, it is the one to go on with."""
-        return self._cursor.place.epoch
+        return self._cursor.bookmark.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass over the `DataLoader`.
@@ -132,37 +139,73 @@ class BatchSampler(torch.utils.data.Sampler):
         """
         self._next_epoch = check_int(epoch, "epoch", 0, 2**63 - 1)
 
+    def _set_first_epoch(self, epoch: int) -> None:
+        """Take the first epoch that a framework sets, and warn if that comes too late."""
+        if self._uncounted_epoch not in (None, epoch):
+            log.warning(
+                "the DataLoader had begun epoch %d when it was told of epoch %d, so this pass may "
+                "repeat the order of the former. Lightning does this with workers after a resume: "
+                "call sampler.set_epoch(self.trainer.current_epoch) in train_dataloader, and pass "
+                "reload_dataloaders_every_n_epochs=1 to the Trainer",
+                self._uncounted_epoch,
+                epoch,
+            )
+        self.set_epoch(epoch)
+
     def __len__(self) -> int:
-        return (self._counted or self._begin(self._next_epoch)).remaining
+        return self._count_steps(self._counted_start or self._cursor.start_of(self._next_epoch))
+
+    def _count_steps(self, start: Bookmark) -> int:
+        return self._batching.steps_in(self._cursor.count_rows_left(start))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._uncounted() if self._counted is None else self._batches(self._counted)
-
-    def _begin(self, epoch: int) -> EpochPlan:
-        return EpochPlan(self._cursor, self._batching, epoch)
+        return self._batches(self._counted_start) if self._counted_start else self._uncounted()
 
     def _uncounted(self) -> Iterator[list[int]]:
-        """Only once it is used, as a `DataLoader` also makes iterators that it drops."""
+        """Begin an epoch only at its first batch, as a `DataLoader` drops some iterators unused."""
         epoch, self._has_lost_count = self._next_epoch, True
-        self._last_pass, self._next_epoch = epoch, epoch + 1
-        yield from self._batches(self._begin(epoch))
-        self._cursor.move_to(self._cursor.first_place(epoch + 1))
+        self._uncounted_epoch, self._next_epoch = epoch, epoch + 1
+        yield from self._batches(self._cursor.start_of(epoch))
+        self._cursor.move_to(self._cursor.first_bookmark(epoch + 1))
 
-    def _batches(self, plan: EpochPlan) -> Iterator[list[int]]:
-        if plan.starves_a_rank:
+    def _plans(self, start: Bookmark) -> Iterator[StepPlan]:
+        order = Order(self._cursor.sources, None, self._batching, start)
+        most = max(1, READ_STEP_ROWS // self._batching.batch_size)
+        while steps := order.count_ready_steps(most):
+            yield order.plan(steps)
+
+    def _batches(self, start: Bookmark) -> Iterator[list[int]]:
+        if self._batching.has_an_empty_batch(self._cursor.count_rows_left(start)):
             raise ValueError(
                 "tail='keep' would leave a rank an empty batch, which a DataLoader cannot "
                 "collate: pass tail='pad'"
             )
-        stride = max(1, READ_STEP_ROWS // plan.batching.batch_size)
-        for first in range(plan.due, plan.steps, stride):
-            rows, bounds, padding = plan.select(range(plan.steps)[first : first + stride])
-            for start, stop in itertools.pairwise(bounds):
-                batch: list[int] = rows[start:stop].tolist()
-                if plan.batching.tail == "pad":
+        for [pick], bounds, padding, _ in self._plans(start):  # A dataset is one window.
+            rows = pick.rows()
+            for first, stop in itertools.pairwise(bounds):
+                batch: list[int] = rows[first:stop].tolist()
+                if self._batching.tail == "pad":
                     batch = _Padded(batch)
                     batch.padding = padding if stop == len(rows) else 0
                 yield batch
+
+    def _counted_steps(self, data_loader: Iterable[Any], start: Bookmark) -> Steps:
+        """Start the `DataLoader` at a bookmark, and pair each batch with the bookmark after it."""
+        if not (steps := self._count_steps(start)):
+            return
+        self._counted_start, self._next_epoch = start, start.epoch + 1
+        try:
+            batches = iter(data_loader)
+        finally:
+            self._counted_start = None
+        bookmarks = itertools.chain.from_iterable(plan.bookmarks for plan in self._plans(start))
+        for done, bookmark in enumerate(bookmarks):
+            try:
+                batch = next(batches)
+            except StopIteration as error:
+                raise RuntimeError(f"the DataLoader ended {steps - done} steps early") from error
+            self._has_lost_count = False
+            yield batch, bookmark
 
     def epoch(self, epoch: int, data_loader: Any) -> "_CountedEpoch":
         """Iterate over a `DataLoader`'s batches of one epoch, and count them for the checkpoint.
@@ -181,7 +224,9 @@ class BatchSampler(torch.utils.data.Sampler):
             raise ValueError("the DataLoader must have been made with batch_sampler=this sampler")
         if not getattr(data_loader, "in_order", True):
             raise ValueError("a DataLoader with in_order=False has no position to resume from")
-        return _CountedEpoch(self, epoch, data_loader)
+        begin = functools.partial(self._counted_steps, data_loader)
+        current = Pass(self._cursor, self._cursor.start_of(epoch))
+        return _CountedEpoch(current, begin, self._count_steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Make a checkpoint of the position after the last batch that `epoch` handed out.
@@ -213,55 +258,34 @@ class BatchSampler(torch.utils.data.Sampler):
 
 
 class _EpochSetter:
-    """Takes a framework's `set_epoch`, and notices if the first one comes too late."""
+    """This takes a framework's `set_epoch`, and passes the first call to a function of its own."""
 
-    def __init__(self, sampler: BatchSampler) -> None:
-        self._sampler = sampler
-        self._is_first = True
+    def __init__(self, first: Callable[[int], None], later: Callable[[int], None]) -> None:
+        self._next, self._later = first, later
 
     def set_epoch(self, epoch: int) -> None:
-        if self._is_first and (begun := self._sampler._last_pass) not in (None, epoch):
-            log.warning(
-                "the DataLoader had begun epoch %d when it was told of epoch %d, so this pass may "
-                "repeat the order of the former. Lightning does this with workers after a resume: "
-                "call sampler.set_epoch(self.trainer.current_epoch) in train_dataloader, and pass "
-                "reload_dataloaders_every_n_epochs=1 to the Trainer",
-                begun,
-                epoch,
-            )
-        self._is_first = False
-        self._sampler.set_epoch(epoch)
+        set_epoch, self._next = self._next, self._later
+        set_epoch(epoch)
 
 
 class _CountedEpoch(Iterator[Any]):
-    """After an error it can be asked again, and goes on with the batch that was due."""
+    """This iterates over a `DataLoader`'s batches of one epoch, and moves the checkpoint with them.
 
-    def __init__(self, sampler: BatchSampler, epoch: int, data_loader: Iterable[Any]) -> None:
-        self._sampler = sampler
-        self._epoch = epoch
-        self._plan = sampler._begin(epoch)
-        self._data_loader = data_loader
-        self._batches: Iterator[Any] | None = None
+    After an error it can be asked again, and goes on with the batch that was due.
+    """
+
+    def __init__(
+        self,
+        current: Pass,
+        begin: Callable[[Bookmark], Steps],
+        count_steps: Callable[[Bookmark], int],
+    ) -> None:
+        self._pass = current
+        self._begin = begin
+        self._count_steps = count_steps
 
     def __len__(self) -> int:
-        return self._plan.remaining
+        return 0 if self._pass.is_done else self._count_steps(self._pass.bookmark)
 
     def __next__(self) -> Any:
-        batches, self._batches = self._batches, None
-        if not len(self):
-            self._plan.finish()
-            raise StopIteration
-        try:
-            batch = next(batches := self._start() if batches is None else batches)
-        except StopIteration as error:
-            raise RuntimeError(f"the DataLoader ended {len(self)} steps early") from error
-        self._plan.advance()
-        self._batches, self._sampler._has_lost_count = batches, False
-        return batch
-
-    def _start(self) -> Iterator[Any]:
-        self._sampler._counted, self._sampler._next_epoch = self._plan, self._epoch + 1
-        try:
-            return iter(self._data_loader)
-        finally:
-            self._sampler._counted = None
+        return self._pass.next(self._begin)

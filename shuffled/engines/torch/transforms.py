@@ -1,42 +1,74 @@
 """Runs `transform` and `collate_fn` on batches, in this process or in torch's workers."""
 
 import contextlib
+import functools
+import itertools
+import logging
 import pickle
 import random
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from shuffled.engines.torch import collation
+from shuffled.loader.cursor import Bookmark
+from shuffled.loader.passes import Steps
+from shuffled.loader.step_rows import StepRows
 from shuffled.rows.hashing.keys import Words
 
-T = TypeVar("T")
+log = logging.getLogger("shuffled")
+
+NameRow = Callable[[int], str]  # It names a row in a message, given its number in the batch.
 
 
-class Job(NamedTuple):
+class BatchTask(NamedTuple):
+    """This is all that a worker process needs to transform and collate one batch."""
+
     batch: Any
-    seeds: Words  # one for each row
+    seeds: Words  # There is one for each row.
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickled slice of a table would hold the whole table."""
         if isinstance(self.batch, dict):
-            return Job, tuple(self)
+            return BatchTask, tuple(self)
         from shuffled.rows.schemas.arrow import compact
 
-        return Job, (compact(self.batch), self.seeds)
+        return BatchTask, (compact(self.batch), self.seeds)
 
 
 class Outcome(NamedTuple):
-    batch: Any  # None if the failures leave none
-    failures: dict[int, Exception]  # by the row's number in the batch
+    """This is the result of a `BatchTask`, with the errors that `transform` raised."""
+
+    batch: Any  # It is None if the failures leave no batch.
+    failures: dict[int, Exception]  # The keys are the rows' numbers in the batch.
+
+
+def make_tasks(seed: int | None, rows: StepRows) -> list[tuple[BatchTask, NameRow]]:
+    """Make a task of each batch. This is the `decode` of a feed whose steps go to `Workers`."""
+    if any(start == stop for start, stop in itertools.pairwise(rows.bounds)):
+        raise ValueError(
+            "tail='keep' would leave a rank an empty batch, which cannot be collated: "
+            "pass tail='pad'"
+        )
+    seeds, name_row = rows.seeds(seed), rows.name_row
+    return [
+        (BatchTask(batch, seeds[start:stop]), functools.partial(_name_in_batch, name_row, start))
+        for batch, (start, stop) in zip(
+            rows.batches(), itertools.pairwise(rows.bounds), strict=True
+        )
+    ]
+
+
+def _name_in_batch(name_slot: Callable[[int], str], start: int, number: int) -> str:
+    return name_slot(start + number)
 
 
 class Transformer(torch.utils.data.Dataset):
-    """To torch's `DataLoader` it is a dataset, and a job is an index."""
+    """This runs a `BatchTask`. To torch's `DataLoader` it is a dataset, and a task is an index."""
 
     def __init__(
         self,
@@ -48,10 +80,10 @@ class Transformer(torch.utils.data.Dataset):
         self._collate_fn = collate_fn
         self._skips = skips
 
-    def __getitem__(self, job: Job) -> Outcome:
-        rows, failures = collation.to_rows(job.batch), dict[int, Exception]()
+    def __getitem__(self, task: BatchTask) -> Outcome:
+        rows, failures = collation.to_rows(task.batch), dict[int, Exception]()
         with _own_randomness():
-            for number, seed in enumerate(job.seeds.tolist() if self._transform else ()):
+            for number, seed in enumerate(task.seeds.tolist() if self._transform else ()):
                 assert self._transform is not None
                 _seed(seed)
                 try:
@@ -64,10 +96,10 @@ class Transformer(torch.utils.data.Dataset):
                 return Outcome(None, failures)
             for turn, number in enumerate(failures):
                 rows[number] = rows[good[turn % len(good)]]
-            _seed(job.seeds.item(0) ^ 1)
+            _seed(task.seeds.item(0) ^ 1)
             if self._collate_fn:
                 return Outcome(self._collate_fn(rows), failures)
-            return Outcome(collation.collate(rows, collation.ragged_columns(job.batch)), failures)
+            return Outcome(collation.collate(rows, collation.ragged_columns(task.batch)), failures)
 
 
 def _seed(seed: int) -> None:
@@ -89,7 +121,7 @@ def _own_randomness() -> Iterator[None]:
 
 
 def _portable(error: Exception) -> Exception:
-    """From a worker it travels without its traceback, and only if it can be pickled."""
+    """Prepare an error to leave a worker, which needs a pickle and loses the traceback."""
     if torch.utils.data.get_worker_info() is None:
         return error
     told = "".join(traceback.format_exception(error))
@@ -101,13 +133,13 @@ def _portable(error: Exception) -> Exception:
     return error
 
 
-class _Jobs:
-    """The sampler, which torch's `DataLoader` runs ahead of its results."""
+class _TaskSampler:
+    """This gives the tasks to torch's `DataLoader`, which draws them ahead of their results."""
 
-    jobs: Iterable[Job] = ()
+    tasks: Iterable[BatchTask] = ()
 
-    def __iter__(self) -> Iterator[Job]:
-        yield from self.jobs
+    def __iter__(self) -> Iterator[BatchTask]:
+        yield from self.tasks
 
 
 def _as_it_is(outcome: Outcome) -> Outcome:
@@ -115,38 +147,52 @@ def _as_it_is(outcome: Outcome) -> Outcome:
 
 
 class Workers:
-    """The processes stay from one pass to the next."""
+    """This runs tasks in order, here or in `count` processes that stay from pass to pass."""
 
     def __init__(self, transformer: Transformer, count: int) -> None:
+        self.skipped = 0  # So many rows have failed and were replaced.
         self._transformer = transformer
-        self._jobs = _Jobs()
+        self._sampler = _TaskSampler()
         self._loader = None
         if count:
             self._loader = torch.utils.data.DataLoader(
                 transformer,
                 batch_size=None,
-                sampler=self._jobs,
+                sampler=self._sampler,
                 num_workers=count,
                 collate_fn=_as_it_is,
                 persistent_workers=True,
-                generator=torch.Generator(),  # else it would draw from the trainer's
+                generator=torch.Generator(),  # It would otherwise draw from the trainer's.
             )
 
-    def run(self, jobs: Iterable[tuple[Job, T]]) -> Iterator[tuple[Outcome, T]]:
-        """Each outcome comes with what came with its job."""
+    def run(self, steps: Steps) -> Steps:
+        """Turn the steps that `make_tasks` has made into steps with finished batches."""
+        for (batch, failures), name_row, bookmark in self._outcomes(steps):
+            for number, error in failures.items():
+                if batch is None:
+                    where, others = name_row(number), len(failures) - 1
+                    where += f", and for the {others} other rows of its batch" if others else ""
+                    error.add_note(f"This happened in transform, for {where}.")
+                    raise error
+                log.warning("skipping %s, as transform raised %r", name_row(number), error)
+            self.skipped += len(failures)
+            yield batch, bookmark
+
+    def _outcomes(self, steps: Steps) -> Iterator[tuple[Outcome, NameRow, Bookmark]]:
         if self._loader is None:
-            yield from ((self._transformer[job], rest) for job, rest in jobs)
+            for (task, name_row), bookmark in steps:
+                yield self._transformer[task], name_row, bookmark
             return
-        waiting = deque[T]()
+        waiting = deque[tuple[NameRow, Bookmark]]()
 
-        def noted() -> Iterator[Job]:
-            for job, rest in jobs:
-                waiting.append(rest)
-                yield job
+        def tasks() -> Generator[BatchTask]:
+            for (task, name_row), bookmark in steps:
+                waiting.append((name_row, bookmark))
+                yield task
 
-        self._jobs.jobs = given = noted()
+        self._sampler.tasks = given = tasks()
         try:
             for outcome in self._loader:
-                yield outcome, waiting.popleft()
+                yield outcome, *waiting.popleft()
         finally:
-            given.close()  # type: ignore[attr-defined]
+            given.close()
