@@ -5,7 +5,12 @@ import importlib
 import sys
 from unittest import mock
 
-_IMPORTED_LATE = ("shuffled.cli", "shuffled.rows.schemas.arrow", "shuffled.server.web.app")
+_IMPORTED_LATE = (
+    "shuffled.cli",
+    "shuffled.rows.schemas.arrow",
+    "shuffled.server.web.app",
+    "shuffled.sources.formats.streams",
+)
 
 
 @contextlib.contextmanager
