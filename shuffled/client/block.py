@@ -23,6 +23,7 @@ from shuffled.base.errors import (
     ReleasedError,
     SchemaError,
 )
+from shuffled.base.files import sync
 from shuffled.base.tasks import in_thread, together
 from shuffled.base.units import MIB
 from shuffled.client.core.session import Session
@@ -353,8 +354,7 @@ async def _replacing(path: Path) -> AsyncIterator[BinaryIO]:
             raise type(error)(error.errno, error.strerror, str(path)) from None
 
     def finish() -> None:
-        file.flush()
-        os.fsync(file.fileno())
+        sync(file)
         partial.replace(target)
 
     try:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from shuffled.base.files import sync
 from shuffled.base.units import MIB
 from shuffled.sources import storage, workers
 
@@ -62,19 +63,6 @@ def publishing(
     return _uploading(out.rstrip("/"), names, scratch) if storage.is_url(out) else _renaming(out)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system can
-        _sync(folder)
-
-
 @dataclass(frozen=True)
 class _FolderTarget(OutputTarget):
     name: str  # as the user knows it
@@ -115,14 +103,17 @@ def _renaming(out: str) -> Iterator[OutputTarget]:
             attempt.unlink()
         # Only now, so that no worker waits for the disk. Syncs that overlap share a commit.
         with storage.needing_room(out, _MAKE_ROOM), workers.pool(_SYNCS_AT_ONCE) as pool:
-            paths = [*partial.rglob("*"), partial]
-            syncs = [functools.partial(_sync_folder if p.is_dir() else _sync, p) for p in paths]
+            syncs = [
+                # Not every file system can sync a folder.
+                functools.partial(sync, path, *([OSError] if path.is_dir() else []))
+                for path in [*partial.rglob("*"), partial]
+            ]
             list(workers.results(pool, syncs))
         try:
             partial.rename(target)  # replaces nothing but an empty folder
         except OSError as error:
             raise OSError(f"the output could not be moved to {out}: {error.strerror}") from None
-        _sync_folder(target.parent)
+        sync(target.parent, OSError)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         with contextlib.suppress(OSError):

@@ -1,19 +1,18 @@
 """An incarnation's own spill directory, and the sweeping of those whose owner is gone."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
 
-from shuffled.base.deadline import FIRST_BACKOFF_S, MAX_PEER_TIMEOUT_S
+from shuffled.base.deadline import MAX_PEER_TIMEOUT_S
 from shuffled.base.environment import boot_id
+from shuffled.base.files import locked
 from shuffled.base.mounts import file_system_of
 
 # On these, a lock is seen by all who see the files.
@@ -40,16 +39,16 @@ def own_directory(parent: Path, incarnation: str) -> Iterator[Path]:
     pattern = re.compile(f"incarnation-(?!{incarnation})[0-9a-f]{{16}}{suffix}")
     # The sweep comes first, as a full disk may have no room for another directory.
     with contextlib.ExitStack() as orphans:
-        with _locked(parent, wait=True):
+        with locked(parent, wait_s=MAX_PEER_TIMEOUT_S):
             siblings = [each for each in parent.iterdir() if pattern.fullmatch(each.name)]
             paths = [each for each in siblings if _claim(each, orphans)]
         for orphan in paths:
             shutil.rmtree(orphan, ignore_errors=True)
     with contextlib.ExitStack() as stack:
         # Without this lock, a sibling's sweep could come between our mkdir and our flock.
-        with _locked(parent, wait=True):
+        with locked(parent, wait_s=MAX_PEER_TIMEOUT_S):
             path.mkdir(mode=0o700)
-            stack.enter_context(_locked(path, wait=False))
+            stack.enter_context(locked(path))
             stack.callback(shutil.rmtree, path, ignore_errors=True)
         yield path
 
@@ -66,28 +65,10 @@ def _lock_domain(parent: Path) -> str:
 
 def _claim(path: Path, locks: contextlib.ExitStack) -> bool:
     try:
-        locks.enter_context(_locked(path, wait=False))
+        locks.enter_context(locked(path))
     except OSError:
         return False  # its owner lives, or it is not ours to open
     return True
-
-
-@contextlib.contextmanager
-def _locked(directory: Path, *, wait: bool) -> Iterator[None]:
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        give_up_at = time.monotonic() + (MAX_PEER_TIMEOUT_S if wait else 0)
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= give_up_at:
-                    raise BlockingIOError(f"another process keeps {directory} locked") from None
-                time.sleep(FIRST_BACKOFF_S)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _default_dir() -> Path:

@@ -6,7 +6,7 @@ and the driver wants it. The driver says so by holding a name in the registry.
 """
 
 import contextlib
-import fcntl
+import math
 import os
 import pickle
 import socket
@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from shuffled.base.errors import DeadlineError, ShuffledError, UnreachableError
+from shuffled.base.files import locked
 from shuffled.client.blocking import Client
 from shuffled.engines.nodes import NodeGroup
 
@@ -56,8 +57,8 @@ def ensure(group: NodeGroup) -> None:
         raise ShuffledError("found no executor, a process named java, above this Python worker")
     name = f"spark-{socket.gethostname()}-{executor.pid}-{group.name}"
     folder = Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0])  # which Spark removes in the end
-    with (folder / f"{name}.lock").open("w") as lock, group.connect() as client:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # whose holder has a deadline
+    # The wait needs no limit, since the holder of the lock has a deadline.
+    with group.connect() as client, locked(folder, f"{name}.lock", wait_s=math.inf):
         if name not in _names(client):
             _start_keeper(group, name, executor.pid)
 

@@ -4,20 +4,22 @@ The locks are on files, since a network file system does not share the lock on a
 """
 
 import contextlib
-import fcntl
 import logging
+import math
+import os
 import re
 import secrets
 from pathlib import Path
-from typing import BinaryIO
 
+from shuffled.base.files import locked
 from shuffled.server.store.manifests import FORMAT_VERSION, SUFFIX, Manifest, file_names
 
 log = logging.getLogger("shuffled")
 
 ROOT = "persisted"
 
-_LOCK = "owner"  # which names the incarnation that took the folder last
+_OWNER = "owner"  # This lock file names the incarnation that took the folder last.
+_TURN = "lock"  # This lock file lets one node at a time choose among the folders of a cluster.
 _NAME = re.compile(f"v{FORMAT_VERSION}-[0-9a-f]{{16}}")
 
 
@@ -31,31 +33,34 @@ class PersistedFolder:
         parent = directory / ROOT / cluster.hex()
         for each in (parent.parent, parent):
             each.mkdir(mode=0o700, exist_ok=True)
-        with (parent / "lock").open("ab") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with locked(parent, _TURN, wait_s=math.inf):
             self._take_over(parent)
-        self._lock.truncate(0)
-        with contextlib.suppress(OSError):  # on a full disk, a successor only waits for longer
-            self._lock.write(incarnation.encode())
+        os.ftruncate(self._owner_file, 0)
+        with contextlib.suppress(OSError):  # On a full disk, a successor only waits for longer.
+            os.pwrite(self._owner_file, incarnation.encode(), 0)
         self._read()
 
     def _take_over(self, parent: Path) -> None:
-        paths = sorted(path for path in parent.iterdir() if _NAME.fullmatch(path.name))
-        free = [(path, lock) for path in paths if (lock := _try_lock(path))]
-        if not free:
+        """Lock the first folder that has no owner, and move the files of the others into it."""
+        for path in sorted(path for path in parent.iterdir() if _NAME.fullmatch(path.name)):
+            with contextlib.ExitStack() as lock:
+                try:
+                    owner_file = lock.enter_context(locked(path, _OWNER))
+                except BlockingIOError:
+                    continue
+                self.predecessors.append(os.read(owner_file, 64).decode(errors="replace"))
+                if len(self.predecessors) == 1:
+                    self.path, self._owner_file, self._lock = path, owner_file, lock.pop_all()
+                    continue
+                for file in path.iterdir():
+                    if file.name != _OWNER:
+                        file.replace(self.path / file.name)
+            (path / _OWNER).unlink()
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        if not self.predecessors:
             (parent / f"v{FORMAT_VERSION}-{secrets.token_hex(8)}").mkdir(mode=0o700)
             self._take_over(parent)
-            return
-        self.predecessors = [lock.read(64).decode(errors="replace") for _, lock in free]
-        (self.path, self._lock), *others = free
-        for other, lock in others:
-            with lock:
-                for file in other.iterdir():
-                    if file.name != _LOCK:
-                        file.replace(self.path / file.name)
-            (other / _LOCK).unlink()
-            with contextlib.suppress(OSError):
-                other.rmdir()
 
     def _read(self) -> None:
         """Only the manifests are read, so the time does not depend on the copies' size."""
@@ -91,16 +96,5 @@ def foreign(directory: Path, cluster: bytes) -> list[Path]:
         path
         for path in sorted((directory / ROOT).glob("*/*/"))
         if not (path.parent.name == cluster.hex() and _NAME.fullmatch(path.name))
-        and any(file.name != _LOCK for file in path.glob("*"))
+        and any(file.name != _OWNER for file in path.glob("*"))
     ]
-
-
-def _try_lock(folder: Path) -> BinaryIO | None:
-    lock = (folder / _LOCK).open("a+b", buffering=0)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
-        return None
-    lock.seek(0)
-    return lock

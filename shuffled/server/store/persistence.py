@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import logging
 import math
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from shuffled.base.files import sync
 from shuffled.base.tasks import Background, in_pool
 from shuffled.base.units import MIB, format_size
 from shuffled.rows.checksums import PageSums
@@ -225,21 +225,14 @@ def _write_data(plans: list[_PendingWrite]) -> None:
         for twin, view in plan.twins:
             twin.write(0, view)
     for plan in plans:
-        _sync(map(plan.files.path.with_name, file_names(plan.manifest.segments)))
+        for name in file_names(plan.manifest.segments):
+            # The spill files of a copy that was just dropped may be gone.
+            sync(plan.files.path.with_name(name), FileNotFoundError)
 
 
 def _write_manifests(plans: list[_PendingWrite]) -> None:
     for plan in plans:
         plan.files.write(0, memoryview(plan.manifest.pack()))
-    _sync([*(plan.files.path for plan in plans), *{plan.files.path.parent for plan in plans}])
-
-
-def _sync(paths: Iterable[Path]) -> None:
-    for path in paths:
-        # The spill files of a copy that was just dropped may be gone.
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    paths = [plan.files.path for plan in plans]
+    for path in (*paths, *{path.parent for path in paths}):
+        sync(path, FileNotFoundError)
