@@ -83,7 +83,7 @@ class LoadPlan:
         self._check_others(version, into, has_tensors=bool(given))
         targets = {path: self._target(path, value, stored, cast) for path, value in given.items()}
         # Of names that are tied in `into`, the last counts, as it does in `load_state_dict`.
-        for path in {target.identity: path for path, target in targets.items()}.values():
+        for path in {target.tie_key: path for path, target in targets.items()}.values():
             self._add(stored[path], targets[path])
         self.state = trees.rebuild(
             version,
@@ -95,10 +95,10 @@ class LoadPlan:
     def _check_others(self, version: Any, into: Any, *, has_tensors: bool) -> None:
         """What is no tensor is not filled, so it must not stand where the caller expects that."""
         holds_tensors: dict[trees.Path, bool] = {}
-        for path, leaf in trees.ends(version):
+        for path, leaf in trees.leaves(version, with_empty=True):
             for at in (path[:depth] for depth in range(len(path) + 1)):
                 holds_tensors[at] = holds_tensors.get(at) or isinstance(leaf, PublishedTensor)
-        for path, value in trees.ends(into):
+        for path, value in trees.leaves(into, with_empty=True):
             if is_tensor(value) or (value is None and path and isinstance(path[-1], int)):
                 continue  # None keeps the place of a tensor that a list leaves out
             name = trees.name_of(path)

@@ -51,11 +51,11 @@ class RankState:
                 is_sent = tensor_slice.size_bytes and not (
                     tensor_slice.is_replica and has_all_ranks
                 )
-                if is_sent and (identity := tensor_slice.identity) not in offsets:
-                    offsets[identity] = self.size_bytes + -self.size_bytes % ALIGNMENT
-                    self._stored.append((offsets[identity], tensor_slice))
-                    self.size_bytes = offsets[identity] + tensor_slice.size_bytes
-                self._listed.append((leaf, tensor_slice, offsets[identity] if is_sent else None))
+                if is_sent and (tie_key := tensor_slice.tie_key) not in offsets:
+                    offsets[tie_key] = self.size_bytes + -self.size_bytes % ALIGNMENT
+                    self._stored.append((offsets[tie_key], tensor_slice))
+                    self.size_bytes = offsets[tie_key] + tensor_slice.size_bytes
+                self._listed.append((leaf, tensor_slice, offsets[tie_key] if is_sent else None))
         tree = trees.rebuild(state, lambda _, value: None if is_tensor(value) else value)
         self._tree = values.to_bytes(tree)
         self.pieces = max(1, -(-self.size_bytes // PIECE_BYTES))

@@ -85,14 +85,9 @@ class TensorSlice:
         return self.dtype.of_torch is not None and not self.local.is_cpu
 
     @property
-    def identity(self) -> tuple[object, ...]:
-        """The same for tied tensors."""
-        local = self.local
-        if self.dtype.of_torch is None:
-            place: tuple[object, ...] = local.ctypes.data, local.strides
-        else:
-            place = local.device, local.data_ptr(), local.stride(), local.is_conj(), local.is_neg()
-        return self.dtype, self.box, *place
+    def tie_key(self) -> tuple[object, ...]:
+        """Two slices have the same key if they hold the same elements of tied tensors."""
+        return self.box, *tensors.tie_key(self.local)
 
     def memory(self, box: Box, dtype: Dtype) -> Bytes | None:
         """The bytes of a part, if they lie in one stretch of this process's memory as `dtype`."""

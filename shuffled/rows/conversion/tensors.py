@@ -50,6 +50,18 @@ def check_tensor(tensor: Any, what: str) -> TensorType:
     return kind
 
 
+def tie_key(tensor: Any) -> tuple[object, ...]:
+    """Return a key that two tensors or arrays share only if they are tied.
+
+    Tied tensors show the same memory in the same way, like an embedding and an output layer that
+    share their weights. A key is valid only while its tensor lives.
+    """
+    if isinstance(tensor, np.ndarray):
+        return tensor.ctypes.data, tensor.dtype, tensor.shape, tensor.strides
+    memory = tensor.device, tensor.data_ptr()
+    return *memory, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
 def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
     """It shares the memory of one on the CPU."""
     kind = check_tensor(tensor, what)

@@ -1,56 +1,56 @@
-"""Nested dicts, lists and tuples, such as the state of a model or an optimizer."""
+"""Walks trees of dicts, lists and tuples, such as a block's value or the state of a model."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shuffled.base.errors import LimitError
 from shuffled.rows.lanes import MAX_NESTING
 
-Path = tuple[Any, ...]  # keys and indexes
+Path = tuple[Any, ...]  # The keys and indexes that lead from the root to a node.
 
-# Makes `rebuild` put None into a list, and drop a dict's key, or an inner dict that has no other.
+# A replacement that removes a leaf in `rebuild`. In a list or a tuple, None takes the leaf's place.
+# An inner dict that loses all of its keys is removed too.
 LEFT_OUT = object()
 
 
 def name_of(path: Path) -> str:
+    """Name a node of a model's state for a message, as in `'optimizer'['lr']`."""
     return repr(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "the state"
 
 
-def _children(value: Any, path: Path) -> Iterator[tuple[Any, Any]] | None:
-    if len(path) > MAX_NESTING:
-        raise LimitError(f"the state is nested more than {MAX_NESTING} deep, or a cycle")
-    if isinstance(value, dict):
-        return iter(value.items())
-    return enumerate(value) if isinstance(value, list | tuple) else None
+def children(node: Any, depth: int, tree: str = "the state") -> Iterable[tuple[Any, Any]] | None:
+    """Return each child of a container with its key or index, or None for a leaf.
+
+    Every walk takes its steps through this function, so all agree on what a container is and on how
+    deep a tree may be. `tree` names the whole tree in the error.
+    """
+    if depth > MAX_NESTING:
+        raise LimitError(f"{tree} is nested more than {MAX_NESTING} deep, or a cycle")
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list | tuple) else None
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if (children := _children(value, path)) is None:
-        yield path, value
-    for key, child in children or ():
-        yield from leaves(child, (*path, key))
+def leaves(tree: Any, path: Path = (), *, with_empty: bool = False) -> Iterator[tuple[Path, Any]]:
+    """Yield each leaf with its path. `with_empty` counts an empty container as a leaf."""
+    if (found := children(tree, len(path))) is None or (with_empty and not len(tree)):
+        yield path, tree
+    for key, child in found or ():
+        yield from leaves(child, (*path, key), with_empty=with_empty)
 
 
-def ends(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The leaves, and the containers that are empty."""
-    if (children := _children(value, path)) is None or not len(value):
-        yield path, value
-    for key, child in children or ():
-        yield from ends(child, (*path, key))
-
-
-def rebuild(value: Any, replace: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """The same containers around other leaves, which are visited in the order of `leaves`."""
-    if (children := _children(value, path)) is None:
-        return replace(path, value)
-    items = {key: rebuild(child, replace, (*path, key)) for key, child in children}
+def rebuild(tree: Any, replace: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """Copy the containers and replace each leaf, in the order in which `leaves` yields them."""
+    if (found := children(tree, len(path))) is None:
+        return replace(path, tree)
+    items = {key: rebuild(child, replace, (*path, key)) for key, child in found}
     is_emptied = items and all(each is LEFT_OUT for each in items.values())
-    return LEFT_OUT if is_emptied and path and isinstance(value, dict) else like(value, items)
+    return LEFT_OUT if is_emptied and path and isinstance(tree, dict) else like(tree, items)
 
 
 def like(container: Any, items: dict[Any, Any]) -> Any:
-    """Of the same class, and with the same attributes, such as a state dict's `_metadata`."""
+    """Put items into a new container with this one's class and attributes, such as `_metadata`."""
     if isinstance(container, tuple):
         values = [None if each is LEFT_OUT else each for each in items.values()]
         return getattr(container, "_make", type(container))(values)

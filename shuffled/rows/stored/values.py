@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shuffled.base.errors import LimitError
 from shuffled.base.extras import need_arrow
 from shuffled.rows import ranges
-from shuffled.rows.conversion import subclasses, tensors
+from shuffled.rows.conversion import subclasses, tensors, trees
 from shuffled.rows.conversion.ndarrays import (
     build_dtype,
     check_array,
@@ -33,8 +32,8 @@ from shuffled.rows.stored.outputs import OutputBuffers, Sealer
 RAW = b"raw"
 TREE = b"tree"
 
-_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
-_MAPPINGS: dict[str, type] = {"ordered": OrderedDict, "dict": dict}
+# The tag of each container in the footer. A subclass comes before its base.
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "ordered": OrderedDict, "dict": dict}
 
 
 def write_raw(views: Iterable[memoryview]) -> Iterator[OutputBuffers]:
@@ -76,15 +75,31 @@ class _Flattener:
         self._nodes = 0
 
     def tree(self, value: Any, where: str, depth: int) -> Any:
-        if depth > MAX_NESTING:
-            raise LimitError(f"the value is nested more than {MAX_NESTING} deep, or a cycle")
-        node = self._plain_tree(value, where, depth)
+        children = trees.children(value, depth, "the value")
+        if children is None:
+            node = self._leaf(value, where)
+        else:
+            node = self._container(value, children, where, depth + 1)
         if described := subclasses.describe(value, where):
             self._classes.append([self._nodes, described])
         self._nodes += 1
         return node
 
-    def _plain_tree(self, value: Any, where: str, depth: int) -> Any:
+    def _container(
+        self, value: Any, children: Iterable[tuple[Any, Any]], where: str, depth: int
+    ) -> Any:
+        """Describe a list, a tuple or a dict. `depth` is that of its children."""
+        node: list[Any] = [next(tag for tag, cls in _CONTAINERS.items() if isinstance(value, cls))]
+        for key, child in children:
+            if isinstance(value, dict):
+                node.append(self.tree(key, f"a key of {where}", depth))
+            node.append(self.tree(child, f"{where}[{key!r}]", depth))
+        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
+            # These are the versions of a model's modules, which `load_state_dict` goes by.
+            return ["state", node, self.tree(value._metadata, f"{where}._metadata", depth)]
+        return node
+
+    def _leaf(self, value: Any, where: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
             array = check_array(np.asanyarray(value), where)
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -100,19 +115,6 @@ class _Flattener:
         if isinstance(value, bytes | bytearray | memoryview):
             data = np.frombuffer(flat_view(value, where), np.uint8)
             return ["bytes", self._place(data, 1), len(data)]
-        for tag, kind in _SEQUENCES.items():
-            if isinstance(value, kind):
-                items = enumerate(value)  # type: ignore[var-annotated, arg-type]
-                return [tag, *(self.tree(v, f"{where}[{i}]", depth + 1) for i, v in items)]
-        if isinstance(value, dict):
-            node: list[Any] = ["ordered" if isinstance(value, OrderedDict) else "dict"]
-            for key, item in value.items():
-                node.append(self.tree(key, f"a key of {where}", depth + 1))
-                node.append(self.tree(item, f"{where}[{key!r}]", depth + 1))
-            if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
-                versions = value._metadata  # of its modules, which `load_state_dict` goes by
-                return ["state", node, self.tree(versions, f"{where}._metadata", depth + 1)]
-            return node
         if hasattr(value, "__arrow_c_stream__"):
             need_arrow(f"a value of type {type(value).__name__}")
             from shuffled.rows.conversion import arrow_tables
@@ -133,8 +135,7 @@ class _Flattener:
         if not tensor.is_contiguous() and 0 not in strides:
             axes.sort(key=lambda axis: -strides[axis])
         leaf = tensor.detach().permute(axes)
-        place = (leaf.device, leaf.data_ptr(), leaf.shape, leaf.stride())
-        if (key := (*place, kind, leaf.is_conj(), leaf.is_neg())) not in self._tensors:
+        if (key := tensors.tie_key(leaf)) not in self._tensors:
             self._tensors[key] = self._place(leaf, ALIGNMENT)
         array = ["array", self._tensors[key], describe_dtype(kind.carrier), list(leaf.shape)]
         return ["tensor", array, kind.name, np.argsort(axes).tolist()]
@@ -220,9 +221,9 @@ class _Builder:
                 return complex(real, imaginary)
         tag, *children = node
         items = [self.value(child, depth + 1) for child in children]
-        if tag in _SEQUENCES:
-            return _SEQUENCES[tag](items)
-        return _MAPPINGS[tag](zip(items[::2], items[1::2], strict=True))
+        if (cls := _CONTAINERS[tag]) in (dict, OrderedDict):
+            return cls(zip(items[::2], items[1::2], strict=True))
+        return cls(items)
 
     def _within(self, offset: int, size_bytes: int) -> Bytes:
         body = self._body
