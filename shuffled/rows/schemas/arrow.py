@@ -18,6 +18,7 @@ from shuffled.base.errors import LimitError, SchemaError
 from shuffled.rows.conversion import arrow_lanes
 from shuffled.rows.conversion import arrow_types as kinds
 from shuffled.rows.conversion.arrow_tables import (
+    cast_column,
     read_table,
     record_batches,
     write_table,
@@ -25,7 +26,7 @@ from shuffled.rows.conversion.arrow_tables import (
 from shuffled.rows.conversion.arrow_types import Path
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, RowLayout, Rows
-from shuffled.rows.schemas import decimals, metadata, schema
+from shuffled.rows.schemas import metadata, schema
 from shuffled.rows.schemas.categories import MAX_CATEGORY_BYTES, Categories
 from shuffled.rows.schemas.schema import (
     MAX_SCHEMA_BYTES,
@@ -36,6 +37,8 @@ from shuffled.rows.schemas.schema import (
 )
 
 MAX_ARROW_OFFSET = (1 << 31) - 1
+
+_ANY_INTEGER = pa.decimal128(20, 0)
 
 
 class ArrowSchema(Schema):
@@ -179,7 +182,7 @@ class ArrowSchema(Schema):
             blank = [name for name in self.names if table[name].null_count == len(table)]
             said = metadata.meanings(metadata.Source(table.schema, frozenset(blank)))
             metadata.join_meanings(self._meanings, said)
-        columns = [decimals.cast_column(table.column(field.name), field) for field in self.fields]
+        columns = [_cast_column(table.column(field.name), field) for field in self.fields]
         return pa.Table.from_arrays(columns, schema=self.fields)
 
     def slices(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -266,6 +269,40 @@ def _storage(serialized: bytes) -> tuple[pa.Schema, RowLayout]:
         )
     stored = pa.schema(map(kinds.stored_field, fields))
     return stored, arrow_lanes.layout_of(stored)
+
+
+def _has_decimals(kind: pa.DataType) -> bool:
+    return any(map(pa.types.is_decimal, kinds.parts(kind)))
+
+
+def _cast_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+    """Integers become decimals by way of a type that holds them all, so each value decides."""
+    old = column.type
+    if (
+        old == field.type
+        or not _has_decimals(field.type)
+        or (step := _decimal_step(old, field.type)) == old
+    ):
+        return cast_column(column, field)
+    try:
+        column = cast_column(column, field.with_type(step))
+        return cast_column(column, field)
+    except SchemaError as error:
+        raise SchemaError(str(error).replace(f"from {step}", f"from {old}", 1)) from None
+
+
+def _decimal_step(old: pa.DataType, new: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(old) and pa.types.is_struct(new):
+        wanted = {field.name: field.type for field in new}
+        return pa.struct(
+            [f.with_type(_decimal_step(f.type, wanted.get(f.name, f.type))) for f in old]
+        )
+    if kinds.is_list(old) and kinds.is_list(new):
+        items = kinds.item_field(old)
+        return kinds.with_items(
+            old, items.with_type(_decimal_step(items.type, kinds.item_field(new).type))
+        )
+    return _ANY_INTEGER if pa.types.is_integer(old) and pa.types.is_decimal(new) else old
 
 
 def _decoded_bytes(array: pa.Array) -> int:

@@ -4,9 +4,10 @@ The first use of a page costs more than filling it, so freed pages are kept for 
 """
 
 import asyncio
+import bisect
 import logging
 import resource
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,13 +17,50 @@ from shuffled.net.shared_memory import HUGE_PAGE_BYTES, NodeMemory
 from shuffled.rows import checksums
 from shuffled.rows.checksums import PageSums
 from shuffled.rows.ranges import ALIGNMENT
-from shuffled.server.store.holes import Holes
 from shuffled.server.store.tier import MappedSegment, Tier
 
 log = logging.getLogger("shuffled")
 
 IDLE_S = 60.0  # without a write or a release, after which free pages go back to the system
 _BOOKKEEPING_BYTES = 1024  # per segment, so that tiny ones are bounded too
+
+
+class Holes:
+    """Gives out the lowest stretch that fits, so that the pages in use are those used before."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._holes = [(0, size_bytes)]  # sorted, and no two touch
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return iter(self._holes)
+
+    @property
+    def top(self) -> int:
+        """Where the highest stretch in use ends."""
+        is_free_above = self._holes and self._holes[-1][1] == self._size_bytes
+        return self._holes[-1][0] if is_free_above else self._size_bytes
+
+    def take(self, size_bytes: int) -> int | None:
+        for place, (start, end) in enumerate(self._holes):
+            if start + size_bytes <= end:
+                rest = [(start + size_bytes, end)] if start + size_bytes < end else []
+                self._holes[place : place + 1] = rest
+                return start
+        return None
+
+    def give_back(self, start: int, size_bytes: int) -> tuple[int, int]:
+        """Returns the hole that the stretch is now part of."""
+        holes, end = self._holes, start + size_bytes
+        first = stop = bisect.bisect(holes, (start, end))
+        if first and holes[first - 1][1] == start:
+            first -= 1
+            start = holes[first][0]
+        if stop < len(holes) and holes[stop][0] == end:
+            end = holes[stop][1]
+            stop += 1
+        holes[first:stop] = [(start, end)]
+        return start, end
 
 
 class MemoryTier(Tier):
