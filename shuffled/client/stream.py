@@ -25,7 +25,7 @@ from shuffled.loader.sources import LoaderInput, StreamSource
 from shuffled.protocol import registry as m
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import column_list
-from shuffled.rows.stored.shards import RowRequest, Shards
+from shuffled.rows.stored.shards import RowRequest, ShardIndex
 
 if TYPE_CHECKING:
     from shuffled.sources.loading.corpus import Corpus
@@ -141,7 +141,7 @@ class Stream(Holder):
                 raise
         raise freed
 
-    async def _warn_unless_they_fit(self, window: Shards, shards: int, count: int) -> None:
+    async def _warn_unless_they_fit(self, window: ShardIndex, shards: int, count: int) -> None:
         """`count` windows like this one are held at once."""
         if self._has_warned:
             return

@@ -178,8 +178,10 @@ class _FileJob:
         for name in dict.fromkeys(sorting.names):
             clues = {k: cell for each in surveys[::-1] for k, cell in each.clues[name].items()}
             how = sorting.notation(name)
-            if how is not None and (doubt := self.map_inputs[0].format.doubt(name, how, clues)):
-                self.console.note(doubt)
+            if how is not None and (
+                warning := self.map_inputs[0].format.ambiguity_warning(name, how, clues)
+            ):
+                self.console.note(warning)
         sample = [entry for survey in surveys for entry in survey.sample]
         bounds = [ordering.bounds(sample, len(side.buckets)) for side in sides]
         rows_before = ranges.offsets_of(np.array([survey.rows for survey in surveys]))

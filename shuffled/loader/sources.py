@@ -8,7 +8,7 @@ from shuffled.loader.cursor import Cursor, Identity
 from shuffled.loader.windows import cut_epoch
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import Schema
-from shuffled.rows.stored.shards import RowRequest, Shards
+from shuffled.rows.stored.shards import RowRequest, ShardIndex
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Window(Protocol):
     """A window gives access to rows that are permuted together, and numbers them from 0."""
 
-    shards: Shards
+    shards: ShardIndex
     schema: Schema
     name_row: Callable[[int], str]  # Messages use this, also after the window is closed.
 

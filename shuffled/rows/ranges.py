@@ -156,7 +156,7 @@ class Extents:
         begins[1:] = self.target[1:] != self.target[:-1] + self.length[:-1]
         return self.target[begins], np.add.reduceat(self.length, np.flatnonzero(begins))
 
-    def stretches(self) -> Ints:
+    def range_starts(self) -> Ints:
         """The positions of the extents that do not begin where the one before ends."""
         begins = np.ones(len(self), np.bool_)
         begins[1:] = (self.output[1:] != self.output[:-1]) | (

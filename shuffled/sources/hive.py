@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from shuffled.sources.listing import Listed, shared_depth
+from shuffled.sources.listing import ListedFile, shared_depth
 from shuffled.sources.storage import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
-def with_keys(listed: Sequence[Listed]) -> list[File]:
+def with_keys(listed: Sequence[ListedFile]) -> list[File]:
     """The files, each with the same keys. A key that a file's folders lack is null for it.
 
     A key counts if it lies below an input. One that the inputs spell out, as they do when a shell

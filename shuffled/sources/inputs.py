@@ -13,13 +13,13 @@ from shuffled.base.units import MIB
 from shuffled.sources import compression, hive, listing, workers
 from shuffled.sources.compression import Compression
 from shuffled.sources.formats.format import Format, Split
-from shuffled.sources.listing import Listed
+from shuffled.sources.listing import ListedFile
 from shuffled.sources.storage import REQUESTS_AT_ONCE, File, Options
 
 SPLIT_BYTES = 32 * MIB  # the order of a seeded shuffle depends on this
 
 
-class _Kind(NamedTuple):
+class _FormatEntry(NamedTuple):
     """What is known of a format before its module is imported."""
 
     home: str  # its module in `formats`, and its class
@@ -29,19 +29,19 @@ class _Kind(NamedTuple):
 
 
 FORMATS = {
-    "parquet": _Kind("parquet.Parquet", (".parquet", ".parq", ".pq"), b"PAR1", True),
-    "arrow": _Kind(
+    "parquet": _FormatEntry("parquet.Parquet", (".parquet", ".parq", ".pq"), b"PAR1", True),
+    "arrow": _FormatEntry(
         "ipc.ArrowIpc",
         (".arrow", ".arrows", ".feather", ".ipc"),
         rb"ARROW1|(\xff{4})?...\x00[\x04-\x20]\x00\x00\x00",  # a stream begins with a flatbuffer
         True,
     ),
-    "npy": _Kind("npy.Npy", (".npy",), rb"\x93NUMPY"),
-    "jsonl": _Kind("jsonl.JsonLines", (".jsonl", ".ndjson", ".jsonlines", ".json")),
-    "text": _Kind("lines.Lines", (".txt", ".text", ".log", "")),
-    "csv": _Kind("delimited.Csv", (".csv",), None, True),
-    "tsv": _Kind("delimited.Tsv", (".tsv", ".tab"), None, True),
-    "webdataset": _Kind("webdataset.WebDataset", (".tar", ".tgz")),
+    "npy": _FormatEntry("npy.Npy", (".npy",), rb"\x93NUMPY"),
+    "jsonl": _FormatEntry("jsonl.JsonLines", (".jsonl", ".ndjson", ".jsonlines", ".json")),
+    "text": _FormatEntry("lines.Lines", (".txt", ".text", ".log", "")),
+    "csv": _FormatEntry("delimited.Csv", (".csv",), None, True),
+    "tsv": _FormatEntry("delimited.Tsv", (".tsv", ".tab"), None, True),
+    "webdataset": _FormatEntry("webdataset.WebDataset", (".tar", ".tgz")),
 }
 _COMPRESSED_INSIDE = ("parquet", "arrow", "npy")
 _NO_DATA = {
@@ -59,7 +59,7 @@ class Inputs:
     notes: list[str]  # for the user, about what was left out or may be a surprise
 
 
-class _Identity(NamedTuple):
+class _DetectedFormat(NamedTuple):
     name: str
     suffix: str
     compression: Compression | None
@@ -114,12 +114,12 @@ def find(
     return Inputs(format, files, splits, notes + format.agree(splits))
 
 
-def _some(listed: Sequence[Listed]) -> str:
+def _some(listed: Sequence[ListedFile]) -> str:
     more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
     return ", ".join(each.file.name for each in listed[:5]) + more
 
 
-def identify(file: File, forced: str | None) -> _Identity:
+def identify(file: File, forced: str | None) -> _DetectedFormat:
     with file.open(512) as stream:
         head = stream.read(32)
     for magic, problem in _NO_DATA.items():
@@ -138,16 +138,16 @@ def identify(file: File, forced: str | None) -> _Identity:
             "what it is with --format"
         )
     if name not in _COMPRESSED_INSIDE:
-        return _Identity(name, ".tar" if suffix == ".tgz" else suffix, packed)
+        return _DetectedFormat(name, ".tar" if suffix == ".tgz" else suffix, packed)
     if packed:
         raise ValueError(
             f"{file} is compressed with {packed.name}, which only line files, CSV and tar may be: "
             "unpack it first"
         )
-    return _Identity(name, suffix or f".{name}", None)
+    return _DetectedFormat(name, suffix or f".{name}", None)
 
 
-def _check_alike(files: list[File], identities: list[_Identity], forced: str | None) -> None:
+def _check_alike(files: list[File], identities: list[_DetectedFormat], forced: str | None) -> None:
     name, suffix, packed = identities[0]
     for file, other in zip(files, identities, strict=True):
         has_suffix = [bool(suffix or packed), bool(other.suffix or other.compression)]
@@ -164,7 +164,7 @@ def _check_alike(files: list[File], identities: list[_Identity], forced: str | N
 
 
 def _new_format(
-    identity: _Identity, file: File, forced: str | None, settings: Options | None
+    identity: _DetectedFormat, file: File, forced: str | None, settings: Options | None
 ) -> Format:
     kind = FORMATS[identity.name]
     if kind.needs_arrow:
@@ -178,13 +178,13 @@ def _new_format(
     return format
 
 
-def _is_old(identity: _Identity) -> bool:
+def _is_old(identity: _DetectedFormat) -> bool:
     """Whether it is a line file that release 0.1.0 read."""
     is_readable = identity.compression is None or identity.compression.name == "gzip"
     return identity.name in ("jsonl", "text") and is_readable
 
 
-def _was_data(listed: Listed, data: _Identity, forced: str | None) -> bool:
+def _was_data(listed: ListedFile, data: _DetectedFormat, forced: str | None) -> bool:
     """Whether release 0.1.0 took a describing file for more of the data."""
     try:
         identity = identify(listed.file, forced)

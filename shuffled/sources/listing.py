@@ -28,17 +28,19 @@ _DESCRIBING = re.compile(
 _CACHE = re.compile(r"cache-\w+\.arrow")
 
 
-class Listed(NamedTuple):
+class ListedFile(NamedTuple):
     file: File
     address: str  # its absolute path or its URL, without `..`
     is_describing: bool  # it was not named, and its name is that of a README or the like
 
 
-def list_files(arguments: Sequence[str], options: Options | None = None) -> list[Listed]:
+def list_files(arguments: Sequence[str], options: Options | None = None) -> list[ListedFile]:
     """In the order given, and by name within a folder or glob. No file comes twice."""
-    listed: dict[str, Listed] = {}
+    listed: dict[str, ListedFile] = {}
     for argument in map(storage.without_file_scheme, arguments):
-        place = _Server(argument, options) if storage.is_url(argument) else _Disk(argument)
+        place = (
+            _RemoteInput(argument, options) if storage.is_url(argument) else _LocalInput(argument)
+        )
         found = sorted(place.files(), key=lambda pair: pair[0].split("/"))
         if not found:
             problem = "has no files" if place.exists else "is no file or folder, and matches none"
@@ -54,7 +56,7 @@ def list_files(arguments: Sequence[str], options: Options | None = None) -> list
             file = File(place.name(path), size_bytes, "/".join(parts[shared:]), (), options)
             is_cache = _CACHE.fullmatch(parts[-1]) and posixpath.dirname(path) in saved
             is_describing = not is_named and bool(is_cache or _DESCRIBING.fullmatch(parts[-1]))
-            entry = Listed(file, place.name(place.absolute(path)), is_describing)
+            entry = ListedFile(file, place.name(place.absolute(path)), is_describing)
             listed.setdefault(place.identity(path), entry)
     return list(listed.values())
 
@@ -76,7 +78,7 @@ def _is_wanted(path: str, spelled: str) -> bool:
     return not any(_is_bookkeeping(part) and part not in named for part in path.split("/"))
 
 
-def _refuse_tables(place: "_Disk | _Server", folders: set[str]) -> None:
+def _refuse_tables(place: "_LocalInput | _RemoteInput", folders: set[str]) -> None:
     """Such a table's log says which files and rows still count, wherever a glob enters it."""
     above = {str(each) for folder in folders for each in (Path(folder), *Path(folder).parents)}
 
@@ -93,11 +95,11 @@ def _refuse_tables(place: "_Disk | _Server", folders: set[str]) -> None:
 
     # A table's root is never a folder of Hive keys, of which there may be thousands.
     roots = sorted(each for each in above if "=" not in Path(each).name or len(above) < 64)
-    with workers.pool(storage.REQUESTS_AT_ONCE if isinstance(place, _Server) else 1) as pool:
+    with workers.pool(storage.REQUESTS_AT_ONCE if isinstance(place, _RemoteInput) else 1) as pool:
         list(workers.results(pool, [functools.partial(check, folder) for folder in roots]))
 
 
-class _Disk:
+class _LocalInput:
     """Unlike fsspec's local file system, this follows links, and reports those that are broken."""
 
     def __init__(self, argument: str) -> None:
@@ -140,7 +142,7 @@ class _Disk:
         yield str(path), size_bytes
 
 
-class _Server:
+class _RemoteInput:
     def __init__(self, url: str, options: Options | None) -> None:
         self._url = url
         self._system, path = storage.filesystem(url, options)

@@ -201,7 +201,7 @@ def extent_list(extents: Extents) -> ExtentList:
 
     Extents that follow each other become one, unless few do: rows of one size gather faster.
     """
-    firsts = extents.stretches() if len(extents) > 2 else None
+    firsts = extents.range_starts() if len(extents) > 2 else None
     if firsts is None or len(extents) <= min(2 * len(firsts), MAX_EXTENTS):
         return ExtentList.of(extents.output, extents.offset, extents.length)
     lengths = np.add.reduceat(extents.length, firsts)
@@ -282,6 +282,6 @@ def _requests(extents: Extents) -> Iterator[Extents]:
     if len(extents) <= MAX_EXTENTS:
         yield extents
         return
-    bounds = [*extents.stretches()[::MAX_EXTENTS].tolist(), len(extents)]
+    bounds = [*extents.range_starts()[::MAX_EXTENTS].tolist(), len(extents)]
     for start, stop in itertools.pairwise(bounds):
         yield extents[start:stop]

@@ -18,7 +18,7 @@ from shuffled.client.dataset.loading import Contents, Loading
 from shuffled.client.dataset.reader import RowReader
 from shuffled.protocol import registry as m
 from shuffled.rows.schemas.schema import MismatchError, OutputName
-from shuffled.rows.stored.shards import Shards
+from shuffled.rows.stored.shards import ShardIndex
 from shuffled.transfer.locations import Repair
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class LoadedDataset(Dataset):
 
 
 def _name_row(
-    corpus: "Corpus", numbers: Sequence[int], shards: Shards, dataset: str | None, row: int
+    corpus: "Corpus", numbers: Sequence[int], shards: ShardIndex, dataset: str | None, row: int
 ) -> str:
     shard = shards.shard.item(shards.first_row.searchsorted(row, "right") - 1)
     in_files = f"row {row - shards.rows_of(shard).start} of {corpus.name_shard(numbers[shard])}"

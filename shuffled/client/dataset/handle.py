@@ -21,7 +21,7 @@ from shuffled.protocol.registry import Origin
 from shuffled.rows.partitioners import SinglePartitioner
 from shuffled.rows.schemas.schema import Batch, check_columns, column_list, select
 from shuffled.rows.stored.formats import ShardFormat
-from shuffled.rows.stored.shards import Shards
+from shuffled.rows.stored.shards import ShardIndex
 
 
 class Dataset(Handle[RowReader]):
@@ -32,7 +32,7 @@ class Dataset(Handle[RowReader]):
     aborted, reads and writes raise `ReleasedError` or `AbortedError`.
     """
 
-    _shards: Shards | None = None
+    _shards: ShardIndex | None = None
 
     def __repr__(self) -> str:
         rows = f", {self._shards.count} rows" if self._shards else ""
@@ -85,10 +85,12 @@ class Dataset(Handle[RowReader]):
 
     async def _new_reader(self, reading: Reading) -> RowReader:
         if self._shards is None:
-            self._shards = await in_thread(Shards, await reading.catalog(self._format))
+            self._shards = await in_thread(ShardIndex, await reading.catalog(self._format))
         return RowReader(reading, self._shards, self._declared)
 
-    async def _describe(self, timeout: float | None, recompute: Recompute | None = None) -> Shards:
+    async def _describe(
+        self, timeout: float | None, recompute: Recompute | None = None
+    ) -> ShardIndex:
         if self._shards is None:
             return (await self._open_reader(timeout, recompute, "measuring")).shards
         operation = await self._begin("measuring", timeout)

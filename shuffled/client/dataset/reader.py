@@ -13,7 +13,7 @@ from shuffled.rows.lanes import Rows
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.arrays import ArraySchema
 from shuffled.rows.schemas.schema import Batch, Schema
-from shuffled.rows.stored.shards import RowRequest, Shards, TakePlan
+from shuffled.rows.stored.shards import RowRequest, ShardIndex, TakePlan
 from shuffled.transfer.prefetch import READ_STEP_BYTES, READ_STEP_ROWS, Buffers, Step
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class _Take(NamedTuple):
 class RowReader:
     """This reads rows of a complete dataset. For a loader, it is a `DatasetWindow`."""
 
-    def __init__(self, reading: Reading, shards: Shards, declared: Schema | None) -> None:
+    def __init__(self, reading: Reading, shards: ShardIndex, declared: Schema | None) -> None:
         ranges.keep_steps_on_the_heap()
         self.shards = shards
         self.schema = shards.schema or declared or ArraySchema({})

@@ -137,7 +137,7 @@ def _strings(array: pa.Array) -> tuple[Bytes, Ints]:
     return data[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
-class Decoder:
+class LaneDecoder:
     """Builds the columns of some rows, which must be asked for in order."""
 
     def __init__(self, rows: Rows, categories: Mapping[Path, pa.Array | None]) -> None:
@@ -217,8 +217,8 @@ def _with_gaps(items: pa.Array, is_item: NDArray[np.bool_]) -> pa.Array:
     try:
         return items.take(slots)
     except pa.ArrowNotImplementedError:  # for views
-        stretches = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
-        return pa.concat_arrays([items.slice(each[0], len(each)) for each in stretches])
+        consecutive = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
+        return pa.concat_arrays([items.slice(each[0], len(each)) for each in consecutive])
 
 
 def _categorical(values: pa.Array, kind: pa.DataType, categories: pa.Array | None) -> pa.Array:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shuffled.rows.conversion import tensors
-from shuffled.rows.conversion.objects import Objects, refusal
+from shuffled.rows.conversion.objects import ObjectColumn, refusal
 
 # pyarrow lets the errors of the objects that it looks at pass through.
 _FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -75,7 +75,7 @@ def to_arrow(name: str, column: Any) -> Any:
         return array
     if hasattr(column, "__arrow_array__") or hasattr(column, "__arrow_c_array__"):
         return _guess(name, column)
-    objects = Objects(name, values := list(column))
+    objects = ObjectColumn(name, values := list(column))
     objects.check((array := _guess(name, values)).type, from_pandas=False)
     return array
 
@@ -136,5 +136,5 @@ def _checker(name: str, column: Any) -> Callable[[pa.DataType], None]:
         return lambda kind: check(kind.value_type)
     if column.dtype != np.dtype(object):
         return lambda _: None
-    objects = Objects(name, column.tolist())
+    objects = ObjectColumn(name, column.tolist())
     return lambda kind: objects.check(kind, from_pandas=True)

@@ -46,7 +46,7 @@ _HOLDS: list[tuple[Callable[[pa.DataType], bool], tuple[type, ...], tuple[type, 
 ]
 
 
-class Objects:
+class ObjectColumn:
     """The objects at one place of a column, by class, and those inside them."""
 
     def __init__(
@@ -66,11 +66,11 @@ class Objects:
                 is_plain = type(array) is np.ndarray and array.dtype.kind != "O"
                 (typed if is_plain else lists).append(array)
         self._fields = {
-            key: Objects(name, [each.get(key) for each in dicts], (), depth + 1)
+            key: ObjectColumn(name, [each.get(key) for each in dicts], (), depth + 1)
             for key in dict.fromkeys(itertools.chain.from_iterable(dicts))
         }
         items = list(itertools.chain.from_iterable(lists))
-        self._items = Objects(name, items, typed, depth + 1) if lists or typed else None
+        self._items = ObjectColumn(name, items, typed, depth + 1) if lists or typed else None
 
     def _of(self, *classes: type) -> list[Any]:
         groups = (each for cls, each in self._by_class.items() if issubclass(cls, classes))

@@ -107,8 +107,8 @@ class ArrowSchema(Schema):
         return metadata.meanings(self._source)
 
     @property
-    def _source(self) -> metadata.Source:
-        return metadata.Source(self.fields, self.blank)
+    def _source(self) -> metadata.SourceSchema:
+        return metadata.SourceSchema(self.fields, self.blank)
 
     @functools.cached_property
     def stored(self) -> "ArrowSchema":
@@ -180,7 +180,7 @@ class ArrowSchema(Schema):
         check_same_columns(self.fields.names, table.column_names)
         if self._meanings:
             blank = [name for name in self.names if table[name].null_count == len(table)]
-            said = metadata.meanings(metadata.Source(table.schema, frozenset(blank)))
+            said = metadata.meanings(metadata.SourceSchema(table.schema, frozenset(blank)))
             metadata.join_meanings(self._meanings, said)
         columns = [_cast_column(table.column(field.name), field) for field in self.fields]
         return pa.Table.from_arrays(columns, schema=self.fields)
@@ -232,7 +232,7 @@ class ArrowSchema(Schema):
             yield from self._batches(rows.slice(0, rows.count // 2))
             yield from self._batches(rows.slice(rows.count // 2, rows.count))
             return
-        decoder, fields = arrow_lanes.Decoder(rows, self.categories), self._result_fields
+        decoder, fields = arrow_lanes.LaneDecoder(rows, self.categories), self._result_fields
         columns = [decoder.array(field.type, rows.count, (field.name,)) for field in fields]
         yield pa.RecordBatch.from_arrays(columns, schema=fields)
 

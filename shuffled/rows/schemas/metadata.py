@@ -29,7 +29,7 @@ _GEO_MEANING = {"encoding": None, "crs": "OGC:CRS84", "edges": "planar", "epoch"
 Meanings = dict[tuple[Path, str], Any]  # by the place in a column, and what is said about it
 
 
-class Source(NamedTuple):
+class SourceSchema(NamedTuple):
     fields: pa.Schema
     blank: frozenset[str]  # the columns without a value, about which it has no say
 
@@ -45,7 +45,7 @@ def for_any_rows(fields: pa.Schema) -> pa.Schema:
     return fields
 
 
-def meanings(source: Source) -> Meanings:
+def meanings(source: SourceSchema) -> Meanings:
     """What the metadata says that the stored values stand for."""
     found: Meanings = {}
     features, geometries = _features(source.fields), _geometries(source.fields)
@@ -86,7 +86,9 @@ def join_meanings(first: Meanings, second: Meanings) -> Meanings:
     return joint
 
 
-def merge(first: Source, second: Source, merged: pa.Schema, joint: Meanings) -> pa.Schema:
+def merge(
+    first: SourceSchema, second: SourceSchema, merged: pa.Schema, joint: Meanings
+) -> pa.Schema:
     """`merged` with the metadata that is true of the rows of both sources."""
     shared = _shared([first.fields.metadata, second.fields.metadata])
     merged = merged.with_metadata(shared)
@@ -140,7 +142,7 @@ def _shared(sources: Sequence[Mapping[Any, Any] | None]) -> dict[Any, Any]:
     return {k: v for k, v in first.items() if all(k in each and each[k] == v for each in others)}
 
 
-def _speakers(name: str, first: Source, second: Source) -> list[pa.Schema]:
+def _speakers(name: str, first: SourceSchema, second: SourceSchema) -> list[pa.Schema]:
     return [each.fields for each in (first, second) if name not in each.blank] or [first.fields]
 
 
@@ -204,7 +206,7 @@ def _feature_meanings(feature: Any, path: Path) -> Iterator[tuple[tuple[Path, st
 
 
 def _merge_features(
-    first: Source, second: Source, merged: pa.Schema, joint: Meanings
+    first: SourceSchema, second: SourceSchema, merged: pa.Schema, joint: Meanings
 ) -> dict[str, Any]:
     """A column keeps a feature that fits its type and says what every source says about it."""
     features: dict[str, Any] = {}
@@ -237,7 +239,9 @@ def _geometry_meanings(
         yield (path, f"the {key}"), default if value == "EPSG:4326" else value
 
 
-def _merge_geo(first: Source, second: Source, merged: pa.Schema) -> dict[str, Any] | None:
+def _merge_geo(
+    first: SourceSchema, second: SourceSchema, merged: pa.Schema
+) -> dict[str, Any] | None:
     columns = {}
     for name in merged.names:
         described = [_geometries(each).get(name, {}) for each in _speakers(name, first, second)]

@@ -16,7 +16,7 @@ from shuffled.rows.stored.records import OFFSET
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Shards:
+class ShardIndex:
     """The runs of a complete dataset in the order of their rows. Each array has an item per run."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -79,7 +79,7 @@ class TakePlan:
     Records are asked for in stored order, in which a node gathers them fastest.
     """
 
-    def __init__(self, shards: Shards, wanted: Ints) -> None:
+    def __init__(self, shards: ShardIndex, wanted: Ints) -> None:
         self._shards = shards
         self._order = np.argsort(wanted)
         wanted = wanted[self._order]

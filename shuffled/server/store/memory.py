@@ -25,7 +25,7 @@ IDLE_S = 60.0  # without a write or a release, after which free pages go back to
 _BOOKKEEPING_BYTES = 1024  # per segment, so that tiny ones are bounded too
 
 
-class Holes:
+class FreeList:
     """Gives out the lowest stretch that fits, so that the pages in use are those used before."""
 
     def __init__(self, size_bytes: int) -> None:
@@ -83,26 +83,26 @@ class MemoryTier(Tier):
         pages = -(-limit_bytes // HUGE_PAGE_BYTES)
         self._kept_bytes = pages * HUGE_PAGE_BYTES
         self.arena = NodeMemory(2 * self._kept_bytes + HUGE_PAGE_BYTES, shared=shared)
-        self._holes = Holes(len(self.arena.data))
+        self._holes = FreeList(len(self.arena.data))
         self._is_prepared = np.zeros(pages, np.bool_)
         self._preparing = asyncio.Lock()
         self._background = Background()
         self._idle_timer: asyncio.TimerHandle | None = None
 
     async def allocate(self, copy_id: int, start: int, size_bytes: int) -> MappedSegment | None:
-        span_bytes, was_compact = _span(start, size_bytes), self._is_compact
-        if not self.has_room(span_bytes + _BOOKKEEPING_BYTES):
+        allocated_bytes, was_compact = _allocated_bytes(start, size_bytes), self._is_compact
+        if not self.has_room(allocated_bytes + _BOOKKEEPING_BYTES):
             return None
-        if (base := self._holes.take(span_bytes)) is None:
+        if (base := self._holes.take(allocated_bytes)) is None:
             return None
-        self.account(span_bytes + _BOOKKEEPING_BYTES)
+        self.account(allocated_bytes + _BOOKKEEPING_BYTES)
         stored = self.arena.data[base : base + checksums.stored_bytes(start, size_bytes)]
         sums = PageSums.within(stored, start, size_bytes)
         segment = MappedSegment(
             self, copy_id, start, size_bytes, sums, base, stored[:size_bytes].data
         )
         if self._is_compact:
-            await self._prepare_for(segment, span_bytes)
+            await self._prepare_for(segment, allocated_bytes)
         elif was_compact:
             self._release(self._holes)
         sums.sums[:] = copy_id
@@ -113,9 +113,9 @@ class MemoryTier(Tier):
         was_compact = self._is_compact
         for segment in segments:
             segment.sums.sums[:] = 0  # so that a client who remembers the place has to ask again
-            span_bytes = _span(segment.start, segment.size_bytes)
-            hole = self._holes.give_back(segment.base, span_bytes)
-            self.account(-span_bytes - _BOOKKEEPING_BYTES)
+            allocated_bytes = _allocated_bytes(segment.start, segment.size_bytes)
+            hole = self._holes.give_back(segment.base, allocated_bytes)
+            self.account(-allocated_bytes - _BOOKKEEPING_BYTES)
             if not was_compact:
                 self._release([hole])
         self._restart_idle_timer()
@@ -130,16 +130,16 @@ class MemoryTier(Tier):
     def _is_compact(self) -> bool:
         return self._holes.top <= self._kept_bytes
 
-    async def _prepare_for(self, segment: MappedSegment, span_bytes: int) -> None:
+    async def _prepare_for(self, segment: MappedSegment, allocated_bytes: int) -> None:
         """A large segment is usually followed by another, whose pages are prepared meanwhile."""
-        end = segment.base + span_bytes
+        end = segment.base + allocated_bytes
         try:
             await self._prepare(segment.base, end)
         except BaseException:
             self.free([segment])
             raise
-        if span_bytes >= HUGE_PAGE_BYTES and not len(self._background):
-            self._background.start(self._prepare(end, end + span_bytes))
+        if allocated_bytes >= HUGE_PAGE_BYTES and not len(self._background):
+            self._background.start(self._prepare(end, end + allocated_bytes))
 
     async def _prepare(self, start: int, end: int) -> None:
         first = start // HUGE_PAGE_BYTES
@@ -163,6 +163,6 @@ class MemoryTier(Tier):
             self._is_prepared[start // HUGE_PAGE_BYTES : -(-end // HUGE_PAGE_BYTES)] = False
 
 
-def _span(start: int, size_bytes: int) -> int:
+def _allocated_bytes(start: int, size_bytes: int) -> int:
     stored_bytes = checksums.stored_bytes(start, size_bytes)
     return stored_bytes + -stored_bytes % ALIGNMENT

@@ -72,7 +72,9 @@ class Persister:
         self._incarnation = incarnation
         self._folder: PersistedFolder | None = None
         self._wanted_cluster = b""
-        self._most_misfits: float = _BATCH_COPIES  # that one attempt passes over, for lack of room
+        self._most_too_large: float = (
+            _BATCH_COPIES  # that one attempt passes over, for lack of room
+        )
         self._changed = asyncio.Event()
         self._background = Background()
 
@@ -93,7 +95,7 @@ class Persister:
 
     async def flush(self) -> None:
         """Returns once all copies that fit are on the disk, or one more attempt has failed."""
-        self.fault, self._most_misfits = None, math.inf
+        self.fault, self._most_too_large = None, math.inf
         while self._store.unpersisted and not self.fault:
             await self._changed.wait()
 
@@ -185,16 +187,20 @@ class Persister:
     async def _plan_some(self) -> list[_PendingWrite]:
         await self._store.disk.settle()
         plans: list[_PendingWrite] = []
-        waiting, misfits, left_bytes = self._store.unpersisted, list[int](), _BATCH_BYTES
+        waiting, too_large, left_bytes = self._store.unpersisted, list[int](), _BATCH_BYTES
         for copy in waiting.values():
-            if left_bytes <= 0 or len(plans) == _BATCH_COPIES or len(misfits) == self._most_misfits:
+            if (
+                left_bytes <= 0
+                or len(plans) == _BATCH_COPIES
+                or len(too_large) == self._most_too_large
+            ):
                 break
             if plan := self._plan(copy):
                 plans.append(plan)
                 left_bytes -= copy.size_bytes
             else:
-                misfits.append(copy.id)
-        for id in misfits:
+                too_large.append(copy.id)
+        for id in too_large:
             waiting.move_to_end(id)
         return plans
 

@@ -108,7 +108,7 @@ def clues(cells: pa.Array, notation: Notation) -> dict[str, str]:
     return {kind: _first(texts, chosen) for kind, chosen in kinds.items() if chosen.true_count}
 
 
-def doubt(column: str, notation: Notation, found: Mapping[str, str]) -> str:
+def ambiguity_warning(column: str, notation: Notation, found: Mapping[str, str]) -> str:
     """A warning if the order may rest on a guess, from the clues of the whole column."""
     if notation == _MIXED:
         return (

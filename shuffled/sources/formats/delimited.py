@@ -69,9 +69,9 @@ class Csv(Format):
                     f"names {names}; if the files have no header, pass --no-header"
                 )
         self._keys = [name for name, _ in first.keys if name not in expected]
-        return [*self._doubts(first), *_mixed_encodings(splits)]
+        return [*self._guess_warnings(first), *_mixed_encodings(splits)]
 
-    def _doubts(self, first: File) -> Iterator[str]:
+    def _guess_warnings(self, first: File) -> Iterator[str]:
         separator, names = self.dialect[:2]
         if rival := self.dialect.rival:
             yield f"took {separator!r} for the separator of {first}, not {rival!r}; see --separator"
@@ -142,8 +142,8 @@ class Csv(Format):
     def clues(self, values: Values, notation: int) -> dict[str, str]:
         return csv_numbers.clues(values, self._notations[notation])
 
-    def doubt(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
-        return csv_numbers.doubt(column, self._notations[notation], clues)
+    def ambiguity_warning(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
+        return csv_numbers.ambiguity_warning(column, self._notations[notation], clues)
 
     def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
         if header := self.dialect.header:

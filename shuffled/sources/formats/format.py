@@ -99,7 +99,7 @@ class Format(abc.ABC):
         """Cells that speak for or against a notation that `as_numbers` has accepted, by kind."""
         return {}
 
-    def doubt(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
+    def ambiguity_warning(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
         """A warning, if the clues of all batches leave the notation open."""
         return ""
 

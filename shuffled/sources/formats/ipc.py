@@ -23,7 +23,7 @@ _CODECS = ("lz4", "zstd")
 
 
 @dataclass(frozen=True)
-class _Facts:
+class _IpcFacts:
     table: tables.TableFacts
     is_stream: bool
     codec: str | None
@@ -54,14 +54,14 @@ class ArrowIpc(tables.Tables):
             table = self._facts(file, reader.schema, has_rows)
             with reading(file, "Arrow IPC", ValueError):
                 codec = read_codec(source, is_stream) if has_rows else None
-        facts = _Facts(table, is_stream, codec)
+        facts = _IpcFacts(table, is_stream, codec)
         if is_stream:
             return [Split(file, 0, 0, file.size_bytes, facts, is_guess=codec is not None)]
         each = max(first[0].nbytes, file.size_bytes // count) if count else 0
         return tables.grouped(file, [each] * count, size_bytes, facts)
 
     def agree(self, splits: Sequence[Split]) -> list[str]:
-        files: dict[File, _Facts] = {split.file: split.details for split in splits}
+        files: dict[File, _IpcFacts] = {split.file: split.details for split in splits}
         self._as_stream = splits[0].details.is_stream
         sizes = {c: sum(f.size_bytes for f in files if files[f].codec == c) for c in _CODECS}
         self._codec = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None

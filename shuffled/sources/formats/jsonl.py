@@ -26,7 +26,7 @@ _DOCUMENT = (
 )
 
 
-class _Facts(NamedTuple):
+class _JsonLinesFacts(NamedTuple):
     keys: bytes  # the Hive keys that its lines lack, as members of an object
     may_be_document: bool
 
@@ -34,11 +34,11 @@ class _Facts(NamedTuple):
 class JsonLines(Lines):
     takes_keys = True
 
-    def _inspect(self, file: File, head: bytes) -> _Facts:
+    def _inspect(self, file: File, head: bytes) -> _JsonLinesFacts:
         if len(head) == streams.HEAD_BYTES and b"\n" not in head.strip():
             with open_lines(file, False) as stream:  # the first line is longer than the head
                 if len(head := stream.readline(MAX_ROW_BYTES) + stream.read(2)) > MAX_ROW_BYTES:
-                    return _Facts(_members(file, {}), False)  # `read` refuses it
+                    return _JsonLinesFacts(_members(file, {}), False)  # `read` refuses it
         lines = _first_lines(head)
         first = lines[0].strip() if lines else b"null"
         is_alone = len(lines) == 1
@@ -55,7 +55,7 @@ class JsonLines(Lines):
         holds_rows = any(
             isinstance(each, list | dict) and len(each) > 1 for each in record.values()
         )
-        return _Facts(_members(file, record), is_suspect and is_json and holds_rows)
+        return _JsonLinesFacts(_members(file, record), is_suspect and is_json and holds_rows)
 
     def agree(self, splits: Sequence[Split]) -> list[str]:
         if splits[0].file == splits[-1].file and splits[0].details[1].may_be_document:

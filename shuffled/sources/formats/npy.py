@@ -118,10 +118,10 @@ def _read_rows(stream: Any, header: _Header, start: int, count: int) -> NDArray[
     if rows.nbytes:
         # In Fortran's order, each element of the rows is one stretch of the file.
         is_strided = header.is_fortran and count < header.shape[0]
-        stretches = bytes_of(rows).reshape(-1, count * item_bytes if is_strided else rows.nbytes)
+        byte_ranges = bytes_of(rows).reshape(-1, count * item_bytes if is_strided else rows.nbytes)
         first = header.offset + start * (item_bytes if is_strided else header.row_bytes)
-        for number, stretch in enumerate(stretches):
+        for number, byte_range in enumerate(byte_ranges):
             stream.seek(first + number * header.shape[0] * item_bytes)
-            if stream.readinto(stretch.data) < len(stretch):
+            if stream.readinto(byte_range.data) < len(byte_range):
                 raise EOFError("it has become shorter")
     return rows.T if header.is_fortran else rows

@@ -32,7 +32,7 @@ _CAN_BUFFER = not pa.__version__.startswith("18.")
 
 
 @dataclass(frozen=True)
-class _Facts:
+class _ParquetFacts:
     table: tables.TableFacts
     int96: str  # the unit for such times
     codecs: Counter[str]  # with the bytes that each holds
@@ -75,10 +75,12 @@ class Parquet(tables.Tables):
             sizes = [group.num_rows * row_bytes for group in groups]
         with file.open() as stream, reading(file, "Parquet", ValueError):
             annotations = parquet_footer.annotations(stream)
-        return tables.grouped(file, sizes, size_bytes, _Facts(table, int96, codecs, annotations))
+        return tables.grouped(
+            file, sizes, size_bytes, _ParquetFacts(table, int96, codecs, annotations)
+        )
 
     def agree(self, splits: Sequence[Split]) -> list[str]:
-        files: dict[File, _Facts] = {split.file: split.details for split in splits}
+        files: dict[File, _ParquetFacts] = {split.file: split.details for split in splits}
         notes = self._agree_on_columns([(file, facts.table) for file, facts in files.items()])
         codecs = sum((facts.codecs for facts in files.values()), Counter[str]())
         self._codec = max(codecs, key=lambda c: (c != "NONE", codecs[c]), default="SNAPPY")

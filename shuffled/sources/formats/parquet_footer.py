@@ -26,7 +26,7 @@ _ORDERED = {"ENUM", "TIME", "JSON", "BSON", "UUID"}  # as the values that pyarro
 
 Fields = dict[int, tuple[int, bytes]]  # of a struct: by id, each one's type and encoded value
 # A column's name, the number of one of its leaves, and the levels from that leaf up to an element.
-Place = tuple[str, int, int]
+ElementPosition = tuple[str, int, int]
 
 
 class Annotation(NamedTuple):
@@ -35,10 +35,10 @@ class Annotation(NamedTuple):
     fields: Fields
 
 
-Annotations = dict[Place, Annotation]
+Annotations = dict[ElementPosition, Annotation]
 
 
-class _Reader:
+class _ThriftReader:
     def __init__(self, data: bytes) -> None:
         self.data, self.at = data, 0
 
@@ -103,7 +103,7 @@ def _encoded(fields: Fields) -> bytes:
 
 def _schema(footer: bytes) -> tuple[int, list[Fields], int]:
     """The schema's elements, between the positions at which they begin and end."""
-    reader = _Reader(footer)
+    reader = _ThriftReader(footer)
     for number, kind in reader.field_headers():
         if (number, kind) == (_SCHEMA, _LIST):
             count, _ = reader.list_header()
@@ -113,17 +113,17 @@ def _schema(footer: bytes) -> tuple[int, list[Fields], int]:
 
 
 def _integer(element: Fields, number: int) -> int | None:
-    return _Reader(element[number][1]).integer() if number in element else None
+    return _ThriftReader(element[number][1]).integer() if number in element else None
 
 
-def _places(elements: list[Fields]) -> Iterator[tuple[Place, Fields]]:
+def _places(elements: list[Fields]) -> Iterator[tuple[ElementPosition, Fields]]:
     """A group is found from its first leaf, since writers nest lists in different ways."""
     left: list[int] = []  # the children to come, of each group that is open
     groups: list[Fields] = []  # those that have had no leaf yet
     column, leaves = "", 0
     for element in elements[1:]:
         if not left:
-            name = _Reader(element.get(_NAME, (0, b"\0"))[1])
+            name = _ThriftReader(element.get(_NAME, (0, b"\0"))[1])
             column, leaves = name.take(name.varint()).decode(errors="replace"), 0
         else:
             left[-1] -= 1
@@ -139,7 +139,9 @@ def _places(elements: list[Fields]) -> Iterator[tuple[Place, Fields]]:
 
 
 def _annotation(element: Fields) -> Annotation | None:
-    member = min(_Reader(element[_LOGICAL][1]).struct(), default=0) if _LOGICAL in element else 0
+    member = (
+        min(_ThriftReader(element[_LOGICAL][1]).struct(), default=0) if _LOGICAL in element else 0
+    )
     if member:
         name = _LOGICAL_NAMES.get(member, f"logical type {member}" if member > 18 else None)
     else:
@@ -175,9 +177,9 @@ def _meaning(annotation: Annotation | None) -> object:
         return None
     if _LOGICAL not in annotation.fields:
         return annotation.name, annotation.name == "TIME" or None
-    [(_, parameters), *_] = _Reader(annotation.fields[_LOGICAL][1]).struct().values()
+    [(_, parameters), *_] = _ThriftReader(annotation.fields[_LOGICAL][1]).struct().values()
     if annotation.name == "TIME":
-        return annotation.name, _Reader(parameters).struct().get(1) == (_TRUE, b"")
+        return annotation.name, _ThriftReader(parameters).struct().get(1) == (_TRUE, b"")
     return annotation.name, parameters.strip(b"\0") or None
 
 

@@ -24,9 +24,9 @@ from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, hive, inputs, listing
 from shuffled.sources.formats.tables import ROW_LABELS, without_row_labels
 from shuffled.sources.loading import cutting, downloads, readers, shards
-from shuffled.sources.loading.cutting import TABLE_BYTES, Stretch
+from shuffled.sources.loading.cutting import TABLE_BYTES, TableSlice
 from shuffled.sources.loading.parsers import PARSERS
-from shuffled.sources.loading.shards import Piece
+from shuffled.sources.loading.shards import FileRange
 from shuffled.sources.storage import File, Options
 
 log = logging.getLogger("shuffled")
@@ -145,21 +145,21 @@ class Corpus:
         shard = self._shards[number]
         is_partial = self._format in ("parquet", "files") and self._wanted is not None
         opened = downloads.open_all(shard, reads_all=not is_partial, heads=self._heads(head))
-        stretches = (each for pair in zip(shard, opened, strict=True) for each in self._read(*pair))
+        slices = (each for pair in zip(shard, opened, strict=True) for each in self._read(*pair))
         if self.prepare is not None:
-            yield from map(self._prepared, cutting.cut(stretches))
+            yield from map(self._prepared, cutting.cut(slices))
         elif len(shard) == 1:
-            yield from (stretch.table for stretch in stretches)
+            yield from (table_slice.table for table_slice in slices)
         else:  # many tiny batches would be slow
-            empty = next(stretches)
+            empty = next(slices)
             yield empty.table.slice(0, 0)
             yield from map(
-                cutting.joined, cutting.cut(each for some in ([empty], stretches) for each in some)
+                cutting.joined, cutting.cut(each for some in ([empty], slices) for each in some)
             )
 
-    def _prepared(self, stretches: list[Stretch]) -> Any:
+    def _prepared(self, slices: list[TableSlice]) -> Any:
         assert self.prepare is not None
-        table = cutting.joined(stretches)
+        table = cutting.joined(slices)
         try:
             if not batches.is_batch(batch := self.prepare(table)):
                 raise TypeError(
@@ -167,24 +167,24 @@ class Corpus:
                     f"{type(batch).__name__}"
                 )
         except BaseException as error:
-            error.add_note(f"{IN_PREPARE}, for {cutting.describe(stretches)}.")
+            error.add_note(f"{IN_PREPARE}, for {cutting.describe(slices)}.")
             if isinstance(error, StopIteration):  # which would end the shard, silently
                 raise RuntimeError(f"prepare raised {error!r}") from error
             raise
         return batch
 
-    def _read(self, listed: Piece, piece: Piece) -> Iterator[Stretch]:
+    def _read(self, listed: FileRange, piece: FileRange) -> Iterator[TableSlice]:
         """At least one, which may have no rows. `piece` is the `listed` one, opened."""
         if piece.is_whole and self._format != "files":
             inputs.identify(piece.file, self._format)  # refuses what only pretends to be data
         read = _READERS.get(self._format, self._parse)
         source = str(piece if self._format in PARSERS else piece.file)
         for first_row, table in read(piece, self._wanted):
-            yield Stretch(self._completed(table, listed.file), source, first_row)
-        if not (isinstance(piece.file, downloads.Cached) and piece.file.is_complete):
+            yield TableSlice(self._completed(table, listed.file), source, first_row)
+        if not (isinstance(piece.file, downloads.PrefetchedFile) and piece.file.is_complete):
             downloads.check_size(piece.file)  # lines would end without a word where a file was cut
 
-    def _parse(self, piece: Piece, wanted: list[str] | None) -> Iterator[readers.Numbered]:
+    def _parse(self, piece: FileRange, wanted: list[str] | None) -> Iterator[readers.Numbered]:
         parser, is_given = PARSERS[self._format](piece.file), self._schema is not None
         types = self.types if parser.infers else pa.schema({"line": pa.string()})
         assert types is not None

@@ -11,7 +11,7 @@ from typing import Any
 
 from shuffled.base.units import KIB, MIB
 from shuffled.sources import storage, workers
-from shuffled.sources.loading.shards import Piece, Shard
+from shuffled.sources.loading.shards import FileRange, ShardRanges
 from shuffled.sources.storage import File, StorageError
 
 WHOLE_BYTES = 64 * MIB  # up to which a whole file is downloaded by one request
@@ -21,7 +21,7 @@ _GAP_BYTES = 4 * KIB  # between two ranges that one request covers
 
 
 @dataclasses.dataclass(frozen=True)
-class Cached(File):
+class PrefetchedFile(File):
     """A remote file. Its `parts`, each with its offset and in order, are downloaded already."""
 
     parts: list[tuple[int, bytes]] = dataclasses.field(
@@ -35,7 +35,9 @@ class Cached(File):
     def open(self, buffer_bytes: int = MIB // 16) -> io.BufferedReader:
         if self.is_complete:
             return io.BufferedReader(io.BytesIO(self.parts[0][1]))
-        return io.BufferedReader(_Reader(super().open().detach(), self.parts), buffer_bytes)
+        return io.BufferedReader(
+            _PrefetchedReader(super().open().detach(), self.parts), buffer_bytes
+        )
 
     def download(self, ranges: Iterable[tuple[int, int]]) -> None:
         """These replace the parts, also for a reader that is open."""
@@ -46,7 +48,7 @@ class Cached(File):
             self.parts.extend(list(zip(starts, workers.results(pool, tasks), strict=True)))
 
 
-class _Reader(io.RawIOBase):
+class _PrefetchedReader(io.RawIOBase):
     def __init__(self, remote: Any, parts: list[tuple[int, bytes]]) -> None:
         self._remote = remote  # which also keeps the position
         self._parts = parts
@@ -116,7 +118,7 @@ def _read_whole(file: File) -> bytes:
     return data
 
 
-def opened(piece: Piece, *, reads_all: bool, head: bytes = b"") -> Piece:
+def opened(piece: FileRange, *, reads_all: bool, head: bytes = b"") -> FileRange:
     """With a file that is checked and has no keys. `head` is its start, if that is known."""
     file = dataclasses.replace(piece.file, keys=())
     most_bytes = WHOLE_BYTES if reads_all else _WHOLE_FOR_COLUMNS_BYTES
@@ -125,11 +127,13 @@ def opened(piece: Piece, *, reads_all: bool, head: bytes = b"") -> Piece:
     else:
         head = _read_whole(file)
     if not file.is_local:
-        file = Cached(**vars(file), parts=[(0, head)])
+        file = PrefetchedFile(**vars(file), parts=[(0, head)])
     return piece._replace(file=file)
 
 
-def open_all(shard: Shard, *, reads_all: bool, heads: dict[File, bytes]) -> Iterator[Piece]:
+def open_all(
+    shard: ShardRanges, *, reads_all: bool, heads: dict[File, bytes]
+) -> Iterator[FileRange]:
     """A shard of several files is small, so they are all downloaded at once."""
     tasks = [
         functools.partial(opened, piece, reads_all=reads_all, head=heads.get(piece.file, b""))

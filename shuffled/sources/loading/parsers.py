@@ -21,7 +21,7 @@ from shuffled.sources.formats.format import Format
 from shuffled.sources.formats.lines import Lines
 from shuffled.sources.storage import File
 
-_MISFITS = ValueError, TypeError, OverflowError, RecursionError, pa.ArrowNotImplementedError
+_PARSE_ERRORS = ValueError, TypeError, OverflowError, RecursionError, pa.ArrowNotImplementedError
 _EXACT_INTEGERS = 2.0**53
 
 
@@ -55,7 +55,7 @@ class Parser(abc.ABC):
         """After an error, this halves the rows until it has the first that is at fault."""
         try:
             return read(rows)
-        except _MISFITS as error:
+        except _PARSE_ERRORS as error:
             cause = error
         offsets, good, bad = ranges.offsets_of(rows.lengths), 0, len(rows.lengths)
         while bad - good > 1:
@@ -63,7 +63,7 @@ class Parser(abc.ABC):
             try:
                 read(Strings(rows.data[: offsets[middle]], rows.lengths[:middle]))
                 good = middle
-            except _MISFITS as error:
+            except _PARSE_ERRORS as error:
                 bad, cause = middle, error
         place = self._place(rows.data[offsets[good] : offsets[bad]].tobytes())
         raise SchemaError(f"{place} does not fit ({cause}){self._advice}") from None
@@ -72,7 +72,7 @@ class Parser(abc.ABC):
         return jsonl.place_of(self._file, row.splitlines()[0])
 
 
-class Text(Parser):
+class TextParser(Parser):
     infers = False
     format = Lines("")
     _advice = ": convert the file to UTF-8"
@@ -89,7 +89,7 @@ class Text(Parser):
         return pa.table({"line": lines})
 
 
-class JsonLines(Parser):
+class JsonLinesParser(Parser):
     format = jsonl.JsonLines("", is_forced=True)
 
     def _infer(self, rows: Strings, columns: list[str] | None) -> pa.Schema:
@@ -100,7 +100,7 @@ class JsonLines(Parser):
         for name in names if columns is None else filter(names.__contains__, columns):
             try:
                 fields[name] = pa.array([record.get(name) for record in records]).type
-            except _MISFITS as error:
+            except _PARSE_ERRORS as error:
                 raise ValueError(f"field {name!r}: {error}") from None
         return pa.schema(fields)
 
@@ -153,7 +153,7 @@ def _large_floats(table: pa.Table) -> list[str]:
     ]
 
 
-class Commas(Parser):
+class CsvParser(Parser):
     format: Csv
 
     def __init__(self, file: File) -> None:
@@ -215,13 +215,13 @@ class Commas(Parser):
         return table
 
 
-class Tabs(Commas):
+class TsvParser(CsvParser):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self.format = Tsv("")
 
 
-class Samples(Parser):
+class WebDatasetParser(Parser):
     format = webdataset.WebDataset("")
     _advice = ": name the suffixes that you want with columns"
 
@@ -245,9 +245,9 @@ class Samples(Parser):
 
 
 PARSERS: dict[str, type[Parser]] = {
-    "text": Text,
-    "jsonl": JsonLines,
-    "csv": Commas,
-    "tsv": Tabs,
-    "webdataset": Samples,
+    "text": TextParser,
+    "jsonl": JsonLinesParser,
+    "csv": CsvParser,
+    "tsv": TsvParser,
+    "webdataset": WebDatasetParser,
 }

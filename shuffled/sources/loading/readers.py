@@ -16,8 +16,8 @@ from shuffled.sources.formats import ipc, parquet, streams
 from shuffled.sources.formats.format import MAX_ROW_BYTES, Format, Split, row_too_long
 from shuffled.sources.formats.lines import Lines
 from shuffled.sources.formats.npy import Npy
-from shuffled.sources.loading.downloads import Cached
-from shuffled.sources.loading.shards import Piece
+from shuffled.sources.loading.downloads import PrefetchedFile
+from shuffled.sources.loading.shards import FileRange
 
 _GROUPS_AHEAD_BYTES = 160 * MIB  # of remote row groups. Spark's have about 128 MiB.
 _LINE_END_BYTES = 16 * KIB  # at a file's start, which tell how its lines end
@@ -25,7 +25,7 @@ _LINE_END_BYTES = 16 * KIB  # at a file's start, which tell how its lines end
 Numbered = tuple[int, pa.Table]  # with the number of its first row in the file
 
 
-def _share(piece: Piece, sizes: Sequence[int]) -> range:
+def _share(piece: FileRange, sizes: Sequence[int]) -> range:
     """Of parts with these sizes, those whose middle lies in the piece's share of the whole."""
     ends, total = np.cumsum(sizes, dtype=object), max(sum(sizes), 1)
     middles = [
@@ -42,7 +42,7 @@ def _numbered(schema: pa.Schema, batches: Iterator[Any], first_row: int) -> Iter
         first_row += len(batch)
 
 
-def of_parquet(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
+def of_parquet(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered]:
     with parquet.open_file(piece.file, "us") as coarse:
         rows = [coarse.metadata.row_group(n).num_rows for n in range(coarse.num_row_groups)]
         groups, schema = _share(piece, rows), coarse.schema_arrow
@@ -57,10 +57,10 @@ def of_parquet(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
 
 
 def _read_groups(
-    piece: Piece, opened: Any, groups: range, columns: list[str] | None
+    piece: FileRange, opened: Any, groups: range, columns: list[str] | None
 ) -> Iterator[pa.RecordBatch]:
     """A remote file's column chunks are downloaded side by side, for as many groups as fit."""
-    if not isinstance(file := piece.file, Cached) or file.is_complete:
+    if not isinstance(file := piece.file, PrefetchedFile) or file.is_complete:
         yield from parquet.read_groups(opened, groups, columns)
         return
     chunks = [_chunks(opened.metadata.row_group(group), columns) for group in groups]
@@ -83,7 +83,7 @@ def _chunks(group: Any, columns: list[str] | None) -> list[tuple[int, int]]:
     return found
 
 
-def of_arrow(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
+def of_arrow(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered]:
     with ipc.open_file(piece.file) as (reader, source):
         if is_stream := isinstance(reader, pa.RecordBatchReader):
             batches, before = reader if piece.start == 0 else (), 0
@@ -98,7 +98,7 @@ def of_arrow(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
             ipc.check_end(piece.file, source)
 
 
-def of_npy(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
+def of_npy(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered]:
     file, format = piece.file, Npy("")
     [split] = format.splits(file, streams.WHOLE_FILE)
     start, stop = (split.stop * at // file.size_bytes for at in (piece.start, piece.stop))
@@ -118,7 +118,7 @@ def _column(values: np.ndarray[Any, Any]) -> pa.Array:
     return column
 
 
-def of_files(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
+def of_files(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered]:
     file, row = piece.file, dict[str, Any]()
     row["path"] = pa.array([os.fsencode(file.below).decode(errors="backslashreplace")])
     if columns is None or "bytes" in columns:
@@ -129,7 +129,7 @@ def of_files(piece: Piece, columns: list[str] | None) -> Iterator[Numbered]:
     yield 0, pa.table(row)
 
 
-def raw_rows(piece: Piece, format: Format) -> Iterator[Strings]:
+def raw_rows(piece: FileRange, format: Format) -> Iterator[Strings]:
     """Lines, records or samples. A file that cannot be entered belongs to its first piece."""
     file = piece.file
     if not piece.is_whole:

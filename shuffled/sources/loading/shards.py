@@ -27,7 +27,7 @@ _MANY_GROUPS = 1 << 14
 _MANY_PIECES = MAX_MAPS // 2
 
 
-class Piece(NamedTuple):
+class FileRange(NamedTuple):
     """The rows of a file that belong to a range of its bytes."""
 
     file: File
@@ -44,28 +44,28 @@ class Piece(NamedTuple):
         )
 
 
-Shard = list[Piece]
+ShardRanges = list[FileRange]
 
 
-def cut(files: Sequence[File], format: str, can_enter: Callable[[File], bool]) -> list[Shard]:
+def cut(files: Sequence[File], format: str, can_enter: Callable[[File], bool]) -> list[ShardRanges]:
     """`can_enter` is asked about the first file that is large enough to be cut."""
     total_bytes = sum(file.size_bytes for file in files)
     group_bytes = min(max(GROUP_BYTES[0], total_bytes // _MANY_GROUPS), GROUP_BYTES[1])
     piece_bytes = max(PIECE_BYTES.get(format, total_bytes + 1), total_bytes // _MANY_PIECES)
-    shards: list[Shard] = []
+    shards: list[ShardRanges] = []
     room_bytes, may_cut = 0, None
     for file in files:
         size_bytes, is_packed = file.size_bytes, format != "files" and _is_compressed(file)
         count = 1 if is_packed else max(1, (size_bytes + piece_bytes // 2) // piece_bytes)
         if count > 1 and (may_cut := can_enter(file) if may_cut is None else may_cut):
             bounds = [size_bytes * number // count for number in range(count + 1)]
-            shards += ([Piece(file, *bounds[n : n + 2])] for n in range(count))
+            shards += ([FileRange(file, *bounds[n : n + 2])] for n in range(count))
             room_bytes = 0
         elif size_bytes < room_bytes and not is_packed:
-            shards[-1].append(Piece(file, 0, size_bytes))
+            shards[-1].append(FileRange(file, 0, size_bytes))
             room_bytes -= size_bytes
         else:
-            shards.append([Piece(file, 0, size_bytes)])
+            shards.append([FileRange(file, 0, size_bytes)])
             room_bytes = 0 if is_packed else group_bytes - size_bytes
     if len(shards) > MAX_MAPS:
         raise LimitError(f"the files make {len(shards)} shards, and the limit is {MAX_MAPS}")
@@ -77,7 +77,7 @@ def _is_compressed(file: File) -> bool:
     return suffix == ".tgz" or compression.of_suffix(suffix) is not None
 
 
-def name(shard: Shard) -> str:
+def name(shard: ShardRanges) -> str:
     if len(shard) <= 3:
         return ", ".join(map(str, shard))
     return f"the {len(shard)} files from {shard[0]} to {shard[-1]}"
