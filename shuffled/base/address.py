@@ -9,6 +9,8 @@ DEFAULT_PORT = 7733
 
 
 class Address(NamedTuple):
+    """An address is the host and the port at which a process listens."""
+
     host: str
     port: int
 
@@ -39,7 +41,7 @@ class Address(NamedTuple):
 
 
 class Addresses(tuple[Address, ...]):
-    """Of the registries of one cluster, of which at most one leads."""
+    """These are the addresses of one cluster's registries, of which at most one leads."""
 
     __slots__ = ()
 
@@ -52,7 +54,8 @@ class Addresses(tuple[Address, ...]):
         return ",".join(map(str, self))
 
 
-_parse_ip = functools.lru_cache(maxsize=256)(ipaddress.ip_address)  # slow, and in many answers
+# Parsing is slow, and the same addresses come in many answers.
+_parse_ip = functools.lru_cache(maxsize=256)(ipaddress.ip_address)
 
 
 def is_ip(text: str) -> bool:

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from shuffled.base.mounts import lines_of, mounts
 from shuffled.base.units import GIB, MIB
 
-DEFAULT_MEMORY_BYTES = 2 * GIB  # of a node
+DEFAULT_MEMORY_BYTES = 2 * GIB  # This is a node's default for --memory.
 
-PROCESS_BYTES = 150 * MIB  # what a node needs beside its --memory
+PROCESS_BYTES = 150 * MIB  # A node needs this much beside its --memory.
 
 
 _LIMIT_FILES = {"cgroup": ["memory.limit_in_bytes"], "cgroup2": ["memory.max", "memory.high"]}
@@ -21,13 +21,16 @@ _QUOTA_FILES = {"cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cgroup2": 
 def default_memory_bytes(
     process: Path = Path("/proc/self"), most_bytes: int = DEFAULT_MEMORY_BYTES
 ) -> int:
-    """Half of what the limit leaves. The rest is for a program beside it, and for spill files."""
+    """Return half of the memory that the cgroup's limit leaves, and at most `most_bytes`.
+
+    The other half is for a program beside the node, and for the page cache of its spill files.
+    """
     shares = ((limit_bytes - PROCESS_BYTES) // 2 for limit_bytes in _limits(process))
     return max(0, min([most_bytes, *shares]))
 
 
 def usable_cores(process: Path = Path("/proc/self")) -> int:
-    """Those that this process may run on, or fewer if its CPU time is limited."""
+    """Count the cores that this process may run on, or fewer if its CPU time is limited."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     counts = [cores or 1]
     for version, top, below in _cgroups(process, "cpu"):
@@ -40,7 +43,10 @@ def usable_cores(process: Path = Path("/proc/self")) -> int:
 
 
 def _limits(process: Path) -> Iterator[int]:
-    """Of the cgroup and of all above it that can be seen. The file of one without says "max"."""
+    """Yield the memory limits of this process's cgroup and of the visible ones above it.
+
+    The file of a cgroup without a limit says "max", and is passed over.
+    """
     for version, top, below in _cgroups(process, "memory"):
         for folder in (below, *below.parents):
             for name in _LIMIT_FILES[version]:
@@ -49,7 +55,7 @@ def _limits(process: Path) -> Iterator[int]:
 
 
 def _cgroups(process: Path, controller: str) -> Iterator[tuple[str, Path, PurePosixPath]]:
-    """For each mount that shows this controller: its type, its place, and the way down."""
+    """Yield each mount of a controller: its type, its place, and this process's cgroup in it."""
     paths = {}
     for line in lines_of(process / "cgroup"):
         _, controllers, path = line.split(":", 2)

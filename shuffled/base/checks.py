@@ -55,4 +55,4 @@ def check_seed(value: Any) -> int | None:
 
 
 class Unstated(int):
-    """A default that can be told from the same number, given on purpose."""
+    """This integer marks a default, so that it differs from the same number given on purpose."""

@@ -10,19 +10,19 @@ from shuffled.base.errors import CorruptionError, DeadlineError, ShuffledError, 
 log = logging.getLogger("shuffled")
 
 DEFAULT_TIMEOUT_S = 300.0
-MIN_PEER_TIMEOUT_S = 2.0  # what a peer gets to answer, however short the timeout
-FIRST_PEER_TIMEOUT_S = 2.5  # how long a peer may be silent; it doubles with each failure
+MIN_PEER_TIMEOUT_S = 2.0  # A peer gets this long to answer, however short the timeout is.
+FIRST_PEER_TIMEOUT_S = 2.5  # A peer may be silent this long, which doubles with each failure.
 MAX_PEER_TIMEOUT_S = 30.0
 FIRST_BACKOFF_S = 0.02
 MAX_BACKOFF_S = 1.0
-POLL_S = 5.0  # the longest that the registry holds back an answer
-FIRST_REPORT_S = 5.0  # of a wait, in the log
+POLL_S = 5.0  # The registry holds back an answer for at most this long.
+FIRST_REPORT_S = 5.0  # A wait is first logged after this long.
 REPORT_EVERY_S = 30.0
-DISCARD_S = 0.5  # for a clean-up that would also happen by itself, only later
-TICK_S = 0.1  # between two looks at something that gives no signal
+DISCARD_S = 0.5  # A clean-up gets this long if it would also happen by itself later.
+TICK_S = 0.1  # What gives no signal is polled at this interval.
 
 
-# Its own generator, because jitter must neither use up nor follow the host program's seed.
+# Jitter has its own generator, since it must neither use up nor follow the host program's seed.
 _jitter = random.SystemRandom()
 
 
@@ -32,7 +32,11 @@ def backoff_s(failures: int) -> float:
 
 
 class Deadline:
-    """Ends `timeout_s` after an operation's last progress. `doing` names it: "reading x"."""
+    """A deadline ends a wait once its operation has made no progress for `timeout_s`.
+
+    It also paces the retries, and reports a long wait to the log. `doing` names the operation in
+    messages, as in "reading x".
+    """
 
     def __init__(self, timeout_s: float, doing: str) -> None:
         self.timeout_s = timeout_s
@@ -55,12 +59,12 @@ class Deadline:
 
     @property
     def poll_s(self) -> float:
-        """How long to wait before looking up to report or to give up."""
+        """The caller may wait this long before it has to report or to give up."""
         return max(0.0, min(self.remaining_s, POLL_S, self._report_at - time.monotonic()))
 
     @property
     def peer_timeout_s(self) -> float:
-        """How long a node may be silent. It doubles with each failure, so slow ones get through."""
+        """A node may be silent this long. Each failure doubles it, so slow nodes get through."""
         return self.allow_s(FIRST_PEER_TIMEOUT_S * 2.0 ** min(self._failures, 8))
 
     def allow_s(self, wanted_s: float = MAX_PEER_TIMEOUT_S) -> float:

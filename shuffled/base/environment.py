@@ -15,7 +15,7 @@ MAX_TOKENS = 2
 
 
 def default_host_id() -> str:
-    """What tells this machine from others, and is the same in all of its containers."""
+    """Return an id that tells this machine from others, and is the same in all its containers."""
     if name := os.environ.get("SHUFFLED_HOST_ID") or os.environ.get("NODE_NAME"):
         return name
     return boot_id()
@@ -31,7 +31,7 @@ def boot_id() -> str:
 def find_token(
     token_file: FilePath | None = None, variable: str = "SHUFFLED_TOKEN"
 ) -> Watched[str] | None:
-    """The token in `token_file`, else in the variable, else in the file VARIABLE_FILE."""
+    """Find the token in `token_file`, else in the variable, else in the file VARIABLE_FILE."""
     if token_file is None and (token := os.environ.get(variable, "").strip()):
         return Watched.constant(token)
     if not (path := token_file or os.environ.get(f"{variable}_FILE")):
@@ -48,5 +48,5 @@ def _read_token(path: Path) -> str:
 
 
 def token_lines(text: str) -> list[str]:
-    """Those that are neither empty nor comments."""
+    """Return the lines of a token file that are neither empty nor comments."""
     return [line for line in map(str.strip, text.split("\n")) if line[:1] not in ("", "#")]

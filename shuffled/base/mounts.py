@@ -8,14 +8,16 @@ THIS_PROCESS = Path("/proc/self")
 
 
 class Mount(NamedTuple):
-    root: PurePosixPath  # the folder of the file system that is mounted
+    """A mount shows a folder of a file system at some place in this process's tree."""
+
+    root: PurePosixPath  # This folder of the file system is what is mounted.
     place: Path
     kind: str
     options: list[str]
 
 
 def mounts(process: Path = THIS_PROCESS) -> list[Mount]:
-    """In the order in which they were mounted."""
+    """List the mounts of a process, in the order in which they were mounted."""
     found = []
     for line in lines_of(process / "mountinfo"):
         mount, _, system = (half.split(" ") for half in line.partition(" - "))
@@ -33,7 +35,7 @@ def file_system_of(path: Path) -> str | None:
 def lines_of(path: Path) -> list[str]:
     try:
         return [line for line in path.read_text(errors="surrogateescape").split("\n") if line]
-    except OSError:  # not Linux
+    except OSError:  # Only Linux has these files.
         return []
 
 

@@ -19,7 +19,10 @@ async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
 
 
 async def in_pool(pool: Executor | None, function: Callable[[*Args], T], *args: *Args) -> T:
-    """A disk has a pool of its own, so that no other work waits when the disk stalls."""
+    """Run a function on a thread of a pool, or of the loop's default pool for None.
+
+    A disk has a pool of its own, so that no other work waits when the disk stalls.
+    """
     verdict, is_accepted = threading.Lock(), False
 
     def run() -> Any:
@@ -45,7 +48,7 @@ async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
 
 
 def abandon(tasks: Iterable["asyncio.Future[Any]"]) -> None:
-    """`cancel`, for one who cannot wait. They end within the loop's next turns."""
+    """Cancel tasks without waiting for them. They end within the loop's next turns."""
     for task in tasks:
         task.cancel()
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
@@ -58,7 +61,7 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return [await coroutines[0]]
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        if tasks:  # not `gather`, which loses a cancellation that comes together with a failure
+        if tasks:  # `gather` would lose a cancellation that comes together with a failure.
             await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
         for task in tasks:
             if task.done():
@@ -70,10 +73,11 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 class Background:
-    """Owns tasks that outlive the call that started them, until `close`."""
+    """This owns the tasks that outlive the call that started them. `close` ends them all."""
 
     def __init__(self) -> None:
-        self._tasks: dict[asyncio.Task[Any], None] = {}  # ordered, so that runs can be replayed
+        # A dict keeps their order, so that runs can be replayed.
+        self._tasks: dict[asyncio.Task[Any], None] = {}
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -90,7 +94,7 @@ class Background:
             log.error("a background task failed", exc_info=error)
 
     async def wait(self) -> None:
-        """For the tasks that are running now."""
+        """Wait for the tasks that are running now."""
         if self._tasks:
             await asyncio.wait(list(self._tasks))
 

@@ -12,7 +12,7 @@ _UNITS |= {"ki": KIB, "mi": MIB, "gi": GIB, "ti": TIB}
 
 
 def parse_size(size: int | str, what: str) -> int:
-    """Bytes, from a number or from text such as "256MiB", "2Gi" or "1.5GB"."""
+    """Read a size in bytes from a number, or from text such as "256MiB", "2Gi" or "1.5GB"."""
     if not isinstance(size, str):
         return check_int(size, what, 0, 1 << 62)
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?)?b?", size.strip().lower())

@@ -13,10 +13,10 @@ T = TypeVar("T")
 
 
 class Watched(Generic[T]):
-    """The result of `read`, which is called again once one of the files has changed.
+    """This holds the result of `read`, and calls it again once one of the files has changed.
 
-    Files are often replaced in several steps, so the last good value stays while `read` fails.
-    A pickled copy keeps its value for good, since its host may have other files at these paths.
+    Files are often replaced in several steps, so the last good value stays while `read` fails. A
+    pickled copy keeps its value for good, since its host may have other files at these paths.
     """
 
     def __init__(self, read: Callable[[], T], *paths: FilePath) -> None:
@@ -46,7 +46,7 @@ class Watched(Generic[T]):
         return self.latest
 
     def _stamp(self) -> list[tuple[int, int, int]] | None:
-        """None while a file is missing."""
+        """Return what changes when a file is replaced, or None while a file is missing."""
         try:
             return [(s.st_ino, s.st_ctime_ns, s.st_size) for s in map(Path.stat, self.paths)]
         except OSError:

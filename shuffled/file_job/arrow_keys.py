@@ -31,7 +31,7 @@ def take(column: Any, rows: Ints) -> pa.Array:
     array = arrow_lanes.plain(_whole(column))
     try:
         return array.take(rows)
-    except pa.ArrowNotImplementedError:  # for views within a list or a struct
+    except pa.ArrowNotImplementedError:  # Arrow cannot take from views within a list or a struct.
         return pa.concat_arrays([array.slice(row, 1) for row in rows.tolist()])
 
 

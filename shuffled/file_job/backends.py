@@ -23,23 +23,29 @@ from shuffled.rows import ranges
 from shuffled.sources import workers
 from shuffled.sources.formats.format import Split
 
-LEAST_WORKER_BYTES = 96 * MIB  # to put a partition in order, whatever --memory says
-AMPLE_WORKER_BYTES = 768 * MIB  # enough for the largest partition that the command chooses
-_WORKER_OVERHEAD_BYTES = 96 * MIB  # for the batches that a worker reads and writes
-_ANSWER_S = 10.0  # for the registry and the scheduler
+# A worker gets this much to put a partition in order, whatever --memory says.
+LEAST_WORKER_BYTES = 96 * MIB
+AMPLE_WORKER_BYTES = 768 * MIB  # This is enough for the largest partition that the command chooses.
+_WORKER_OVERHEAD_BYTES = 96 * MIB  # A worker needs this for the batches that it reads and writes.
+_ANSWER_S = 10.0  # The registry and the scheduler get this long to answer.
 _FIRST_WORKER_S = 60.0
-_TTL_S = 60.0  # of the data on a running cluster, should this process be killed
+_TTL_S = 60.0  # If this process is killed, its data stays on the cluster for this long.
 
 
 class Runtime(NamedTuple):
+    """This is what an open backend gives a job: workers, exchanges, and each worker's limits."""
+
     executor: Executor
-    new_exchange: Callable[[int, int], Exchange]  # for so many maps and buckets
+    new_exchange: Callable[[int, int], Exchange]  # It takes the numbers of maps and of buckets.
     limits: WorkerLimits
 
 
 @dataclass(frozen=True)
 class ThisMachine:
-    """Threads of this process. Nodes would only add processes to start, and copies of each row."""
+    """This backend runs the job on threads of this process.
+
+    Nodes would only add processes to start, and copies of each row.
+    """
 
     workers: int
     memory_bytes: int
@@ -47,7 +53,7 @@ class ThisMachine:
 
     @classmethod
     def fitting(cls, count: int | None, memory_bytes: int | None, scratch: str | None) -> Self:
-        """With defaults that follow the machine, and the limits of this process's cgroup."""
+        """Fill in defaults that follow the machine and the limits of this process's cgroup."""
         machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         share_bytes = cgroup.default_memory_bytes(most_bytes=machine_bytes // 2)
         fed = max(1, share_bytes // (LEAST_WORKER_BYTES + _WORKER_OVERHEAD_BYTES))
@@ -61,7 +67,7 @@ class ThisMachine:
 
     @contextlib.contextmanager
     def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Runtime]:
-        """`worker_bytes` is what a worker is expected to need. The exchanges get what is left."""
+        """Start the workers, each of which needs `worker_bytes`. The exchanges get the rest."""
         limits = WorkerLimits(
             max(LEAST_WORKER_BYTES, self.memory_bytes // self.workers), self.scratch
         )
@@ -83,22 +89,24 @@ class ThisMachine:
 
 @dataclass(frozen=True)
 class DaskCluster:
+    """This backend runs the job on Dask's workers, and exchanges rows through a cluster."""
+
     scheduler: str
     registry: str | None
-    workers = 4  # of this process, which only looks at the files
+    workers = 4  # These threads of this process only look at the files.
     scratch = None
 
     def __post_init__(self) -> None:
         need_extra("dask", "distributed", needed_by="--dask")
 
     def locate(self, split: Split) -> Split:
-        """Workers have another working directory."""
+        """Make the split's path absolute, since the workers have another working directory."""
         name = str(Path(split.file.name).absolute()) if split.file.is_local else split.file.name
         return replace(split, file=replace(split.file, name=name))
 
     @contextlib.contextmanager
     def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Runtime]:
-        """Every worker must see `paths`."""
+        """Connect to the registry and to Dask, and check that every worker sees `paths`."""
         import distributed
 
         for name in ("distributed", "distributed.client"):  # their errors are raised too
@@ -135,14 +143,14 @@ class DaskCluster:
 
     @contextlib.contextmanager
     def _connect(self) -> Iterator[Client]:
-        """To a new namespace, which is emptied at the end."""
+        """Connect to a new namespace, which is emptied at the end."""
         namespace = f"files-{secrets.token_hex(8)}"
         with connect(self.registry, namespace=namespace, timeout=_ANSWER_S) as hasty:
             try:
                 with connect(self.registry, namespace=namespace) as client:
                     yield client
             finally:
-                with contextlib.suppress(ShuffledError):  # the ttl will do it
+                with contextlib.suppress(ShuffledError):  # The data will expire anyway.
                     for name in hasty.list():
                         hasty.delete(name)
 
@@ -162,7 +170,10 @@ class DaskCluster:
 
 
 def _thread_bytes(dask: Any) -> int:
-    """Half of what the smallest worker has for each thread, as Dask pauses one that fills up."""
+    """Return half of the smallest worker's memory for each thread.
+
+    Dask pauses a worker that fills up.
+    """
     described = dask.scheduler_info()["workers"].values()
     shares = [
         each["memory_limit"] // each["nthreads"] for each in described if each["memory_limit"]

@@ -33,7 +33,7 @@ def _keys(values: Values) -> SortKeys:
 
 
 def words(values: Values) -> Words:
-    """The words of the key hash, as a shuffle has them. Where it has none, those of the keys."""
+    """Return the key hash's words as a shuffle would, or hash the sort keys if it has none."""
     if isinstance(values, Texts):
         return hashing.of_ranges(ranges.gather(*values), ranges.offsets_of(values.lengths))
     if isinstance(values, list):

@@ -15,10 +15,12 @@ from shuffled.base.errors import DeadlineError
 T = TypeVar("T")
 
 _LOOK_S = 1.0
-_ALONE_S = 60.0  # long enough for a worker to be restarted
+_ALONE_S = 60.0  # This is long enough for a worker to be restarted.
 
 
 class DaskExecutor(Executor):
+    """This executor runs tasks on Dask, and fails them if the cluster stays without workers."""
+
     def __init__(self, dask_client: Any) -> None:
         self._dask = dask_client
         self._futures: set[Future[Any]] = set()

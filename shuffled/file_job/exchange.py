@@ -24,28 +24,31 @@ from shuffled.sources import storage, workers
 
 
 class Exchange(abc.ABC):
-    """All maps are written before any bucket is read."""
+    """An exchange carries fragments from the maps that write them to their buckets' readers.
+
+    All maps are written before any bucket is read.
+    """
 
     @abc.abstractmethod
     def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None: ...
 
     @abc.abstractmethod
     def read(self, bucket: int) -> Iterator[Bytes]:
-        """Its fragments, in the order of the maps and of their runs."""
+        """Yield a bucket's fragments, in the order of the maps and of their runs."""
 
     @abc.abstractmethod
     def release(self) -> None: ...
 
 
 class MemoryBudget:
-    """The memory that exchanges share."""
+    """This counts the memory that the exchanges of a job share."""
 
     def __init__(self, size_bytes: int) -> None:
         self._left_bytes = size_bytes
         self._lock = threading.Lock()
 
     def take(self, size_bytes: int) -> bool:
-        """A negative size gives memory back."""
+        """Take memory if it fits, and say whether it did. A negative size gives memory back."""
         with self._lock:
             fits = size_bytes <= max(self._left_bytes, 0)
             self._left_bytes -= size_bytes * fits
@@ -53,20 +56,26 @@ class MemoryBudget:
 
 
 class _HeldRun(NamedTuple):
+    """This says where a local exchange keeps a run: in memory, or in a spill file."""
+
     buckets: Ints
-    offsets: Ints  # in `data`, or else in the spill file
+    offsets: Ints  # They point into `data`, or else into the spill file.
     data: Bytes | None
     checksums: Words | None
 
 
 class LocalExchange(Exchange):
-    """In this process's memory, and past the budget in a file without a name, which cannot stay."""
+    """This exchange keeps fragments in this process's memory, and spills past its budget.
+
+    A spill file has no name, so it cannot outlast the process.
+    """
 
     def __init__(self, maps: int, budget: MemoryBudget, folder: str | None) -> None:
         self._maps: list[list[_HeldRun]] = [[] for _ in range(maps)]
         self._budget = budget
         self._folder = folder or tempfile.gettempdir()
-        self._files: dict[int, IO[bytes]] = {}  # by thread, as writes to one file take turns
+        # Each thread has its own file, since writes to one file take turns.
+        self._files: dict[int, IO[bytes]] = {}
         self._file_of_map: dict[int, IO[bytes]] = {}
 
     def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None:
@@ -115,7 +124,7 @@ class LocalExchange(Exchange):
 
 
 class ClusterExchange(Exchange):
-    """On the nodes of a cluster, as a shuffle by key whose rows are fragments."""
+    """This exchange keeps fragments on a cluster's nodes, as the rows of a shuffle by key."""
 
     def __init__(self, shuffle: Shuffle) -> None:
         self._shuffle = shuffle
@@ -136,7 +145,7 @@ class ClusterExchange(Exchange):
 
 @functools.lru_cache(maxsize=4)
 def _labels(partitions: int) -> Words:
-    """For each partition, a key that the hash sends there."""
+    """Find a key for each partition that the key hash sends there."""
     labels, start = np.zeros(partitions, np.uint64), 1
     while not labels.all():
         words = np.arange(start, start := start + 4 * partitions, dtype=np.uint64)

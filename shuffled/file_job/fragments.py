@@ -2,6 +2,10 @@
 
 A fragment is a header and then its lanes. The header has a tag for the layout, the items of each
 level, and the width of each lane, which is 0 for a mask that was left out.
+
+A shuffle's stored runs are sorted by the same `Rows.sorted_by`, but keep each lane in one piece.
+Reading a bucket back from a spill file would then take a read for each lane, where a fragment takes
+one. That costs a job with many buckets a tenth to a fifth more CPU time.
 """
 
 import itertools
@@ -19,15 +23,15 @@ from shuffled.rows.ranges import Bytes, Ints
 
 MIN_RUN_BYTES = 4 * MIB
 MAX_RUN_BYTES = 64 * MIB
-_FRAGMENT_BYTES = 32 * KIB  # runs grow with the number of buckets, to keep fragments so large
-_MAX_WAITING = 1024  # pieces of a run
+_FRAGMENT_BYTES = 32 * KIB  # Runs grow with the number of buckets, to keep fragments this large.
+_MAX_WAITING = 1024  # A run is made of at most this many pieces.
 
 _WORD = np.dtype("<u4")
 _TAG_WORDS = 2
 
 
 class RoutedRows(NamedTuple):
-    """Rows, the bucket of each, and eight bytes that stand for their layout."""
+    """These rows come with the bucket of each, and a tag that stands for their layout."""
 
     rows: Rows
     ids: PartitionIds
@@ -35,7 +39,7 @@ class RoutedRows(NamedTuple):
 
 
 class FragmentRun(NamedTuple):
-    """The fragments that are not empty, end to end and by bucket."""
+    """A run holds the fragments that are not empty, end to end and sorted by bucket."""
 
     data: Bytes
     offsets: Ints
@@ -44,7 +48,7 @@ class FragmentRun(NamedTuple):
 
 
 class BucketSizes:
-    """The rows and bytes of each bucket."""
+    """This counts the rows and the bytes of each bucket."""
 
     def __init__(self, buckets: int) -> None:
         self.rows, self.bytes = np.zeros((2, buckets), np.int64)
@@ -64,7 +68,7 @@ class BucketSizes:
 
 
 def runs(pieces: Iterable[RoutedRows], buckets: int) -> Iterator[FragmentRun]:
-    """Small pieces are joined. The pieces' memory must not be reused."""
+    """Pack rows into runs, and join small pieces. The pieces' memory must not be reused."""
     enough = min(max(MIN_RUN_BYTES, buckets * _FRAGMENT_BYTES), MAX_RUN_BYTES)
     waiting: list[RoutedRows] = []
     waiting_weight = 0
@@ -109,7 +113,7 @@ def _header_words(layout: RowLayout) -> int:
 
 
 def groups(fragments: Iterable[Bytes], size_bytes: float) -> Iterator[tuple[bytes, list[Bytes]]]:
-    """Consecutive fragments with one tag, until they have so many bytes."""
+    """Yield consecutive fragments with one tag, in groups of about `size_bytes`."""
     for tag, alike in itertools.groupby(fragments, lambda each: each[:8].tobytes()):
         group: list[Bytes] = []
         group_bytes = 0
@@ -123,7 +127,7 @@ def groups(fragments: Iterable[Bytes], size_bytes: float) -> Iterator[tuple[byte
 
 
 def join(fragments: list[Bytes], layout: RowLayout) -> Rows:
-    """Their rows, in new memory. It empties the list as it goes."""
+    """Return the rows of some fragments in new memory, and empty the list on the way."""
     header_bytes = _header_words(layout) * _WORD.itemsize
     joined = np.concatenate([fragment[:header_bytes] for fragment in fragments])
     headers = joined.view(_WORD).reshape(len(fragments), -1)[:, _TAG_WORDS:].astype(np.int64)
@@ -147,5 +151,5 @@ def join(fragments: list[Bytes], layout: RowLayout) -> Rows:
 
 
 def rows_of(fragments: Iterable[Bytes], layout: RowLayout, size_bytes: float) -> Iterator[Rows]:
-    """For fragments that all have one layout."""
+    """Yield the rows of fragments that all have one layout, about `size_bytes` at a time."""
     return (join(group, layout) for _, group in groups(fragments, size_bytes))

@@ -31,7 +31,7 @@ _PER_SECOND = {unit: 1000**n for n, unit in enumerate(["s", "ms", "us", "ns", "p
 
 
 class SortKeys(NamedTuple):
-    """Strings that lie end to end."""
+    """These are the sort keys of some rows, as strings of bytes that lie end to end."""
 
     data: Bytes
     offsets: Ints
@@ -42,7 +42,7 @@ class SortKeys(NamedTuple):
 
     @property
     def nulls(self) -> NDArray[np.bool_]:
-        """For the keys of one column."""
+        """This marks the keys that stand for null. The keys must be those of one column."""
         found: NDArray[np.bool_] = self.lengths == 1
         found[found] = self.data[self.offsets[:-1][found]] == _NULL
         return found
@@ -56,7 +56,7 @@ def of_objects(values: list[Any]) -> SortKeys:
 
 
 def plain(value: Any) -> Any:
-    """What stands for a JSON value or some bytes, in a key and in the key hash."""
+    """Return what stands for a JSON value or some bytes, in a key and in the key hash."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
@@ -68,7 +68,7 @@ def of_bytes(keys: list[bytes]) -> SortKeys:
 
 
 def of_fixed(items: NDArray[Any]) -> SortKeys:
-    """Each row of an array as it is."""
+    """Take the bytes of each row of an array as its key."""
     width = items.nbytes // max(len(items), 1)
     return SortKeys(ranges.bytes_of(items), np.arange(len(items) + 1) * width)
 
@@ -78,7 +78,7 @@ def marks(count: int, byte: int) -> SortKeys:
 
 
 def side_by_side(parts: Sequence[SortKeys]) -> SortKeys:
-    """For each row, its strings of all parts."""
+    """Join each row's keys from all parts into one key."""
     if len(parts) == 1:
         return parts[0]
     offsets = np.sum([part.offsets - part.offsets[0] for part in parts], axis=0)
@@ -157,7 +157,10 @@ def _of_times(values: NDArray[Any]) -> SortKeys:
 
 
 def of_texts(data: Bytes, offsets: Ints) -> SortKeys:
-    """A text ends with the byte 0. So within it, 0 becomes 1 1, and 1 becomes 1 2."""
+    """Make the keys of some texts.
+
+    A text ends with the byte 0. So within it, 0 becomes 1 1, and 1 becomes 1 2.
+    """
     if len(data) and data.min() < 2:
         low = np.flatnonzero(data < 2)
         data = np.insert(data + (data < 2), low, 1)

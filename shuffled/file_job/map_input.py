@@ -21,12 +21,14 @@ POSITIONS = RowLayout((Lane(0, 8),))
 
 @dataclass(frozen=True)
 class InputBatch:
+    """This is a batch as its format has read it, with its position and the rows to keep."""
+
     file: File
     data: Any
     count: int
-    position: int  # of its first row
-    kept: Ints | None  # its rows that are no duplicates, if any is one
-    kept_before: int  # in its map
+    position: int  # This is the position of its first row.
+    kept: Ints | None  # These rows are not duplicates. None means all of them.
+    kept_before: int  # Its map has kept this many rows before it.
 
     @property
     def kept_count(self) -> int:
@@ -38,14 +40,16 @@ class InputBatch:
 
 @dataclass(frozen=True)
 class MapInput:
+    """This reads the splits of one map, and marks the duplicates that `--unique` has found."""
+
     format: Format
     map_id: int
     splits: list[Split]
-    duplicates: Exchange | None = None  # has a bucket of positions for each map
-    seen: set[str] = field(default_factory=set)  # the columns that some row has had
+    duplicates: Exchange | None = None  # It has a bucket of positions for each map.
+    seen: set[str] = field(default_factory=set)  # Some row has had each of these columns.
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[InputBatch]:
-        """Some have no rows. They may lack all but `columns`."""
+        """Yield the map's batches. Some have no rows, and they may lack all but `columns`."""
         dropped = self._dropped()
         done = kept_before = 0
         for split in self.splits:
@@ -68,7 +72,7 @@ class MapInput:
         return found
 
     def _dropped(self) -> Bytes:
-        """A bit for each row, up to the last duplicate."""
+        """Return a bit for each row up to the last duplicate, which is set for a duplicate."""
         bits = np.zeros(0, np.uint8)
         found = self.duplicates.read(self.map_id) if self.duplicates else ()
         for rows in fragments.rows_of(found, POSITIONS, fragments.MIN_RUN_BYTES):

@@ -23,10 +23,10 @@ from shuffled.rows.lanes import Lane, RowLayout, Rows
 from shuffled.rows.ranges import Ints
 from shuffled.sources import workers
 
-STEP_BYTES = 16 * MIB  # of rows in one piece, and so of a row group in the output
+STEP_BYTES = 16 * MIB  # Rows come in pieces of this size, and so do the output's row groups.
 SAMPLES_PER_RANGE = 256
-_MAX_RANGES = 64  # of one cut
-_PERMUTING_BYTES = 16  # for each row, beside two copies of the rows
+_MAX_RANGES = 64  # One pass cuts a bucket into at most this many ranges.
+_PERMUTING_BYTES = 16  # Each row needs this much, beside two copies of the rows.
 _SORTING_BYTES = 48
 
 KeyOf = Callable[[Rows], SortKeys]
@@ -34,7 +34,10 @@ KeyOf = Callable[[Rows], SortKeys]
 
 @dataclass(frozen=True)
 class Bucket:
-    read: Callable[[float], Iterator[Rows]]  # all rows, in pieces of about so many bytes
+    """A bucket is the rows of one partition, which can be read as often as is needed."""
+
+    # It yields all rows, in pieces of about the size that it is given.
+    read: Callable[[float], Iterator[Rows]]
     layout: RowLayout
     rows: int
     size_bytes: int
@@ -45,14 +48,17 @@ class Bucket:
 
 @dataclass(frozen=True)
 class WorkerLimits:
-    """What one worker may use."""
+    """One worker may use this much memory, and spills to this folder."""
 
     memory_bytes: int
     folder: str | None
 
 
 class KeyReservoir:
-    """Keys of some rows, however many come. Each row draws a number, and the least win."""
+    """This takes a reservoir sample of keys, whose size stays the same however many come.
+
+    Each row draws a number, and the rows with the least numbers stay.
+    """
 
     def __init__(self, count: int, stream: int) -> None:
         self._count, self._next = count, stream
@@ -60,7 +66,7 @@ class KeyReservoir:
         self._entries: list[bytes] = []
 
     def choose(self, rows: int) -> Ints:
-        """Which of the next rows to `add`."""
+        """Choose those of the next rows whose keys the caller must pass to `add`."""
         draws = mix(np.arange(self._next + 1, self._next + 1 + rows, dtype=np.uint64))
         self._next += rows
         is_full = len(self._draws) == self._count
@@ -76,12 +82,12 @@ class KeyReservoir:
         self._draws, self._entries = self._draws[least], [entries[at] for at in least.tolist()]
 
     def weighted(self, total: float) -> list[tuple[bytes, float]]:
-        """Each key with its position behind it, and its part of the `total` weight."""
+        """Return each key with its position behind it, and its part of the `total` weight."""
         return [(entry, total / len(self._entries)) for entry in self._entries]
 
 
 def bounds(entries: list[tuple[bytes, float]], count: int) -> SortKeys:
-    """Up to `count - 1` of a sample's keys, which cut it into ranges of about equal weight."""
+    """Choose up to `count - 1` of a sample's keys that cut it into ranges of equal weight."""
     if not entries:
         return keys.of_bytes([])
     entries = sorted(entries)
@@ -92,7 +98,7 @@ def bounds(entries: list[tuple[bytes, float]], count: int) -> SortKeys:
 
 
 def ranges_of(found: SortKeys, first: int, between: SortKeys) -> PartitionIds:
-    """The range of each key, of which the first has the position `first`."""
+    """Find the range that each key lies in. The first key has the position `first`."""
     ids = np.empty(len(found.offsets) - 1, id_type(len(between.offsets)))
     kernels.bisect_strings(ids, *found, *between, first)
     return ids
@@ -107,7 +113,7 @@ def memory_to_sort(rows: int, size_bytes: int) -> int:
 
 
 def permuted(bucket: Bucket, seed: int, number: int, limits: WorkerLimits) -> Iterator[Rows]:
-    """In the order that a shuffle with this seed gives to its partition `number`."""
+    """Yield the rows in the order that a shuffle with this seed gives to partition `number`."""
     if memory_to_permute(bucket.rows, bucket.size_bytes) <= limits.memory_bytes:
         order = permutation.permutation(seed, number, bucket.rows)
         yield from _taken(bucket.load(), order)
@@ -166,9 +172,8 @@ def _by_ranges(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits, count: int) 
 
         for number in range(count):
             part = Bucket(functools.partial(read, number), bucket.layout, *sizes.of(number))
-            yield from in_order(
-                part, key_of, limits
-            )  # smaller, as a bound lies above a sampled row
+            # The part is smaller than the bucket, since a bound lies above a sampled row.
+            yield from in_order(part, key_of, limits)
     finally:
         exchange.release()
 
@@ -181,7 +186,7 @@ def _taken(rows: Rows, order: Ints) -> Iterator[Rows]:
 
 
 def recut(pieces: Iterable[Rows]) -> Iterator[Rows]:
-    """The same rows in pieces whose ends depend on the values alone, and not on the memory."""
+    """Cut rows into pieces whose ends depend on the values alone, and not on the memory."""
     waiting: list[Rows] = []
     room = STEP_BYTES
     for rows in pieces:

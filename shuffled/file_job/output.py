@@ -26,10 +26,10 @@ _MAKE_ROOM = "make room there, or name another --out"
 
 @dataclass(frozen=True)
 class NewFile:
-    """A local file, which becomes a file of the output once it is whole."""
+    """This local file becomes a file of the output once it is whole."""
 
     path: Path
-    descriptor: int | None  # if the file must reach the disk
+    descriptor: int | None  # It is None unless the file must reach the disk.
 
     def flushing(self, batches: Iterable[T]) -> Iterator[T]:
         for batch in batches:
@@ -38,18 +38,21 @@ class NewFile:
             yield batch
 
     def start_flush(self) -> None:
-        """Has Linux write to the disk while the work goes on, so that the last sync is short."""
+        """Have Linux write to the disk while the work goes on, so that the last sync is short."""
         if self.descriptor is not None and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class OutputTarget(abc.ABC):
-    """It can be pickled. Dask may run a task twice, so a file may be written twice."""
+    """This is the folder or the URL to which the workers write the output's files.
+
+    It can be pickled. Dask may run a task twice, so a file may be written twice.
+    """
 
     @property
     @abc.abstractmethod
     def shared_paths(self) -> list[Path]:
-        """What every worker must see."""
+        """Every worker must see these paths."""
 
     @abc.abstractmethod
     def file(self, name: str) -> contextlib.AbstractContextManager[NewFile]: ...
@@ -58,14 +61,19 @@ class OutputTarget(abc.ABC):
 def publishing(
     out: str, names: list[str], scratch: str | None
 ) -> contextlib.AbstractContextManager[OutputTarget]:
-    """`names` gains the name of each file before the file is begun."""
+    """Open the output, which is published when the context ends and removed if it fails.
+
+    The caller adds the name of each file to `names` before it begins that file.
+    """
     out = storage.without_file_scheme(out)
     return _uploading(out.rstrip("/"), names, scratch) if storage.is_url(out) else _renaming(out)
 
 
 @dataclass(frozen=True)
 class _FolderTarget(OutputTarget):
-    name: str  # as the user knows it
+    """This target is a hidden local folder, which is renamed once all files are in it."""
+
+    name: str  # Messages call the folder by this name.
     partial: Path
 
     @property
@@ -85,7 +93,7 @@ class _FolderTarget(OutputTarget):
 
 @contextlib.contextmanager
 def _renaming(out: str) -> Iterator[OutputTarget]:
-    """A hidden folder that becomes `out` once it is complete."""
+    """Make a hidden folder that becomes `out` once it is complete."""
     target = Path(out).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{out} already exists, and nothing is replaced: name a new folder")
@@ -99,9 +107,9 @@ def _renaming(out: str) -> Iterator[OutputTarget]:
         except OSError as error:
             raise type(error)(error.errno, error.strerror, out) from None
         yield _FolderTarget(out, partial)
-        for attempt in partial.glob(".*"):  # of workers that died
+        for attempt in partial.glob(".*"):  # Workers that died have left these.
             attempt.unlink()
-        # Only now, so that no worker waits for the disk. Syncs that overlap share a commit.
+        # Syncing comes last, so that no worker waits for it. Syncs that overlap share a commit.
         with storage.needing_room(out, _MAKE_ROOM), workers.pool(_SYNCS_AT_ONCE) as pool:
             syncs = [
                 # Not every file system can sync a folder.
@@ -110,7 +118,7 @@ def _renaming(out: str) -> Iterator[OutputTarget]:
             ]
             list(workers.results(pool, syncs))
         try:
-            partial.rename(target)  # replaces nothing but an empty folder
+            partial.rename(target)  # This replaces nothing but an empty folder.
         except OSError as error:
             raise OSError(f"the output could not be moved to {out}: {error.strerror}") from None
         sync(target.parent, OSError)
@@ -124,7 +132,7 @@ def _renaming(out: str) -> Iterator[OutputTarget]:
 
 @dataclass(frozen=True)
 class _UrlTarget(OutputTarget):
-    """A file is uploaded from a local copy, so that a failed upload can start again."""
+    """This target uploads each file from a local copy, so that a failed upload can restart."""
 
     url: str
     scratch: str | None

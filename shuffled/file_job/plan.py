@@ -11,13 +11,16 @@ from typing import NamedTuple, Self
 from shuffled.base.units import MIB
 from shuffled.sources.formats.format import Split
 
-SMALL_PARTITION_BYTES = 32 * MIB  # up to _MANY_PARTITIONS, so that all cores have work
+# Partitions stay this small up to _MANY_PARTITIONS, so that all cores have work.
+SMALL_PARTITION_BYTES = 32 * MIB
 LARGE_PARTITION_BYTES = 256 * MIB
 MAX_FILE_MAPS = 4096
 _MANY_PARTITIONS = 64
 
 
 class SortColumn(NamedTuple):
+    """This is one column of `--sort`, with its direction."""
+
     name: str
     is_descending: bool
 
@@ -31,19 +34,23 @@ class SortColumn(NamedTuple):
 
 @dataclass(frozen=True)
 class JobOptions:
-    """Exactly one of `seed`, `by` and `sort` says where each row goes."""
+    """These are the command's options that decide which rows go to which file.
+
+    Exactly one of `seed`, `by` and `sort` says where each row goes.
+    """
 
     seed: int | None = None
     by: Sequence[str] = ()
     sort: Sequence[SortColumn] = ()
     unique: Sequence[str] = ()
-    shares: dict[str, float] = field(default_factory=dict)  # by the name of each subfolder
+    # This maps each subfolder of `--split` to its share.
+    shares: dict[str, float] = field(default_factory=dict)
     split_by: Sequence[str] = ()
     partitions: int | None = None
 
     @property
     def columns(self) -> dict[str, Sequence[str]]:
-        """By the flag that names them."""
+        """This maps each flag to the columns that it names."""
         sort = [column.name for column in self.sort]
         return {
             "--by": self.by,
@@ -54,11 +61,14 @@ class JobOptions:
 
 
 class Side(NamedTuple):
-    """One subfolder of `--split`, or all of the output. It has a bucket for each partition."""
+    """A side is one subfolder of `--split`, or all of the output.
+
+    It has a bucket for each partition.
+    """
 
     name: str
     buckets: range
-    share_before_next: float  # of all rows, on this side and those before it
+    share_before_next: float  # This side and those before it get this share of all rows.
 
 
 def choose_partitions(size_bytes: int) -> int:

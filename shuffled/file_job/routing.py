@@ -19,15 +19,17 @@ from shuffled.rows.ranges import Ints
 from shuffled.sources.formats.format import Format, Values
 
 _SAMPLED_KEY_BYTES = 1 * KIB
-# Mixed into the hash of `--split-by`, so that a side says nothing about a partition. Users rely on
-# a value's side for ever.
+# This is mixed into the hash of `--split-by`, so that a side says nothing about a partition. Users
+# rely on a value's side for ever.
 _SPLIT_SALT = np.uint64(0x5350_4C49_545F_4259)
 
 
 @dataclass(frozen=True)
 class Sorting:
+    """This turns the columns of `--sort` into sort keys, and reads CSV's cells as numbers."""
+
     columns: Sequence[SortColumn]
-    # For the columns of CSV that lack the first notation of numbers. None stands for text.
+    # These columns of CSV have another notation of numbers than the first. None stands for text.
     notations: Mapping[str, int | None] = field(default_factory=dict)
 
     @property
@@ -48,14 +50,16 @@ class Sorting:
 
 
 class MapSurvey(NamedTuple):
+    """This is what a first pass has found out about one map, before any row is routed."""
+
     rows: int
     sample: list[tuple[bytes, float]]
-    clues: dict[str, dict[str, str]]  # about the notation of each column
+    clues: dict[str, dict[str, str]]  # These cells hint at the notation of each column's numbers.
     seen: set[str]
 
 
 def survey(map_input: MapInput, sorting: Sorting, wanted: int) -> MapSurvey:
-    """Counts a map's rows, and for `--sort` samples up to `wanted` of its keys."""
+    """Count a map's rows, and for `--sort` sample up to `wanted` of its keys."""
     sample, rows = ordering.KeyReservoir(wanted, map_input.map_id << ROW_BITS), 0
     size_bytes = max(1, sum(split.size_bytes for split in map_input.splits))
     clues: dict[str, dict[str, str]] = {name: {} for name in sorting.names}
@@ -78,18 +82,20 @@ def survey(map_input: MapInput, sorting: Sorting, wanted: int) -> MapSurvey:
 
 @dataclass(frozen=True)
 class Router:
+    """The router decides which bucket each row goes to."""
+
     options: JobOptions
     sides: list[Side]
     sorting: Sorting
-    bounds: list[SortKeys]  # for `--sort`, between the partitions of each side
-    rows_before: Ints  # for `--split`, the rows before each map, and after the last
+    bounds: list[SortKeys]  # For `--sort`, these keys lie between the partitions of each side.
+    rows_before: Ints  # For `--split`, this counts the rows before each map, and then all rows.
 
     @property
     def buckets(self) -> int:
         return self.sides[-1].buckets.stop
 
     def route(self, map_input: MapInput, batch: InputBatch) -> PartitionIds:
-        """For the rows that are kept."""
+        """Return the bucket of each row that is kept."""
         options, counts = self.options, [len(side.buckets) for side in self.sides]
         if options.by:
             words = [

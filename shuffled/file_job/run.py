@@ -30,16 +30,20 @@ from shuffled.sources.inputs import Inputs
 T = TypeVar("T")
 
 MAX_SAMPLED_KEYS = 1 << 17
-_USUAL_ROW_BYTES = 32  # for a guess at the memory that workers need
+_USUAL_ROW_BYTES = 32  # This serves to guess how much memory the workers need.
 
 
 class Reporter(Protocol):
+    """The job tells the user of its progress and of surprises through this interface."""
+
     def progress(self, phase: str) -> contextlib.AbstractContextManager[workers.Progress]: ...
     def note(self, text: str) -> None: ...
 
 
 class Summary(NamedTuple):
-    rows: dict[str, int]  # written, by side
+    """The summary says what a finished job has written."""
+
+    rows: dict[str, int]  # This counts the rows that were written to each side.
     duplicates: int
     files: int
 
@@ -94,19 +98,21 @@ def run(
 
 @dataclasses.dataclass
 class _FileJob:
+    """This runs the passes over the input, and carries what one has learnt to the next."""
+
     options: JobOptions
     map_inputs: list[MapInput]
     size_bytes: int
     runtime: Runtime
     console: Reporter
-    expected_rows: int | None = None  # by an earlier pass over the input
+    expected_rows: int | None = None  # An earlier pass over the input has counted them.
 
     def results(self, phase: str, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         with self.console.progress(phase) as progress:
             yield from workers.results(self.runtime.executor, calls, progress)
 
     def find_duplicates(self) -> int:
-        """Afterwards the sources leave them out."""
+        """Find and count the duplicates, which all later passes then leave out."""
         maps, buckets = len(self.map_inputs), plan.choose_partitions(self.size_bytes)
         columns, keys = self.options.unique, self.runtime.new_exchange(maps, buckets)
         sizes, seen = BucketSizes(buckets), set[str]()
@@ -140,7 +146,7 @@ class _FileJob:
         return count
 
     def _doubtful_columns(self) -> list[str]:
-        """Those of later passes that may be mistyped, as the first rows lack them."""
+        """List the columns that later passes need and the first rows lack, as typos would."""
         first = self.map_inputs[0]
         if (known := first.format.first_columns(first.splits[0].file)) is None:
             return []
@@ -153,7 +159,7 @@ class _FileJob:
         return {*options.by, *(column.name for column in options.sort), *split_by}
 
     def survey(self, sides: list[Side]) -> Router:
-        """`--sort` needs a sample of the keys, and `--split` the number of rows."""
+        """Make the router. `--sort` needs a sample of the keys, and `--split` a count of rows."""
         options, sorting = self.options, Sorting(self.options.sort)
         if not (options.sort or (len(sides) > 1 and not options.split_by)):
             return Router(options, sides, sorting, [], np.zeros(1, np.int64))
@@ -191,9 +197,9 @@ class _FileJob:
     def read(
         self, router: Router, exchange: Exchange
     ) -> tuple[BucketSizes, bytes, dict[bytes, bytes]]:
-        """Returns the sizes of the buckets, their packed schema, and that of each tag."""
+        """Route all rows. Return the buckets' sizes, their packed schema, and each tag's schema."""
         sizes, seen, stored = BucketSizes(router.buckets), set[str](), dict[bytes, bytes]()
-        files: dict[tuple[bytes, bool], str] = {}  # the first file with each schema
+        files: dict[tuple[bytes, bool], str] = {}  # This names the first file with each schema.
         first: list[tuple[bytes, bool]] = []
         calls = [
             partial(tasks.read_map, map_input, router, exchange) for map_input in self.map_inputs
@@ -206,7 +212,8 @@ class _FileJob:
                 if (key := (packed, has_rows)) not in files:
                     files[key] = name
                     first = first or ([key] if has_rows else [])
-                    _joint({each: files[each] for each in [*first, key]})  # to fail early
+                    # A mismatch should end the job early.
+                    _joint({each: files[each] for each in [*first, key]})
         if sizes.rows.any():
             self._check_seen(self._routing_columns - seen)
         if self.expected_rows not in (None, sizes.rows.sum()):
@@ -238,7 +245,7 @@ def _joint(files: dict[tuple[bytes, bool], str]) -> Schema | None:
 def _file_names(
     sides: list[Side], sizes: BucketSizes, suffix: str, may_cut: bool
 ) -> list[list[str]]:
-    """For each bucket. If compression has hidden how large one is, it becomes several files."""
+    """Name each bucket's files. It gets several if compression has hidden how large it is."""
     counts = [
         math.ceil(size / plan.LARGE_PARTITION_BYTES)
         if may_cut and size > 1.25 * plan.LARGE_PARTITION_BYTES

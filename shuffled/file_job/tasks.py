@@ -25,9 +25,12 @@ from shuffled.sources.storage import File
 
 
 class MapResult(NamedTuple):
+    """This is what the task that has read a map reports about its rows and their schemas."""
+
     sizes: BucketSizes
-    schemas: list[tuple[str, bytes, bool]]  # a file's name, its packed schema, whether it has rows
-    stored: dict[bytes, bytes]  # for each tag of fragments, their packed schema
+    # Each entry has a file's name, its packed schema, and whether it has rows.
+    schemas: list[tuple[str, bytes, bool]]
+    stored: dict[bytes, bytes]  # This maps each tag of fragments to their packed schema.
     seen: set[str]
 
 
@@ -53,7 +56,7 @@ def read_map(map_input: MapInput, router: Router, exchange: Exchange) -> MapResu
 
 
 def _encoded(batch: InputBatch) -> Iterator[tuple[Schema, Rows]]:
-    """The rows that are kept."""
+    """Encode the rows of a batch that are kept."""
     done = 0
     for schema, typed in convert(batch.data):
         if not batch.count:
@@ -86,7 +89,7 @@ def _note(
 
 @dataclass(frozen=True)
 class BucketWriter:
-    """What all tasks that write files share."""
+    """This puts a bucket's rows in order and writes its files. All such tasks share one."""
 
     format: Format
     exchange: Exchange
@@ -136,7 +139,7 @@ _unpacked = functools.lru_cache(maxsize=64)(unpack_schema)
 
 
 def _next_rows(pieces: Iterator[Rows], rest: list[Rows], count: int) -> Iterator[Rows]:
-    """Exactly `count` rows, first those in `rest`, which gets what is left of the last piece."""
+    """Yield exactly `count` rows, first from `rest`, which then gets what is left over."""
     while count:
         rows = rest.pop() if rest else next(pieces)
         if rows.count > count:

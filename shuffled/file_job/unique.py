@@ -19,7 +19,7 @@ from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.lanes import LENGTH, Lane, RowLayout, Rows, lengths_lane
 
 _KEYED = RowLayout((Lane(0, 8), Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
-_HAS_NULL = 1 << 62  # set in the position that travels with such a key
+_HAS_NULL = 1 << 62  # This bit is set in the position that travels with a key that has a null.
 
 
 def send_keys(
@@ -29,7 +29,11 @@ def send_keys(
     exchange: Exchange,
     buckets: int,
 ) -> tuple[BucketSizes, set[str]]:
-    """It also looks out for the columns in `sought`, and returns the columns that it has seen."""
+    """Send the keys of a map's rows to their buckets, each with its position.
+
+    Also look out for the columns in `sought`, and return the buckets' sizes and the columns that
+    were seen.
+    """
 
     def routed() -> Iterator[RoutedRows]:
         for batch in (batch for batch in map_input.batches(names) if batch.count):
@@ -61,7 +65,10 @@ def send_duplicates(
     maps: int,
     limits: ordering.WorkerLimits,
 ) -> tuple[int, int]:
-    """Returns how many there are, and how many of them have a null in their key."""
+    """Send the positions of a bucket's duplicates to their maps.
+
+    Return how many there are, and how many of them have a null in their key.
+    """
     with_nulls = 0
 
     def read(size_bytes: float) -> Iterator[Rows]:
@@ -86,7 +93,7 @@ def send_duplicates(
 
 
 def _repeats(found: SortKeys) -> NDArray[np.bool_]:
-    """For each key but the first, whether its bytes are those of the key before it."""
+    """Mark each key after the first whose bytes are those of the key before it."""
     lengths = found.lengths
     repeats: NDArray[np.bool_] = lengths[1:] == lengths[:-1]
     if len(pairs := np.flatnonzero(repeats & (lengths[1:] > 0))):

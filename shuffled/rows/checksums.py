@@ -30,17 +30,17 @@ def page_count(start: int, size_bytes: int) -> int:
 
 
 def sums_offset(size_bytes: int) -> int:
-    """Where the sums of a segment begin."""
+    """Return where the sums of a segment begin."""
     return size_bytes + -size_bytes % SUM_BYTES
 
 
 def stored_bytes(start: int, size_bytes: int) -> int:
-    """Of a segment that begins at `start` in its output, with its sums."""
+    """Return the size, with its sums, of a segment that begins at `start` in its output."""
     return sums_offset(size_bytes) + SUM_BYTES * page_count(start, size_bytes)
 
 
 class PageSums(NamedTuple):
-    """The stored sums of a segment that begins at `start` in its output."""
+    """These are the stored sums of a segment that begins at `start` in its output."""
 
     start: int
     sums: Words
@@ -64,24 +64,24 @@ class PageSums(NamedTuple):
 
 
 def of_views(position: int, views: Sequence[Buffer]) -> int:
-    """The checksum of bytes that lie at `position` in their output."""
+    """Return the checksum of bytes that lie at `position` in their output."""
     sums = np.empty(page_count(position, sum(map(len, views))), np.uint64)
     return PageSums(position, sums).add(0, views)
 
 
 def of_extents(data: Bytes, at: Ints, extents: Extents) -> int:
-    """The checksum of extents whose bytes lie at `at` in `data`."""
+    """Return the checksum of extents whose bytes lie at `at` in `data`."""
     kernels.sum_ranges(totals := np.empty(2, np.uint64), data, at, extents.offset, extents.length)
     return totals.item(0)
 
 
 def describe_segment(copy_id: int, start: int, size_bytes: int, base: int) -> bytes:
-    """A segment of a copy, whose data and sums lie at `base` in memory, or in the file `~base`."""
+    """Describe a segment whose data and sums lie at `base` in memory, or in the file `~base`."""
     return SEGMENT.pack(copy_id, start, size_bytes, base)
 
 
 class StoredSegments:
-    """Segments in one stretch of memory, and in the numbered files of one folder.
+    """This reads and verifies segments in one block of memory and in one folder's files.
 
     The extents for them have copy ids as their `output`. With a folder, calls wait for the disk.
     """
@@ -93,11 +93,11 @@ class StoredSegments:
         self._table = np.frombuffer(b"".join(descriptions), np.uint8).reshape(-1, SEGMENT.size)
 
     def checksum(self, extents: Extents) -> int:
-        """What the extents had when they were written, without reading all of them."""
+        """Return the checksum that the extents were written with, without reading all bytes."""
         return self._read(extents, _NOWHERE)[1]
 
     def copy(self, extents: Extents, into: Bytes) -> int | None:
-        """Copy the extents to their targets. Returns their checksum, or None if they fail it."""
+        """Copy the extents to their targets. Return their checksum, or None if they fail it."""
         copied, stored = self._read(extents, into)
         return stored if copied == stored else None
 

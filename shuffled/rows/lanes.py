@@ -2,7 +2,7 @@
 
 Level 0 has one item per row. A string or a list adds a level for its bytes or elements, and a
 lane of lengths that says how many of them each item has. No lane holds an offset or a packed bit,
-so any stretch of rows is one byte range of each lane, and such ranges can be joined as they are.
+so consecutive rows are one byte range of each lane, and such ranges can be joined as they are.
 """
 
 import bisect
@@ -22,10 +22,11 @@ from shuffled.rows.kernels.types import PartitionIds
 from shuffled.rows.ranges import Bytes, Ints
 
 MAX_NESTING = 64
-MAX_ITEMS = (1 << 32) - 1  # bytes of one string, items of one list, and of each in one run
-# The form of an output. Digests depend on these two, so they are part of the journal's format.
+# This bounds the bytes of a string and the items of a list, and the sum of either in one run.
+MAX_ITEMS = (1 << 32) - 1
+# These two decide where runs end. Digests depend on them, so they are part of the journal's format.
 RUN_BYTES = 16 * MIB
-MIN_ROW_BYTES = 16  # what a narrower row counts as, which bounds the rows of a run
+MIN_ROW_BYTES = 16  # A narrower row counts as this much, which bounds the rows of a run.
 
 
 LENGTH = np.dtype("<u4")
@@ -33,15 +34,17 @@ LENGTH = np.dtype("<u4")
 
 @dataclass(frozen=True)
 class Lane:
+    """A lane is one flat array of a batch, whose items all have the same width."""
+
     level: int
     width: int
-    opens: int | None = None  # for a lane of lengths, the level whose items it counts
+    opens: int | None = None  # A lane of lengths counts the items of this level.
     mask: bool = False  # 1 marks a null; where there is none, the lane may have width 0
 
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Lanes, in an order in which a level's lengths come before the lanes of that level."""
+    """This lists a schema's lanes. A level's lengths come before the lanes of that level."""
 
     lanes: tuple[Lane, ...]
 
@@ -59,7 +62,7 @@ class RowLayout:
 
     @functools.cached_property
     def item_bytes(self) -> Ints:
-        """The bytes of one item of each level, without null masks."""
+        """This has the bytes of one item of each level, without null masks."""
         sizes = np.zeros(self.levels, np.int64)
         for lane in self.lanes:
             sizes[lane.level] += 0 if lane.mask else lane.width
@@ -67,7 +70,7 @@ class RowLayout:
 
     @functools.cached_property
     def weights(self) -> Ints:
-        """What an item of each level counts for when rows are cut into bounded pieces."""
+        """An item of each level counts for this much when rows are cut into bounded pieces."""
         weights = np.maximum(self.item_bytes, 1)
         weights[0] = max(weights[0], MIN_ROW_BYTES)
         return weights
@@ -80,7 +83,7 @@ def lengths_lane(lengths: NDArray[Any]) -> Bytes:
 
 
 class Rows:
-    """`count` rows. Each lane is an array of shape (items of its level, width)."""
+    """This holds `count` rows as lanes. Each is an array of shape (items of its level, width)."""
 
     def __init__(self, layout: RowLayout, count: int, lanes: Sequence[Bytes]) -> None:
         self.layout = layout
@@ -104,7 +107,7 @@ class Rows:
 
     @functools.cached_property
     def offsets(self) -> dict[int, Ints]:
-        """For each level but the first, where the items of each of its parents start."""
+        """For each level but the first, this says where the items of each parent start."""
         offsets: dict[int, Ints] = {}
         for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
             if lane.level and len(data) != offsets[lane.level][-1]:
@@ -114,7 +117,7 @@ class Rows:
         return offsets
 
     def positions(self, rows: Any) -> list[Any]:
-        """For a row number, or an array or a slice of them: the first item at each level."""
+        """Return the first item at each level, for a row number or an array or slice of them."""
         positions = [rows]
         for lane in self.layout.lanes:
             if lane.opens is not None:
@@ -122,11 +125,11 @@ class Rows:
         return positions
 
     def weight(self, rows: int | None = None) -> int:
-        """About the bytes of the first `rows` rows, or of all; a function of the values alone."""
+        """Estimate the bytes of the first `rows` rows, or of all, from the values alone."""
         return int(self.layout.weights @ self.positions(self.count if rows is None else rows))
 
     def reaching(self, weight: int) -> int:
-        """The fewest rows that have this weight, or all rows if they do not."""
+        """Return the fewest rows that have this weight, or all rows if they do not."""
         if self.weight() <= weight:
             return self.count
         return bisect.bisect_left(range(self.count), weight, key=self.weight)
@@ -143,7 +146,7 @@ class Rows:
         return type(self)(self.layout, self.count, [data.copy() for data in self.lanes])
 
     def take(self, order: Ints) -> Self:
-        """These rows, in new memory."""
+        """Copy the rows with these numbers to new memory."""
         starts = self.positions(order)
         stops = self.positions(order + 1) if self.layout.levels > 1 else starts
         lanes = []
@@ -159,7 +162,10 @@ class Rows:
         return type(self)(self.layout, len(order), lanes)
 
     def sorted_by(self, ids: PartitionIds, partitions: int) -> tuple[Ints, Bytes]:
-        """The first item of each partition at each level, and the lanes end to end in new memory.
+        """Sort the rows by partition.
+
+        Return the first item of each partition at each level, and the lanes end to end in new
+        memory.
 
         Reading in order and writing to a few places at a time is faster than `take`.
         """

@@ -20,18 +20,23 @@ _NO_IDS = np.empty(0, np.uint8)
 
 
 class Partitioner(abc.ABC):
-    """It keeps no position, so a write that starts over can use it again."""
+    """A partitioner decides which partition each row of a map goes to.
+
+    It keeps no position, so a write that starts over can use it again.
+    """
 
     @abc.abstractmethod
     def assign(self, schema: Schema, batch: Any, rows: range) -> PartitionIds:
-        """The partitions of a batch that is not empty. `rows` are its numbers in the map."""
+        """Return the partitions of a batch that is not empty. `rows` are its numbers in the map."""
 
     def check_total(self, rows: int) -> None:  # noqa: B027 (most take any number)
-        """Called after the last batch."""
+        """Check the number of rows, once the last batch has come."""
 
 
 @dataclass(frozen=True)
 class KeyPartitioner(Partitioner):
+    """This sends rows with equal keys to the same partition."""
+
     columns: Sequence[str]
     partitions: int
 
@@ -42,6 +47,8 @@ class KeyPartitioner(Partitioner):
 
 @dataclass(frozen=True)
 class RandomPartitioner(Partitioner):
+    """This draws each row's partition from the seed, the map and the row's number."""
+
     seed: int
     map_id: int
     partitions: int
@@ -52,7 +59,7 @@ class RandomPartitioner(Partitioner):
 
 @dataclass(frozen=True)
 class ExplicitPartitioner(Partitioner):
-    """Follows the `partition_ids` of a write, which may be None if it has no rows."""
+    """This follows the `partition_ids` of a write, which may be None if it has no rows."""
 
     partition_ids: Any
     partitions: int
@@ -82,7 +89,7 @@ class ExplicitPartitioner(Partitioner):
 
 
 class RawPartitioner(Partitioner):
-    """For `RawBytes`, whose pieces have their partitions as keys."""
+    """This places `RawBytes`, whose pieces have their partitions as keys."""
 
     def assign(self, schema: Schema, batch: Strings, rows: range) -> PartitionIds:
         assert batch.keys is not None
@@ -90,14 +97,14 @@ class RawPartitioner(Partitioner):
 
 
 class SinglePartitioner(Partitioner):
-    """For a shard, whose rows stay together."""
+    """This keeps all rows together, as a shard needs."""
 
     def assign(self, schema: Schema, batch: Any, rows: range) -> PartitionIds:
         return np.zeros(len(rows), np.uint8)
 
 
 class PartitionedRows(NamedTuple):
-    """Rows and their partitions. With no rows, it only tells a schema."""
+    """These rows come with their partitions. Without rows, this only tells a schema."""
 
     schema: Schema
     rows: Rows
@@ -105,7 +112,7 @@ class PartitionedRows(NamedTuple):
 
 
 def partition(batches: Iterable[Typed], partitioner: Partitioner) -> Iterator[PartitionedRows]:
-    """The rows of the batches as lanes, about one run at a time."""
+    """Yield the rows of the batches as lanes, about one run at a time."""
     done = 0
     for schema, batch in batches:
         before = done

@@ -17,21 +17,24 @@ ALIGNMENT = 64
 
 
 def offsets_of(lengths: Ints | NDArray[np.uint32]) -> Ints:
-    """Where each of these lengths starts when they lie end to end, and where the last ends."""
+    """Return where each range starts if these lengths lie end to end, and where the last ends."""
     offsets = np.empty(len(lengths) + 1, np.int64)
     kernels.add_up(offsets, lengths)
     return offsets
 
 
 def expand(starts: Ints, lengths: Ints) -> Ints:
-    """Every number in every range, in order."""
+    """Return every number in every range, in order."""
     offsets = offsets_of(lengths)
     numbers: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     return numbers
 
 
 def allocate(size_bytes: int) -> Bytes:
-    """Aligned memory that is not cleared. NumPy asks for huge pages, which fill much faster."""
+    """Allocate aligned memory, and leave it uncleared.
+
+    NumPy asks for huge pages, which fill much faster.
+    """
     memory = np.empty(size_bytes + ALIGNMENT, np.uint8)
     skip = -memory.ctypes.data % ALIGNMENT
     return memory[skip : skip + size_bytes]
@@ -39,22 +42,24 @@ def allocate(size_bytes: int) -> Bytes:
 
 @functools.cache
 def keep_steps_on_the_heap() -> None:
-    """glibc keeps up to twice the largest block that it has seen freed, here one never touched.
+    """Make glibc keep the memory of freed arrays for the next step.
 
-    Else it gives each step's arrays back to the system, and faults them in again for the next.
+    It keeps up to twice the largest block that it has seen freed, so this frees a large one that
+    was never touched. Otherwise it gives each step's arrays back to the system, and faults them in
+    again for the next.
     """
     np.empty(31 << 20, np.uint8)
 
 
 def bytes_of(array: NDArray[Any]) -> Bytes:
-    """An array's bytes in C order, without a copy if it is stored so."""
+    """Return an array's bytes in C order, without a copy if it is stored so."""
     if array.nbytes == 0:
         return np.empty(0, np.uint8)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def recut(views: Iterable[memoryview], size_bytes: int) -> Iterator[list[memoryview]]:
-    """The same bytes in groups of exactly `size_bytes`, but for the last. No view is empty."""
+    """Regroup bytes into groups of exactly `size_bytes`, but for the last. No view is empty."""
     group: list[memoryview] = []
     room = size_bytes
     for view in views:
@@ -69,7 +74,7 @@ def recut(views: Iterable[memoryview], size_bytes: int) -> Iterator[list[memoryv
 
 
 def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
-    """These ranges of `source`, end to end."""
+    """Copy these ranges of `source` end to end."""
     offsets = offsets_of(lengths)
     target = np.empty(offsets[-1], np.uint8)
     kernels.copy_ranges(target, offsets[:-1], source, at, lengths)
@@ -78,7 +83,7 @@ def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
 
 @dataclass(frozen=True)
 class Extents:
-    """Byte ranges of outputs, each with the place in a buffer where it belongs."""
+    """These are byte ranges of outputs, each with the place in a buffer where it belongs."""
 
     output: Ints
     offset: Ints
@@ -117,12 +122,12 @@ class Extents:
         )
 
     def after(self, done_bytes: int) -> Self:
-        """What is left once the first `done_bytes` have arrived."""
+        """Return what is left once the first `done_bytes` have arrived."""
         skip = np.clip(done_bytes - offsets_of(self.length)[:-1], 0, self.length)
         return self.of(self.output, self.offset + skip, self.length - skip, self.target + skip)
 
     def cut(self, size_bytes: int) -> Iterator[Self]:
-        """The same bytes in groups of exactly `size_bytes`, but for the last."""
+        """Cut these extents into groups of exactly `size_bytes`, but for the last."""
         starts = offsets_of(self.length)
         if (total_bytes := starts.item(-1)) <= size_bytes:
             yield self
@@ -143,13 +148,13 @@ class Extents:
             yield type(self)(self.output[some], offset, length, target)
 
     def outputs(self) -> list[int]:
-        """Sorted, and each once."""
+        """List the outputs that the extents lie in, sorted and each once."""
         if len(output := self.output) > 64:
             output = output[np.append(0, np.flatnonzero(output[1:] != output[:-1]) + 1)]
         return sorted(set(output.tolist()))
 
     def places(self) -> tuple[Ints, Ints]:
-        """Their targets and lengths, with those joined that follow each other in the buffer."""
+        """Return the targets and lengths, and join those that follow each other in the buffer."""
         if len(self) == 1:
             return self.target, self.length
         begins = np.ones(len(self), np.bool_)
@@ -157,7 +162,7 @@ class Extents:
         return self.target[begins], np.add.reduceat(self.length, np.flatnonzero(begins))
 
     def range_starts(self) -> Ints:
-        """The positions of the extents that do not begin where the one before ends."""
+        """Return the positions of the extents that do not begin where the one before ends."""
         begins = np.ones(len(self), np.bool_)
         begins[1:] = (self.output[1:] != self.output[:-1]) | (
             self.offset[1:] != self.offset[:-1] + self.length[:-1]

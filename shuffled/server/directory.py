@@ -33,7 +33,7 @@ def prepare(parent: Path | None) -> Path:
 
 @contextlib.contextmanager
 def own_directory(parent: Path, incarnation: str) -> Iterator[Path]:
-    """A new directory, locked for as long as this process lives, and removed on the way out."""
+    """Make a directory that is locked while this process lives, and removed on the way out."""
     suffix = _lock_domain(parent)
     path = parent / f"incarnation-{incarnation}{suffix}"
     pattern = re.compile(f"incarnation-(?!{incarnation})[0-9a-f]{{16}}{suffix}")
@@ -54,7 +54,7 @@ def own_directory(parent: Path, incarnation: str) -> Iterator[Path]:
 
 
 def _lock_domain(parent: Path) -> str:
-    """Ends the names of the directories whose locks this process can see.
+    """Return the ending of the names of the directories whose locks this process can see.
 
     On NFS, FUSE and the like, a lock on a directory holds only within one mount on one host.
     """

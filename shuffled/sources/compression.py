@@ -19,13 +19,15 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_ZSTD_WINDOW_LOG = 31  # as `zstd --long=31` writes
+_ZSTD_WINDOW_LOG = 31  # `zstd --long=31` writes windows of this size.
 
 
 class Compression(NamedTuple):
+    """This describes one compression, and how to recognize a file that has it."""
+
     name: str
     suffixes: tuple[str, ...]  # the first is the usual one
-    magic: bytes  # a pattern
+    magic: bytes  # A file's first bytes match this pattern.
 
 
 # The first bytes decide, since downloads often change a file's compression but not its name.
@@ -59,7 +61,7 @@ def _wrap(stream: Any, compression: Compression, mode: Any) -> Any:
 
 @contextlib.contextmanager
 def reader(file: File, buffer_bytes: int = 8 * MIB) -> Iterator[tuple[Any, Compression | None]]:
-    """The file's content as a binary stream, and the compression that the file has."""
+    """Open a file's content as a binary stream, and also give the file's compression."""
     with file.open(MIB // 16 if file.is_local else buffer_bytes) as stream:
         if (compression := of_bytes(stream.peek(16))) is None:
             yield stream, None
@@ -77,11 +79,12 @@ def reader(file: File, buffer_bytes: int = 8 * MIB) -> Iterator[tuple[Any, Compr
 
 @contextlib.contextmanager
 def writer(path: Path) -> Iterator[Any]:
-    """A new file, which is compressed as its suffix says."""
+    """Open a new file, which is compressed as its suffix says."""
     with path.open("wb") as stream:
         if (compression := of_suffix(path.suffix)) is None:
             yield stream
             return
         with _wrap(stream, compression, "wb") as content:
-            content.write(b"")  # else zstd leaves a file without rows empty, which is not valid
+            # Otherwise zstd leaves a file without rows empty, which is not valid.
+            content.write(b"")
             yield content

@@ -13,7 +13,7 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def with_keys(listed: Sequence[ListedFile]) -> list[File]:
-    """The files, each with the same keys. A key that a file's folders lack is null for it.
+    """Give all files the same keys. A key that a file's folders lack is null for that file.
 
     A key counts if it lies below an input. One that the inputs spell out, as they do when a shell
     expands a glob, counts if all files have it and the inputs part ways at or above it.

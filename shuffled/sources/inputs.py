@@ -20,11 +20,11 @@ SPLIT_BYTES = 32 * MIB  # the order of a seeded shuffle depends on this
 
 
 class _FormatEntry(NamedTuple):
-    """What is known of a format before its module is imported."""
+    """This is what is known of a format before its module is imported."""
 
-    home: str  # its module in `formats`, and its class
+    home: str  # This names its module in `formats`, and its class.
     suffixes: tuple[str, ...]
-    magic: bytes | None = None  # a pattern for a file's first bytes
+    magic: bytes | None = None  # A file's first bytes match this pattern.
     needs_arrow: bool = False
 
 
@@ -53,13 +53,17 @@ _NO_DATA = {
 
 @dataclass(frozen=True)
 class Inputs:
+    """These are the files of a job, with their one format and their splits."""
+
     format: Format
     files: list[File]
-    splits: list[Split]  # in the order of the rows, and at least one for each file
-    notes: list[str]  # for the user, about what was left out or may be a surprise
+    splits: list[Split]  # They are in the order of the rows, and each file has at least one.
+    notes: list[str]  # They tell the user what was left out or may be a surprise.
 
 
 class _DetectedFormat(NamedTuple):
+    """This is the format and the compression that a file's name and first bytes show."""
+
     name: str
     suffix: str
     compression: Compression | None
@@ -179,13 +183,13 @@ def _new_format(
 
 
 def _is_old(identity: _DetectedFormat) -> bool:
-    """Whether it is a line file that release 0.1.0 read."""
+    """Return whether this is a line file that release 0.1.0 read."""
     is_readable = identity.compression is None or identity.compression.name == "gzip"
     return identity.name in ("jsonl", "text") and is_readable
 
 
 def _was_data(listed: ListedFile, data: _DetectedFormat, forced: str | None) -> bool:
-    """Whether release 0.1.0 took a describing file for more of the data."""
+    """Return whether release 0.1.0 took a describing file for more of the data."""
     try:
         identity = identify(listed.file, forced)
         _check_alike([listed.file] * 2, [data, identity], forced)

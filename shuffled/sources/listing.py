@@ -29,13 +29,15 @@ _CACHE = re.compile(r"cache-\w+\.arrow")
 
 
 class ListedFile(NamedTuple):
+    """This is a file that one of the user's inputs has led to."""
+
     file: File
-    address: str  # its absolute path or its URL, without `..`
+    address: str  # This is its absolute path or its URL, without `..`.
     is_describing: bool  # it was not named, and its name is that of a README or the like
 
 
 def list_files(arguments: Sequence[str], options: Options | None = None) -> list[ListedFile]:
-    """In the order given, and by name within a folder or glob. No file comes twice."""
+    """List the files in the order given, and by name within a folder or glob. None comes twice."""
     listed: dict[str, ListedFile] = {}
     for argument in map(storage.without_file_scheme, arguments):
         place = (
@@ -62,13 +64,13 @@ def list_files(arguments: Sequence[str], options: Options | None = None) -> list
 
 
 def shared_depth(paths: Sequence[list[str]]) -> int:
-    """How many parts these paths have in common."""
+    """Count the leading parts that these paths have in common."""
     levels = (len(set(names)) == 1 for names in zip(*paths, strict=False))
     return sum(itertools.takewhile(bool, levels))
 
 
 def _is_bookkeeping(name: str) -> bool:
-    """Hidden files, and what Spark and Hadoop leave beside data, such as _SUCCESS."""
+    """Recognize hidden files, and what Spark and Hadoop leave beside data, such as _SUCCESS."""
     is_marker = name.startswith("_") and not Path(name).suffix and "=" not in name
     return name.startswith(".") or is_marker
 
@@ -79,7 +81,10 @@ def _is_wanted(path: str, spelled: str) -> bool:
 
 
 def _refuse_tables(place: "_LocalInput | _RemoteInput", folders: set[str]) -> None:
-    """Such a table's log says which files and rows still count, wherever a glob enters it."""
+    """Refuse the files of a Delta, Hudi or Iceberg table, wherever a glob enters it.
+
+    Only the table's log says which files and rows still count.
+    """
     above = {str(each) for folder in folders for each in (Path(folder), *Path(folder).parents)}
 
     def check(folder: str) -> None:
@@ -100,7 +105,10 @@ def _refuse_tables(place: "_LocalInput | _RemoteInput", folders: set[str]) -> No
 
 
 class _LocalInput:
-    """Unlike fsspec's local file system, this follows links, and reports those that are broken."""
+    """This lists the files of a local path or glob.
+
+    Unlike fsspec's local file system, it follows links, and reports those that are broken.
+    """
 
     def __init__(self, argument: str) -> None:
         self.path = str(Path(argument))
@@ -117,7 +125,7 @@ class _LocalInput:
         return os.path.realpath(path)
 
     def names(self, folder: str, name: str) -> list[str]:
-        """Those in a subfolder, with one for the subfolder itself if it exists."""
+        """List the names in a subfolder, with one for the subfolder itself if it exists."""
         try:
             return [name, *(path.name for path in Path(folder, name).iterdir())]
         except OSError:
@@ -143,6 +151,8 @@ class _LocalInput:
 
 
 class _RemoteInput:
+    """This lists the files of a URL, which may be a folder or a glob, through fsspec."""
+
     def __init__(self, url: str, options: Options | None) -> None:
         self._url = url
         self._system, path = storage.filesystem(url, options)
@@ -151,7 +161,7 @@ class _RemoteInput:
 
     def name(self, path: str) -> str:
         head, is_there, _ = self._url.partition(self.path)
-        if is_there and "::" in self._url:  # a chain of file systems
+        if is_there and "::" in self._url:  # The URL is a chain of file systems.
             return self._url.replace(self.path, path, 1)
         return head + path if is_there else str(self._system.unstrip_protocol(path))
 
@@ -180,7 +190,10 @@ class _RemoteInput:
                 yield path, info["size"]
 
     def _entries(self) -> Iterator[Any]:
-        """fsspec's own `glob` and `find` leave out a folder whose listing fails, without a word."""
+        """Yield the entries that the URL names, one level of folders at a time.
+
+        fsspec's own `glob` and `find` leave out a folder whose listing fails, without a word.
+        """
         pattern: list[str] = []
         try:
             info = storage.request(self._url, lambda: self._system.info(self.path))
@@ -211,7 +224,10 @@ class _RemoteInput:
 
 
 def _matches(pattern: list[str], parts: list[str], is_folder: bool) -> bool:
-    """Whether a glob takes a path or a folder above it. Of a folder, whether it may take a file."""
+    """Return whether a glob takes a path or a folder above it.
+
+    For a folder, return whether the glob may take a file in it.
+    """
     if not (pattern and parts):
         return not pattern or is_folder
     if pattern[0] == "**":

@@ -21,15 +21,15 @@ from shuffled.sources import workers
 
 T = TypeVar("T")
 
-Options = Mapping[str, Any]  # fsspec's `storage_options`
+Options = Mapping[str, Any]  # These are fsspec's `storage_options`.
 
-OUTAGE_S = 30.0  # how long one request is tried again
-REQUESTS_AT_ONCE = 16  # while files are listed and first looked at
+OUTAGE_S = 30.0  # One request is tried again for this long.
+REQUESTS_AT_ONCE = 16  # So many run at once while files are listed and first looked at.
 _LONGEST_PAUSE_S = 2.0
 
 _URL = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]+)://")
 _S3 = ("s3", "s3a")
-# What botocore and aiohttp call a failed connection or a failed server. None is an OSError.
+# botocore and aiohttp give these names to a failed connection or server. None is an OSError.
 _PASSING = {"ConnectionError", "HTTPClientError", "IncompleteReadError", "ClientError"}
 _LASTING = {errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS}
 _ANSWERS = (
@@ -55,7 +55,7 @@ def without_file_scheme(name: str) -> str:
 
 @contextlib.contextmanager
 def needing_room(place: object, advice: str) -> Iterator[None]:
-    """Says which disk is full, and what to do."""
+    """Turn the error of a full disk into one that says which disk it is, and what to do."""
     try:
         yield
     except OSError as error:
@@ -65,7 +65,7 @@ def needing_room(place: object, advice: str) -> Iterator[None]:
 
 
 def filesystem(url: str, options: Options | None = None) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
+    """Return the fsspec file system of a URL, and the path in it."""
     import fsspec
 
     options = dict(options or {})
@@ -99,7 +99,8 @@ def request(url: str, call: Callable[[], T]) -> T:
 
 
 def _may_pass(error: Exception) -> bool:
-    if isinstance(error, _ANSWERS) or str(error).startswith("Forbidden"):  # as gcsfs says 403
+    # That is how gcsfs reports a 403.
+    if isinstance(error, _ANSWERS) or str(error).startswith("Forbidden"):
         return False
     if isinstance(error, OSError):
         return error.errno not in _LASTING and type(error).__name__ != "FileExpired"
@@ -132,12 +133,12 @@ def _explained(url: str, error: Exception) -> OSError:
 
 @dataclass(frozen=True)
 class File:
-    """An input. It can be pickled, and opened by any process that sees its path or URL."""
+    """This is an input file. It can be pickled, and any process that sees it can open it."""
 
-    name: str  # a path or a URL
+    name: str  # This is a path or a URL.
     size_bytes: int
-    below: str = ""  # its path below the input that led to it
-    keys: tuple[tuple[str, int | str | None], ...] = ()  # columns, from its Hive folders
+    below: str = ""  # This is its path below the input that led to it.
+    keys: tuple[tuple[str, int | str | None], ...] = ()  # Its Hive folders give it these columns.
     options: Options | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -149,19 +150,21 @@ class File:
 
     @property
     def path(self) -> PurePosixPath:
-        """For its suffixes. It lacks a web address's query, and an archive that holds the file."""
+        """This path has the file's suffixes, without a web query or an archive around the file."""
         if self.is_local:
             return PurePosixPath(self.name)
         url = next(part for part in self.name.split("::") if is_url(part))
         return PurePosixPath(urlsplit(url).path if url.startswith(("http:", "https:")) else url)
 
     def open(self, buffer_bytes: int = MIB // 16) -> io.BufferedReader:
-        """`buffer_bytes` is the least that one request to a server asks for."""
+        """Open the file. One request to a server asks for at least `buffer_bytes`."""
         raw = io.FileIO(self.name) if self.is_local else _RemoteFile(self)
         return io.BufferedReader(raw, buffer_bytes)
 
 
 class _RemoteFile(io.RawIOBase):
+    """This reads a remote file by ranges, and repeats the requests that fail."""
+
     def __init__(self, file: File) -> None:
         self._file = file
         self._system, self._path = filesystem(file.name, file.options)

@@ -14,22 +14,23 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-Progress = Callable[[int, int], None]  # is told (done, total)
+Progress = Callable[[int, int], None]  # It is told how many tasks are done, and how many there are.
 
-_SUBMITTED = 4096  # tasks at a time. A million futures would take gigabytes.
+# Only so many tasks are submitted at a time, since a million futures would take gigabytes.
+_SUBMITTED = 4096
 
 _this_thread = threading.local()
 
 
 def check() -> None:
-    """Ends the calling task if its pool is closing. Long loops call this."""
+    """End the calling task if its pool is closing. Long loops call this."""
     if (closing := getattr(_this_thread, "closing", None)) and closing.is_set():
         raise CancelledError
 
 
 @contextlib.contextmanager
 def pool(size: int) -> Iterator[Executor]:
-    """No task runs any more once the context has ended."""
+    """Open a pool of threads. No task runs any more once the context has ended."""
     closing = threading.Event()
     executor = ThreadPoolExecutor(
         size, "shuffled-worker", lambda: setattr(_this_thread, "closing", closing)
@@ -44,7 +45,7 @@ def pool(size: int) -> Iterator[Executor]:
 def results(
     executor: Executor, tasks: Iterable[Callable[[], T]], progress: Progress | None = None
 ) -> Iterator[T]:
-    """In the order of the tasks. An error comes as soon as any task has one."""
+    """Run tasks, and yield their results in order. An error comes as soon as any task has one."""
     tasks = list(tasks)
     wanted, finished = queue.SimpleQueue[int](), queue.SimpleQueue[tuple[int, Future[T]]]()
     early, due = dict[int, Future[T]](), 0
@@ -71,10 +72,10 @@ def _submit(
     wanted: queue.SimpleQueue[int],
     finished: queue.SimpleQueue[tuple[int, Future[T]]],
 ) -> None:
-    """Submits as many tasks as are `wanted`, and cancels the unfinished ones when that is 0.
+    """Submit as many tasks as are `wanted`, and cancel the unfinished ones when that is 0.
 
-    This needs a thread of its own. Ctrl-C could leave the main thread holding a lock of the pool
-    or of a future, for which a worker would then wait forever. A `SimpleQueue` has no such lock.
+    This needs a thread of its own. Ctrl-C could leave the main thread holding a lock of the pool or
+    of a future, for which a worker would then wait forever. A `SimpleQueue` has no such lock.
     """
 
     def report(number: int, future: Future[T]) -> None:

@@ -10,11 +10,13 @@ import numpy as np
 from shuffled.base.errors import LimitError
 from shuffled.rows.ranges import Ints
 
-MAX_SLAB_RUNS = 1 << 15  # stretches of bytes in one slab
-MAX_CELLS = 1 << 24  # into which the edges of its shards cut a tensor
+MAX_SLAB_RUNS = 1 << 15  # One slab has at most this many contiguous runs of bytes.
+MAX_CELLS = 1 << 24  # The edges of its slices may cut a tensor into this many cells.
 
 
 class Box(NamedTuple):
+    """A box is a rectangular block of a tensor's elements, with a start and a size on each axis."""
+
     start: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -39,7 +41,7 @@ class Box(NamedTuple):
         return Box(start, shape) if min(shape, default=1) > 0 else None
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index of this box in an array that holds `outer`."""
+        """Return the index of this box in an array that holds `outer`."""
         ends = zip(self.start, self.stop, outer.start, strict=True)
         return tuple(slice(start - origin, stop - origin) for start, stop, origin in ends)
 
@@ -48,7 +50,10 @@ class Box(NamedTuple):
         return cut[-1] if cut else 0
 
     def runs_in(self, outer: "Box") -> tuple[Ints, int]:
-        """Where the unbroken stretches of this box begin among those of `outer`, and their size."""
+        """Locate this box among the elements of `outer`, which lie in C order.
+
+        The box falls into contiguous runs of one length. Return where each begins, and that length.
+        """
         last, starts = self._last_cut_axis(outer), np.zeros(1, np.int64)
         for axis, index in enumerate(self.within(outer)[: last + 1]):
             steps = np.arange(index.start, index.start + 1 if axis == last else index.stop)
@@ -56,7 +61,7 @@ class Box(NamedTuple):
         return starts, math.prod(self.shape[last:])
 
     def slabs(self, outer: "Box", most: int, axis: int = 0) -> Iterator["Box"]:
-        """This box in parts, each of which spans at most `most` elements of `outer`, or one."""
+        """Cut this box into boxes that each span at most `most` elements of `outer`, or one."""
         if axis == len(self.shape):
             yield self
             return
@@ -72,7 +77,7 @@ class Box(NamedTuple):
 
 
 def survey(shape: tuple[int, ...], boxes: Sequence[Box]) -> tuple[Box | None, bool]:
-    """Some elements of a tensor that no box has, and whether any two boxes overlap."""
+    """Return a box of elements that none of the boxes covers, and whether any two overlap."""
     if len(boxes) == 1 and boxes[0].shape == shape:
         return None, False
     edges = [

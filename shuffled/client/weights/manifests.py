@@ -18,24 +18,27 @@ from shuffled.rows.conversion.ndarrays import build_dtype
 from shuffled.rows.schemas.schema import decoding, unpack
 from shuffled.rows.stored import values
 
-MAX_AXES = 64  # as in NumPy and torch
+MAX_AXES = 64  # NumPy and torch have the same limit.
 
 
 class PublishedSlice(NamedTuple):
-    """A shard, as one rank has published it."""
+    """This is a manifest's entry for the slice of a tensor that one rank has published."""
 
     box: Box
     rank: int
-    offset: int | None  # among that rank's bytes, unless it has left them to a replica
+    # The slice begins here in its rank's bytes. None means that the rank has left it to a replica.
+    offset: int | None
     digest: bytes | None
     piece_bytes: int
 
 
 @dataclass
 class PublishedTensor:
+    """This stands for a tensor in a version's state, and lists the slices that hold it."""
+
     dtype: Dtype
     shape: tuple[int, ...]
-    rank: int  # the first that has it
+    rank: int  # This is the first rank that has the tensor.
     slices: list[PublishedSlice] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -43,7 +46,7 @@ class PublishedTensor:
 
     @property
     def distinct(self) -> list[PublishedSlice]:
-        """One that has the bytes, for each box."""
+        """For each box, this has one slice whose rank has sent the bytes."""
         stored = (
             tensor_slice
             for tensor_slice in reversed(self.slices)
@@ -53,7 +56,7 @@ class PublishedTensor:
 
 
 class Overlap(NamedTuple):
-    """Elements that two ranks have both sent, and that only their bytes can show to be equal."""
+    """Two ranks have both sent these elements, and only their bytes can show that they agree."""
 
     name: str
     tensor: PublishedTensor
@@ -70,7 +73,7 @@ class Overlap(NamedTuple):
 
 
 def parse(manifest: bytes, rank: int) -> Any:
-    """The rank's state, with a `PublishedTensor` in place of each tensor."""
+    """Read one rank's state from its manifest, with a `PublishedTensor` in each tensor's place."""
     with decoding("a manifest of weights"):
         format, *fields = unpack(manifest)
         if format != MANIFEST_FORMAT:
@@ -100,7 +103,10 @@ def parse(manifest: bytes, rank: int) -> Any:
 
 
 def join(manifests: Sequence[bytes]) -> Any:
-    """Raises `ConflictError` if the ranks disagree on anything but the tensors' values."""
+    """Join the manifests of all ranks into one state.
+
+    Raise `ConflictError` if the ranks disagree on anything but the tensors' values.
+    """
     joint = parse(manifests[0], 0)
     for rank, manifest in enumerate(manifests[1:], 1):
         joint = _union(joint, parse(manifest, rank), (), rank)
@@ -142,7 +148,7 @@ def _with_bytes(state: Any) -> Iterator[tuple[trees.Path, PublishedTensor]]:
 
 
 def check_whole(state: Any, label: str) -> None:
-    """For readers, who would otherwise hand out whatever their memory held."""
+    """Refuse a version with a gap, where a reader would hand out whatever its memory held."""
     gapless = set[tuple[object, ...]]()  # most tensors share their layout with others
     for path, tensor in _with_bytes(state):
         held = [tensor_slice.box for tensor_slice in tensor.distinct]
@@ -153,7 +159,10 @@ def check_whole(state: Any, label: str) -> None:
 
 
 def unverified_overlaps(state: Any) -> Iterator[Overlap]:
-    """Raises `ConflictError` for elements that are left out, or whose digests differ."""
+    """Yield the overlaps between ranks that digests cannot verify.
+
+    Raise `ConflictError` for elements that no rank has sent, or whose digests differ.
+    """
     for path, tensor in _with_bytes(state):
         name, distinct = (
             trees.name_of(path),

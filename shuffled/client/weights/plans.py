@@ -19,7 +19,7 @@ SLAB_BYTES = 8 * MIB
 
 
 class Slab(NamedTuple):
-    """Some elements of a stored shard."""
+    """A slab is a block of a published slice that is small enough to be copied in one step."""
 
     source: PublishedSlice
     dtype: Dtype
@@ -30,7 +30,7 @@ class Slab(NamedTuple):
         return self.box.size * self.dtype.carrier.itemsize
 
     def extents(self) -> dict[int, Extents]:
-        """By the rank's piece. Their targets lie end to end."""
+        """Return the slab's extents in each of its rank's pieces. The targets lie end to end."""
         assert self.source.offset is not None
         item_bytes, piece_bytes = self.dtype.carrier.itemsize, self.source.piece_bytes
         starts, count = self.box.runs_in(self.source.box)
@@ -68,7 +68,10 @@ def check_into(into: Any) -> None:
 
 
 class LoadPlan:
-    """`state` is the result, once each slab has been copied to its target."""
+    """This plans a load: it checks `into`, and lists which slab goes to which local tensor.
+
+    Once all `copies` are made, `state` is the result of the load.
+    """
 
     def __init__(self, version: Any, into: Any, *, cast: bool, label: str) -> None:
         self.copies: list[tuple[Slab, TensorSlice]] = []
@@ -93,7 +96,7 @@ class LoadPlan:
         )
 
     def _check_others(self, version: Any, into: Any, *, has_tensors: bool) -> None:
-        """What is no tensor is not filled, so it must not stand where the caller expects that."""
+        """Refuse a plain value in `into` where the caller expects a tensor to be filled."""
         holds_tensors: dict[trees.Path, bool] = {}
         for path, leaf in trees.leaves(version, with_empty=True):
             for at in (path[:depth] for depth in range(len(path) + 1)):
@@ -112,7 +115,7 @@ class LoadPlan:
                 raise SchemaError(f"into has the name {name}, and {self._label} has none")
 
     def _new(self, leaf: Any) -> Any:
-        """Tensors that were tied are one again."""
+        """Allocate a tensor to load into. Tensors that were tied become one tensor again."""
         if not isinstance(leaf, PublishedTensor):
             return leaf
         key = leaf.dtype, leaf.shape, tuple(leaf.distinct) or id(leaf)

@@ -1,6 +1,6 @@
-"""One rank's part of a version: the bytes of its shards, cut into pieces, and its manifest.
+"""One rank's part of a version: the bytes of its slices, cut into pieces, and its manifest.
 
-The shards lie end to end, each aligned. All other values are in the manifest, so the bytes of one
+The slices lie end to end, each aligned. All other values are in the manifest, so the bytes of one
 version lie where those of the version before did, and a difference between the two is small.
 """
 
@@ -23,20 +23,21 @@ from shuffled.rows.stored import values
 
 MANIFEST_FORMAT = 1
 PIECE_BYTES = 32 * MIB  # each costs the registry and every node that fetches it several messages
-_SLAB_BYTES = 4 * MIB  # of a shard that must be copied to be sent
+_SLAB_BYTES = 4 * MIB  # A slice that must be copied to be sent goes in slabs of this size.
 
 
 class RankState:
+    """This lays out the state that one rank publishes, as pieces of bytes and a manifest."""
+
     def __init__(self, state: Any, *, is_alone: bool, has_all_ranks: bool) -> None:
-        """With `has_all_ranks`, the first of a DTensor's replicas is sure to be published too."""
+        """With `has_all_ranks`, only the first of a DTensor's replicas sends its bytes."""
         if not isinstance(state, dict):
             raise TypeError(
                 f"state must be a dict, such as model.state_dict(), not {type(state).__name__}"
             )
         self._is_alone = is_alone
-        self._listed: list[
-            tuple[int, TensorSlice, int | None]
-        ] = []  # each with its leaf and its offset
+        # Each slice comes with the number of its leaf, and with its offset if it is sent.
+        self._listed: list[tuple[int, TensorSlice, int | None]] = []
         self._stored: list[tuple[int, TensorSlice]] = []
         self.size_bytes = 0
         offsets: dict[object, int] = {}
@@ -93,7 +94,7 @@ class RankState:
 
 
 def _slabs(tensor_slice: TensorSlice, start_byte: int, stop_byte: int) -> Iterator[tuple[int, Box]]:
-    """Those that hold a range of the shard's bytes, each with the offset of its first."""
+    """Yield the slabs that hold a range of the slice's bytes, each with its offset."""
     at, item_bytes = 0, tensor_slice.dtype.carrier.itemsize
     is_plain = (
         tensor_slice.dtype.carrier.names is None

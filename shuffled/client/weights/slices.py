@@ -1,4 +1,4 @@
-"""The part of a tensor that this process has: of an array, a tensor on any device, or a DTensor."""
+"""The slice that this process has of an array, a tensor on any device, or a DTensor."""
 
 import math
 import sys
@@ -16,8 +16,10 @@ from shuffled.rows.ranges import Bytes
 
 
 class Dtype(NamedTuple):
+    """This is a tensor's element type. The carrier is the NumPy dtype that holds its bits."""
+
     carrier: np.dtype[Any]
-    of_torch: str | None  # its name there, unless the tensor is NumPy's
+    of_torch: str | None  # This is torch's name for it, or None for a NumPy array.
 
     def __str__(self) -> str:
         return self.of_torch or str(self.carrier)
@@ -42,12 +44,17 @@ def is_tensor(value: object) -> bool:
 
 @dataclass(frozen=True)
 class TensorSlice:
-    local: Any  # an array, or a plain tensor
+    """This reads and writes the elements of a tensor that this process has.
+
+    For an array or a plain tensor, that is all of them. For a DTensor, it is the local box.
+    """
+
+    local: Any  # This is an array, or a plain tensor.
     dtype: Dtype
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: tuple[int, ...]  # This is the shape of the whole tensor.
     box: Box
-    may_repeat: bool = True  # on other ranks
-    is_replica: bool = False  # of a shard that a rank earlier in the mesh has too
+    may_repeat: bool = True  # Other ranks may have the same elements.
+    is_replica: bool = False  # A rank earlier in the mesh has the same slice.
 
     @classmethod
     def of(cls, value: Any, what: str) -> "TensorSlice":
@@ -90,7 +97,7 @@ class TensorSlice:
         return self.box, *tensors.tie_key(self.local)
 
     def memory(self, box: Box, dtype: Dtype) -> Bytes | None:
-        """The bytes of a part, if they lie in one stretch of this process's memory as `dtype`."""
+        """Return the memory of a box, if it is contiguous, on the CPU and of type `dtype`."""
         if not self.dtype.same_as(dtype):
             return None
         part = self.local[(*box.within(self.box), ...)]
@@ -105,7 +112,7 @@ class TensorSlice:
         return self.box.slabs(self.box, most) if self.size_bytes else iter(())
 
     def read(self, box: Box) -> Bytes:
-        """A part's bytes in C order, without a copy if they are stored so."""
+        """Return the bytes of a box in C order, without a copy if they are stored so."""
         part = self.local[(*box.within(self.box), ...)]
         if self.is_on_device:
             staged = self.dtype.view(
@@ -119,14 +126,17 @@ class TensorSlice:
         if self.dtype.of_torch is not None:
             with sys.modules["torch"].inference_mode():
                 self.local[index].copy_(dtype.view(data, box.shape, for_torch=True))
-        elif str(dtype) != str(dtype.carrier):  # such as bfloat16, which only torch can cast
+        elif str(dtype) != str(dtype.carrier):  # Only torch can cast a type such as bfloat16.
             self.local[index] = dtype.view(data, box.shape, for_torch=True).float().numpy()
         else:
             self.local[index] = dtype.view(data, box.shape, for_torch=False)
 
 
 def staging(size_bytes: int, tensor_slice: TensorSlice) -> Bytes:
-    """Pinned for a shard on a CUDA device. torch keeps such memory for its next use."""
+    """Allocate a buffer for a copy to or from a slice, in pinned memory for a CUDA device.
+
+    torch keeps such memory for its next use.
+    """
     if not (tensor_slice.is_on_device and tensor_slice.local.is_cuda):
         return ranges.allocate(size_bytes)
     torch = sys.modules["torch"]
@@ -137,7 +147,10 @@ def staging(size_bytes: int, tensor_slice: TensorSlice) -> Bytes:
 
 
 def wait_for_devices(slices: list[TensorSlice]) -> None:
-    """The copies run on other threads, whose streams do not follow the caller's."""
+    """Wait until the devices of these slices have finished their work.
+
+    The copies run on other threads, whose streams do not follow the caller's.
+    """
     for device in {
         tensor_slice.local.device for tensor_slice in slices if tensor_slice.is_on_device
     }:
@@ -147,7 +160,7 @@ def wait_for_devices(slices: list[TensorSlice]) -> None:
 
 
 def _check_layout(tensor: Any, what: str) -> None:
-    """torch describes a shard as one box, which not every placement makes."""
+    """Refuse a DTensor whose local elements are not one box, as torch would describe them."""
     placements, sizes = tensor.placements, tensor.device_mesh.shape
     for number, placement in enumerate(placements):
         if placement.is_partial():

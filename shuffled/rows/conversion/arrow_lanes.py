@@ -71,7 +71,7 @@ def encode(array: pa.Array) -> Iterator[Bytes]:
 
 
 def words_of(array: pa.Array) -> Words | None:
-    """The key hash's words for a column, or None if its type cannot be a key."""
+    """Return the key hash's words for a column, or None if its type cannot be a key."""
     array = plain(array)
     kind = array.type
     if pa.types.is_null(kind):
@@ -92,7 +92,7 @@ def words_of(array: pa.Array) -> Words | None:
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The same values without an extension, a dictionary, views or a map around them."""
+    """Return the same values without an extension, a dictionary, views or a map around them."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return plain(array.storage)
@@ -138,7 +138,7 @@ def _strings(array: pa.Array) -> tuple[Bytes, Ints]:
 
 
 class LaneDecoder:
-    """Builds the columns of some rows, which must be asked for in order."""
+    """This builds Arrow's columns from the lanes of some rows. Ask for the columns in order."""
 
     def __init__(self, rows: Rows, categories: Mapping[Path, pa.Array | None]) -> None:
         self._offsets = rows.offsets
@@ -182,7 +182,10 @@ class LaneDecoder:
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Old pyarrow gives short views a data buffer that is null, and crashes when it exports it."""
+    """Cast an array.
+
+    Old pyarrow gives short views a data buffer that is null, and crashes when it exports it.
+    """
     array = array.cast(kind)
     if kinds.is_view(kind) and any(data is None for data in array.buffers()[2:]):
         return pa.Array.from_buffers(kind, len(array), array.buffers()[:2], -1, array.offset)
@@ -210,13 +213,13 @@ def _list(kind: pa.DataType, valid: pa.Buffer | None, offsets: Ints, items: pa.A
 
 
 def _with_gaps(items: pa.Array, is_item: NDArray[np.bool_]) -> pa.Array:
-    """The items in their slots. What is in the others does not matter."""
+    """Spread the items over the slots that `is_item` marks. The other slots may hold anything."""
     if len(items) == 0:
         return pa.nulls(len(is_item), items.type)
     slots = np.maximum(np.cumsum(is_item) - 1, 0)
     try:
         return items.take(slots)
-    except pa.ArrowNotImplementedError:  # for views
+    except pa.ArrowNotImplementedError:  # Arrow cannot take from views.
         consecutive = np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1)
         return pa.concat_arrays([items.slice(each[0], len(each)) for each in consecutive])
 

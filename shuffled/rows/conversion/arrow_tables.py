@@ -13,7 +13,10 @@ from shuffled.rows.conversion import arrow_types as kinds
 
 
 def open_stream(data: Any) -> pa.RecordBatchReader:
-    """Every table that a user writes or puts comes in here."""
+    """Open a table of any library as Arrow's record batches.
+
+    Every table that a user writes or puts comes in here.
+    """
     stream = _open(data)
     for field in stream.schema:
         kinds.check_readable(field)
@@ -43,7 +46,7 @@ def _open(data: Any) -> pa.RecordBatchReader:
 
 
 def record_batches(data: Any) -> Iterator[pa.RecordBatch]:
-    """At least one, so that an empty table still shows its schema."""
+    """Yield at least one batch, so that an empty table still shows its schema."""
     stream, empty = open_stream(data), True
     for batch in stream:
         empty = False
@@ -54,7 +57,10 @@ def record_batches(data: Any) -> Iterator[pa.RecordBatch]:
 
 
 def cast_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
-    """Arrow's safe cast still drops the time of a date, or a struct's field, so this checks."""
+    """Cast a column, and refuse to change a value.
+
+    Even Arrow's safe cast drops the time of a date, or a struct's field.
+    """
     if column.null_count and not field.nullable:
         raise SchemaError(f"column {field.name!r} has nulls, which the schema forbids")
     if column.type == field.type:
@@ -74,7 +80,7 @@ def cast_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
 
 
 def _in_order(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """With the fields of its structs in the order that they have in `kind`, as old casts need."""
+    """Put the fields of all structs in the order that they have in `kind`, as old casts need."""
     old = array.type
     if pa.types.is_struct(old) and pa.types.is_struct(kind):
         places = kinds.field_places(old, kind)
@@ -96,7 +102,7 @@ def _in_order(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _is_kept(before: pa.Array, after: pa.Array) -> bool:
-    """Whether a cast has kept every value, but for rounding floats."""
+    """Return whether a cast has kept every value, but for rounding floats."""
     before, after = arrow_lanes.plain(before), arrow_lanes.plain(after)
     old, new = before.type, after.type
     if before.null_count == len(before) or kinds.stored_type(old) == kinds.stored_type(new):

@@ -8,9 +8,11 @@ from pyarrow import types
 from shuffled.base.errors import LimitError, SchemaError
 from shuffled.rows.lanes import MAX_NESTING
 
-Path = tuple[str, ...]  # a column's name, then a field's name or "" for each level of nesting
+# A path has a column's name, and then a field's name or "" for each level of nesting.
+Path = tuple[str, ...]
 
-_BARE_INTERVALS = (21, 22)  # Arrow's ids of months and of days with a time; pyarrow 18 names none
+# These are Arrow's ids for months and for days with a time, which pyarrow 18 has no names for.
+_BARE_INTERVALS = (21, 22)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -39,7 +41,7 @@ def is_view(kind: pa.DataType) -> bool:
 
 
 def parts(kind: pa.DataType) -> Iterator[pa.DataType]:
-    """A type and all the types in it."""
+    """Yield a type and all the types in it."""
     waiting = [kind]
     while waiting:
         yield (kind := waiting.pop())
@@ -52,14 +54,14 @@ def parts(kind: pa.DataType) -> Iterator[pa.DataType]:
 
 
 def shown(kind: pa.DataType) -> str:
-    """With the parameters of pandas' periods and intervals, which `str` leaves out."""
+    """Name a type, with the parameters of pandas' periods and intervals that `str` leaves out."""
     if isinstance(kind, pa.ExtensionType) and kind.extension_name.startswith("pandas."):
         return f"pandas' {kind.to_pandas_dtype()}"
     return str(kind)
 
 
 def check_readable(field: pa.Field) -> None:
-    """Older releases of pyarrow know the types of some intervals, but have no arrays for them."""
+    """Refuse the intervals whose types older releases of pyarrow know, but have no arrays for."""
     if hasattr(pa, "month_interval"):
         return
     for kind in parts(field.type):
@@ -71,7 +73,7 @@ def check_readable(field: pa.Field) -> None:
 
 
 def field_places(struct: pa.DataType, other: pa.DataType) -> list[int] | None:
-    """Where a struct has each field of another. None unless both have the same fields."""
+    """Find each field of `other` in a struct. Return None unless both have the same fields."""
     names, wanted = ([field.name for field in each] for each in (struct, other))
     if names == wanted:
         return list(range(len(names)))
@@ -86,7 +88,7 @@ def offset_type(kind: pa.DataType) -> str:
 
 
 def item_field(kind: pa.DataType) -> pa.Field:
-    """The field of a list's items, or of a map's entries."""
+    """Return the field of a list's items, or of a map's entries."""
     return kind.field(0)
 
 
@@ -101,7 +103,7 @@ def with_items(kind: pa.DataType, items: pa.Field) -> pa.DataType:
 
 
 def numpy_types(kind: pa.DataType) -> tuple[str, str] | None:
-    """For a number or a time: the dtype of its buffer, and the dtype that has its meaning."""
+    """Return the dtype of a number's or a time's buffer, and the dtype that has its meaning."""
     if types.is_boolean(kind):
         return "u1", "u1"
     if types.is_integer(kind) or types.is_floating(kind):
@@ -115,7 +117,7 @@ def numpy_types(kind: pa.DataType) -> tuple[str, str] | None:
 
 
 def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
-    """The one type that stands for all whose values give the same lanes."""
+    """Return the one type that stands for all whose values give the same lanes."""
     if depth > MAX_NESTING:
         raise LimitError(f"it is nested more than {MAX_NESTING} deep")
     if isinstance(kind, pa.BaseExtensionType):
@@ -134,7 +136,7 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
 
 
 def stored_field(field: pa.Field) -> pa.Field:
-    """A column with its `stored_type`. It refuses those that have none."""
+    """Give a column its `stored_type`, and refuse a column that has none."""
     check_readable(field)
     try:
         return pa.field(field.name, stored_type(field.type))
@@ -143,7 +145,10 @@ def stored_field(field: pa.Field) -> pa.Field:
 
 
 def has_categories(kind: pa.DataType) -> bool:
-    """Whether Arrow can look up a dictionary's values. If not, it is read back as plain values."""
+    """Return whether Arrow can look up a dictionary's values.
+
+    If not, it is read back as plain values.
+    """
     values = kind.value_type
     return not (
         isinstance(values, pa.BaseExtensionType)
@@ -155,7 +160,7 @@ def has_categories(kind: pa.DataType) -> bool:
 def map_dictionaries(
     kind: pa.DataType, path: Path, change: Callable[[pa.DataType, Path], pa.DataType]
 ) -> pa.DataType:
-    """`kind` with `change` applied to each dictionary type in it, but for those in extensions."""
+    """Apply `change` to each dictionary type in `kind`, except those in extension types."""
     if types.is_dictionary(kind):
         return change(kind, path)
     if types.is_struct(kind):
@@ -169,7 +174,7 @@ def map_dictionaries(
 
 
 def with_plain_values(fields: pa.Schema) -> pa.Schema:
-    """Plain values in place of the dictionaries that have no categories."""
+    """Put plain values in place of the dictionaries that have no categories."""
 
     def change(kind: pa.DataType, _: Path) -> pa.DataType:
         return kind if has_categories(kind) else kind.value_type
@@ -179,7 +184,7 @@ def with_plain_values(fields: pa.Schema) -> pa.Schema:
 
 
 def common_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
-    """A field for the values of both, or None. Casts to it are still checked value by value."""
+    """Return a field for the values of both, or None. A cast to it must still check each value."""
     if (kind := _common_type(a.type, b.type)) is None:
         return None
     nullable = a.nullable or b.nullable or types.is_null(a.type) or types.is_null(b.type)

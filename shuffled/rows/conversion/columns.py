@@ -47,7 +47,7 @@ def table_of_pandas(frame: Any) -> pa.Table:
         table = pa.Table.from_pandas(frame, preserve_index=not numbers_rows, nthreads=1)
     except _FAILURES:
         for number in range(len(labels)):
-            to_arrow(*column(number))  # to find the one to blame
+            to_arrow(*column(number))  # This finds the column to blame.
         raise
     for number, check in checks.items():
         check(table.field(number).type)
@@ -55,7 +55,7 @@ def table_of_pandas(frame: Any) -> pa.Table:
 
 
 def to_arrow(name: str, column: Any) -> Any:
-    """A list, an array, a tensor, or a column of pandas or Polars, as an Arrow array."""
+    """Convert a list, an array, a tensor, or a column of pandas or Polars to an Arrow array."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     if tensors.is_tensor(column):
@@ -81,7 +81,7 @@ def to_arrow(name: str, column: Any) -> Any:
 
 
 def check_polars(data: Any) -> None:
-    """Polars exports an object as its address, and has types that Arrow does not."""
+    """Refuse the types that Polars has and Arrow lacks. It exports an object as its address."""
     if _is_from(data, "polars", "Series") and hasattr(data.dtype, "fields"):
         data = data.struct.unnest()
     if not _is_from(data, "polars", "DataFrame"):
@@ -130,7 +130,7 @@ def _guess(name: str, values: Any, kind: pa.DataType = None, from_pandas: bool =
 
 
 def _checker(name: str, column: Any) -> Callable[[pa.DataType], None]:
-    """Looks at a pandas column before Arrow does, and gives the check of the type it then gets."""
+    """Look at a pandas column before Arrow does, and return a check for the type that it gets."""
     if (categories := getattr(column.dtype, "categories", None)) is not None:
         check = _checker(name, categories)
         return lambda kind: check(kind.value_type)

@@ -21,12 +21,12 @@ def _is_in_memory(data: object) -> bool:
 
 
 def is_repeatable(data: Any) -> bool:
-    """Whether this is a dataset whose rows do not pass through the user's code."""
+    """Return whether this is a dataset whose rows do not pass through the user's code."""
     return _is_in_memory(data) and data.format["type"] != "custom"
 
 
 def batches(dataset: Any) -> Iterator[Any]:
-    """The stored tables in any format, or what the transform of the dataset makes of them."""
+    """Yield the stored tables whatever the format is, or what the dataset's transform gives."""
     if _is_in_memory(dataset):
         shown = dataset.format
         if shown["type"] == "custom":

@@ -20,7 +20,7 @@ def check_array(value: object, what: str) -> NDArray[Any]:
 
 
 def arrays_of_lists(columns: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The same columns, with an array in place of each list."""
+    """Return the same columns, with an array in place of each list."""
     return {
         name: _of_list(column, f"column {name!r}") if isinstance(column, list | tuple) else column
         for name, column in columns.items()
@@ -28,7 +28,10 @@ def arrays_of_lists(columns: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _of_list(values: Any, what: str) -> NDArray[Any]:
-    """NumPy would make text of a number beside text, and round an integer beside a float."""
+    """Make an array of a list, and refuse to change a value.
+
+    NumPy would make text of a number beside text, and round an integer beside a float.
+    """
     try:
         array, objects = np.array(values), np.array(values, object)
         is_kept = ((array.astype(object) == objects) | (array != array)).all()
@@ -85,7 +88,7 @@ def build_dtype(described: Any) -> np.dtype[Any]:
 
 
 def stable_bytes(array: NDArray[Any]) -> Bytes:
-    """An array's bytes, with zeros in the gaps between fields, which may hold anything."""
+    """Return an array's bytes, with zeros in the gaps between fields, which may hold anything."""
     if array.dtype.names is not None:
         clean = np.zeros(array.shape, array.dtype)
         _copy_fields(clean, array)

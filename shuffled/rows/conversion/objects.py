@@ -47,7 +47,10 @@ _HOLDS: list[tuple[Callable[[pa.DataType], bool], tuple[type, ...], tuple[type, 
 
 
 class ObjectColumn:
-    """The objects at one place of a column, by class, and those inside them."""
+    """This checks that an Arrow type keeps the meaning of a column's Python objects.
+
+    It groups the objects by class, and has a further `ObjectColumn` for each level inside them.
+    """
 
     def __init__(
         self, name: str, values: Collection[Any], arrays: Iterable[Any] = (), depth: int = 0
@@ -77,7 +80,7 @@ class ObjectColumn:
         return list(itertools.chain.from_iterable(groups))
 
     def _check_times(self) -> None:
-        """Guessing a type for these would crash pyarrow."""
+        """Refuse datetime64 beside other NumPy scalars, on which pyarrow's guess would crash."""
         scalars = {cls for cls in self._by_class if issubclass(cls, np.generic)}
         scalars |= {dtype.type for dtype in self._by_dtype}
         if np.datetime64 in scalars and len(scalars) > 1:
@@ -85,7 +88,7 @@ class ObjectColumn:
             raise TypeError(f"column {self._name!r} mixes {names}, which no Arrow type holds")
 
     def _check_decimals(self) -> None:
-        """pyarrow's own error for these says nothing of the cause."""
+        """Refuse infinite decimals, for which pyarrow's own error does not name the cause."""
         for value in filter(Decimal.is_infinite, self._of(Decimal)):
             raise TypeError(
                 f"column {self._name!r} has {value!r}, which no Arrow decimal holds: use None, "
@@ -93,7 +96,10 @@ class ObjectColumn:
             )
 
     def check(self, kind: pa.DataType, from_pandas: bool) -> None:
-        """With `from_pandas`, NaN and pandas' own markers stand for missing values."""
+        """Refuse any object that would change if it were stored as `kind`.
+
+        With `from_pandas`, NaN and pandas' own markers stand for missing values.
+        """
         for cls, alike in self._by_class.items():
             self._check_class(cls, alike, kind, from_pandas)
         for dtype, arrays in self._by_dtype.items():
@@ -142,7 +148,7 @@ def _grouped(values: Collection[Any], key_of: Callable[[Any], Any]) -> dict[Any,
 
 def _holds(kind: pa.DataType, cls: type) -> bool:
     if cls.__name__ == "NaTType" or (kinds.is_list(kind) and hasattr(cls, "_fields")):
-        return False  # a datetime only by its class, and items whose names would be lost
+        return False  # NaT is a datetime only by its class, and a named tuple would lose its names.
     for is_family, classes, exceptions in _HOLDS:
         if is_family(kind):
             return issubclass(cls, classes) and not issubclass(cls, exceptions)
@@ -160,7 +166,7 @@ def _is_same(dtype: np.dtype[Any], kind: pa.DataType) -> bool:
 
 
 def _test_of_values(kind: pa.DataType, cls: type) -> Callable[[Any], bool] | None:
-    """For a class of which `kind` holds only some values."""
+    """Return a test for each value, if `kind` holds only some values of this class."""
     if types.is_floating(kind) and not (kind == pa.float64() and issubclass(cls, float)):
         rounded = np.dtype(f"f{kind.byte_width}").type
         exact = int if issubclass(cls, _INTEGERS) else float

@@ -24,13 +24,13 @@ def _replace(fields: pa.Schema, metadata: dict[str, Any]) -> pa.Schema:
 
 
 def _range_index(fields: pa.Schema) -> dict[str, Any] | None:
-    """An index of evenly spaced integers is not a column, but only metadata."""
+    """Find an index of evenly spaced integers, which is only metadata and not a column."""
     indexes = _read(fields).get("index_columns", ())
     return next((index for index in indexes if isinstance(index, dict)), None)
 
 
 def named_range(fields: pa.Schema) -> range | None:
-    """The values of an index that has a name, and so is data, but no column."""
+    """Return the values of an index that has a name, and so is data, but is not a column."""
     index = _range_index(fields)
     if index is None or index["name"] is None or str(index["name"]) in fields.names:
         return None
@@ -38,7 +38,7 @@ def named_range(fields: pa.Schema) -> range | None:
 
 
 def spell_out_index(batch: Any, first_row: int) -> Any:
-    """A table or a record batch with its `named_range`, if it has one, as a column."""
+    """Add the `named_range` of a table or a record batch as a column, if it has one."""
     index, values = _range_index(batch.schema), named_range(batch.schema)
     if index is None or values is None:
         return batch
@@ -54,14 +54,17 @@ def spell_out_index(batch: Any, first_row: int) -> Any:
 
 
 def without_row_numbers(fields: pa.Schema) -> pa.Schema:
-    """Such an index would number shuffled rows wrongly."""
+    """Drop an index of evenly spaced integers, which would number shuffled rows wrongly."""
     if _range_index(fields) is None:
         return fields
     return _replace(fields, _read(fields) | {"index_columns": []})
 
 
 def without_dtypes(table: pa.Table, names: Container[str]) -> pa.Table:
-    """For columns whose dtype the caller chooses. pyarrow 18 would fail to parse nested ones."""
+    """Drop pandas' dtypes for some columns, so that the caller can choose them.
+
+    pyarrow 18 would fail to parse nested ones.
+    """
     if "columns" not in (metadata := _read(table.schema)):
         return table
     entries = [e | _NO_DTYPE if e.get("field_name") in names else e for e in metadata["columns"]]
@@ -70,7 +73,10 @@ def without_dtypes(table: pa.Table, names: Container[str]) -> pa.Table:
 
 
 def merge(first: pa.Schema, second: pa.Schema, merged: pa.Schema) -> pa.Schema:
-    """`merged` with pandas' metadata. A column's entry is right only for the type it came with."""
+    """Add pandas' metadata to `merged`.
+
+    A column's entry is right only for the type it came with.
+    """
     mine, theirs = _read(first), _read(second)
     if not (mine or theirs):
         return merged
@@ -85,7 +91,8 @@ def merge(first: pa.Schema, second: pa.Schema, merged: pa.Schema) -> pa.Schema:
             if source.field(name).type == kind:
                 if is_nullable or entries[name]["numpy_type"] == "object":
                     entries[name] = entry
-            elif is_nullable and pa.types.is_integer(kind):  # or a null would make floats of them
+            # Otherwise a null would turn them into floats.
+            elif is_nullable and pa.types.is_integer(kind):
                 wider = str(kind).replace("uint", "UInt").replace("int", "Int")
                 entries[name] = entry | {"pandas_type": str(kind), "numpy_type": wider}
     # A source that pandas did not write has the same columns, but not the attributes of a frame.

@@ -18,7 +18,7 @@ _FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (*_PLAIN, set, int, f
 
 
 def describe(value: Any, where: str) -> list[Any] | None:
-    """None if the plain class is the value's own. It refuses what cannot be restored."""
+    """Describe a value's class, or return None for a plain one. Refuse what cannot be restored."""
     cls: Any = type(value)
     if cls in _PLAIN or not issubclass(cls, _DESCRIBED):
         return None
@@ -66,7 +66,7 @@ def restore(plain: Any, described: Any) -> Any:
 
 
 def _find(module: str, name: str) -> Any:
-    """Not with `getattr`, under which a peer's text could import a module."""
+    """Find a class among the loaded modules. With `getattr`, a peer's text could import one."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
@@ -79,7 +79,7 @@ def _is_named_tuple(cls: Any) -> bool:
 
 def _member(cls: Any, plain: Any) -> Any:
     if issubclass(cls, enum.IntFlag):
-        return cls(plain)  # any combination of its members
+        return cls(plain)  # Any combination of its members is valid.
     return next((member for member in cls if member == plain), plain)
 
 

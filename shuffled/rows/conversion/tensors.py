@@ -14,12 +14,14 @@ _SHARED |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 
 
 class TensorType(NamedTuple):
-    name: str  # such as "bfloat16"
+    """This pairs a dtype of torch with the NumPy dtype that carries its bits."""
+
+    name: str  # This is torch's name for it, such as "bfloat16".
     carrier: np.dtype[Any]
 
     @property
     def is_opaque(self) -> bool:
-        """Whether the carrier's values are not the tensor's."""
+        """An opaque type's values are not those of its carrier, as with bfloat16."""
         return self.name not in _SHARED
 
 
@@ -29,7 +31,7 @@ def is_tensor(value: object) -> bool:
 
 
 def type_of(dtype: Any) -> TensorType | None:
-    """None if this is no dtype of torch."""
+    """Describe a dtype of torch, or return None for anything else."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(dtype, torch.dtype):
         return None
@@ -63,7 +65,7 @@ def tie_key(tensor: Any) -> tuple[object, ...]:
 
 
 def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
-    """It shares the memory of one on the CPU."""
+    """Return a tensor as an array, which shares the memory of a tensor on the CPU."""
     kind = check_tensor(tensor, what)
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     array: NDArray[Any] = plain.view(getattr(sys.modules["torch"], kind.carrier.name)).numpy()
@@ -74,7 +76,7 @@ def from_array(array: NDArray[Any], name: str) -> Any:
     need_extra("torch", "torch", needed_by="data that holds tensors")
     import torch
 
-    # Not `getattr`, under which a peer's text could import one of torch's modules.
+    # With `getattr`, a peer's text could import one of torch's modules.
     kind = type_of(dtype := vars(torch).get(name))
     if kind is None or name.startswith("q") or kind.carrier != array.dtype:
         raise ValueError(f"torch {torch.__version__} has no dtype {name!r} in {array.dtype}")

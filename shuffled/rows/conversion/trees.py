@@ -7,7 +7,7 @@ from typing import Any
 from shuffled.base.errors import LimitError
 from shuffled.rows.lanes import MAX_NESTING
 
-Path = tuple[Any, ...]  # The keys and indexes that lead from the root to a node.
+Path = tuple[Any, ...]  # A path has the keys and indexes that lead from the root to a node.
 
 # A replacement that removes a leaf in `rebuild`. In a list or a tuple, None takes the leaf's place.
 # An inner dict that loses all of its keys is removed too.

@@ -25,12 +25,12 @@ _NANOSECONDS |= {"h": 3600 * 10**9, "D": 86400 * 10**9, "W": 7 * 86400 * 10**9}
 
 
 def id_type(partitions: int) -> np.dtype[Any]:
-    """The narrowest type for partition ids, since NumPy sorts narrow ones much faster."""
+    """Return the narrowest type for partition ids, since NumPy sorts narrow ones much faster."""
     return np.min_scalar_type(partitions - 1)
 
 
 def combine(columns: Sequence[Words]) -> Words:
-    """One word for the words of several columns. The result may share their memory."""
+    """Combine the words of several columns into one for each row. It may share their memory."""
     words = columns[0]
     for column in columns[1:]:
         words = mix(words + GAMMA) * GAMMA + column
@@ -44,7 +44,7 @@ def partitions_of(columns: Sequence[Words], partitions: int) -> PartitionIds:
 
 
 def of_array(values: NDArray[Any]) -> Words:
-    """The words of a one-dimensional array. The result may share its memory."""
+    """Return the words of a one-dimensional array. The result may share its memory."""
     match values.dtype.kind:
         case "b" | "u":
             return values.astype(np.uint64, copy=False)
@@ -62,7 +62,7 @@ def of_array(values: NDArray[Any]) -> Words:
 
 
 def of_ranges(data: Bytes, offsets: Ints) -> Words:
-    """The words of strings that lie end to end."""
+    """Return the words of strings that lie end to end."""
     words = np.empty(len(offsets) - 1, np.uint64)
     kernels.hash_strings(words, data.reshape(-1), offsets)
     return words
@@ -102,7 +102,7 @@ def _of_floats(values: NDArray[Any]) -> Words:
 
 
 def _of_times(values: NDArray[Any]) -> Words:
-    """Nanoseconds modulo 2**64, which no unit and no date overflows."""
+    """Return times as nanoseconds modulo 2**64, which no unit and no date overflows."""
     unit, step = np.datetime_data(values.dtype)
     if unit not in _NANOSECONDS:
         unit, step = "s" if unit in ("Y", "M") else "ns", 1

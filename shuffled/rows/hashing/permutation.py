@@ -22,7 +22,7 @@ _ROUNDS = 8
 
 
 def _seeds(purpose: bytes, seed: int, stream: int) -> Words:
-    """Of an endless sequence of random words, in which none comes twice."""
+    """Return the seeds of an endless sequence of random words, in which none comes twice."""
     digest = xxhash.xxh3_128_intdigest(purpose + struct.pack("<QQ", seed, stream))
     # Without the second, all streams would be windows on one sequence. A third mixes once more.
     return np.array([digest % 2**64, digest >> 64, 0], np.uint64)
@@ -34,12 +34,12 @@ def _draws(purpose: bytes, seed: int, stream: int, start: int, count: int) -> Wo
 
 
 def scatter(seed: int, map_id: int, first_row: int, count: int, partitions: int) -> PartitionIds:
-    """The partitions of `count` rows of a map, from its row `first_row` on."""
+    """Return the partitions of `count` rows of a map, from its row `first_row` on."""
     return keys.partitions_of([_draws(b"scatter", seed, map_id, first_row, count)], partitions)
 
 
 def ranks(seed: int, partition: int, first_row: int, count: int) -> Words:
-    """The words by which `permutation` sorts some rows of a partition."""
+    """Return the words by which `permutation` sorts some rows of a partition."""
     return mix(_draws(b"permute", seed, partition, first_row, count))
 
 
@@ -50,16 +50,16 @@ def permutation(seed: int, partition: int, count: int) -> Ints:
 
 
 def derived_seed(seed: int | None, purpose: bytes, number: int) -> int | None:
-    """A seed of its own for each purpose and number. No seed stays no seed."""
+    """Derive a separate seed for each purpose and number. None stays None."""
     return None if seed is None else int(_seeds(purpose, seed, number)[0])
 
 
 class EpochOrder:
-    """A permutation of `count` rows that is computed where it is needed, and never stored.
+    """This permutation of `count` rows is computed where it is needed, and never stored.
 
-    It is a Feistel network over pairs of digits in base ceil(sqrt(count)). The few results that
-    lie past `count` go through it again. A network over small digits is measurably uneven, so few
-    rows are sorted by random words instead. Without a seed, the rows stay in their order.
+    It is a Feistel network over pairs of digits in base ceil(sqrt(count)). The few results that lie
+    past `count` go through it again. A network over small digits is measurably uneven, so few rows
+    are sorted by random words instead. Without a seed, the rows stay in their order.
     """
 
     def __init__(self, seed: int | None, epoch: int, count: int) -> None:
@@ -94,7 +94,8 @@ class EpochOrder:
             shifts = keys.partitions_of([digits.view(np.uint64) * GAMMA ^ key], base)
             high += shifts.astype(np.int64).take(low) if has_table else shifts.astype(np.int64)
             unsigned = high.view(np.uint64)
-            np.minimum(unsigned, unsigned - np.uint64(base), out=unsigned)  # modulo `base`
+            # This reduces them modulo `base`.
+            np.minimum(unsigned, unsigned - np.uint64(base), out=unsigned)
             high, low = low, high
         result: Ints = high * base + low
         return result

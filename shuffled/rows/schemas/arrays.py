@@ -26,13 +26,16 @@ from shuffled.rows.schemas.schema import MismatchError, Schema, check_key, check
 
 Arrays = dict[str, NDArray[Any]]
 
-_FAMILIES = ("iufc", "U", "S", "M", "m")  # kinds of dtype that may be widened into each other
+# The kinds of dtype in one family may be widened into each other.
+_FAMILIES = ("iufc", "U", "S", "M", "m")
 
 
 class Column(NamedTuple):
+    """This is the type of one column of arrays or tensors."""
+
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]  # of one row
-    tensor: str | None = None  # torch's name for the dtype, if the column is a tensor
+    shape: tuple[int, ...]  # This is the shape of one row.
+    tensor: str | None = None  # This is torch's name for the dtype, if the column is a tensor.
 
     @property
     def is_opaque(self) -> bool:
@@ -43,6 +46,8 @@ class Column(NamedTuple):
 
 
 class ArraySchema(Schema):
+    """This is the schema of a dict of NumPy arrays or tensors. Each column is one lane."""
+
     kind = "arrays"
     noun = "a dict of arrays"
 
@@ -193,11 +198,12 @@ def _wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any] | None:
         fields = [(n, a[n] if a[n] == b[n] else _wider(a[n], b[n])) for n in a.names]
         return None if any(dtype is None for _, dtype in fields) else np.dtype(fields)
     wider = np.promote_types(a, b)
-    return None if wider.kind == "f" and "f" not in (a.kind, b.kind) else wider  # uint64 and signed
+    # NumPy would join uint64 and a signed integer as floats.
+    return None if wider.kind == "f" and "f" not in (a.kind, b.kind) else wider
 
 
 def _declare(name: str, array: NDArray[Any], found: Column, declared: Column) -> Any:
-    """A column in its declared type. It is a tensor if either is one."""
+    """Cast a column to its declared type. It becomes a tensor if either type is torch's."""
     if found.is_opaque or declared.is_opaque:
         fits = found.tensor == declared.tensor
     else:

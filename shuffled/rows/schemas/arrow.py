@@ -42,6 +42,8 @@ _ANY_INTEGER = pa.decimal128(20, 0)
 
 
 class ArrowSchema(Schema):
+    """This is the schema of Arrow data: its fields, and the categories of its dictionaries."""
+
     kind = "arrow"
     noun = "an Arrow table"
 
@@ -62,7 +64,7 @@ class ArrowSchema(Schema):
         categories: dict[Path, Categories] = {}
         blank = set()
         for field, column in zip(batch.schema, batch.columns, strict=True):
-            kinds.stored_field(field)  # refuses what `_dictionaries` could not read
+            kinds.stored_field(field)  # This refuses what `_dictionaries` could not read.
             categories.update(_dictionaries(column, (field.name,)))
             if column.null_count == len(column):
                 blank.add(field.name)
@@ -87,13 +89,13 @@ class ArrowSchema(Schema):
 
     @functools.cached_property
     def categories(self) -> dict[Path, pa.Array | None]:
-        """None where they are too many to keep."""
+        """This has each dictionary's categories, or None where they are too many to keep."""
         settled = {path: each.settled.first for path, each in self._gathered.items()}
         return _bounded(settled, MAX_CATEGORY_BYTES)
 
     @functools.cached_property
     def _settled_fields(self) -> pa.Schema:
-        """The fields, with no order for the categories on whose order the sources disagree."""
+        """In these fields, categories have no order if their sources disagree on it."""
         unordered = {path for path, each in self._gathered.items() if not each.settled.in_order}
 
         def settle(kind: pa.DataType, path: Path) -> pa.DataType:
@@ -148,11 +150,15 @@ class ArrowSchema(Schema):
                         categories[path].union(listed) if path in categories else listed
                     )
         joint = type(self)(fields, categories, self.blank & other.blank)
-        joint._meanings = meanings  # with those that were dropped, which a third may contradict
+        # They include those that were dropped, which a third schema may contradict.
+        joint._meanings = meanings
         return joint
 
     def _merge_column(self, other: Self, name: str, silent: dict[str, "ArrowSchema"]) -> pa.Field:
-        """If one side has no say in the column, it is entered into `silent`."""
+        """Return a field for one column of both schemas.
+
+        If one side has no say in the column, it is entered into `silent`.
+        """
         mine, theirs = self.fields.field(name), other.fields.field(name)
         # A column without a value has whatever type its library falls back on.
         if mine.type != theirs.type and (name in self.blank) != (name in other.blank):
@@ -205,7 +211,7 @@ class ArrowSchema(Schema):
 
     @functools.cached_property
     def _result_fields(self) -> pa.Schema:
-        """The fields, with codes that are wide enough for the categories of all maps."""
+        """In these fields, the codes are wide enough for the categories of all maps."""
 
         def fit(kind: pa.DataType, path: Path) -> pa.DataType:
             values = self.categories.get(path)
@@ -227,7 +233,7 @@ class ArrowSchema(Schema):
         return batch.append_column(name, pa.array(values))
 
     def _batches(self, rows: Rows) -> Iterator[pa.RecordBatch]:
-        """One batch, or as many as 32-bit offsets need."""
+        """Yield one batch, or as many as 32-bit offsets need."""
         if max(rows.positions(rows.count)) > MAX_ARROW_OFFSET and rows.count > 1:
             yield from self._batches(rows.slice(0, rows.count // 2))
             yield from self._batches(rows.slice(rows.count // 2, rows.count))
@@ -238,7 +244,7 @@ class ArrowSchema(Schema):
 
 
 def compact(table: pa.Table) -> pa.Table:
-    """One chunk, cut loose from the parent's buffers that IPC would write whole for a slice."""
+    """Copy a table to one chunk, without the parent's buffers that IPC would write for a slice."""
     for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
         if any(map(_shares_buffers, column.chunks)):
             alone = pa.table([column], schema=pa.schema([field]))
@@ -276,7 +282,10 @@ def _has_decimals(kind: pa.DataType) -> bool:
 
 
 def _cast_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
-    """Integers become decimals by way of a type that holds them all, so each value decides."""
+    """Cast a column, and turn integers into decimals by way of a type that holds them all.
+
+    For decimals, Arrow goes by what a type could hold. The detour lets each value decide.
+    """
     old = column.type
     if (
         old == field.type

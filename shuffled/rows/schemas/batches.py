@@ -21,7 +21,7 @@ def is_batch(data: object) -> bool:
 
 
 def can_replay(data: object) -> bool:
-    """Whether going through `data` a second time is sure to give the same batches."""
+    """Return whether going through `data` a second time is sure to give the same batches."""
     if isinstance(data, list | tuple):
         return all(map(can_replay, data))
     if hugging_face.is_dataset(data):
@@ -30,7 +30,7 @@ def can_replay(data: object) -> bool:
 
 
 def convert(data: Any, declared: Schema | None = None) -> Iterator[Typed]:
-    """The batches in a batch or an iterable of them. Those without columns are left out."""
+    """Yield each batch in `data` with its schema, and leave out those without columns."""
     if isinstance(data, RawBytes):
         yield from ((RawSchema(), batch) for batch in data.batches())
         return
@@ -40,7 +40,8 @@ def convert(data: Any, declared: Schema | None = None) -> Iterator[Typed]:
                 yield schema, batch
                 continue
             try:
-                cast = declared.cast(item if schema.kind == "arrays" else batch)  # with its tensors
+                # `item` still has its tensors.
+                cast = declared.cast(item if schema.kind == "arrays" else batch)
             except MismatchError as mismatch:
                 difference = mismatch.between("the declared schema", "the batch").difference()
                 raise SchemaError(f"{difference}: change the batch, or schema=") from None
@@ -83,7 +84,10 @@ def _typed(item: Any, declared: Schema | None) -> Iterator[Typed]:
 
 
 def _is_table(columns: Mapping[Any, Any], declared: Schema | None) -> bool:
-    """Lists may hold text, nulls and other lists, so they are Arrow data whatever they hold."""
+    """Return whether a dict of columns counts as Arrow data.
+
+    Lists may hold text, nulls and other lists, so they are Arrow data whatever they hold.
+    """
     has_lists = any(isinstance(column, list | tuple) for column in columns.values())
     return has_lists or (declared is not None and declared.kind == "arrow")
 

@@ -9,21 +9,22 @@ import pyarrow.compute as pc
 
 from shuffled.base.units import KIB
 
-MAX_CATEGORY_BYTES = 512 * KIB  # in one map
+MAX_CATEGORY_BYTES = 512 * KIB  # One map keeps at most this much.
 
-_LIST_BYTES = 256  # what a waiting list counts as beside its values, which bounds their number
+# A waiting list counts as this much beside its values, which bounds their number.
+_LIST_BYTES = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Categories:
-    """Lists of categories, which stand for their union.
+    """This gathers lists of categories, and stands for their union.
 
-    A union costs as much as all its categories. So lists wait until they outweigh the union so
-    far, which makes the work for any number of lists linear.
+    A union costs as much as all its categories. So lists wait until they outweigh the union so far,
+    which makes the work for any number of lists linear.
     """
 
-    first: pa.Array | None  # None: too many to keep
-    in_order: bool = True  # whether all lists in `first` agree with its order
+    first: pa.Array | None  # None means that they are too many to keep.
+    in_order: bool = True  # All lists that went into `first` agree with its order.
     waiting: tuple[pa.Array, ...] = ()
     waiting_bytes: int = 0
 
@@ -39,7 +40,7 @@ class Categories:
 
     @functools.cached_property
     def settled(self) -> "Categories":
-        """With nothing waiting. The union has an order if one list includes all the others."""
+        """This is the union with no list waiting. It has an order if one list includes all."""
         if not self.waiting:
             return Categories(self.first, self.in_order)
         lists: list[pa.Array] = [self.first, *self.waiting]

@@ -22,22 +22,27 @@ _HUGGING_FACE = b"huggingface"
 _GEO = b"geo"
 _PANDAS = b"pandas"
 _EXTENSION = (b"ARROW:extension:name", b"ARROW:extension:metadata")
-_LISTS = ("List", "LargeList", "Sequence")  # among the features of Hugging Face
+_LISTS = ("List", "LargeList", "Sequence")  # These features of Hugging Face are lists.
 _CLASSES = "the class names"
-_GEO_MEANING = {"encoding": None, "crs": "OGC:CRS84", "edges": "planar", "epoch": None}  # defaults
+# The values are GeoParquet's defaults.
+_GEO_MEANING = {"encoding": None, "crs": "OGC:CRS84", "edges": "planar", "epoch": None}
 
-Meanings = dict[tuple[Path, str], Any]  # by the place in a column, and what is said about it
+# The key is a place in a column, and the aspect that the value describes.
+Meanings = dict[tuple[Path, str], Any]
 
 
 class SourceSchema(NamedTuple):
+    """This is the schema of one of the sources whose rows are mixed."""
+
     fields: pa.Schema
-    blank: frozenset[str]  # the columns without a value, about which it has no say
+    blank: frozenset[str]  # These columns have no value, so this source has no say about them.
 
 
 def for_any_rows(fields: pa.Schema) -> pa.Schema:
-    """Without what is known to describe the source's rows as a whole, which no reader gets."""
+    """Drop the metadata that describes a source's rows as a whole, which no reader gets."""
     fields = pandas_metadata.without_row_numbers(fields)
-    if "fingerprint" in (described := _read(fields, _HUGGING_FACE)):  # a key of its cache
+    # It is a key of Hugging Face's cache.
+    if "fingerprint" in (described := _read(fields, _HUGGING_FACE)):
         fields = _replace(fields, _HUGGING_FACE, _without(described, "fingerprint"))
     if any("bbox" in column for column in _geometries(fields).values()):
         columns = {name: _without(each, "bbox") for name, each in _geometries(fields).items()}
@@ -46,7 +51,7 @@ def for_any_rows(fields: pa.Schema) -> pa.Schema:
 
 
 def meanings(source: SourceSchema) -> Meanings:
-    """What the metadata says that the stored values stand for."""
+    """Return what the metadata says that the stored values stand for."""
     found: Meanings = {}
     features, geometries = _features(source.fields), _geometries(source.fields)
     for field in source.fields:
@@ -59,7 +64,7 @@ def meanings(source: SourceSchema) -> Meanings:
 
 
 def join_meanings(first: Meanings, second: Meanings) -> Meanings:
-    """The meanings of both. Raises `MismatchError` if they contradict each other."""
+    """Join the meanings of two sources. Raise `MismatchError` if they contradict each other."""
     joint = first | second
     for (path, aspect), mine in first.items():
         if mine == (theirs := joint[path, aspect]):
@@ -89,7 +94,7 @@ def join_meanings(first: Meanings, second: Meanings) -> Meanings:
 def merge(
     first: SourceSchema, second: SourceSchema, merged: pa.Schema, joint: Meanings
 ) -> pa.Schema:
-    """`merged` with the metadata that is true of the rows of both sources."""
+    """Give `merged` the metadata that is true of the rows of both sources."""
     shared = _shared([first.fields.metadata, second.fields.metadata])
     merged = merged.with_metadata(shared)
     if _HUGGING_FACE not in shared and (features := _merge_features(first, second, merged, joint)):
@@ -101,7 +106,7 @@ def merge(
 
 
 def _with_nullable_integers(fields: pa.Schema, with_nulls: frozenset[str]) -> pa.Schema:
-    """pandas would round integers to floats, if nulls have joined them and their dtype has none."""
+    """Give a nullable dtype to integers that nulls have joined, or pandas would round them."""
 
     def nullable(entry: dict[str, Any]) -> dict[str, Any]:
         name, dtype = entry.get("field_name"), str(entry.get("numpy_type"))
@@ -119,7 +124,7 @@ def _with_nullable_integers(fields: pa.Schema, with_nulls: frozenset[str]) -> pa
 
 
 def merge_field(merged: pa.Field, sources: Sequence[pa.Field]) -> pa.Field:
-    """`merged` with the metadata that its sources share, at every depth."""
+    """Give `merged` the metadata that its sources share, at every depth."""
     sources = [field for field in sources if not pa.types.is_null(field.type)] or sources
     if all(field.equals(merged, check_metadata=True) for field in sources):
         return merged
@@ -171,7 +176,7 @@ def _replace(fields: pa.Schema, key: bytes, described: dict[str, Any]) -> pa.Sch
 
 
 def _extensions(field: pa.Field, path: Path) -> Iterator[tuple[tuple[Path, str], Any]]:
-    """An extension type that this process has not registered is only metadata."""
+    """Yield the extension types that this process has not registered, which are only metadata."""
     if _EXTENSION[0] in (metadata := field.metadata or {}):
         described = b" ".join(metadata.get(key, b"") for key in _EXTENSION)
         yield (path, "the extension type"), described.decode(errors="backslashreplace").strip()
@@ -187,7 +192,10 @@ def _features(fields: pa.Schema) -> dict[str, Any]:
 
 
 def _feature_meanings(feature: Any, path: Path) -> Iterator[tuple[tuple[Path, str], Any]]:
-    """Lists leave no mark in the path, as releases of Hugging Face nest them differently."""
+    """Yield what a feature of Hugging Face says about its values.
+
+    Lists leave no mark in the path, as releases of Hugging Face nest them differently.
+    """
     kind = _dict(feature).get("_type")
     if isinstance(feature, list):
         for item in feature:
@@ -208,7 +216,10 @@ def _feature_meanings(feature: Any, path: Path) -> Iterator[tuple[tuple[Path, st
 def _merge_features(
     first: SourceSchema, second: SourceSchema, merged: pa.Schema, joint: Meanings
 ) -> dict[str, Any]:
-    """A column keeps a feature that fits its type and says what every source says about it."""
+    """Merge the features of Hugging Face.
+
+    A column keeps a feature that fits its type and says what every source says about it.
+    """
     features: dict[str, Any] = {}
     for field in merged:
         speakers = _speakers(name := field.name, first, second)

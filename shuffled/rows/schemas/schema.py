@@ -18,7 +18,7 @@ MAX_SCHEMA_BYTES = 1536 * KIB
 
 
 class Batch(Protocol):
-    """Some rows, as a read returns them.
+    """A batch is some rows, as a read returns them.
 
     A batch is a dict of NumPy arrays or tensors if that is what was written, and otherwise a
     `pyarrow.Table`. This protocol is for annotations, and lets a type checker accept the use of
@@ -32,6 +32,8 @@ class Batch(Protocol):
 
 
 class OutputName(NamedTuple):
+    """This names a map or a shard in a message, so that a caller can put a file's name there."""
+
     noun: str
     number: int
 
@@ -69,42 +71,44 @@ class MismatchError(SchemaError):
 
 
 class Schema(abc.ABC):
+    """A schema converts one kind of batch to lanes and back, and merges with others of its kind."""
+
     kind: ClassVar[str]
     noun: ClassVar[str]
     layout: RowLayout
 
     @property
     def stored(self) -> "Schema":
-        """This schema without what has no effect on the bytes of its rows."""
+        """This is the schema without all that has no effect on the bytes of its rows."""
         return self
 
     @property
     def names(self) -> list[str]:
-        """Of its columns."""
+        """These are the names of its columns."""
         return []
 
     @abc.abstractmethod
     def describe(self) -> Any:
-        """Plain data from which `batches.unpack_schema` builds this schema again."""
+        """Return plain data from which `batches.unpack_schema` builds this schema again."""
 
     @property
     def public(self) -> Any:
-        """In the form that the argument `schema` has."""
+        """This is the schema in the form that the argument `schema` has."""
         return None
 
     def identity(self) -> bytes:
-        """What a digest covers of a stored schema. No library's version changes it."""
+        """Return what a digest covers of a stored schema. No library's version changes it."""
         return self.pack()
 
     def pack(self) -> bytes:
         return pack([self.kind, self.describe()])
 
     def with_less(self, category_bytes: int) -> "Schema":
-        """This schema with no more than so many bytes of categories."""
+        """Return this schema with no more than so many bytes of categories."""
         return self
 
     def merge(self, other: "Schema") -> Self:
-        """The schema that holds the values of both. Raises `MismatchError` if there is none."""
+        """Return the schema that holds the values of both, or raise `MismatchError`."""
         if not isinstance(other, type(self)) or other.kind != self.kind:
             raise MismatchError("the data is", self.noun, other.noun)
         return self._merge(other)
@@ -117,7 +121,7 @@ class Schema(abc.ABC):
         return rows
 
     def adopt(self, rows: Rows, source: "Schema") -> Rows:
-        """`convert`, unless they are in this schema already."""
+        """Convert rows to this stored schema, unless they are in it already."""
         return rows if self.stores_like(source) else self.convert(rows, source)
 
     def stores_like(self, other: "Schema") -> bool:
@@ -129,25 +133,25 @@ class Schema(abc.ABC):
 
     @abc.abstractmethod
     def slices(self, batch: Any) -> Iterator[Any]:
-        """The batch in pieces of about one run, none of them empty."""
+        """Cut a batch into pieces of about one run, none of them empty."""
 
     @abc.abstractmethod
     def keys(self, batch: Any, column: str) -> Words: ...
 
     @abc.abstractmethod
     def encode(self, batch: Any) -> Rows:
-        """The rows may share memory with the batch."""
+        """Turn a batch into rows, which may share memory with it."""
 
     @abc.abstractmethod
     def decode(self, rows: Rows) -> Batch:
-        """The batch may share memory with the rows."""
+        """Turn rows into a batch, which may share memory with them."""
 
     def decode_parts(self, rows: Rows, bounds: list[int]) -> list[Batch]:
-        """A batch for the rows between each two bounds."""
+        """Decode the rows between each two bounds as a batch of their own."""
         return [self.decode(rows.slice(*span)) for span in itertools.pairwise(bounds)]
 
     def with_column(self, batch: Any, name: str, values: NDArray[Any]) -> Batch:
-        """A decoded batch with a further column."""
+        """Add a column to a decoded batch."""
         raise TypeError(f"{self.noun} have no columns")
 
 
@@ -159,7 +163,7 @@ def check_same_columns(first: list[str], second: list[str]) -> None:
 
 
 def column_list(columns: Any) -> list[str] | None:
-    """The argument `columns`."""
+    """Check the argument `columns`, and return it as a list."""
     if columns is None:
         return None
     names = [] if isinstance(columns, str) or not isinstance(columns, Iterable) else list(columns)

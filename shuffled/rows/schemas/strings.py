@@ -16,14 +16,19 @@ from shuffled.rows.schemas.schema import Schema
 
 @dataclass(frozen=True)
 class Strings:
-    """Strings that lie end to end. Whoever makes them keeps them to about the size of a run."""
+    """This batch is strings of bytes that lie end to end.
+
+    Whoever makes one keeps it to about the size of a run.
+    """
 
     data: Bytes
     lengths: Ints
-    keys: Words | None = None  # decides their partitions, and is not stored
+    keys: Words | None = None  # They decide the partitions, and are not stored.
 
 
 class LineSchema(Schema):
+    """This is the schema of `Strings`, in which each row is one string of bytes."""
+
     kind = "lines"
     noun = "lines of text"
     layout = RowLayout((Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
@@ -48,7 +53,11 @@ class LineSchema(Schema):
 
 
 class RawSchema(LineSchema):
-    """What a map has for a partition is one row or more, so any size fits and none still shows."""
+    """This is the schema of the bytes that `write_blocks` stores.
+
+    What a map has for a partition is one row or more, so any size fits, and an empty block still
+    shows.
+    """
 
     kind = "blocks"
     noun = "raw bytes"
@@ -56,7 +65,7 @@ class RawSchema(LineSchema):
 
 @dataclass(frozen=True)
 class RawBytes:
-    """What `write_blocks` is given: opaque bytes for some of the partitions."""
+    """This holds what `write_blocks` is given: opaque bytes for some of the partitions."""
 
     by_partition: Mapping[int, Any]
     partitions: int

@@ -20,20 +20,20 @@ from shuffled.rows.schemas.schema import Schema, decoding, unpack
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.rows.stored.meta import OutputMeta, joint_schema
 
-_INDEX_GAP = 64  # unwanted entries that are cheaper to fetch than to skip
+_INDEX_GAP = 64  # Up to this many unwanted entries are cheaper to fetch than to skip.
 
 
 @dataclass(frozen=True)
 class RunGroup:
-    """The runs that have one stored schema. Each array has a row per run."""
+    """A group is all runs that have one stored schema. Each array has a row for each run."""
 
     schema: Schema
-    position: Ints  # among the runs of all groups, in the order of their rows
+    position: Ints  # This numbers the runs of all groups, in the order of their rows.
     map_id: Ints
-    offset: Ints  # of its index
-    items: Ints  # per level
-    lane_offsets: Ints  # of a map's run
-    lane_widths: Ints  # 0 for a mask that was left out
+    offset: Ints  # The run's index begins here in its output.
+    items: Ints  # This counts the items of each level.
+    lane_offsets: Ints  # In a map, the run's lanes begin here.
+    lane_widths: Ints  # A mask that was left out has the width 0.
 
     def __getitem__(self, runs: slice) -> Self:
         schema, *arrays = vars(self).values()
@@ -45,7 +45,7 @@ class RunGroup:
 
 
 class Catalog:
-    """Every run of a complete collection, and their joint schema."""
+    """The catalog locates every run of a complete collection, and has their joint schema."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Catalog:
             within = index_bytes[:, None] + lane_bytes.cumsum(axis=1) - lane_bytes
             drafts.append((schema, position, map_id, items, within, widths))
         starts = ranges.offsets_of(sizes)[:-1]
-        starts -= starts[np.searchsorted(maps, maps)]  # from its map's first run
+        starts -= starts[np.searchsorted(maps, maps)]  # Count from the first run of each map.
         return [
             RunGroup(schema, runs, map_id, starts[runs], items, starts[runs, None] + at, widths)
             for schema, runs, map_id, items, at, widths in drafts
@@ -98,7 +98,10 @@ class Catalog:
 
 @dataclass(frozen=True)
 class GroupFragments:
-    """Where some partitions lie in a group. The arrays are (run, partition, level), in items."""
+    """This says where some partitions lie in one group of runs.
+
+    The arrays count items, and their axes are the run, the partition and the level.
+    """
 
     group: RunGroup
     starts: Ints
@@ -106,7 +109,10 @@ class GroupFragments:
 
 
 class IndexPlan:
-    """Fetch `extents` into `buffer`, then call `fragments`."""
+    """This plans the read of the index entries that say where some partitions lie.
+
+    Fetch `extents` into `buffer`, and then call `fragments`.
+    """
 
     def __init__(self, catalog: Catalog, partitions: Sequence[int]) -> None:
         self._catalog = catalog
@@ -142,21 +148,21 @@ class IndexPlan:
 
 @dataclass(frozen=True)
 class Fragments:
-    """Where some partitions lie in some runs."""
+    """This says where some partitions lie in some runs, for all groups."""
 
     groups: list[GroupFragments]
     runs: int
     partitions: int
 
     def weights(self) -> Ints:
-        """About the bytes of each (run, partition)."""
+        """Estimate the bytes of each partition in each run."""
         weights = np.zeros((self.runs, self.partitions), np.int64)
         for each in self.groups:
             weights[each.group.position] = each.counts @ each.group.schema.layout.weights
         return weights
 
     def select(self, runs: range, partitions: range) -> "Fragments":
-        """Runs keep their positions."""
+        """Keep only some runs and partitions. The runs keep their positions."""
         groups = []
         for each in self.groups:
             rows = slice(*np.searchsorted(each.group.position, (runs.start, runs.stop)))
@@ -166,14 +172,16 @@ class Fragments:
 
 
 class FragmentPlan:
-    """Give it `size_bytes` to `use`, fetch `extents` into that, then call `rows`.
+    """This plans the read of some fragments, and turns their bytes into rows.
+
+    Give `use` a buffer of `size_bytes`, fetch `extents` into it, and then call `rows`.
 
     Each fragment goes straight to its place: in the buffer, a partition's lanes are whole.
     """
 
     def __init__(self, fragments: Fragments) -> None:
         self._fragments = fragments
-        self._lanes: list[tuple[Ints, Ints, Ints]] = []  # per group: offsets, items, widths
+        self._lanes: list[tuple[Ints, Ints, Ints]] = []  # Each group has offsets, items and widths.
         parts, size_bytes = [Extents.of(0, 0, 0)], 0
         for each in fragments.groups:
             group, levels = each.group, each.group.schema.layout.lane_levels
@@ -215,7 +223,7 @@ class FragmentPlan:
                 yield each, Rows(each.group.schema.layout, count, lanes)
 
     def rows(self, partition: int, stored: Schema) -> Rows:
-        """The rows of one of the plan's partitions, in map order and in the schema `stored`."""
+        """Return the rows of one of the plan's partitions, in map order and as `stored`."""
         found = list(self._group_rows(partition))
         parts = [stored.adopt(rows, each.group.schema) for each, rows in found]
         if len(parts) <= 1:
@@ -226,7 +234,7 @@ class FragmentPlan:
         return Rows.concat(parts).take(ranges.expand(starts[order], counts[order]))
 
     def map_ids(self, partition: int) -> Ints:
-        """The map of each row that `rows` gives."""
+        """Return the map of each row that `rows` gives."""
         groups = self._fragments.groups
         ids = [np.repeat(each.group.map_id, each.counts[:, partition, 0]) for each in groups]
         return np.sort(np.concatenate(ids))

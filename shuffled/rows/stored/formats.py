@@ -16,15 +16,17 @@ from shuffled.rows.stored.tally import Tally
 
 
 class RunFormat(abc.ABC):
-    noun: ClassVar[str]  # what users call an output in this format
+    """A format says how the rows of one run are laid out in an output."""
+
+    noun: ClassVar[str]  # Users call an output in this format by this word.
 
     @abc.abstractmethod
     def pack(self, rows: Rows, ids: PartitionIds, tally: Tally) -> list[Bytes]:
-        """The run's index and then its rows, in new memory."""
+        """Return the run's index and then its rows, in new memory."""
 
     @abc.abstractmethod
     def index_bytes(self, layout: RowLayout, rows: Ints) -> Ints:
-        """The size of the index of runs with so many rows."""
+        """Return the size of the index of runs with so many rows."""
 
     def new_tally(self) -> Tally:
         return Tally(1)
@@ -32,7 +34,7 @@ class RunFormat(abc.ABC):
 
 @dataclass(frozen=True)
 class MapFormat(RunFormat):
-    """Each lane in the order of the partitions, behind an index of where each partition begins."""
+    """A map's run has each lane sorted by partition, behind an index of where each begins."""
 
     noun = "map"
     partitions: int
@@ -50,7 +52,7 @@ class MapFormat(RunFormat):
 
 
 class ShardFormat(RunFormat):
-    """One record for each row, so that any row costs one read."""
+    """A shard's run has one record for each row, so that any row costs one read."""
 
     noun = "shard"
 

@@ -10,7 +10,7 @@ from shuffled.rows.schemas.schema import MismatchError, OutputName, Schema, deco
 
 @dataclass(frozen=True)
 class OutputMeta:
-    """An output's schema, and the packed stored schemas that its runs refer to by position."""
+    """This has an output's schema, and the packed stored schemas that its runs refer to."""
 
     schema: Schema | None
     stored: list[bytes]
@@ -26,7 +26,7 @@ class OutputMeta:
 
 
 def joint_schema(metas: Iterable[tuple[int, OutputMeta]], noun: str) -> Schema | None:
-    """The schema for the rows of these outputs. An empty one has a say only if all are empty."""
+    """Return the schema for these outputs' rows. An empty one has a say only if all are empty."""
     known = [(number, meta) for number, meta in metas if meta.schema is not None]
     voters = [(number, meta.schema) for number, meta in known if meta.stored and meta.schema]
     if not voters:

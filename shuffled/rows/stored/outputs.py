@@ -1,4 +1,4 @@
-"""An output as it leaves its writer: pieces of one string of bytes, the last with a seal."""
+"""An output as it leaves its writer: one string of bytes in several buffers, and then a seal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,13 +15,15 @@ MAX_FOOTER_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class OutputBuffers:
+    """These are the next bytes of an output. The last of them come with the output's seal."""
+
     views: list[memoryview]
     seal: Seal | None = None
 
 
 @dataclass
 class Sealer:
-    """Gathers the bytes of an output into pieces, and takes its digest on the way."""
+    """The sealer gathers the bytes of an output for sending, and takes their digest on the way."""
 
     size_bytes: int = 0
     held_bytes: int = 0
@@ -40,7 +42,7 @@ class Sealer:
         return OutputBuffers(views, seal)
 
     def digest(self, identity: Sequence[bytes]) -> bytes:
-        """Ends the hash."""
+        """End the hash, and return the digest of the bytes and of `identity`."""
         for part in identity:
             self._hash.update(xxhash.xxh3_128_digest(part))
         return self._hash.digest()
@@ -53,7 +55,9 @@ class Sealer:
         tally: bytes = b"",
         sealed_bytes: int = 0,
     ) -> OutputBuffers:
-        """`identity` is what gives the bytes their meaning, and counts towards the digest.
+        """End the output with its footer, and seal it.
+
+        `identity` is what gives the bytes their meaning, and counts towards the digest.
 
         A footer of up to `sealed_bytes` is also put into the seal.
         """

@@ -20,7 +20,7 @@ def index_bytes(layout: RowLayout, rows: Ints) -> Ints:
 
 
 def pack(rows: Rows) -> list[Bytes]:
-    """The index if there is one, and the records, in new memory."""
+    """Return the index if there is one, and the records, in new memory."""
     if rows.layout.levels == 1:
         widths = [data.shape[1] for data in rows.lanes]
         records = np.empty((rows.count, sum(widths)), np.uint8)
@@ -43,7 +43,7 @@ def pack(rows: Rows) -> list[Bytes]:
 
 
 def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], places: Ints) -> Rows:
-    """Records of one size that lie end to end, each of which goes to its row in `places`.
+    """Unpack records of one size that lie end to end, each to its row in `places`.
 
     Reading in order and writing at random is the faster way round.
     """
@@ -59,9 +59,9 @@ def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:
 
 
 def unpack(layout: RowLayout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:
-    """The records at `starts`, in new memory. Each has the lane widths of its run in `runs`."""
+    """Unpack the records at `starts` to new memory. Each has the lane widths of its run."""
     cursors, lanes = starts.copy(), []
-    items = {0: np.ones(len(starts), np.int64)}  # per level, of each row
+    items = {0: np.ones(len(starts), np.int64)}  # This counts each row's items at each level.
     try:
         for number, lane in enumerate(layout.lanes):
             counts = items[lane.level]

@@ -23,15 +23,15 @@ from shuffled.rows.stored.outputs import OutputBuffers, Sealer
 MAX_SHUFFLE_CATEGORY_BYTES = 64 * MIB
 
 
-MAX_SEALED_FOOTER_BYTES = 256 * KIB  # of one output, that the registry keeps
-MAX_SEALED_FOOTERS_BYTES = 32 * MIB  # of one collection
-_MAX_WAITING = 1024  # batches, past which their bookkeeping would outweigh their rows
+MAX_SEALED_FOOTER_BYTES = 256 * KIB  # The registry keeps an output's footer up to this size.
+MAX_SEALED_FOOTERS_BYTES = 32 * MIB  # It keeps this much for all outputs of one collection.
+_MAX_WAITING = 1024  # With more batches than this, their bookkeeping would outweigh their rows.
 
 
 def encode(
     partitioned: Iterable[PartitionedRows], format: RunFormat, outputs: int, *, volatile: bool
 ) -> Iterator[OutputBuffers]:
-    """One of a collection's `outputs`, a run at a time.
+    """Encode one output of a collection that has `outputs` of them, a run at a time.
 
     `volatile` says that a batch's memory may be reused once the next one is asked for.
     """
@@ -43,6 +43,8 @@ def encode(
 
 
 class _Encoder:
+    """This gathers rows until they make a run, and describes each run in the footer."""
+
     def __init__(self, format: RunFormat) -> None:
         self._format = format
         self._sealer = Sealer()
@@ -119,7 +121,7 @@ class _Encoder:
 
 
 def _without_empty_masks(rows: Rows) -> tuple[Rows, list[int]]:
-    """And the numbers of the masks that are left."""
+    """Drop the masks that mark no null, and also return the numbers of the other masks."""
     lanes, masked = list(rows.lanes), []
     for number, lane in enumerate(rows.layout.lanes):
         if lane.mask and lanes[number].any():

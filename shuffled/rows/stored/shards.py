@@ -17,7 +17,10 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class ShardIndex:
-    """The runs of a complete dataset in the order of their rows. Each array has an item per run."""
+    """This finds the shard and the run that hold any row of a complete dataset.
+
+    Each array has an item for each run, in the order of the rows.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self.schema = catalog.schema
@@ -36,10 +39,12 @@ class ShardIndex:
                 group.items @ layout.item_bytes,
             )
         self.group, self.place_in_group, self.shard, self.offset = columns[:4]
-        self.index_bytes, self.record_bytes = columns[4:6]  # the latter if there is no index
+        # `record_bytes` is valid only for a run without an index.
+        self.index_bytes, self.record_bytes = columns[4:6]
         self.first_row, self._first_byte = map(ranges.offsets_of, columns[6:])
         self.count = int(self.first_row[-1])
-        self.even_widths: list[int] | None = None  # of the lanes, if all records are alike
+        # These are the widths of the lanes, if all records are alike.
+        self.even_widths: list[int] | None = None
         if len(self.groups) == 1 and not self.index_bytes.any():
             widths = self.groups[0].lane_widths
             self.even_widths = widths[0].tolist() if (widths == widths[0]).all() else None
@@ -48,18 +53,21 @@ class ShardIndex:
         return range(*self.first_row[self.shard.searchsorted([shard, shard + 1])].tolist())
 
     def runs_of(self, rows: Ints) -> Ints:
-        """`rows` are sorted, so the shorter list can be looked up in the longer."""
+        """Find the run of each row.
+
+        `rows` are sorted, so the shorter list can be looked up in the longer.
+        """
         if len(rows) < len(self.first_row):
             return self.first_row.searchsorted(rows, "right") - 1
         return np.repeat(np.arange(len(self.shard)), np.diff(rows.searchsorted(self.first_row)))
 
     def sizes(self, shards: int) -> tuple[Ints, Ints]:
-        """The rows and the bytes of each shard."""
+        """Return the rows and the bytes of each shard."""
         bounds = self.shard.searchsorted(np.arange(shards + 1))
         return np.diff(self.first_row[bounds]), np.diff(self._first_byte[bounds])
 
     def rows_in(self, size_bytes: int, start: int | None = None) -> int:
-        """About how many rows have that size: those from `start` on, or rows drawn at random."""
+        """Estimate how many rows have this size: those from `start` on, or else random ones."""
         if start is None:
             return size_bytes * self.count // max(int(self._first_byte[-1]), 1)
         end_byte = np.interp(start, self.first_row, self._first_byte) + size_bytes
@@ -67,14 +75,19 @@ class ShardIndex:
 
 
 class RowRequest(Protocol[T_co]):
-    """Some rows of a dataset, and what to make of them. Both calls run off the event loop."""
+    """A request names some rows of a dataset, and says what to make of them.
+
+    Both calls run off the event loop.
+    """
 
     def numbers(self) -> Ints: ...
     def decode(self, rows: Rows) -> T_co: ...
 
 
 class TakePlan:
-    """Fetch `index_extents` into `index`, then the result of `extents`, then call `rows`.
+    """This plans the read of any rows of a dataset, and turns their records into rows.
+
+    Fetch `index_extents` into `index`, then fetch the result of `extents`, and then call `rows`.
 
     Records are asked for in stored order, in which a node gathers them fastest.
     """
@@ -92,7 +105,7 @@ class TakePlan:
         self.index = np.empty(len(runs) * 2 * OFFSET.itemsize, np.uint8)
 
     def extents(self) -> tuple[Extents, int]:
-        """And the size of the buffer for them."""
+        """Return the extents of the records, and the size of the buffer for them."""
         shards, runs = self._shards, self._runs
         sizes = shards.record_bytes[runs]
         starts = self._within * sizes
@@ -106,7 +119,10 @@ class TakePlan:
         return extents if sizes.all() else extents[sizes > 0], int(targets[-1])
 
     def rows(self, buffer: Bytes, stored: Schema) -> Rows:
-        """In the order asked and in the schema `stored`. They share no memory with `buffer`."""
+        """Return the rows in the order asked and as `stored`.
+
+        They share no memory with `buffer`.
+        """
         shards, fetched = self._shards, np.empty_like(self._order)
         if shards.even_widths is not None:
             schema = shards.groups[0].schema

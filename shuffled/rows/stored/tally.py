@@ -23,7 +23,7 @@ def _edges(partitions: int) -> Ints:
 
 
 class Tally:
-    """Bytes by bin. A bin is one partition or, where there are many, a range of them."""
+    """A tally counts bytes by bin. A bin is one partition, or a range where there are many."""
 
     def __init__(self, partitions: int) -> None:
         self.edges = _edges(partitions)
@@ -38,7 +38,7 @@ class Tally:
         return self.sizes.tobytes()
 
     def add_map(self, packed: bytes) -> None:
-        """One of another length is left out: a picture is no reason to fail a commit."""
+        """Add a map's tally. One of another length is left out, and does not fail its commit."""
         if len(packed) == self.sizes.nbytes:
             self.sizes += np.frombuffer(packed, _BYTES)
             self.maps += 1

@@ -1,9 +1,8 @@
 """Named values as outputs, without pickle.
 
-Bytes and files are stored as they are. Any other value is its arrays, tensors, tables and bytes
-end to end, then a footer with the tree of containers and scalars around them. If some of those
-have a subclass, a list of the classes lies between the last array and the footer. Release 0.1.0
-does not look there, and gives plain containers.
+Bytes and files are stored as they are. Any other value is its arrays, tensors, tables and bytes end
+to end, then a footer with the tree of containers and scalars around them. If some of those have a
+subclass, a list of the classes lies between the last array and the footer.
 """
 
 import math
@@ -50,7 +49,7 @@ def write_value(value: object) -> Iterator[OutputBuffers]:
 
 
 def to_bytes(value: object) -> tuple[bytes, int]:
-    """For a value that is small, and no bytes itself: the arguments of `read_value`."""
+    """Encode a small value that is not bytes itself, as the arguments of `read_value`."""
     flattener = _Flattener()
     footer = pack(flattener.tree(value, "the value", 0))
     return b"".join([*flattener.views(), footer]), len(footer)
@@ -67,11 +66,14 @@ def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator
 
 
 class _Flattener:
+    """This splits a value into the arrays that form the body and the tree for the footer."""
+
     def __init__(self) -> None:
-        self._leaves: list[Any] = []  # arrays, and tensors that may be on another device
-        self._tensors: dict[object, int] = {}  # their offsets, so that tied ones are stored once
+        self._leaves: list[Any] = []  # These are arrays, and tensors that may be on another device.
+        # This has each tensor's offset, so that tied ones are stored once.
+        self._tensors: dict[object, int] = {}
         self._size_bytes = 0
-        self._classes: list[Any] = []  # each with the number of its node
+        self._classes: list[Any] = []  # Each class comes with the number of its node.
         self._nodes = 0
 
     def tree(self, value: Any, where: str, depth: int) -> Any:
@@ -129,7 +131,7 @@ class _Flattener:
         )
 
     def _tensor(self, tensor: Any, where: str) -> Any:
-        """Stored in the order of its strides, a transposed one stays so, and stays tied."""
+        """Store a tensor in the order of its strides, so a transposed one stays so, and tied."""
         kind, strides = tensors.check_tensor(tensor, where), tensor.stride()
         axes = list(range(tensor.ndim))
         if not tensor.is_contiguous() and 0 not in strides:
@@ -156,7 +158,10 @@ class _Flattener:
 
 
 def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
-    """An array's bytes in C order. One that is stored otherwise is copied a little at a time."""
+    """Yield an array's bytes in C order.
+
+    One that is stored otherwise is copied a little at a time.
+    """
     if array.nbytes <= RUN_BYTES or array.ndim == 0:
         yield stable_bytes(array).data
     elif len(array) == 1:
@@ -168,7 +173,7 @@ def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
 
 
 def read_value(data: Bytes, footer_bytes: int) -> Any:
-    """The value of a `TREE` output. Its arrays, tensors and tables are views of `data`."""
+    """Decode a `TREE` output. Its arrays, tensors and tables are views of `data`."""
     with decoding("a value"):
         body, footer = data[: len(data) - footer_bytes], data[len(data) - footer_bytes :]
         tree, builder = unpack(footer.data), _Builder(body, {})
@@ -179,14 +184,16 @@ def read_value(data: Bytes, footer_bytes: int) -> Any:
 
 
 class _Builder:
+    """This builds a value again from its footer's tree and the bytes of its body."""
+
     def __init__(self, body: Bytes, classes: dict[int, Any]) -> None:
-        self.end = 0  # of the last array in the body
+        self.end = 0  # The last array in the body ends here.
         self._body = body
         self._classes = classes
         self._nodes = 0
 
     def value(self, node: Any, depth: int) -> Any:
-        """It numbers the nodes as `_Flattener.tree` does."""
+        """Build the value of a node. The nodes are numbered as in `_Flattener.tree`."""
         value = self._plain_value(node, depth) if isinstance(node, list) else node
         if self._nodes in self._classes:
             value = subclasses.restore(value, self._classes[self._nodes])

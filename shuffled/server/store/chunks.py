@@ -20,7 +20,8 @@ from shuffled.server.store.store import Copy, CopyStore
 from shuffled.server.store.tier import DamageError, FileSegment, MappedSegment, Segment
 
 _SHORT_BYTES = 16 * KIB  # up to here, copying an extent costs less than sending it from where it is
-_MOST_BYTES = 1 << 47  # of an extent, so that those of a request add up without an overflow
+# This bounds an extent, so that those of a request add up without an overflow.
+_MOST_BYTES = 1 << 47
 _FILE_FAULTS: dict[int | None, str] = {
     errno.ENOENT: "its spill file is gone from the disk",
     errno.EISDIR: "its spill file is gone from the disk",
@@ -30,22 +31,26 @@ _FILE_FAULTS: dict[int | None, str] = {
 
 
 class UnknownCopyError(Exception):
+    """A read has asked for a copy that this node does not have."""
+
     def __init__(self, copy_id: int) -> None:
         self.copy_id = copy_id
 
 
 class Chunk(NamedTuple):
+    """A chunk is the bytes of one step of a read, ready to be sent."""
+
     views: list[memoryview]
-    checksum: int  # that follows from the writer's
+    checksum: int  # It is derived from the writer's checksums.
 
     def stored_checksum(self, _: object) -> int:
         return self.checksum
 
 
 def chunks(extents: ExtentList, size_bytes: int) -> Iterator[Extents]:
-    """The extents of a request in groups of `size_bytes`. Their `output` is a copy's id."""
+    """Cut the extents of a request into groups of `size_bytes`. Their `output` is a copy's id."""
     if (only := extents.only()) and 0 <= only[1] <= _MOST_BYTES and 0 < only[2] <= size_bytes:
-        yield Extents.of(*only)  # a small block, for which the rest would be most of the work
+        yield Extents.of(*only)  # For a small block, the code below would be most of the work.
         return
     copy_ids, offsets, lengths = extents.columns()
     if min(offsets.min(), lengths.min()) < 0 or max(offsets.max(), lengths.max()) > _MOST_BYTES:
@@ -59,7 +64,7 @@ def chunks(extents: ExtentList, size_bytes: int) -> Iterator[Extents]:
 async def load(
     store: CopyStore, extents: Extents, *, verify: bool, into: Bytes | None = None
 ) -> Chunk:
-    """Without `verify`, long ranges of memory are neither read nor copied."""
+    """Load a chunk. Without `verify`, long ranges of memory are neither read nor copied."""
     copies = _copies(store, extents)
     arena, has_files = store.memory.arena.data, any(copy.has_files for copy in copies.values())
     descriptions = (copy.description for copy in copies.values())
@@ -75,7 +80,7 @@ async def load(
 
 
 def _copies(store: CopyStore, extents: Extents) -> dict[int, Copy]:
-    """Those that the extents lie in, by their sorted ids."""
+    """Return the copies that the extents lie in, sorted by their ids."""
     try:
         copies = {copy_id: store.copies[copy_id] for copy_id in extents.outputs()}
     except KeyError as unknown:
@@ -120,7 +125,7 @@ def _damage(stored: StoredSegments, segment: Segment, extent: Extents, into: Byt
             return None
     except OSError as error:
         if error.errno not in _FILE_FAULTS:
-            raise  # such as a lack of descriptors, which says nothing about the file
+            raise  # An error such as a lack of descriptors says nothing about the file.
         return _FILE_FAULTS[error.errno]
     if isinstance(segment, FileSegment):
         return "its spill file failed its checksum on the disk"

@@ -21,21 +21,22 @@ from shuffled.rows.checksums import PageSums, StoredSegments
 from shuffled.rows.ranges import Extents
 from shuffled.server.store.tier import FileSegment, Tier
 
-MAX_RESERVE_BYTES = 64 * MIB  # of a disk, left for a journal; at most a quarter of a small one
+# This much of a disk is left for a journal, or a quarter of a small disk.
+MAX_RESERVE_BYTES = 64 * MIB
 DISK_THREADS = 16
-LEAST_FILE_BYTES = 8 * KIB  # that a file counts as
-_MOST_FILES = 1 << 40  # that one incarnation ever makes
+LEAST_FILE_BYTES = 8 * KIB  # A smaller file counts as this much.
+_MOST_FILES = 1 << 40  # No incarnation ever makes more files.
 
 
 class SpillFile(FileSegment):
-    """The data, then the sums of its pages, as in memory."""
+    """A spill file holds a segment's data and then the sums of its pages, as memory does."""
 
     @property
     def cost_bytes(self) -> int:
         return cost_of(self.start, self.size_bytes)
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Nothing is synced here, as only the files of a persisted copy outlive the node."""
+        """Write without a sync, since only the files of a persisted copy outlive the node."""
         disk = shutil.disk_usage(self.path.parent)
         if disk.free - len(data) < min(MAX_RESERVE_BYTES, disk.total // 4):
             raise OSError(errno.ENOSPC, "the disk is full, but for the room that a journal needs")
@@ -58,6 +59,8 @@ class SpillFile(FileSegment):
 
 
 class DiskTier(Tier):
+    """This tier keeps each segment in a numbered file of one folder, within --disk."""
+
     def __init__(self, directory: Path, limit_bytes: int | None, changed: asyncio.Event) -> None:
         super().__init__(limit_bytes, changed)
         self.folder = os.fsencode(directory)
@@ -67,7 +70,10 @@ class DiskTier(Tier):
         self._deletions = Background()
 
     def move_to(self, directory: Path) -> range:
-        """For a tier that has no files. Returns the numbers of its new ones, which no other has."""
+        """Move a tier without files to another folder.
+
+        Return the numbers of its future files, which no other incarnation has.
+        """
         first = secrets.randbits(62)
         self.folder, self._directory = os.fsencode(directory), directory
         self._file_numbers = itertools.count(first)
@@ -82,7 +88,7 @@ class DiskTier(Tier):
         return self.new_file(copy_id, size_bytes, _blank_sums(copy_id, start, size_bytes))
 
     def new_file(self, copy_id: int, size_bytes: int, sums: PageSums) -> SpillFile:
-        """It is not yet written, and not accounted for."""
+        """Name a new file, which is not yet written and not yet accounted for."""
         number = next(self._file_numbers)
         path = self._directory / str(number)
         return SpillFile(self, copy_id, sums.start, size_bytes, sums, ~number, path)
@@ -99,7 +105,7 @@ class DiskTier(Tier):
         self.account(-sum(file.cost_bytes for file in files))
 
     def probe(self) -> tuple[str | None, int]:
-        """Try the disk. Returns its fault, if it has one, and its free bytes."""
+        """Try the disk. Return its fault, if it has one, and its free bytes."""
         data = memoryview(secrets.token_bytes(CHUNK_BYTES))
         (file := self.new_file(0, len(data), _blank_sums(0, 0, len(data)))).sums.add(0, [data])
         try:

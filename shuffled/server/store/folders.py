@@ -24,7 +24,10 @@ _NAME = re.compile(f"v{FORMAT_VERSION}-[0-9a-f]{{16}}")
 
 
 class PersistedFolder:
-    """One node's folder. It takes in all of its cluster's that have no owner. All calls block."""
+    """This is the folder in which one node keeps its persisted copies.
+
+    Opening it takes in all folders of the same cluster that have no owner. All calls block.
+    """
 
     def __init__(self, directory: Path, cluster: bytes, incarnation: str) -> None:
         self.predecessors: list[str] = []
@@ -63,7 +66,7 @@ class PersistedFolder:
             self._take_over(parent)
 
     def _read(self) -> None:
-        """Only the manifests are read, so the time does not depend on the copies' size."""
+        """Read only the manifests, so that the time does not depend on the copies' size."""
         for path in self.path.glob(f"*{SUFFIX}"):
             try:
                 if manifest := Manifest.unpack(path.read_bytes()):
@@ -91,7 +94,7 @@ class PersistedFolder:
 
 
 def foreign(directory: Path, cluster: bytes) -> list[Path]:
-    """The folders with data that a node of this cluster and release leaves alone."""
+    """List the folders with data that a node of this cluster and release leaves alone."""
     return [
         path
         for path in sorted((directory / ROOT).glob("*/*/"))

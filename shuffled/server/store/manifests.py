@@ -21,9 +21,11 @@ _CHECKSUM_BYTES = 8
 
 
 class Manifest(NamedTuple):
+    """A manifest says which output a persisted copy holds, and which files have its bytes."""
+
     held: Held
-    disk_bytes: int  # that all of its files count as
-    segments: bytes  # as `describe_segment` gives them
+    disk_bytes: int  # All of the copy's files count as this much.
+    segments: bytes  # They are in the form that `describe_segment` gives.
 
     @property
     def size_bytes(self) -> int:
@@ -40,7 +42,7 @@ class Manifest(NamedTuple):
 
     @classmethod
     def unpack(cls, data: bytes) -> Self | None:
-        """None if it is damaged or cut short."""
+        """Read a manifest, or return None if it is damaged or cut short."""
         body = data[:-_CHECKSUM_BYTES]
         if len(body) < _HEADER.size or xxhash.xxh3_64_digest(body) != data[-_CHECKSUM_BYTES:]:
             return None

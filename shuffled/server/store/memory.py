@@ -21,23 +21,27 @@ from shuffled.server.store.tier import MappedSegment, Tier
 
 log = logging.getLogger("shuffled")
 
-IDLE_S = 60.0  # without a write or a release, after which free pages go back to the system
-_BOOKKEEPING_BYTES = 1024  # per segment, so that tiny ones are bounded too
+IDLE_S = 60.0  # Free pages go back to the system after this long without a write or a release.
+# Each segment also counts as this much, so that tiny ones are bounded too.
+_BOOKKEEPING_BYTES = 1024
 
 
 class FreeList:
-    """Gives out the lowest stretch that fits, so that the pages in use are those used before."""
+    """This lists the holes of an arena, and allocates from the lowest that fits.
+
+    The pages in use therefore tend to be those that were used before.
+    """
 
     def __init__(self, size_bytes: int) -> None:
         self._size_bytes = size_bytes
-        self._holes = [(0, size_bytes)]  # sorted, and no two touch
+        self._holes = [(0, size_bytes)]  # They are sorted, and no two touch.
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return iter(self._holes)
 
     @property
     def top(self) -> int:
-        """Where the highest stretch in use ends."""
+        """The highest range in use ends here."""
         is_free_above = self._holes and self._holes[-1][1] == self._size_bytes
         return self._holes[-1][0] if is_free_above else self._size_bytes
 
@@ -50,7 +54,7 @@ class FreeList:
         return None
 
     def give_back(self, start: int, size_bytes: int) -> tuple[int, int]:
-        """Returns the hole that the stretch is now part of."""
+        """Free a range, and return the hole that it is now part of."""
         holes, end = self._holes, start + size_bytes
         first = stop = bisect.bisect(holes, (start, end))
         if first and holes[first - 1][1] == start:
@@ -64,7 +68,9 @@ class FreeList:
 
 
 class MemoryTier(Tier):
-    """The arena has twice the limit, so that a segment finds a stretch even among scattered ones.
+    """This tier keeps segments in one arena of memory, within --memory.
+
+    The arena has twice the limit, so that a segment finds a hole even among scattered ones.
 
     While any segment lies beyond the limit, free pages are not kept. The arena therefore never
     takes up more memory than the limit.
@@ -112,7 +118,7 @@ class MemoryTier(Tier):
     def free(self, segments: Sequence[MappedSegment]) -> None:
         was_compact = self._is_compact
         for segment in segments:
-            segment.sums.sums[:] = 0  # so that a client who remembers the place has to ask again
+            segment.sums.sums[:] = 0  # A client that remembers the place then has to ask again.
             allocated_bytes = _allocated_bytes(segment.start, segment.size_bytes)
             hole = self._holes.give_back(segment.base, allocated_bytes)
             self.account(-allocated_bytes - _BOOKKEEPING_BYTES)
@@ -131,7 +137,10 @@ class MemoryTier(Tier):
         return self._holes.top <= self._kept_bytes
 
     async def _prepare_for(self, segment: MappedSegment, allocated_bytes: int) -> None:
-        """A large segment is usually followed by another, whose pages are prepared meanwhile."""
+        """Prepare the pages of a segment.
+
+        A large segment is usually followed by another, whose pages are prepared meanwhile.
+        """
         end = segment.base + allocated_bytes
         try:
             await self._prepare(segment.base, end)

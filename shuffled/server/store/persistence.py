@@ -23,15 +23,16 @@ from shuffled.server.store.tier import FileSegment, MappedSegment, Segment
 
 log = logging.getLogger("shuffled")
 
-RETRY_S = 1.0  # after a copy could not be written
-_BATCH_COPIES = 256  # whose files are synced one after another, which costs little more than one
+RETRY_S = 1.0  # A copy that could not be written is tried again after this long.
+# Their files are synced one after another, which costs little more than one sync.
+_BATCH_COPIES = 256
 _BATCH_BYTES = 64 * MIB
 _NO_SUMS = PageSums(0, np.empty(0, np.uint64))
 
 
 @dataclass(eq=False)
 class PersistedFiles(FileSegment):
-    """A manifest, and the files that exist only because of it.
+    """This stands for a manifest, and for the files that exist only because of it.
 
     An adopted copy is one such segment, so that a start costs no work for each of its files.
     """
@@ -56,24 +57,28 @@ class PersistedFiles(FileSegment):
 
 
 class _PendingWrite(NamedTuple):
+    """This lists the files that must be written to persist one copy."""
+
     copy: Copy
-    twins: list[tuple[SpillFile, memoryview]]  # of the segments in memory
+    twins: list[tuple[SpillFile, memoryview]]  # Each segment in memory gets a file.
     manifest: Manifest
     files: PersistedFiles
 
 
 class Persister:
+    """The persister writes committed copies to the disk, and adopts those of a predecessor."""
+
     def __init__(self, store: CopyStore, directory: Path, incarnation: str) -> None:
-        self.cluster = b""  # whose folder it has, once the node has joined one
-        self.fault: str | None = None  # why a copy could not be written
-        self.predecessors: list[str] = []  # the incarnations that had its files before
+        self.cluster = b""  # The folder belongs to this cluster, once the node has joined one.
+        self.fault: str | None = None  # This says why a copy could not be written.
+        self.predecessors: list[str] = []  # These incarnations had the files before.
         self._store = store
         self._directory = directory
         self._incarnation = incarnation
         self._folder: PersistedFolder | None = None
         self._wanted_cluster = b""
         self._most_too_large: float = (
-            _BATCH_COPIES  # that one attempt passes over, for lack of room
+            _BATCH_COPIES  # One attempt passes over at most this many copies for lack of room.
         )
         self._changed = asyncio.Event()
         self._background = Background()
@@ -83,7 +88,7 @@ class Persister:
         return list(map(str, await in_pool(threads, foreign, self._directory, self.cluster)))
 
     async def enter(self, cluster: bytes) -> None:
-        """Returns once the store has this cluster's copies, and no other's."""
+        """Wait until the store has this cluster's copies, and no other's."""
         self._wanted_cluster = cluster
         self._notify()
         while self.cluster != cluster:
@@ -94,7 +99,7 @@ class Persister:
         self._notify()
 
     async def flush(self) -> None:
-        """Returns once all copies that fit are on the disk, or one more attempt has failed."""
+        """Wait until all copies that fit are on the disk, or one more attempt has failed."""
         self.fault, self._most_too_large = None, math.inf
         while self._store.unpersisted and not self.fault:
             await self._changed.wait()
@@ -104,7 +109,7 @@ class Persister:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Ends only if the folder cannot be used."""
+        """Adopt and write copies for good. This ends only if the folder cannot be used."""
         try:
             while True:
                 if self._wanted_cluster != self.cluster:
@@ -144,7 +149,7 @@ class Persister:
             log.warning("keeping %s, which is of another cluster or a later release", path)
 
     def _files(self, manifest: Manifest, descriptions: bytes, cost_bytes: int) -> PersistedFiles:
-        """They count against --disk from now on, even if that is full."""
+        """Describe a copy's files. They count against --disk from now on, even if that is full."""
         assert self._folder is not None
         disk, id = self._store.disk, manifest.held.copy_id
         disk.account(cost_bytes)
@@ -174,7 +179,7 @@ class Persister:
                 store.free([plan.files])
 
     async def _put_off(self, fault: str) -> None:
-        """The copy that is first goes last, as the others may be smaller."""
+        """Wait after a failure. The first copy goes last, since the others may be smaller."""
         if not (waiting := self._store.unpersisted):
             return
         waiting.move_to_end(next(iter(waiting)))
@@ -205,7 +210,10 @@ class Persister:
         return plans
 
     def _plan(self, copy: Copy) -> _PendingWrite | None:
-        """Segments that were spilled are in the folder already. None if the rest has no room."""
+        """Plan the files for a copy's segments in memory, or return None if they have no room.
+
+        Segments that were spilled are in the folder already.
+        """
         assert copy.held is not None
         disk = self._store.disk
         in_memory = [each for each in copy.segments if isinstance(each, MappedSegment)]

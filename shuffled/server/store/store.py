@@ -22,15 +22,18 @@ from shuffled.server.store.tier import FileSegment, Segment
 
 @dataclass(eq=False, slots=True)
 class Copy:
+    """A copy is this node's bytes of one output, as a series of segments."""
+
     id: int
     size_bytes: int = 0
     segments: list[Segment] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
-    description: bytearray = field(default_factory=bytearray)  # of the segments, for their readers
+    # This describes the segments for their readers.
+    description: bytearray = field(default_factory=bytearray)
     has_files: bool = False
-    held: Held | None = None  # what it is a copy of, once it is finished
+    held: Held | None = None  # This names its output, once it is finished.
     committed: Committed | None = None
-    persisted: FileSegment | None = None  # the files that --persist has added for it
+    persisted: FileSegment | None = None  # --persist has added these files for it.
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)
@@ -41,11 +44,11 @@ class Copy:
 
     @property
     def parts(self) -> list[Segment]:
-        """All that goes with it. A manifest goes first, so that none outlasts its files."""
+        """All of these are freed with it. The manifest is first, so it never outlasts its files."""
         return [self.persisted, *self.segments] if self.persisted else self.segments
 
     def pieces(self, offset: int, length: int) -> Iterator[tuple[Segment, int, int]]:
-        """A range as the segments that it lies in, each with its part of the range."""
+        """Yield the segments that a range lies in, each with its part of the range."""
         number = bisect.bisect_right(self.starts, offset) - 1
         while length:
             segment = self.segments[number]
@@ -55,11 +58,13 @@ class Copy:
 
 
 class CopyStore:
+    """The store holds a node's copies, and finds room for their segments in memory or on disk."""
+
     def __init__(
         self, directory: Path, memory_bytes: int, disk_bytes: int | None, *, shared: bool = False
     ) -> None:
         self.copies: dict[int, Copy] = {}
-        self.unpersisted = OrderedDict[int, Copy]()  # those that --persist has yet to write
+        self.unpersisted = OrderedDict[int, Copy]()  # --persist has yet to write these.
         self.spilled_bytes = 0
         self.changed = asyncio.Event()
         self.memory = MemoryTier(memory_bytes, self.changed, shared=shared)
@@ -72,7 +77,7 @@ class CopyStore:
         return Usage(*limits, len(self.copies))
 
     async def reserve(self, copy: Copy, size_bytes: int) -> Segment:
-        """Room for a copy's next segment, which must be added to it or be given to `free`."""
+        """Reserve a copy's next segment, which must be added to it or be given to `free`."""
         start = copy.size_bytes
         for tier in (self.memory, self.disk):
             if segment := await tier.allocate(copy.id, start, size_bytes):

@@ -17,12 +17,14 @@ from shuffled.rows.checksums import PageSums, describe_segment
 
 @dataclass(eq=False)
 class _Segment:
+    """A segment is a contiguous range of a copy's bytes, which lies in one tier."""
+
     tier: "Tier"
     copy_id: int
-    start: int  # in its copy
+    start: int  # It begins here in its copy.
     size_bytes: int
-    sums: PageSums  # which whoever fills the segment adds to
-    base: int  # in the arena, or the complement of a file's number
+    sums: PageSums  # Whoever fills the segment adds to these.
+    base: int  # This is its place in the arena, or the complement of its file's number.
 
     def describe(self) -> bytes:
         return describe_segment(self.copy_id, self.start, self.size_bytes, self.base)
@@ -30,29 +32,29 @@ class _Segment:
 
 @dataclass(eq=False)
 class MappedSegment(_Segment):
-    """The node receives into its `view` and sends from it, without a copy."""
+    """This segment is in memory. The node receives into its `view` and sends from it."""
 
     view: memoryview
 
 
 @dataclass(eq=False)
 class FileSegment(_Segment, abc.ABC):
-    """Its reads and writes block, so they run in threads."""
+    """This segment is in a file. Its reads and writes block, so they run in threads."""
 
     path: Path
 
     @abc.abstractmethod
     def write(self, offset: int, data: memoryview) -> None:
-        """From first to last, and each part after it was added to `sums`."""
+        """Write the next bytes, which must have been added to `sums` before."""
 
     @abc.abstractmethod
     def delete(self) -> None:
-        """What cannot be deleted is left."""
+        """Delete its files, and leave any that cannot be deleted."""
 
     @property
     @abc.abstractmethod
     def cost_bytes(self) -> int:
-        """What it counts against --disk."""
+        """The segment counts this much against --disk."""
 
 
 Segment = MappedSegment | FileSegment
@@ -68,6 +70,8 @@ class DamageError(Exception):
 
 
 class Tier(abc.ABC):
+    """A tier is one kind of storage for segments, which counts their bytes against a limit."""
+
     def __init__(self, limit_bytes: int | None, changed: asyncio.Event) -> None:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
@@ -75,7 +79,7 @@ class Tier(abc.ABC):
 
     @abc.abstractmethod
     async def allocate(self, copy_id: int, start: int, size_bytes: int) -> Segment | None:
-        """A segment that must be given to `free` in the end, or None if there is no room."""
+        """Return a segment that must be given to `free` in the end, or None if there is no room."""
 
     @abc.abstractmethod
     def free(self, segments: Sequence[Any]) -> None:

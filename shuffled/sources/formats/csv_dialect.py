@@ -14,27 +14,32 @@ from shuffled.sources.formats.streams import HEAD_BYTES
 SEPARATORS = ",;\t|"
 
 _SAMPLE_RECORDS = 100
-_HINT = re.compile(rb"sep=([^\r\n\"\x80-\xff])(?:\r\n?|\n)")  # Excel's, in a file's first line
+# Excel writes this into a file's first line.
+_HINT = re.compile(rb"sep=([^\r\n\"\x80-\xff])(?:\r\n?|\n)")
 
 
 class Dialect(NamedTuple):
+    """A dialect says how one CSV file is written, as far as its start shows."""
+
     separator: str
-    names: list[str]  # "1", "2" and so on without a header, and none for an empty file
-    header: bytes = b""  # as it was typed, without its line end
+    names: list[str]  # Without a header they are "1", "2" and so on. An empty file has none.
+    header: bytes = b""  # It is as it was typed, without its line end.
     hint: bytes = b""
-    start_byte: int = 0  # of the first record
+    start_byte: int = 0  # The first record begins here.
     start_line: int = 1
-    rival: str = ""  # another separator that fits as well
-    is_utf8: bool | None = None  # going by its head, and None if that is ASCII
+    rival: str = ""  # This separator fits as well.
+    is_utf8: bool | None = None  # This goes by the file's head, and is None if that is ASCII.
 
 
 class _Record(NamedTuple):
+    """This is one of a file's first records, with the lines that it takes up."""
+
     cells: list[str]
     lines: range
 
 
 def find_dialect(name: object, head: bytes, separators: str, has_header: bool) -> Dialect:
-    """`head` is the whole file if it is shorter than `HEAD_BYTES`."""
+    """Find a file's dialect. `head` is the whole file if it is shorter than `HEAD_BYTES`."""
     text = head.removeprefix(codecs.BOM_UTF8)
     lines = text.splitlines(keepends=True)
     if hint := _HINT.match(text):
@@ -74,7 +79,7 @@ def _is_utf8(head: bytes) -> bool | None:
 
 
 def _sample(lines: list[bytes], skip: int, separator: str, is_whole: bool) -> list[_Record]:
-    """The first records that are not empty."""
+    """Return the first records that are not empty."""
     reader = csv.reader((line.decode("latin-1") for line in lines[skip:]), delimiter=separator)
     csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
     records, start = [], skip
@@ -88,13 +93,13 @@ def _sample(lines: list[bytes], skip: int, separator: str, is_whole: bool) -> li
 
 
 def _fit(sample: list[_Record]) -> tuple[float, int]:
-    """The share of the records that have the width of the first, and that width."""
+    """Return the share of the records that have the width of the first, and that width."""
     widths = [len(record.cells) for record in sample]
     return (widths.count(widths[0]) / len(widths), widths[0]) if widths[0] > 1 else (0, 1)
 
 
 def _choose(name: object, samples: dict[str, list[_Record]]) -> str:
-    """The separator that gives most records the width of the first, and then the most columns."""
+    """Choose the separator that gives most records the first one's width, and then most columns."""
     best = max(samples, key=lambda separator: _fit(samples[separator]))
     for separator, (first, *others) in samples.items():
         # A title may hold any sign, so the records below it have the say.
@@ -116,7 +121,7 @@ def _cells(count: int) -> str:
 
 
 def _refuse_title(name: object, first: _Record, others: list[_Record]) -> None:
-    """A spreadsheet fills a title's line up with separators."""
+    """Refuse a title above the header, which a spreadsheet has filled up with separators."""
     title, *rest = first.cells
     below = (record.cells[1:] for record in itertools.islice(others, 10))
     if title and rest and not any(rest) and any(map(any, below)):

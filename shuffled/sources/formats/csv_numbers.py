@@ -13,15 +13,17 @@ import pyarrow.compute as pc
 
 from shuffled.sources.formats.format import NotNumbersError, Values
 
-# Such as $5, 3 kg and 31/12/2024. ISO dates are in order as text.
+# This matches cells such as $5, 3 kg and 31/12/2024. ISO dates are in order as text.
 _NEARLY_A_NUMBER = re.compile(r"(?!\s*\d{4}-\d\d)\W*\d")
 _MARKS = {".": "point", ",": "comma"}
 
 
 class Notation(NamedTuple):
+    """A notation says which signs mark the decimals and the thousands of a number."""
+
     decimals: str  # each of these may mark them
     thousands: str = ""
-    doubtful: str = ""  # the mark that a user may mean otherwise, in a cell like 1.200
+    doubtful: str = ""  # A user may mean this mark otherwise, in a cell like 1.200.
 
     @property
     def pattern(self) -> str:
@@ -34,7 +36,10 @@ _POINT, _COMMA, _MIXED = Notation(".", ",", ","), Notation(",", ".", "."), Notat
 
 
 def notations(separator: str) -> list[Notation]:
-    """In the order of preference. Semicolons are used where the comma marks decimals."""
+    """List the notations in the order of preference.
+
+    Semicolons are used where the comma marks decimals.
+    """
     if separator == ";":
         return [Notation(".", doubtful="."), _COMMA, _POINT, _MIXED]
     return [Notation("."), _POINT, _COMMA, _MIXED]
@@ -97,7 +102,7 @@ def _not_numbers(
 
 
 def clues(cells: pa.Array, notation: Notation) -> dict[str, str]:
-    """An example of each kind of cell that `doubt` goes by."""
+    """Find an example of each kind of cell that `ambiguity_warning` goes by."""
     if not (mark := notation.doubtful):
         return {}
     has_mark = pc.match_substring(texts := _trimmed(cells), mark)
@@ -109,7 +114,7 @@ def clues(cells: pa.Array, notation: Notation) -> dict[str, str]:
 
 
 def ambiguity_warning(column: str, notation: Notation, found: Mapping[str, str]) -> str:
-    """A warning if the order may rest on a guess, from the clues of the whole column."""
+    """Return a warning if the clues of the whole column show that the order rests on a guess."""
     if notation == _MIXED:
         return (
             f"{column!r} mixes decimal commas and points, and both were taken to mark decimals: "

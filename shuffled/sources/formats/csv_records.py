@@ -42,13 +42,13 @@ def _parse(data: Any, separator: str, width: int, wanted: Sequence[int], on_odd:
 
 
 def cells(records: Strings, separator: str, width: int, wanted: Sequence[int]) -> list[pa.Array]:
-    """Some columns as bytes, with null for an empty cell."""
+    """Return some columns as bytes, with null for an empty cell."""
     table = _parse(records.data, separator, width, wanted)
     return [table[str(number)].combine_chunks() for number in wanted]
 
 
 def read(stream: Any, dialect: Dialect, name: object) -> Iterator[Strings]:
-    """The records after the header. Those that are empty or only separators are left out."""
+    """Yield the records after the header, but none that is empty or has only separators."""
     rest, line = b"", dialect.start_line
     while True:
         block = stream.read(min(max(BATCH_BYTES, len(rest)), MAX_ROW_BYTES + 2 - len(rest)))
@@ -77,7 +77,7 @@ def _open_quote(line: int, name: object) -> ValueError:
 def _whole_records(
     text: bytes, dialect: Dialect, name: object, first_line: int
 ) -> tuple[Strings, int, int]:
-    """The records that end within some whole lines, and the bytes and lines that they take."""
+    """Return the records that end within these lines, and the bytes and lines that they take."""
     data = np.frombuffer(text, np.uint8)
     ends = _line_ends(text, data)
     spans, widths = _measure(text, dialect, len(ends) - 1)
@@ -112,7 +112,7 @@ def _whole_records(
 
 
 def _is_runaway(data: Bytes, starts: Ints, lengths: Ints, separator: str) -> Any:
-    """Which records have a quote that spans lines, and then closes in the middle of a cell.
+    """Mark the records with a quote that spans lines, and then closes in the middle of a cell.
 
     That is how a stray quote pairs up with a later one, which would make one row of several.
     """
@@ -128,7 +128,7 @@ def _is_runaway(data: Bytes, starts: Ints, lengths: Ints, separator: str) -> Any
 
 
 def _line_ends(text: bytes, data: Bytes) -> Ints:
-    """Where each line begins, and where the last ends."""
+    """Return where each line begins, and where the last ends."""
     is_end = data == _LF
     if b"\r" in text:
         is_lone = data == _CR
@@ -138,7 +138,7 @@ def _line_ends(text: bytes, data: Bytes) -> Ints:
 
 
 def _measure(text: bytes, dialect: Dialect, lines: int) -> tuple[Ints, Ints]:
-    """The lines and the cells of each record that ends within the text."""
+    """Count the lines and the cells of each record that ends within the text."""
     odd: list[tuple[int, int, int]] = []
 
     def note(row: Any) -> str:
@@ -163,7 +163,7 @@ def _measure(text: bytes, dialect: Dialect, lines: int) -> tuple[Ints, Ints]:
 
 
 def _filled(text: bytes, starts: Ints, lengths: Ints, separator: str) -> Any:
-    """Which records have more than separators and spaces."""
+    """Mark the records that have more than separators and spaces."""
     blank = b" \t" + separator.encode()
     data, keep = np.frombuffer(text, np.uint8), lengths > 0
     ends = data[starts], data[starts + lengths - 1]

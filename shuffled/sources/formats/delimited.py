@@ -23,8 +23,10 @@ _CONVERT = "convert it first, as with `iconv -f WINDOWS-1252 -t UTF-8` if that i
 
 
 class Csv(Format):
+    """This format reads and writes CSV, and keeps each record as it was typed."""
+
     takes_keys = True
-    _separators = SEPARATORS  # those to consider, of which the first wins a tie
+    _separators = SEPARATORS  # These are considered, and the first wins a tie.
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class Csv(Format):
         super().__init__(suffix, is_forced=is_forced)
         self._has_header = has_header
         self._separators = separator or self._separators
-        self.dialect = Dialect(self._separators[0], [])  # of the output
+        self.dialect = Dialect(self._separators[0], [])  # The output gets this dialect.
         self._keys: list[str] = []
 
     @property
@@ -85,7 +87,7 @@ class Csv(Format):
             )
 
     def _numbers_of(self, column: str) -> list[int]:
-        """A header such as `a, b` has spaces that nobody means as a part of a name."""
+        """Find a column in the header. In one such as `a, b`, the spaces are no part of a name."""
         names = self._names if column in self._names else map(str.strip, self._names)
         return [number for number, name in enumerate(names) if name == column]
 
@@ -119,7 +121,7 @@ class Csv(Format):
         return self._line(["", *cells]).encode(errors="surrogateescape") if cells else b""
 
     def _rewritten(self, records: Strings, dialect: Dialect) -> Strings:
-        """With the separator and the order of columns that the first file has."""
+        """Rewrite records with the separator and the order of columns that the first file has."""
         is_in_order = dialect.names == self.dialect.names
         order = [n if is_in_order else dialect.names.index(name)
                  for n, name in enumerate(self.dialect.names)]  # fmt: skip
@@ -152,11 +154,13 @@ class Csv(Format):
 
 
 class Tsv(Csv):
+    """This format is CSV with a tab between the cells."""
+
     _separators = "\t"
 
 
 def _check_names(split: Split, problem: str, matched: Sequence[str]) -> None:
-    """Blames the encoding if a name in the header is not UTF-8, and is not among `matched`."""
+    """Blame the encoding if a name in the header is not UTF-8, and is not among `matched`."""
     names = [name.encode(errors="surrogateescape").decode(errors="replace")
              for name in split.details.names]  # fmt: skip
     pairs = zip(split.details.names, names, strict=True)
@@ -176,7 +180,7 @@ def _mixed_encodings(splits: Sequence[Split]) -> Iterator[str]:
 
 
 def _extended(records: Strings, ending: bytes) -> Strings:
-    """Each record with `ending` before its LF."""
+    """Put `ending` before the LF of each record."""
     count, size_bytes = len(records.lengths), len(records.data)
     source = np.concatenate([records.data, np.frombuffer(ending + b"\n", np.uint8)])
     starts = np.stack([ranges.offsets_of(records.lengths)[:-1], np.full(count, size_bytes)], 1)

@@ -20,18 +20,18 @@ MAX_ROW_BYTES = 256 * MIB
 
 @dataclass(frozen=True)
 class Split:
-    """Consecutive rows of a file. The format decides what `start` and `stop` count."""
+    """A split is consecutive rows of a file. The format decides what `start` and `stop` count."""
 
     file: File
     start: int
     stop: int
-    size_bytes: int  # in memory, roughly
-    details: Any = None  # what the format has learnt about the file
+    size_bytes: int  # The rows take roughly this much memory.
+    details: Any = None  # The format has learnt this about the file.
     is_guess: bool = False  # the file is compressed, so `size_bytes` may be far off
 
 
 class Texts(NamedTuple):
-    """A column of strings that are ranges of one buffer."""
+    """This is a column of strings that are ranges of one buffer."""
 
     data: Bytes
     starts: Ints
@@ -39,27 +39,29 @@ class Texts(NamedTuple):
 
 
 class Absent(list[Any]):
-    """The nulls of a column that none of a batch's rows has."""
+    """This list of nulls stands for a column that none of a batch's rows has."""
 
 
-# One column of a batch: a NumPy array, a pyarrow array, `Texts`, or a list of JSON values.
+# One column of a batch is a NumPy array, a pyarrow array, `Texts`, or a list of JSON values.
 Values = Any
 
 
 class Format(abc.ABC):
-    """One object serves all files of an input. After `agree`, it is shared and can be pickled.
+    """A format splits, reads and writes the files of one type.
 
-    A batch is what a shuffle can write: a pyarrow table or record batch, a dict of NumPy arrays,
-    or `Strings` with the bytes that each row has in a file.
+    One object serves all files of an input. After `agree`, it is shared and can be pickled.
+
+    A batch is what a shuffle can write: a pyarrow table or record batch, a dict of NumPy arrays, or
+    `Strings` with the bytes that each row has in a file.
     """
 
-    takes_keys: ClassVar[bool] = False  # whether `read` adds a file's Hive keys as columns
-    shows_batches: ClassVar[bool] = False  # whether a file's bytes depend on where batches end
+    takes_keys: ClassVar[bool] = False  # `read` adds a file's Hive keys as columns.
+    shows_batches: ClassVar[bool] = False  # A written file's bytes depend on where its batches end.
 
     def __init__(self, suffix: str, *, is_forced: bool = False) -> None:
-        self.suffix = suffix  # of the files to write
+        self.suffix = suffix  # The files that are written get this suffix.
         self._is_forced = is_forced  # the user has named the format
-        self.scratch: str | None = None  # a folder for `read`, in place of the temporary one
+        self.scratch: str | None = None  # `read` uses this folder in place of the temporary one.
 
     @abc.abstractmethod
     def splits(self, file: File, size_bytes: int) -> list[Split]:
@@ -69,38 +71,38 @@ class Format(abc.ABC):
         """
 
     def agree(self, splits: Sequence[Split]) -> list[str]:
-        """Check that the files go together, and settle how to write. Returns notes for the user."""
+        """Check that the files go together, settle how to write, and return notes for the user."""
         return []
 
     def check_column(self, split: Split, column: str, flag: str) -> None:  # noqa: B027
         """Refuse a column that the file is known to lack. `flag` has asked for it."""
 
     def first_columns(self, file: File) -> list[str] | None:
-        """Those of its first rows, where `check_column` cannot know them all."""
+        """List the columns of a file's first rows, if `check_column` cannot know them all."""
         return None
 
     def absence(self, column: str, flag: str, file: File) -> str:
-        """The message for a column that was `Absent` throughout. `file` is the first."""
+        """Word the error for a column that was `Absent` throughout. `file` is the first file."""
         return f"no row has a column {column!r}, for {flag}"
 
     @abc.abstractmethod
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Any]:
-        """At least one batch, each of bounded size. It may leave out all but `columns`."""
+        """Yield at least one batch, each of bounded size. They may lack all but `columns`."""
 
     @abc.abstractmethod
     def values(self, batch: Any, columns: Sequence[str], file: File | None = None) -> list[Values]:
-        """Some columns of a batch that has rows. Errors name `file`, which it came from."""
+        """Return some columns of a batch that has rows. Errors name `file`, which it came from."""
 
     def as_numbers(self, values: Values, column: str, notation: int = 0) -> Values:
-        """In a format that has only text, the numbers that it spells, or `NotNumbersError`."""
+        """In a format that has only text, read cells as numbers or raise `NotNumbersError`."""
         return values
 
     def clues(self, values: Values, notation: int) -> dict[str, str]:
-        """Cells that speak for or against a notation that `as_numbers` has accepted, by kind."""
+        """Find cells that speak for or against a notation that `as_numbers` has accepted."""
         return {}
 
     def ambiguity_warning(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
-        """A warning, if the clues of all batches leave the notation open."""
+        """Return a warning if the clues of all batches leave the notation open."""
         return ""
 
     @abc.abstractmethod
@@ -109,7 +111,10 @@ class Format(abc.ABC):
 
 
 class NotNumbersError(ValueError):
-    """Its arguments are the column, the next notation to try or None, and any warning."""
+    """A column's cells are not numbers in the notation that was tried.
+
+    The arguments are the column, the next notation to try or None, and any warning.
+    """
 
 
 def count_rows(batch: Any) -> int:

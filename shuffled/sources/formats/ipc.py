@@ -18,12 +18,14 @@ from shuffled.sources.formats.format import BATCH_BYTES, BATCH_ROWS, Split, read
 from shuffled.sources.storage import File
 
 _FILE_MAGIC = b"ARROW1"
-_CONTINUES = b"\xff" * 4  # before each message's length, since Arrow 0.15
+_CONTINUES = b"\xff" * 4  # Since Arrow 0.15, this comes before each message's length.
 _CODECS = ("lz4", "zstd")
 
 
 @dataclass(frozen=True)
 class _IpcFacts:
+    """This is what `splits` has learnt about one Arrow file."""
+
     table: tables.TableFacts
     is_stream: bool
     codec: str | None
@@ -39,6 +41,8 @@ def open_file(file: File) -> Iterator[tuple[Any, Any]]:
 
 
 class ArrowIpc(tables.Tables):
+    """This format reads and writes Arrow IPC, and keeps the input's variant and codec."""
+
     _as_stream = False
     _codec: str | None = None
 
@@ -92,7 +96,7 @@ class ArrowIpc(tables.Tables):
 
 
 def _with_one_dictionary(first: pa.Table, rest: Iterator[Any], path: Path) -> Iterator[pa.Table]:
-    """A file has only one for each column. The rows wait on disk until it is known."""
+    """Give each column the one dictionary that a file allows. The rows wait on disk for it."""
     waiting = path.with_name(f"{path.name}.waiting")
     try:
         with tables.sink(waiting) as sink, pa.ipc.new_stream(sink, first.schema) as writer:
@@ -113,7 +117,10 @@ def checked_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def _validate(batch: pa.RecordBatch) -> None:
-    """IPC has no checksum, and its offsets are trusted. What its numbers mean is not our affair."""
+    """Check a batch's structure, since IPC has no checksum and Arrow trusts its offsets.
+
+    Whether its numbers make sense is not checked.
+    """
     batch.validate()
     for number, field in enumerate(batch.schema):
         if (kind := _without_rules(field.type)) == field.type:
@@ -123,7 +130,7 @@ def _validate(batch: pa.RecordBatch) -> None:
 
 
 def _without_rules(kind: pa.DataType) -> pa.DataType:
-    """Plain bytes for the types of which Arrow forbids values that people have."""
+    """Put plain bytes in place of the types for which Arrow forbids values that people have."""
     if isinstance(kind, pa.BaseExtensionType):
         inner = _without_rules(kind.storage_type)
         return kind if inner == kind.storage_type else inner
@@ -139,7 +146,7 @@ def _without_rules(kind: pa.DataType) -> pa.DataType:
 
 
 def check_end(file: File, source: Any) -> None:
-    """A stream that was cut between two batches, or has another behind it, would lose rows."""
+    """Refuse a stream that was cut between two batches, or has another behind it."""
     if source.tell() < file.size_bytes:
         raise ValueError(f"{file} goes on after its first Arrow stream: give each its own file")
     marker = (_CONTINUES if _at(source, 0, 4) == _CONTINUES else b"") + bytes(4)
@@ -159,7 +166,7 @@ def _number(source: Any, position: int, code: str) -> int:
 
 
 def _field(source: Any, pointer: int, number: int) -> int | None:
-    """The position of a field of the flatbuffer table that the offset at `pointer` leads to."""
+    """Find a field of the flatbuffer table that the offset at `pointer` leads to."""
     table = pointer + _number(source, pointer, "I")
     slots = table - _number(source, table, "i")
     if 4 + 2 * number >= _number(source, slots, "H"):
@@ -169,7 +176,10 @@ def _field(source: Any, pointer: int, number: int) -> int | None:
 
 
 def read_codec(source: Any, is_stream: bool) -> str | None:
-    """That of the first record batch. pyarrow does not tell, so this follows Arrow's `.fbs`."""
+    """Read the first record batch's codec.
+
+    pyarrow does not tell, so this follows Arrow's `.fbs`.
+    """
     position = 0
     if not is_stream:
         end = source.size() - len(_FILE_MAGIC) - 4
@@ -181,7 +191,7 @@ def read_codec(source: Any, is_stream: bool) -> str | None:
         if not (size_bytes := _number(source, position - 4, "I")):
             return None
         kind, header, body = (_field(source, position, number) for number in (1, 2, 3))
-        if kind and header and _number(source, kind, "B") == 3:  # a RecordBatch
+        if kind and header and _number(source, kind, "B") == 3:  # The message is a RecordBatch.
             if (compression := _field(source, header, 3)) is None:
                 return None
             codec = _field(source, compression, 0)

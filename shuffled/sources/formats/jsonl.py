@@ -27,11 +27,15 @@ _DOCUMENT = (
 
 
 class _JsonLinesFacts(NamedTuple):
-    keys: bytes  # the Hive keys that its lines lack, as members of an object
+    """This is what the first lines have shown about one JSON Lines file."""
+
+    keys: bytes  # These are the Hive keys that its lines lack, as members of an object.
     may_be_document: bool
 
 
 class JsonLines(Lines):
+    """This format copies JSON Lines as they are, and parses only the fields that are needed."""
+
     takes_keys = True
 
     def _inspect(self, file: File, head: bytes) -> _JsonLinesFacts:
@@ -63,7 +67,7 @@ class JsonLines(Lines):
         return []
 
     def check_column(self, split: Split, column: str, flag: str) -> None:
-        """Any line may have any field."""
+        """Accept every column, since any line may have any field."""
 
     def first_columns(self, file: File) -> list[str]:
         names = dict.fromkeys(name for name, _ in file.keys)
@@ -114,7 +118,7 @@ class JsonLines(Lines):
 
 
 def _plain_columns(batch: Strings, columns: Sequence[str]) -> list[Values]:
-    """With pyarrow, which is several times as fast but needs one plain type for each column."""
+    """Parse columns with pyarrow, which is several times as fast but needs plain types."""
     import pyarrow as pa
     import pyarrow.json
 
@@ -144,13 +148,13 @@ def _plain_columns(batch: Strings, columns: Sequence[str]) -> list[Values]:
 
 
 def _first_lines(head: bytes) -> list[bytes]:
-    """Up to two, of which the second may be cut short."""
+    """Return up to two lines, of which the second may be cut short."""
     lines = (match[0].removeprefix(b"\xef\xbb\xbf") for match in re.finditer(rb"[^\n]+", head))
     return [line for _, line in zip(range(2), filter(bytes.strip, lines), strict=False)]
 
 
 def _is_frame(record: dict[str, Any]) -> bool:
-    """Whether pandas' `to_json` would write this for a whole frame."""
+    """Return whether pandas' `to_json` would write this for a whole frame."""
     if {"columns", "data"} <= record.keys() <= {"columns", "data", "index"}:
         return True
     if record.keys() == {"schema", "data"}:
@@ -168,7 +172,7 @@ def _members(file: File, record: dict[str, Any]) -> bytes:
 
 
 def _check(file: File, line: bytes) -> Any:
-    """Like `_parse`, but a line that is only too much for Python passes."""
+    """Parse a line as `_parse` does, but let one pass that is only too much for Python."""
     with contextlib.suppress(LimitError):
         return _parse(file, line)
 
@@ -188,7 +192,7 @@ def _parse(file: File | None, line: bytes) -> Any:
 
 
 def place_of(file: File | None, wanted: bytes) -> str:
-    """Splits do not know their line numbers, so a bad line is looked for again."""
+    """Name a line in a message. Splits do not know their line numbers, so this searches for it."""
     if file is None:
         return "a line"
     head, _ = streams.read_head(file)

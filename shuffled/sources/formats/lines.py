@@ -26,10 +26,12 @@ from shuffled.sources.formats.format import (
 )
 from shuffled.sources.storage import File
 
-_ROOM_BYTES = 64 * KIB  # behind a block, for the rest of its last line
+_ROOM_BYTES = 64 * KIB  # A block has this much room behind it, for the rest of its last line.
 
 
 class Lines(Format):
+    """This format reads and writes text files, in which each line is a row."""
+
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         head, is_compressed = streams.read_head(file)
         streams.check_text(file, head)
@@ -47,7 +49,7 @@ class Lines(Format):
         ]
 
     def _inspect(self, file: File, head: bytes) -> Any:
-        """What a subclass wants to know of each file."""
+        """Return what a subclass wants to know of each file."""
 
     def check_column(self, split: Split, column: str, flag: str) -> None:
         if column != "line":
@@ -74,7 +76,7 @@ class Lines(Format):
 
 
 def tidy(block: Bytes) -> Strings:
-    """The lines of a block that ends with LF, which is changed in place."""
+    """Split a block that ends with LF into its lines. The block is changed in place."""
     found = np.empty(len(block) // 2 + 1, np.int64)
     kernels.tidy_lines(block, found)
     lengths = found[1 : 1 + found[0]].copy()
@@ -82,6 +84,8 @@ def tidy(block: Bytes) -> Strings:
 
 
 class _CrAsLf(io.RawIOBase):
+    """This reads a file whose lines end with CR as if they ended with LF."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
@@ -101,7 +105,7 @@ def open_lines(file: File, ends_with_cr: bool, buffer_bytes: int = BATCH_BYTES) 
 
 
 def _blocks(split: Split) -> Iterator[Bytes]:
-    """The lines that begin within a split, some at a time."""
+    """Yield the lines that begin within a split, some at a time."""
     file, position = split.file, max(split.start - 1, 0)
     buffer_bytes = BATCH_BYTES if split.stop == streams.WHOLE_FILE else _ROOM_BYTES
     with open_lines(file, split.details[0], buffer_bytes) as stream:
@@ -125,7 +129,7 @@ def _blocks(split: Split) -> Iterator[Bytes]:
 
 
 def _rest(stream: Any, file: File, before: Bytes) -> bytearray:
-    """Up to the next LF. At the file's end it is a CRLF, so that a CR before it stays."""
+    """Read up to the next LF. At the file's end, add a CRLF so that a CR before it stays."""
     rest = bytearray()
     while not rest.endswith(b"\n"):
         rest += stream.readline(BATCH_BYTES) or b"\r\n"

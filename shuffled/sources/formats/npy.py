@@ -32,6 +32,8 @@ _NOUN = "an .npy file without Python objects"
 
 
 class _Header(NamedTuple):
+    """The header of an .npy file describes its array, and says where the data begins."""
+
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype[Any]
@@ -43,7 +45,10 @@ class _Header(NamedTuple):
 
 
 def _read_header(stream: Any) -> _Header:
-    """NumPy has a public reader only for versions 1 and 2, of which 3 is the second in UTF-8."""
+    """Read the header of any version.
+
+    NumPy has a public reader only for versions 1 and 2. Version 3 is version 2 in UTF-8.
+    """
     major, _ = np.lib.format.read_magic(stream)
     size_bytes = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
     if not 1 <= major <= 3 or size_bytes > MAX_HEADER_BYTES:
@@ -58,6 +63,8 @@ def _read_header(stream: Any) -> _Header:
 
 
 class Npy(Format):
+    """This format reads and writes .npy files, whose rows lie along the first axis."""
+
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         errors = ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError
         with file.open() as stream, reading(file, _NOUN, *errors):
@@ -116,7 +123,7 @@ def _read_rows(stream: Any, header: _Header, start: int, count: int) -> NDArray[
     shape, item_bytes = (count, *header.shape[1:]), header.dtype.itemsize
     rows = np.empty(shape[::-1] if header.is_fortran else shape, header.dtype)
     if rows.nbytes:
-        # In Fortran's order, each element of the rows is one stretch of the file.
+        # In Fortran's order, each element of the rows is one range of the file.
         is_strided = header.is_fortran and count < header.shape[0]
         byte_ranges = bytes_of(rows).reshape(-1, count * item_bytes if is_strided else rows.nbytes)
         first = header.offset + start * (item_bytes if is_strided else header.row_bytes)

@@ -22,10 +22,10 @@ from shuffled.sources.formats.format import BATCH_BYTES, BATCH_ROWS, Split, read
 from shuffled.sources.formats.parquet_footer import Annotations
 from shuffled.sources.storage import File
 
-_SAMPLE_ROWS = 256  # for the size of a row
-_SAMPLE_BYTES = 64 * MIB  # of those rows in one batch
-_SAMPLE_VALUES = 4096  # for the choice of a dictionary
-# Where the writer has another name for one. pyarrow has none for Hadoop's LZ4, which Spark writes.
+_SAMPLE_ROWS = 256  # The size of a row is measured on this many.
+_SAMPLE_BYTES = 64 * MIB  # One batch of those rows has at most this size.
+_SAMPLE_VALUES = 4096  # This many values decide whether a column gets a dictionary.
+# The writer has other names for these codecs, and none for Hadoop's LZ4, which Spark writes.
 _CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4", "UNKNOWN": "LZ4", "LZ4_HADOOP": "LZ4"}
 # pyarrow 18 can crash on a column that is little larger than its buffer, so it reads columns whole.
 _CAN_BUFFER = not pa.__version__.startswith("18.")
@@ -33,9 +33,11 @@ _CAN_BUFFER = not pa.__version__.startswith("18.")
 
 @dataclass(frozen=True)
 class _ParquetFacts:
+    """This is what `splits` has learnt about one Parquet file."""
+
     table: tables.TableFacts
-    int96: str  # the unit for such times
-    codecs: Counter[str]  # with the bytes that each holds
+    int96: str  # INT96 times are read in this unit.
+    codecs: Counter[str]  # This counts the bytes that each codec holds.
     annotations: Annotations
 
 
@@ -57,6 +59,8 @@ def open_file(file: File, int96: str) -> Iterator[pq.ParquetFile]:
 
 
 class Parquet(tables.Tables):
+    """This format reads and writes Parquet, and keeps the input's codec and logical types."""
+
     _codec = "SNAPPY"
     _annotations: Annotations
 
@@ -92,7 +96,7 @@ class Parquet(tables.Tables):
         with open_file(split.file, split.details.int96) as parquet:
             schema, metadata = parquet.schema_arrow, parquet.metadata
             before = sum(metadata.row_group(group).num_rows for group in range(split.start))
-            if columns is not None:  # one at least, which counts the rows
+            if columns is not None:  # One column is always read, to count the rows.
                 columns = [name for name in schema.names if name in columns] or schema.names[:1]
             batches = read_groups(parquet, range(split.start, split.stop), columns)
             yield from self._completed(split.file, schema, batches, before)
@@ -131,12 +135,15 @@ def _decoded_bytes(batch: pa.RecordBatch) -> int:
 def _size_bytes(array: pa.Array) -> int:
     try:
         return int(array.nbytes)
-    except pa.ArrowTypeError:  # views, before pyarrow 24
+    except pa.ArrowTypeError:  # Before release 24, pyarrow cannot measure views.
         return int(array.get_total_buffer_size())
 
 
 def _row_bytes(parquet: pq.ParquetFile) -> int:
-    """Measured, since encoded sizes say little about memory. Seeded orders depend on the result."""
+    """Measure the size of a row, since encoded sizes say little about memory.
+
+    Seeded orders depend on the result.
+    """
     encoded = _encoded_row_bytes(parquet, 0)
     step = _SAMPLE_ROWS
     while step > 1 and step * encoded > _SAMPLE_BYTES:
@@ -151,7 +158,7 @@ def _row_bytes(parquet: pq.ParquetFile) -> int:
 def read_groups(
     parquet: pq.ParquetFile, groups: range, columns: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
-    """Each batch shows how many rows the next may have."""
+    """Read row groups in bounded batches. Each batch shows how many rows the next may have."""
     is_flat = all(pa.types.is_primitive(kind) for kind in parquet.schema_arrow.types)
     rows = BATCH_BYTES // (8 * max(len(parquet.schema), 1)) if is_flat else _SAMPLE_ROWS
     for group in groups:
@@ -169,7 +176,10 @@ def _times(column: pa.Array) -> Iterator[NDArray[np.int64]]:
 
 
 def needs_nanoseconds(file: File, coarse: pq.ParquetFile) -> bool:
-    """No unit fits all INT96 times of Spark and Hive, and pyarrow would wrap or round."""
+    """Return whether a file's INT96 times must be read as nanoseconds.
+
+    No unit fits all such times of Spark and Hive, and pyarrow would wrap or round them.
+    """
     if not (columns := [each.path for each in coarse.schema if each.physical_type == "INT96"]):
         return False
     finer, wider = set(), set()
@@ -192,7 +202,7 @@ def needs_nanoseconds(file: File, coarse: pq.ParquetFile) -> bool:
 
 
 def _flattened(array: pa.Array) -> Iterator[pa.Array]:
-    """The values of each Parquet column that an array makes."""
+    """Yield the values of each Parquet column that an array makes."""
     if pa.types.is_dictionary(array.type):
         yield array
         return
@@ -218,7 +228,10 @@ def _leaf_paths(schema: pa.Schema) -> list[str]:
 
 
 def _repeats(values: pa.Array) -> bool:
-    """Whether a dictionary would pay. If not, it takes as long as all the rest of the writing."""
+    """Return whether a dictionary would pay.
+
+    One that does not takes as long as all the rest of the writing.
+    """
     if pa.types.is_dictionary(values.type) or len(values) - values.null_count < 2:
         return True
     values = values.drop_null() if values.null_count else values

@@ -16,22 +16,27 @@ from shuffled.base.errors import SchemaError
 MAX_THRIFT_DEPTH = 32
 
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
-_SCHEMA = 2  # a field of FileMetaData
-_TYPE, _LENGTH, _NAME, _CHILDREN, _CONVERTED, _LOGICAL = 1, 2, 4, 5, 6, 10  # of SchemaElement
+_SCHEMA = 2  # This is a field of FileMetaData.
+# These are fields of SchemaElement.
+_TYPE, _LENGTH, _NAME, _CHILDREN, _CONVERTED, _LOGICAL = 1, 2, 4, 5, 6, 10
 # The members of LogicalType, and the values of ConvertedType, that pyarrow does not write back.
 _LOGICAL_NAMES = {4: "ENUM", 7: "TIME", 12: "JSON", 13: "BSON", 14: "UUID", 16: "VARIANT"}
 _LOGICAL_NAMES |= {17: "GEOMETRY", 18: "GEOGRAPHY"}
 _CONVERTED_NAMES = {4: "ENUM", 7: "TIME", 8: "TIME", 19: "JSON", 20: "BSON", 21: "INTERVAL"}
-_ORDERED = {"ENUM", "TIME", "JSON", "BSON", "UUID"}  # as the values that pyarrow takes them for
+# These have the same order as the values that pyarrow takes them for.
+_ORDERED = {"ENUM", "TIME", "JSON", "BSON", "UUID"}
 
-Fields = dict[int, tuple[int, bytes]]  # of a struct: by id, each one's type and encoded value
+# This maps the id of each field of a struct to its type and its encoded value.
+Fields = dict[int, tuple[int, bytes]]
 # A column's name, the number of one of its leaves, and the levels from that leaf up to an element.
 ElementPosition = tuple[str, int, int]
 
 
 class Annotation(NamedTuple):
+    """This is a logical type of a Parquet column, as the fields that spell it in a footer."""
+
     name: str
-    storage: tuple[Any, Any]  # the physical type and length that it is for
+    storage: tuple[Any, Any]  # It is for this physical type and length.
     fields: Fields
 
 
@@ -39,6 +44,8 @@ Annotations = dict[ElementPosition, Annotation]
 
 
 class _ThriftReader:
+    """This reads values in Thrift's compact encoding from some bytes."""
+
     def __init__(self, data: bytes) -> None:
         self.data, self.at = data, 0
 
@@ -102,7 +109,7 @@ def _encoded(fields: Fields) -> bytes:
 
 
 def _schema(footer: bytes) -> tuple[int, list[Fields], int]:
-    """The schema's elements, between the positions at which they begin and end."""
+    """Return the schema's elements, between the positions at which they begin and end."""
     reader = _ThriftReader(footer)
     for number, kind in reader.field_headers():
         if (number, kind) == (_SCHEMA, _LIST):
@@ -117,9 +124,12 @@ def _integer(element: Fields, number: int) -> int | None:
 
 
 def _places(elements: list[Fields]) -> Iterator[tuple[ElementPosition, Fields]]:
-    """A group is found from its first leaf, since writers nest lists in different ways."""
-    left: list[int] = []  # the children to come, of each group that is open
-    groups: list[Fields] = []  # those that have had no leaf yet
+    """Yield each element of a schema with its position.
+
+    A group is found from its first leaf, since writers nest lists in different ways.
+    """
+    left: list[int] = []  # This counts the children to come, for each group that is open.
+    groups: list[Fields] = []  # These groups have had no leaf yet.
     column, leaves = "", 0
     for element in elements[1:]:
         if not left:
@@ -152,11 +162,12 @@ def _annotation(element: Fields) -> Annotation | None:
 
 def _storage(element: Fields) -> tuple[Any, Any]:
     kind = _integer(element, _TYPE)
-    return kind, _integer(element, _LENGTH) if kind == 7 else None  # FIXED_LEN_BYTE_ARRAY
+    # Type 7 is FIXED_LEN_BYTE_ARRAY.
+    return kind, _integer(element, _LENGTH) if kind == 7 else None
 
 
 def _read_footer(stream: Any) -> bytes:
-    """Leaves the stream at the footer's start."""
+    """Read the footer, and leave the stream at the footer's start."""
     size_bytes = stream.seek(-8, os.SEEK_END)
     size_bytes = min(size_bytes, int.from_bytes(stream.read(4), "little"))
     start = stream.seek(-8 - size_bytes, os.SEEK_END)
@@ -166,13 +177,16 @@ def _read_footer(stream: Any) -> bytes:
 
 
 def annotations(stream: Any) -> Annotations:
-    """Those of a file that pyarrow would lose."""
+    """Read those annotations of a file that pyarrow would lose."""
     places = _places(_schema(_read_footer(stream))[1])
     return {place: found for place, element in places if (found := _annotation(element))}
 
 
 def _meaning(annotation: Annotation | None) -> object:
-    """What must be equal in all files. Old writers spell types differently, and units may widen."""
+    """Return what must be equal in all files.
+
+    Old writers spell types differently, and units may widen.
+    """
     if annotation is None:
         return None
     if _LOGICAL not in annotation.fields:
@@ -184,7 +198,7 @@ def _meaning(annotation: Annotation | None) -> object:
 
 
 def common(files: Sequence[tuple[object, Annotations]]) -> Annotations:
-    """The annotations for the rows of all these files."""
+    """Return the annotations for the rows of all these files."""
     (first, expected), joint = files[0], dict(files[0][1])
     for file, found in files[1:]:
         for place in sorted({*expected, *found}):
@@ -205,7 +219,7 @@ def _fineness(time: Annotation) -> tuple[Any, bytes]:
 
 
 def without_order(annotations: Annotations) -> set[str]:
-    """The columns for which a minimum and a maximum of the bytes would be false."""
+    """Return the columns for which a minimum and a maximum of the bytes would be false."""
     return {place[0] for place, each in annotations.items() if each.name not in _ORDERED}
 
 

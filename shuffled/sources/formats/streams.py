@@ -22,7 +22,7 @@ _WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def read_head(file: File) -> tuple[bytes, bool]:
-    """The start of the content, and whether the file is compressed."""
+    """Return the start of the content, and whether the file is compressed."""
     with compression.reader(file, HEAD_BYTES) as (stream, packed):
         return stream.read(HEAD_BYTES), packed is not None
 
@@ -35,7 +35,7 @@ def check_text(file: File, head: bytes) -> None:
 
 
 def whole_file(file: File, head: bytes, is_compressed: bool, details: Any = None) -> Split:
-    """The one split of a file that can be read only from its start."""
+    """Return the one split of a file that can be read only from its start."""
     ratio = len(head) / len(zlib.compress(head)) if is_compressed else 1
     return Split(file, 0, WHOLE_FILE, int(file.size_bytes * ratio), details, is_compressed)
 
@@ -51,7 +51,10 @@ def separate(batch: Strings) -> list[bytes]:
 
 
 def bounded(data: Bytes, lengths: Ints) -> Iterator[Strings]:
-    """At least one batch. Very short rows would cost many times their size in larger ones."""
+    """Yield at least one batch, and bound the rows in each.
+
+    In larger batches, very short rows would cost many times their size.
+    """
     for start in range(0, max(len(lengths), 1), BATCH_ROWS):
         some = lengths[start : start + BATCH_ROWS]
         yield Strings(data[: (size_bytes := int(some.sum()))], some)

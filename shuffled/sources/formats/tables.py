@@ -16,17 +16,21 @@ from shuffled.rows.conversion.pandas_metadata import spell_out_index
 from shuffled.sources.formats.format import Format, Split, Values, no_column
 from shuffled.sources.storage import File
 
-ROW_LABELS = "__index_level_0__"  # pandas' column for an index without a name
+ROW_LABELS = "__index_level_0__"  # pandas gives this name to the column of an index without one.
 
 
 @dataclass(frozen=True)
 class TableFacts:
-    names: list[str]  # with an index that pandas keeps as metadata, and with the Hive keys
+    """This is what a file's schema says about its columns."""
+
+    names: list[str]  # They include the Hive keys, and an index that pandas keeps as metadata.
     has_rows: bool
-    has_row_numbers: bool  # as a column of pandas
+    has_row_numbers: bool  # pandas has written its row numbers as a column.
 
 
 class Tables(Format):
+    """This is the base of the formats whose batches are Arrow tables."""
+
     takes_keys = True
     shows_batches = True
 
@@ -36,7 +40,7 @@ class Tables(Format):
         self._text_keys: set[str] = set()
 
     def _facts(self, file: File, schema: pa.Schema, has_rows: bool) -> TableFacts:
-        """Also refuses the columns that no shuffle can hold."""
+        """Describe a file's columns, and refuse those that no shuffle can hold."""
         for field in schema:
             if len(schema.get_all_field_indices(field.name)) > 1:
                 raise ValueError(f"{file} has several columns that are named {field.name!r}")
@@ -80,7 +84,7 @@ class Tables(Format):
     def _completed(
         self, file: File, schema: pa.Schema, batches: Iterable[Any], first_row: int
     ) -> Iterator[Any]:
-        """An empty table for the schema, then the batches, with the columns that files imply."""
+        """Yield an empty table for the schema and then the batches, with the implied columns."""
         yield self._complete(file, schema, pa.Table.from_batches([], schema), first_row)
         for batch in batches:
             yield self._complete(file, schema, batch, first_row)
@@ -111,7 +115,7 @@ def without_row_labels(batch: Any) -> Any:
 
 
 def grouped(file: File, sizes: Iterable[int], size_bytes: int, details: Any) -> list[Split]:
-    """Splits of whole row groups or record batches."""
+    """Gather whole row groups or record batches into splits."""
     splits = []
     start = stop = total_bytes = 0
     for stop, size in enumerate(sizes, 1):
@@ -125,7 +129,7 @@ def grouped(file: File, sizes: Iterable[int], size_bytes: int, details: Any) -> 
 
 
 def source(file: File) -> Any:
-    """pyarrow reads a file of its own without the GIL, and without a copy."""
+    """Open a file for pyarrow, which reads one of its own without the GIL and without a copy."""
     if file.is_local:
         return pa.OSFile(os.fsencode(file.name))
     return pa.PythonFile(file.open(), "r")

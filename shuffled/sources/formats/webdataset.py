@@ -54,6 +54,8 @@ def _first_key(head: bytes) -> str | None:
 
 
 class WebDataset(Format):
+    """This format reads and writes WebDataset's tar files, in which each sample is a row."""
+
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         head, is_compressed = streams.read_head(file)
         with reading(file, "a tar file", tarfile.TarError):
@@ -62,7 +64,7 @@ class WebDataset(Format):
         return [streams.whole_file(file, head, is_compressed, _first_key(head))]
 
     def agree(self, splits: Sequence[Split]) -> list[str]:
-        """Shards that each count from 0 are the usual reason for a key that comes twice."""
+        """Warn of a key that two files have, usually because each of them counts from 0."""
         files: dict[str, File] = {}
         for split in (split for split in splits if split.details is not None):
             if (other := files.setdefault(split.details, split.file)) != split.file:
@@ -97,7 +99,7 @@ class WebDataset(Format):
 
 @contextlib.contextmanager
 def _seekable(file: File, scratch: str | None) -> Iterator[Any]:
-    """A row's members may lie apart, so a file that can be read only once is copied first."""
+    """Open a file for seeking, as a row's members may lie apart. Copy it first if need be."""
     with compression.reader(file) as (stream, packed):
         if file.is_local and not packed:
             yield stream
@@ -115,7 +117,7 @@ def _seekable(file: File, scratch: str | None) -> Iterator[Any]:
 
 
 def read_rows(stream: Any, name: object) -> Iterator[bytes]:
-    """In the order of their first members. A name that comes again begins another row."""
+    """Yield the rows in the order of their first members. A repeated name begins another row."""
     with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
         samples: list[dict[str, tarfile.TarInfo]] = []
         latest: dict[str, dict[str, tarfile.TarInfo]] = {}
@@ -137,7 +139,7 @@ def read_rows(stream: Any, name: object) -> Iterator[bytes]:
 
 
 def _check_end(stream: Any, offset: int) -> None:
-    """`tarfile` stops without a word at a bad header, and at the end of a first archive."""
+    """Refuse a bad header or a second archive, at which `tarfile` stops without a word."""
     stream.seek(offset)
     if len(block := stream.read(BATCH_BYTES)) < tarfile.BLOCKSIZE:
         raise ValueError("it lacks the end marker")
@@ -148,7 +150,10 @@ def _check_end(stream: Any, offset: int) -> None:
 
 
 def _stored(archive: Any, member: tarfile.TarInfo, room: int, name: object) -> list[bytes]:
-    """A member with its header. A hard link becomes a file, as its target may go elsewhere."""
+    """Return a member with its header.
+
+    A hard link becomes a file, as its target may go elsewhere.
+    """
     content = archive.extractfile(member)
     if content is None:
         raise ValueError(f"its member {member.name} links to no file")

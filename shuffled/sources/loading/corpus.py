@@ -31,7 +31,7 @@ from shuffled.sources.storage import File, Options
 
 log = logging.getLogger("shuffled")
 
-_HEAD_BYTES = 9 * MIB  # of a file, which hold the first batch of any parser but that of tar
+_HEAD_BYTES = 9 * MIB  # So much of a file holds the first batch of any parser but that of tar.
 IN_PREPARE = "This happened in prepare"
 
 _READERS = {
@@ -43,7 +43,10 @@ _READERS = {
 
 
 class Corpus:
-    """Making one lists the files, and opens one only if its name does not tell its format."""
+    """A corpus is the files of a dataset or a stream, cut into shards that it can read.
+
+    Making one lists the files, and opens one only if its name does not tell its format.
+    """
 
     def __init__(
         self,
@@ -62,17 +65,20 @@ class Corpus:
         self.prepare = prepare
         self._columns = column_list(columns)
         self._schema = None if schema is None else _given_schema(schema, self._columns)
-        self.types = self._schema  # for formats that have none of their own
+        self.types = self._schema  # Formats without types of their own are read with these.
         self._wanted = self._columns if self._schema is None else self._schema.names
         self._files = _find(paths, options, is_row=format == "files")
         self._format = format or _format_of(self._files)
         self._text_keys = {n for f in self._files for n, key in f.keys if isinstance(key, str)}
         self._shards = shards.cut(self._files, self._format, self._can_enter)
         sizes = (sum(piece.stop - piece.start for piece in shard) for shard in self._shards)
-        self.sizes = np.fromiter(sizes, np.int64)  # of the shards, in the files
+        self.sizes = np.fromiter(sizes, np.int64)  # Each shard takes up so many bytes of the files.
 
     def _can_enter(self, file: File) -> bool:
-        """Arrow's streams and files have the same suffix."""
+        """Return whether a file can be read from its middle.
+
+        An Arrow stream cannot, and it has the same suffix as an Arrow file.
+        """
         if self._format != "arrow":
             return True
         with file.open(8) as stream:
@@ -94,18 +100,18 @@ class Corpus:
 
     @property
     def needs_types(self) -> bool:
-        """Whether `types` must be set from a `sample` before a shard can be read."""
+        """If this is true, `types` must be set from a `sample` before a shard can be read."""
         return self.types is None and self._format in PARSERS and PARSERS[self._format].infers
 
     @property
     def _sampled(self) -> File | None:
-        """The file that `sample` begins with, if it has to be downloaded."""
+        """This is the file that `sample` begins with, if it has to be downloaded."""
         file = next((file for file in self._files if file.size_bytes), None)
         return None if file is None or file.is_local else file
 
     @property
     def has_head(self) -> bool:
-        """Whether `sample` and a shard would download the same bytes, unless given `read_head`."""
+        """If this is true, `read_head` spares `sample` and a shard the same download."""
         return self._sampled is not None
 
     def begins_in_head(self, number: int) -> bool:
@@ -123,7 +129,7 @@ class Corpus:
         return {file: head} if head and (file := self._sampled) else {}
 
     def sample(self, head: bytes = b"") -> pa.Table:
-        """A table without rows, with the types that the first rows have."""
+        """Return a table without rows, with the types that the first rows have."""
         for piece in (piece for shard in self._shards for piece in shard):
             [opened] = downloads.open_all([piece], reads_all=False, heads=self._heads(head))
             parser, keys = PARSERS[self._format](piece.file), dict(piece.file.keys)
@@ -141,7 +147,7 @@ class Corpus:
         raise ValueError(f"the files have no rows, so their columns are unknown: {self._files[0]}")
 
     def batches(self, number: int, head: bytes = b"") -> Iterator[Any]:
-        """What the shard holds, after `prepare`."""
+        """Yield what the shard holds, after `prepare`."""
         shard = self._shards[number]
         is_partial = self._format in ("parquet", "files") and self._wanted is not None
         opened = downloads.open_all(shard, reads_all=not is_partial, heads=self._heads(head))
@@ -168,15 +174,15 @@ class Corpus:
                 )
         except BaseException as error:
             error.add_note(f"{IN_PREPARE}, for {cutting.describe(slices)}.")
-            if isinstance(error, StopIteration):  # which would end the shard, silently
+            if isinstance(error, StopIteration):  # It would end the shard silently.
                 raise RuntimeError(f"prepare raised {error!r}") from error
             raise
         return batch
 
     def _read(self, listed: FileRange, piece: FileRange) -> Iterator[TableSlice]:
-        """At least one, which may have no rows. `piece` is the `listed` one, opened."""
+        """Yield at least one slice, which may have no rows. `piece` is the `listed` one, opened."""
         if piece.is_whole and self._format != "files":
-            inputs.identify(piece.file, self._format)  # refuses what only pretends to be data
+            inputs.identify(piece.file, self._format)  # This refuses what only pretends to be data.
         read = _READERS.get(self._format, self._parse)
         source = str(piece if self._format in PARSERS else piece.file)
         for first_row, table in read(piece, self._wanted):
@@ -195,7 +201,7 @@ class Corpus:
                 first_row += len(rows.lengths)
 
     def _completed(self, table: pa.Table, file: File) -> pa.Table:
-        """With the keys of its Hive folders, and with the columns and types that were asked for."""
+        """Add the keys of a file's Hive folders, and apply the columns and types asked for."""
         for name, key in file.keys:
             value = pa.scalar(key, pa.string() if name in self._text_keys else pa.int64())
             if name not in table.column_names:
@@ -230,7 +236,10 @@ def _given_schema(schema: Any, columns: list[str] | None) -> pa.Schema:
 
 
 def _find(paths: Any, options: Options | None, *, is_row: bool) -> list[File]:
-    """If a file `is_row`, its path is given from the folder that all inputs share."""
+    """List the files of a corpus.
+
+    If a file `is_row`, its path is given from the folder that all inputs share.
+    """
     arguments = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
     if not arguments:
         raise ValueError("paths is empty")

@@ -18,7 +18,7 @@ TABLE_BYTES = 4 * MIB  # a table ends with the row that reaches this
 
 
 class TableSlice(NamedTuple):
-    """Consecutive rows, and where they are from."""
+    """This is a table of consecutive rows, with the file and the row that they come from."""
 
     table: pa.Table
     source: str
@@ -45,7 +45,7 @@ def cut(slices: Iterable[TableSlice]) -> Iterator[list[TableSlice]]:
 
 
 def joined(slices: list[TableSlice]) -> pa.Table:
-    """Files whose types differ get those that hold the values of all."""
+    """Join slices into one table. If their types differ, it gets types that hold all values."""
     tables = [table_slice.table for table_slice in slices]
     if all(table.schema.equals(tables[0].schema, check_metadata=True) for table in tables):
         return pa.concat_tables(tables).combine_chunks()
@@ -68,7 +68,7 @@ def describe(slices: list[TableSlice]) -> str:
 
 
 class SchemaMerger:
-    """The joint schema of some stretches. An error names the files that differ."""
+    """This finds the joint schema of some slices. An error names the files that differ."""
 
     def __init__(self) -> None:
         self.schema: ArrowSchema | None = None

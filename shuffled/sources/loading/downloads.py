@@ -14,15 +14,18 @@ from shuffled.sources import storage, workers
 from shuffled.sources.loading.shards import FileRange, ShardRanges
 from shuffled.sources.storage import File, StorageError
 
-WHOLE_BYTES = 64 * MIB  # up to which a whole file is downloaded by one request
-_WHOLE_FOR_COLUMNS_BYTES = 4 * MIB  # the same, if only some of its columns are wanted
+WHOLE_BYTES = 64 * MIB  # Up to this size, one request downloads a whole file.
+_WHOLE_FOR_COLUMNS_BYTES = 4 * MIB  # This is that size if only some of its columns are wanted.
 _REQUEST_BYTES = 8 * MIB
-_GAP_BYTES = 4 * KIB  # between two ranges that one request covers
+_GAP_BYTES = 4 * KIB  # One request covers two ranges that are at most this far apart.
 
 
 @dataclasses.dataclass(frozen=True)
 class PrefetchedFile(File):
-    """A remote file. Its `parts`, each with its offset and in order, are downloaded already."""
+    """This is a remote file of which some bytes are downloaded already.
+
+    `parts` has those bytes in order, each with its offset.
+    """
 
     parts: list[tuple[int, bytes]] = dataclasses.field(
         default_factory=list, compare=False, repr=False
@@ -40,7 +43,7 @@ class PrefetchedFile(File):
         )
 
     def download(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """These replace the parts, also for a reader that is open."""
+        """Download ranges in place of the parts, also for a reader that is open."""
         self.parts.clear()
         starts, stops = _requests(ranges, self.size_bytes)
         tasks = (functools.partial(read, self, *each) for each in zip(starts, stops, strict=True))
@@ -49,8 +52,10 @@ class PrefetchedFile(File):
 
 
 class _PrefetchedReader(io.RawIOBase):
+    """This reads from the downloaded parts where it can, and else from the server."""
+
     def __init__(self, remote: Any, parts: list[tuple[int, bytes]]) -> None:
-        self._remote = remote  # which also keeps the position
+        self._remote = remote  # It also keeps the position.
         self._parts = parts
 
     def readable(self) -> bool:
@@ -74,7 +79,7 @@ class _PrefetchedReader(io.RawIOBase):
 
 
 def _requests(ranges: Iterable[tuple[int, int]], size_bytes: int) -> tuple[list[int], list[int]]:
-    """Ranges that are close are joined, and long ones are cut."""
+    """Plan the requests for some ranges: join those that are close, and cut long ones."""
     starts, stops = list[int](), list[int]()
     for start, stop in sorted(ranges):
         start, stop = max(start, stops[-1] if stops else 0), min(stop, size_bytes)
@@ -93,7 +98,7 @@ def read(file: File, start: int, stop: int) -> bytes:
 
 
 def check_size(file: File, size_bytes: int | None = None) -> None:
-    """That the file is as it was listed."""
+    """Check that a file still has the size with which it was listed."""
     if file.is_local:
         size_bytes = Path(file.name).stat().st_size
     elif size_bytes is None:
@@ -107,19 +112,25 @@ def check_size(file: File, size_bytes: int | None = None) -> None:
 
 
 def _read_whole(file: File) -> bytes:
-    """Without a range, s3fs would first ask for the size. One more byte shows a file that grew."""
+    """Download a whole file with one request.
+
+    Without a range, s3fs would first ask for the size. One more byte shows a file that grew.
+    """
     system, path = storage.filesystem(file.name, file.options)
     is_ranged = storage.is_s3(file.name) and file.size_bytes
     bounds = {"start": 0, "end": file.size_bytes + 1} if is_ranged else {}
     data: bytes = storage.request(file.name, lambda: system.cat_file(path, **bounds))
     if len(data) > file.size_bytes:
-        check_size(file)  # which knows the true size
+        check_size(file)  # This asks for the true size.
     check_size(file, len(data))
     return data
 
 
 def opened(piece: FileRange, *, reads_all: bool, head: bytes = b"") -> FileRange:
-    """With a file that is checked and has no keys. `head` is its start, if that is known."""
+    """Check a range's file, drop its keys, and download it if it is small.
+
+    `head` is the start of the file, if that is known.
+    """
     file = dataclasses.replace(piece.file, keys=())
     most_bytes = WHOLE_BYTES if reads_all else _WHOLE_FOR_COLUMNS_BYTES
     if file.is_local or head or not piece.is_whole or file.size_bytes > most_bytes:
@@ -134,7 +145,7 @@ def opened(piece: FileRange, *, reads_all: bool, head: bytes = b"") -> FileRange
 def open_all(
     shard: ShardRanges, *, reads_all: bool, heads: dict[File, bytes]
 ) -> Iterator[FileRange]:
-    """A shard of several files is small, so they are all downloaded at once."""
+    """Open a shard's files. A shard of several is small, so they are all downloaded at once."""
     tasks = [
         functools.partial(opened, piece, reads_all=reads_all, head=heads.get(piece.file, b""))
         for piece in shard

@@ -26,9 +26,9 @@ _EXACT_INTEGERS = 2.0**53
 
 
 class Parser(abc.ABC):
-    """For one file."""
+    """A parser turns the raw rows of one file into Arrow tables, and can infer their types."""
 
-    infers: ClassVar[bool] = True  # else its columns are always the same
+    infers: ClassVar[bool] = True  # If this is false, its columns are always the same.
     format: Format
     _advice = ": fix it, pass schema with types that hold all values, or leave it out with columns"
 
@@ -40,10 +40,13 @@ class Parser(abc.ABC):
 
     @abc.abstractmethod
     def _parse(self, rows: Strings, types: pa.Schema, *, is_all: bool, is_given: bool) -> pa.Table:
-        """`is_all` refuses other columns. Types that are not `is_given` must hold a whole value."""
+        """Parse rows.
+
+        `is_all` refuses other columns. Types that are not `is_given` must hold a whole value.
+        """
 
     def infer(self, rows: Strings, columns: list[str] | None) -> pa.Schema:
-        """The types of those `columns` that some row has."""
+        """Infer the types of those `columns` that some row has."""
         return self._blaming(lambda some: self._infer(some, columns), rows)
 
     def parse(self, rows: Strings, types: pa.Schema, *, is_all: bool, is_given: bool) -> pa.Table:
@@ -52,7 +55,7 @@ class Parser(abc.ABC):
         )
 
     def _blaming(self, read: Callable[[Strings], Any], rows: Strings) -> Any:
-        """After an error, this halves the rows until it has the first that is at fault."""
+        """Call `read`. After an error, halve the rows until the first faulty one is found."""
         try:
             return read(rows)
         except _PARSE_ERRORS as error:
@@ -73,6 +76,8 @@ class Parser(abc.ABC):
 
 
 class TextParser(Parser):
+    """This parser makes one column of text, `line`, from the lines of a file."""
+
     infers = False
     format = Lines("")
     _advice = ": convert the file to UTF-8"
@@ -90,10 +95,12 @@ class TextParser(Parser):
 
 
 class JsonLinesParser(Parser):
+    """This parser makes a column of each field of the objects in JSON Lines."""
+
     format = jsonl.JsonLines("", is_forced=True)
 
     def _infer(self, rows: Strings, columns: list[str] | None) -> pa.Schema:
-        """By Python's parser, since pyarrow's would turn text that looks like a time into one."""
+        """Infer with Python's parser, since pyarrow's makes a time of text that looks like one."""
         records = _records(rows)
         names = dict.fromkeys(name for record in records for name in record)
         fields = {}
@@ -140,7 +147,7 @@ def _records(rows: Strings) -> list[dict[str, Any]]:
 
 
 def _parsed_as(kind: pa.DataType) -> pa.DataType:
-    """A type that pyarrow's parsers know, and that can be cast to this one."""
+    """Return a type that pyarrow's parsers know, and that can be cast to this one."""
     if pa.types.is_dictionary(kind):
         return kind.value_type
     return pa.list_(_parsed_as(kind.value_type)) if arrow_types.is_list(kind) else kind
@@ -154,6 +161,8 @@ def _large_floats(table: pa.Table) -> list[str]:
 
 
 class CsvParser(Parser):
+    """This parser makes typed columns from the records of a CSV file."""
+
     format: Csv
 
     def __init__(self, file: File) -> None:
@@ -184,7 +193,7 @@ class CsvParser(Parser):
         return csv_records.cells(rows, separator, len(names), [names.index(name)])[0]
 
     def _infer(self, rows: Strings, columns: list[str] | None) -> pa.Schema:
-        """Codes such as 007, and integers that are too long for 64 bits, stay text."""
+        """Infer types, but keep codes such as 007 and integers beyond 64 bits as text."""
         names = self.format.dialect.names
         wanted = names if columns is None else [name for name in columns if name in names]
         fields = {}
@@ -216,12 +225,16 @@ class CsvParser(Parser):
 
 
 class TsvParser(CsvParser):
+    """This parser reads CSV with a tab between the cells."""
+
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self.format = Tsv("")
 
 
 class WebDatasetParser(Parser):
+    """This parser makes a column of bytes from each suffix of WebDataset's samples."""
+
     format = webdataset.WebDataset("")
     _advice = ": name the suffixes that you want with columns"
 

@@ -19,14 +19,19 @@ from shuffled.sources.formats.npy import Npy
 from shuffled.sources.loading.downloads import PrefetchedFile
 from shuffled.sources.loading.shards import FileRange
 
-_GROUPS_AHEAD_BYTES = 160 * MIB  # of remote row groups. Spark's have about 128 MiB.
-_LINE_END_BYTES = 16 * KIB  # at a file's start, which tell how its lines end
+# So much of a remote file's row groups is downloaded ahead. Spark's have about 128 MiB.
+_GROUPS_AHEAD_BYTES = 160 * MIB
+_LINE_END_BYTES = 16 * KIB  # So much of a file's start tells how its lines end.
 
-Numbered = tuple[int, pa.Table]  # with the number of its first row in the file
+Numbered = tuple[int, pa.Table]  # A table comes with the number of its first row in the file.
 
 
 def _share(piece: FileRange, sizes: Sequence[int]) -> range:
-    """Of parts with these sizes, those whose middle lies in the piece's share of the whole."""
+    """Return the row groups or batches that belong to a range of a file, given their sizes.
+
+    Each gets a share of the file's bytes by its size, and belongs to the range that holds the
+    middle of that share.
+    """
     ends, total = np.cumsum(sizes, dtype=object), max(sum(sizes), 1)
     middles = [
         (2 * end - size) * piece.file.size_bytes for end, size in zip(ends, sizes, strict=True)
@@ -46,7 +51,7 @@ def of_parquet(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered
     with parquet.open_file(piece.file, "us") as coarse:
         rows = [coarse.metadata.row_group(n).num_rows for n in range(coarse.num_row_groups)]
         groups, schema = _share(piece, rows), coarse.schema_arrow
-        if columns is not None:  # one at least, which counts the rows
+        if columns is not None:  # One column is always read, to count the rows.
             columns = [name for name in schema.names if name in columns] or schema.names[:1]
         before = sum(rows[: groups.start])
         if not (groups and parquet.needs_nanoseconds(piece.file, coarse)):
@@ -59,7 +64,10 @@ def of_parquet(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered
 def _read_groups(
     piece: FileRange, opened: Any, groups: range, columns: list[str] | None
 ) -> Iterator[pa.RecordBatch]:
-    """A remote file's column chunks are downloaded side by side, for as many groups as fit."""
+    """Read some row groups.
+
+    A remote file's column chunks are downloaded side by side, for as many groups as fit.
+    """
     if not isinstance(file := piece.file, PrefetchedFile) or file.is_complete:
         yield from parquet.read_groups(opened, groups, columns)
         return
@@ -74,7 +82,7 @@ def _read_groups(
 
 
 def _chunks(group: Any, columns: list[str] | None) -> list[tuple[int, int]]:
-    """The ranges of bytes in which a row group has these columns."""
+    """Return the ranges of bytes in which a row group has these columns."""
     prefixes, found = tuple(f"{name}." for name in columns or ()), []
     for chunk in map(group.column, range(group.num_columns)):
         if columns is None or f"{chunk.path_in_schema}.".startswith(prefixes):
@@ -110,7 +118,7 @@ def of_npy(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered]:
 
 
 def _column(values: np.ndarray[Any, Any]) -> pa.Array:
-    """A level of lists of a fixed size for each further axis."""
+    """Convert an array to a column, with a level of fixed-size lists for each further axis."""
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
     column = pa.array(flat)
     for size in reversed(values.shape[1:]):
@@ -130,7 +138,10 @@ def of_files(piece: FileRange, columns: list[str] | None) -> Iterator[Numbered]:
 
 
 def raw_rows(piece: FileRange, format: Format) -> Iterator[Strings]:
-    """Lines, records or samples. A file that cannot be entered belongs to its first piece."""
+    """Yield a range's lines, records or samples.
+
+    A file that cannot be read from its middle belongs to its first range.
+    """
     file = piece.file
     if not piece.is_whole:
         with file.open(_LINE_END_BYTES) as stream:

@@ -14,7 +14,8 @@ from shuffled.sources.storage import File
 
 CUTTING_FORMAT = 1
 
-# Of the pieces of a large file. A row group is never cut, so smaller ones would often be empty.
+# A large file is cut into ranges of about this size. A row group is never cut, so smaller ranges
+# would often be empty.
 PIECE_BYTES = {
     "parquet": 32 * MIB,
     "arrow": 32 * MIB,
@@ -22,13 +23,13 @@ PIECE_BYTES = {
     "jsonl": 16 * MIB,
     "text": 16 * MIB,
 }
-GROUP_BYTES = 1 * MIB, 16 * MIB  # the least and the most that small files are gathered up to
+GROUP_BYTES = 1 * MIB, 16 * MIB  # Small files are gathered up to a size between these two.
 _MANY_GROUPS = 1 << 14
 _MANY_PIECES = MAX_MAPS // 2
 
 
 class FileRange(NamedTuple):
-    """The rows of a file that belong to a range of its bytes."""
+    """This is a range of a file's bytes, and stands for the rows that belong to it."""
 
     file: File
     start: int
@@ -48,7 +49,7 @@ ShardRanges = list[FileRange]
 
 
 def cut(files: Sequence[File], format: str, can_enter: Callable[[File], bool]) -> list[ShardRanges]:
-    """`can_enter` is asked about the first file that is large enough to be cut."""
+    """Cut files into shards. `can_enter` is asked about the first file that is large enough."""
     total_bytes = sum(file.size_bytes for file in files)
     group_bytes = min(max(GROUP_BYTES[0], total_bytes // _MANY_GROUPS), GROUP_BYTES[1])
     piece_bytes = max(PIECE_BYTES.get(format, total_bytes + 1), total_bytes // _MANY_PIECES)
