@@ -29,10 +29,10 @@ from shuffled.client.weights.handle import Weights
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import is_enabled
 from shuffled.protocol import registry as m
-from shuffled.protocol import weights
 from shuffled.protocol.frames import Compression, check_compression
+from shuffled.protocol.kinds import weights
+from shuffled.protocol.kinds.weights import MAX_KEEP, VARIANT
 from shuffled.protocol.registry import DEFAULT_NAMESPACE, HEARTBEAT_S, MAX_MAPS, MAX_PARTITIONS
-from shuffled.protocol.weights import MAX_KEEP, VARIANT
 from shuffled.rows.stored import values
 from shuffled.server.child import Child, check_options
 

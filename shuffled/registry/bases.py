@@ -2,8 +2,8 @@
 
 from shuffled.protocol.registry import Base
 from shuffled.registry.collections import Collections
+from shuffled.registry.kinds.weights import Series
 from shuffled.registry.model import Member, Output
-from shuffled.registry.series import Series
 
 
 class Bases:

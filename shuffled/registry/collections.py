@@ -15,8 +15,8 @@ from shuffled.base.errors import (
     ReleasedError,
 )
 from shuffled.base.units import MIB
-from shuffled.protocol import weights
 from shuffled.protocol.codec import asdict, replace
+from shuffled.protocol.kinds import weights
 from shuffled.protocol.registry import Destination, Held, Name, NameNews, NewBlock, Seal, Spec
 from shuffled.registry import conflicts
 from shuffled.registry.members import SUSPECT_S, Members

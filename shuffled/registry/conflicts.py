@@ -3,8 +3,8 @@
 from typing import NoReturn
 
 from shuffled.base.errors import ConflictError
-from shuffled.protocol import weights
 from shuffled.protocol.codec import asdict
+from shuffled.protocol.kinds import weights
 from shuffled.protocol.registry import Origin, Spec
 from shuffled.registry.model import Collection, Output
 

@@ -12,8 +12,8 @@ from shuffled.base.units import format_size
 from shuffled.base.wording import counted, list_ids
 from shuffled.net.latencies import Latencies
 from shuffled.protocol import registry as m
+from shuffled.protocol.kinds.weights import FindVersion
 from shuffled.protocol.monitoring import Overview, PastEvent, Progress, RetryCause, Skew, Waiting
-from shuffled.protocol.weights import FindVersion
 from shuffled.registry.members import outdated_journal
 from shuffled.registry.model import Collection, Peer
 from shuffled.registry.records import Event, EventKind

@@ -10,19 +10,19 @@ from shuffled.base.checks import MAX_NAME_CHARS
 from shuffled.base.errors import StaleError
 from shuffled.base.version import VERSION
 from shuffled.protocol import registry as m
-from shuffled.protocol import weights as w
 from shuffled.protocol.codec import Reply, Request
+from shuffled.protocol.kinds import weights as w
 from shuffled.protocol.registry import HEARTBEAT_S, MAX_REASON_CHARS, MAX_TUNNELS
 from shuffled.registry import broadcast, claims
 from shuffled.registry.bases import Bases
 from shuffled.registry.collections import Collections
 from shuffled.registry.from_nodes import FromNodes, member_of
+from shuffled.registry.kinds.weights import Series
 from shuffled.registry.locating import Locating
 from shuffled.registry.members import NODES_TOPIC, Members
 from shuffled.registry.model import Claimant, Member, Output, Peer
 from shuffled.registry.records import ClusterRecord, Effects, NodeRecord, Record
 from shuffled.registry.replicas import Replicas
-from shuffled.registry.series import Series
 
 CLIENT_RECONNECT_S = 1.0  # for which the holds of a closed connection still count
 RESTART_SETTLE_S = 3.0  # for nodes and clients to find a restarted registry

@@ -11,9 +11,10 @@ from shuffled.base.deadline import POLL_S
 from shuffled.base.errors import JournalFullError, LinkError, ShuffledError
 from shuffled.base.tasks import Background
 from shuffled.net.connection import Connection
-from shuffled.protocol import monitoring, weights
+from shuffled.protocol import monitoring
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import MAX_REQUEST_BYTES, Answer, Call, Request
+from shuffled.protocol.kinds import weights
 from shuffled.protocol.registry import MAX_CALLS
 from shuffled.registry.journals.journal import Journal
 from shuffled.registry.members import DROPS_TOPIC

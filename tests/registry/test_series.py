@@ -7,7 +7,7 @@ import pytest
 
 from shuffled import ConflictError
 from shuffled.protocol import registry as m
-from shuffled.protocol import weights as w
+from shuffled.protocol.kinds import weights as w
 from shuffled.registry.journals.sqlite import JournalFile
 from tests.registry.support import Bench
 from tests.registry.test_journal import FIXTURES, reopen

@@ -15,7 +15,7 @@ from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.client.weights.slices import wait_for_devices
 from shuffled.protocol import registry as m
-from shuffled.protocol import weights as w
+from shuffled.protocol.kinds import weights as w
 from shuffled.protocol.registry import MAX_MAPS
 
 

@@ -12,7 +12,7 @@ from shuffled.client.core.operation import Operation
 from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.protocol import registry as m
-from shuffled.protocol import weights as w
+from shuffled.protocol.kinds import weights as w
 from shuffled.rows.stored import values
 from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.upload import Upload, UploadLostError

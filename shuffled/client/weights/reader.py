@@ -13,7 +13,7 @@ from shuffled.client.core.session import Session
 from shuffled.client.weights import manifests, plans, slices
 from shuffled.client.weights.plans import Slab
 from shuffled.client.weights.slices import TensorSlice
-from shuffled.protocol import weights as w
+from shuffled.protocol.kinds import weights as w
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes, Extents

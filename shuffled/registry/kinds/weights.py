@@ -4,7 +4,7 @@ import xxhash
 
 from shuffled.base.errors import ConflictError, DataLostError, ProtocolError
 from shuffled.base.wording import list_ids
-from shuffled.protocol import weights as w
+from shuffled.protocol.kinds import weights as w
 from shuffled.protocol.registry import MAX_REASON_CHARS, Edition, Part, Spec
 from shuffled.registry.collections import Collections
 from shuffled.registry.locating import Locating

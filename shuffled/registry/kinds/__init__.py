@@ -1,0 +1,1 @@
+"""The rules of each kind of data. No I/O."""
