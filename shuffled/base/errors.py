@@ -46,6 +46,8 @@ class ConflictError(ShuffledError, code="conflict"):
 class ReleasedError(ShuffledError, code="released"):
     """The data was released, deleted or has expired."""
 
+    cause: ShuffledError | ValueError | None = None  # for which another process has released it
+
 
 class AbortedError(ShuffledError, code="aborted"):
     """Someone called `abort`. The message has their reason."""

@@ -13,7 +13,7 @@ import click
 
 from shuffled.base.units import parse_size
 from shuffled.cli import console
-from shuffled.protocol.registry import MAX_PARTITIONS
+from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS
 
 if TYPE_CHECKING:
     from shuffled.file_job.backends import Backend

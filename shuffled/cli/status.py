@@ -21,6 +21,7 @@ from shuffled.client.blocking import Client
 from shuffled.client.core.session import Options
 from shuffled.net.connection import Counters
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import NodeStatus
 from shuffled.protocol.monitoring import Overview, Progress, Survey
 from shuffled.server import views
 from shuffled.transfer.registry_client import RegistryClient
@@ -59,7 +60,7 @@ def status(client: Client, as_json: bool, watch: bool) -> None:
 def entry_row(entry: m.Entry) -> list[str]:
     return [
         entry.name.name,
-        entry.variant or entry.kind,
+        entry.kind,
         format_size(entry.size_bytes),
         views.state_of(entry),
     ]
@@ -74,12 +75,12 @@ def _leader_line(leader: str) -> str:
     return f"leader: {console.printable(leader)}"
 
 
-def _node_lines(nodes: list[m.NodeStatus]) -> list[str]:
+def _node_lines(nodes: list[NodeStatus]) -> list[str]:
     header = ["NODE", "ADDRESS", "STATE", "INCARNATION", "MEMORY", "DISK"]
     return console.table_lines(header, list(map(_node_row, nodes))) if nodes else ["no nodes"]
 
 
-def _node_row(node: m.NodeStatus) -> list[object]:
+def _node_row(node: NodeStatus) -> list[object]:
     info, usage = node.info, node.usage
     memory = views.format_use(usage.memory_bytes, usage.memory_limit_bytes)
     disk = views.format_use(usage.disk_bytes, usage.disk_limit_bytes)

@@ -1,18 +1,21 @@
 """What the command line and the adapters may do beyond the public API. Its calls block."""
 
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shuffled.base.errors import ShuffledError
 from shuffled.base.tasks import together
-from shuffled.client import client as aio
 from shuffled.client import diagnostics, event_loop
 from shuffled.client.blocking import Client, Shuffle
 from shuffled.client.core import draining
-from shuffled.client.core.session import Connector, JobRun, Session
+from shuffled.client.core.claims import Claimant
+from shuffled.client.core.session import JobRun, Session
 from shuffled.client.diagnostics import Finding
 from shuffled.protocol import registry as m
+from shuffled.protocol.claims import NameLock
+from shuffled.protocol.common import NodeInfo, NodeStatus
 from shuffled.protocol.monitoring import Survey
 
 _DIGESTS_AT_ONCE = 32
@@ -20,7 +23,38 @@ _DIGESTS_AT_ONCE = 32
 T = TypeVar("T")
 
 
+class Lock:
+    """The right to write under a name, which one process in the cluster has at a time."""
+
+    def __init__(
+        self, run: Callable[[Callable[[Session], Awaitable[Any]]], Any], name: str
+    ) -> None:
+        self._run = run
+        self._name = name
+        self._claimant: Claimant | None = None
+
+    def take(self, wait_s: float) -> bool:
+        """Take the lock, or make sure that it is still held. Return False if another has it."""
+
+        async def claim(session: Session) -> bool:
+            self._claimant = self._claimant or Claimant(session, NameLock(session.name(self._name)))
+            deadline = session.deadline(f"locking {self._name!r}")
+            return (await self._claimant.take(deadline, wait_s)).item is not None
+
+        return bool(self._run(claim))
+
+    def release(self) -> None:
+        async def unclaim(_: Session) -> None:
+            if self._claimant:
+                self._claimant.release()
+
+        with contextlib.suppress(ShuffledError):  # the client is closed, which ends the claim too
+            self._run(unclaim)
+
+
 class Admin:
+    """Gives the package's own commands and adapters the calls that a `Client` does not show."""
+
     def __init__(self, client: Client) -> None:
         self.aio = client._aio
         self._connector = client._aio._connector
@@ -32,35 +66,34 @@ class Admin:
 
         return event_loop.run(with_session())
 
-    def nodes(self) -> list[m.NodeStatus]:
-        """Also those that have stopped answering."""
+    def nodes(self) -> list[NodeStatus]:
+        """List the nodes, also those that have stopped answering."""
         return self._run(Session.list_nodes)
 
     def names(self, prefix: str = "", namespace: str | None = None) -> list[m.Entry]:
-        """Without a namespace, those of all."""
+        """List the names of a namespace, or with None those of all namespaces."""
         return self._run(lambda session: session.list_names(prefix, namespace))
 
     def leader(self) -> str | None:
-        """The name of the registry, if others may stand by for it."""
+        """Return the name of the registry, if others may stand by for it."""
         survey = self._run(lambda s: s.registry.call(Survey(), s.deadline("asking for the leader")))
         return survey.leader
 
-    def drain(self, node: m.NodeInfo) -> Iterator[int]:
+    def drain(self, node: NodeInfo) -> Iterator[int]:
         """Move all copies off a node. Yields how many are left."""
         return event_loop.iterate(draining.drain(self._connector, node))
 
     def diagnose(self) -> list[Finding]:
         return self._run(diagnostics.examine)
 
-    def in_namespace(self, namespace: str) -> Client:
-        """Another client of the same cluster, which connects on first use."""
-        return Client(aio.Client(Connector(dataclasses.replace(self.options, namespace=namespace))))
+    def lock(self, name: str) -> "Lock":
+        return Lock(self._run, name)
 
     def join_job(self, job: JobRun) -> None:
         self.options = self._connector.options = dataclasses.replace(self.options, job=job)
 
     def keep_alive(self, thing: object) -> None:
-        """For as long as the client or one of its handles is."""
+        """Keep an object alive for as long as the client or one of its handles is."""
         self._connector.owned.append(thing)
 
     def interrupt(self, reason: ShuffledError) -> None:
@@ -69,10 +102,10 @@ class Admin:
 
 
 def live_digests(shuffle: Shuffle) -> list[bytes | None]:
-    """That of each map, or None if the map has no live copy."""
+    """Return the digest of each map, or None for a map that has no live copy."""
 
     async def preview_all() -> list[m.OutputPreview]:
-        operation, previews = await shuffle._aio._begin("looking at"), []
+        operation, previews = await shuffle._aio._reference.begin("looking at"), []
         for first in range(0, shuffle.maps, _DIGESTS_AT_ONCE):
             page = range(shuffle.maps)[first : first + _DIGESTS_AT_ONCE]
             previews += await together(

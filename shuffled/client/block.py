@@ -15,23 +15,34 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from shuffled.base.checks import check_int, check_seconds
+from shuffled.base.checks import check_int
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import (
     TRANSIENT,
-    ConflictError,
     ReleasedError,
     SchemaError,
 )
 from shuffled.base.files import sync
 from shuffled.base.tasks import in_thread, together
 from shuffled.base.units import MIB
+from shuffled.client.core.reading import bring_near
 from shuffled.client.core.session import Session
 from shuffled.client.core.user_thread import UserThread, user_thread
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Name, check_replicas, check_ttl
 from shuffled.protocol.frames import CHUNK_BYTES
+from shuffled.protocol.kinds.block import (
+    Abandon,
+    AskAbout,
+    BlockSpec,
+    CopyLocation,
+    HoldBlock,
+    NewBlock,
+    NewestBlock,
+    Peek,
+    SmallBlock,
+)
 from shuffled.protocol.node import ExtentList, Read
-from shuffled.protocol.registry import MIN_BROADCAST_BYTES, check_replicas
 from shuffled.rows import ranges
 from shuffled.rows.lanes import RUN_BYTES
 from shuffled.rows.ranges import Bytes, Extents
@@ -51,15 +62,17 @@ _chance = secrets.SystemRandom()
 
 def new_block(
     session: Session, name: str, overwrite: bool, replicas: int | None, ttl: float | None
-) -> m.NewBlock:
-    ttl_s = None if ttl is None else check_seconds(ttl, "ttl")
+) -> NewBlock:
+    ttl_s = check_ttl(ttl)
     if ttl_s == 0:
         raise ValueError("a block's ttl counts from its put, so it must be more than 0")
-    spec = m.Spec("block", ttl_s=ttl_s, replicas=check_replicas(replicas))
-    return m.NewBlock(session.name(name), spec, bool(overwrite))
+    spec = BlockSpec(ttl_s=ttl_s, replicas=check_replicas(replicas))
+    return NewBlock(session.name(name), spec, bool(overwrite))
 
 
-class _Payload(NamedTuple):
+class _EncodedValue(NamedTuple):
+    """The `Payload` of a put, which is encoded on the user's thread."""
+
     encode: Callable[[], Iterator[OutputBuffers]]
     thread: UserThread
     can_replay: bool
@@ -72,7 +85,7 @@ class _Payload(NamedTuple):
 
 async def put(
     session: Session,
-    block: m.NewBlock,
+    block: NewBlock,
     encode: Callable[[], Iterator[OutputBuffers]],
     can_replay: bool = True,
 ) -> int:
@@ -83,14 +96,14 @@ async def put(
     upload = session.upload(destination, turn, deadline)
     with user_thread() as thread:
         try:
-            return await upload.run(_Payload(encode, thread, can_replay))
+            return await upload.run(_EncodedValue(encode, thread, can_replay))
         except BaseException:
-            session.tell(m.Abandon(block.name, destination.collection))
+            session.tell(Abandon(block.name, destination.collection))
             raise
 
 
 async def put_file(
-    session: Session, block: m.NewBlock, path: Path, progress: OnProgress | None
+    session: Session, block: NewBlock, path: Path, progress: OnProgress | None
 ) -> int:
     with await in_thread(path.open, "rb") as file:
         status = os.fstat(file.fileno())
@@ -113,7 +126,7 @@ async def put_file(
 
 
 def _read_pipe(pipe: io.BufferedReader, report_progress: Callable[[], None]) -> bytes:
-    """A chunk, of which every byte that trickles in counts as progress."""
+    """Read a chunk, and count every byte that trickles in as progress."""
     data = bytearray()
     while more := pipe.read1(CHUNK_BYTES - len(data)):
         data += more
@@ -121,8 +134,8 @@ def _read_pipe(pipe: io.BufferedReader, report_progress: Callable[[], None]) -> 
     return bytes(data)
 
 
-class Version(NamedTuple):
-    """One version of a block, which no overwrite takes away while it is open."""
+class HeldBlock(NamedTuple):
+    """Reads one version of a block, which no overwrite takes away while it is held."""
 
     session: Session
     locator: Locator
@@ -183,7 +196,7 @@ async def get(
     """A small block gets one attempt without a hold, which saves a round trip."""
     key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
     after = 0 if after is None else check_int(after, "after", 0, 2**63)
-    if small := await session.registry.call(m.Peek(key, after), deadline):
+    if small := await session.registry.call(Peek(key, after), deadline):
         try:
             value = await _read_small(session.routes, small, deadline)
         except TRANSIENT as error:  # its node has failed, or the copy was taken away
@@ -193,22 +206,22 @@ async def get(
         else:
             _remember(session, key, small.version, small.collection)
             return small.version, value
-    return await _read_newest(session, key, after, deadline, Version.value)
+    return await _read_newest(session, key, after, deadline, HeldBlock.value)
 
 
-async def _read_small(routes: Routes, small: m.SmallBlock, deadline: Deadline) -> Any:
+async def _read_small(routes: Routes, small: SmallBlock, deadline: Deadline) -> Any:
     # Chance decides among equals, which spreads the load.
-    place, *others = small.places
+    copy, *others = small.copies
     if others:
-        place = min(small.places, key=lambda each: (routes.distance(each.node), _chance.random()))
+        copy = min(small.copies, key=lambda each: (routes.distance(each.node), _chance.random()))
     data = memoryview(bytearray(small.size_bytes))
-    if small.size_bytes and not await _read_small_shared(routes, place, data, deadline):
-        extents = ExtentList.one(place.copy_id, 0, small.size_bytes)
+    if small.size_bytes and not await _read_small_shared(routes, copy, data, deadline):
+        extents = ExtentList.one(copy.copy_id, 0, small.size_bytes)
         async with (
             routes.fetches,
-            routes.connection(place.node, deadline.peer_timeout_s) as connection,
+            routes.connection(copy.node, deadline.peer_timeout_s) as connection,
         ):
-            await connection.request(Read(place.node.incarnation, extents, routes.compression))
+            await connection.request(Read(copy.node.incarnation, extents, routes.compression))
             await connection.receive_chunk([data])
     if small.meta == values.RAW:
         return bytes(data)
@@ -217,14 +230,14 @@ async def _read_small(routes: Routes, small: m.SmallBlock, deadline: Deadline) -
 
 
 async def _read_small_shared(
-    routes: Routes, place: m.Place, into: memoryview, deadline: Deadline
+    routes: Routes, copy: CopyLocation, into: memoryview, deadline: Deadline
 ) -> bool:
-    if not routes.is_near(place.node):
+    if not routes.is_near(copy.node):
         return False
-    extents, target = Extents.of(place.copy_id, 0, len(into)), np.frombuffer(into, np.uint8)
-    if (arena := routes.arena_of(place.node)) and (known := arena.places.get(place.copy_id)):
+    extents, target = Extents.of(copy.copy_id, 0, len(into)), np.frombuffer(into, np.uint8)
+    if (arena := routes.arena_of(copy.node)) and (known := arena.places.get(copy.copy_id)):
         return await arena.read([known], extents, target)
-    is_left = await read_shared(routes, place.node, extents, target, deadline)
+    is_left = await read_shared(routes, copy.node, extents, target, deadline)
     return is_left is not None and not is_left[0]
 
 
@@ -232,16 +245,16 @@ async def get_file(
     session: Session, name: str, path: Path, timeout: float | None, progress: OnProgress | None
 ) -> int:
     key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
-    save = functools.partial(Version.save, path=path, progress=progress)
+    save = functools.partial(HeldBlock.save, path=path, progress=progress)
     return (await _read_newest(session, key, 0, deadline, save))[0]
 
 
 async def _read_newest(
     session: Session,
-    key: m.Name,
+    key: Name,
     after: int,
     deadline: Deadline,
-    read: Callable[[Version], Awaitable[T]],
+    read: Callable[[HeldBlock], Awaitable[T]],
 ) -> tuple[int, T]:
     """Wait for a version that is newer than `after`, and read it."""
     while True:
@@ -260,22 +273,13 @@ async def _read_newest(
 
 @contextlib.asynccontextmanager
 async def _holding(
-    session: Session, key: m.Name, after: int, deadline: Deadline
-) -> AsyncIterator[Version]:
+    session: Session, key: Name, after: int, deadline: Deadline
+) -> AsyncIterator[HeldBlock]:
     name, hold = key.name, session.new_hold()
     try:
         while True:
-            found = await session.registry.call(m.Lookup(key, hold), deadline)
-            if found and found.located is None:
-                entries = await session.registry.call(m.ListNames(key.namespace, name), deadline)
-                variant = next((each.variant for each in entries if each.name == key), "")
-                what = "series of weights" if variant == "weights" else variant or found.kind
-                raise ConflictError(f"{name!r} is the name of a {what}, not of a block")
-            if (
-                found
-                and found.located
-                and (found.version > after or _is_recount(session, key, after, found))
-            ):
+            found = await session.registry.call(HoldBlock(key, hold), deadline)
+            if found and (found.version > after or _is_recount(session, key, after, found)):
                 break
             if found:
                 session.unhold(hold)
@@ -289,29 +293,29 @@ async def _holding(
         locator.learn(found.located)
         if loss := locator.loss():
             raise loss
-        yield Version(session, locator, deadline, found.version)
+        yield HeldBlock(session, locator, deadline, found.version)
     finally:
         session.unhold(hold)
 
 
-def _remember(session: Session, key: m.Name, version: int, collection: bytes) -> None:
+def _remember(session: Session, key: Name, version: int, collection: bytes) -> None:
     session.versions_seen[key] = version, collection
     session.versions_seen.move_to_end(key)
     if len(session.versions_seen) > MAX_VERSIONS_SEEN:
         session.versions_seen.popitem(last=False)
 
 
-def _is_recount(session: Session, key: m.Name, after: int, found: m.Found) -> bool:
-    """Whether the value is newer than `after`, from a registry that has forgotten that version."""
+def _is_recount(session: Session, key: Name, after: int, found: NewestBlock) -> bool:
+    """Tell whether the value is newer than `after`, though the registry has counted anew."""
     version, collection = session.versions_seen.get(key, (None, b""))
     return version == after and (found.version < after or collection != found.collection)
 
 
 async def _check_wait(
-    session: Session, key: m.Name, after: int, newest: int, deadline: Deadline
+    session: Session, key: Name, after: int, newest: int, deadline: Deadline
 ) -> None:
     """Report why there is no value to read, or give up. A put under way counts as progress."""
-    news = await session.registry.call(m.AskAbout(key), deadline)
+    news = await session.registry.call(AskAbout(key), deadline)
     if news.writer_idle_s is not None:
         deadline.progress(news.writer_idle_s)
     state = f"its newest version is {newest}" if newest else news.fate or "it has not been put"
@@ -320,22 +324,6 @@ async def _check_wait(
         "and counts from 1 again: leave out after"
     )
     deadline.check(f"{state} in namespace {key.namespace!r}", recount if newest < after else "")
-
-
-async def bring_near(session: Session, locator: Locator, deadline: Deadline) -> None:
-    """Have a node on this host fetch the block, once for all of its readers, and pass it on."""
-    host_id, locations = session.options.host_id, locator.locations
-    is_here = any(n.info.host_id == host_id and n.state == "live" for n in locations.nodes)
-    if is_here or locations.sizes[0] < MIN_BROADCAST_BYTES:
-        return
-    deadline.progress()
-    request = m.Bring(locator.collection, host_id, is_first=True, only=locator.only)
-    while (located := await session.registry.call(request, deadline)) is None:
-        if deadline.expired:
-            return  # to read it directly, where progress can be seen
-        deadline.report("a node on this host is fetching it, or waiting for its turn")
-        request = m.Bring(locator.collection, host_id, False, locator.only, wait_s=deadline.poll_s)
-    locator.learn(located)
 
 
 @contextlib.asynccontextmanager

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from shuffled.base.address import Addresses
-from shuffled.base.checks import FilePath, Unstated, check_int, check_name, check_seconds
+from shuffled.base.checks import (
+    FilePath,
+    Unstated,
+    check_int,
+    check_name,
+    check_seconds,
+    check_seed,
+)
 from shuffled.base.deadline import DEFAULT_TIMEOUT_S
 from shuffled.base.environment import default_host_id, find_token
 from shuffled.base.errors import CLOSED
@@ -18,21 +25,25 @@ from shuffled.base.units import parse_size
 from shuffled.client import block
 from shuffled.client.block import OnProgress
 from shuffled.client.core import draining
-from shuffled.client.core.handle import make_spec, open_handle
+from shuffled.client.core.handle import pack_schema
+from shuffled.client.core.reference import open_name
 from shuffled.client.core.session import Connector, Options
-from shuffled.client.dataset.from_files import LoadedDataset, find_corpus
+from shuffled.client.dataset.from_files import find_corpus, load_dataset
 from shuffled.client.dataset.handle import Dataset
-from shuffled.client.dataset.misfits import freeing_misfit
-from shuffled.client.shuffle.handle import Shuffle, check_rule
+from shuffled.client.shuffle.handle import Shuffle, check_by
 from shuffled.client.stream import Stream
 from shuffled.client.weights.handle import Weights
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import is_enabled
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import MAX_MAPS, NodeStatus, check_replicas, check_ttl
 from shuffled.protocol.frames import Compression, check_compression
 from shuffled.protocol.kinds import weights
-from shuffled.protocol.kinds.weights import MAX_KEEP, VARIANT
-from shuffled.protocol.registry import DEFAULT_NAMESPACE, HEARTBEAT_S, MAX_MAPS, MAX_PARTITIONS
+from shuffled.protocol.kinds.dataset import DatasetSpec
+from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS, ShuffleSpec
+from shuffled.protocol.kinds.stream import StreamSpec
+from shuffled.protocol.kinds.weights import MAX_KEEP, WeightsSpec
+from shuffled.protocol.registry import DEFAULT_NAMESPACE, HEARTBEAT_S
 from shuffled.rows.stored import values
 from shuffled.server.child import Child, check_options
 
@@ -283,13 +294,15 @@ class Client:
         Raises:
             ConflictError: The name is in use with other arguments.
         """
-        maps = check_int(maps, "maps", 1, MAX_MAPS)
-        partitions = check_int(partitions, "partitions", 1, MAX_PARTITIONS)
-        rule = check_rule(by, seed)
-        spec = make_spec(
-            "shuffle", schema, replicas, ttl, outputs=maps, partitions=partitions, **rule
+        spec = ShuffleSpec(
+            outputs=check_int(maps, "maps", 1, MAX_MAPS),
+            partitions=check_int(partitions, "partitions", 1, MAX_PARTITIONS),
+            by=check_by(by, seed),
+            seed=check_seed(seed),
+            schema=pack_schema(schema),
+            **_storage(replicas, ttl),
         )
-        return await open_handle(self._connector, Shuffle, name, spec)
+        return Shuffle(await open_name(self._connector, name, spec))
 
     async def dataset(
         self,
@@ -328,10 +341,10 @@ class Client:
         outputs = 1 if shards is None else check_int(shards, "shards", 1, MAX_MAPS)
         if fingerprint is not None:
             check_name(fingerprint, "fingerprint", 0)
-        spec = make_spec("dataset", schema, replicas, ttl, outputs=outputs, fingerprint=fingerprint)
-        return await open_handle(
-            self._connector, Dataset, name, spec, timeout, may_create=shards is not None
-        )
+        packed, storage = pack_schema(schema), _storage(replicas, ttl)
+        spec = DatasetSpec(outputs=outputs, schema=packed, fingerprint=fingerprint, **storage)
+        may_create = shards is not None
+        return Dataset(await open_name(self._connector, name, spec, timeout, may_create=may_create))
 
     async def dataset_from_files(
         self,
@@ -389,12 +402,9 @@ class Client:
             options=storage_options,
         )
         origin, shards = corpus.origin(fingerprint, None), len(corpus.sizes)
-        spec = make_spec("dataset", None, replicas, ttl, outputs=shards, origin=origin)
-        dataset = await open_handle(self._connector, LoadedDataset, name, spec, timeout)
-        async with freeing_misfit(dataset):
-            await dataset._load_from(corpus, range(shards), timeout)
-            await dataset._describe(timeout)
-        return dataset
+        spec = DatasetSpec(outputs=shards, origin=origin, **_storage(replicas, ttl))
+        reference = await open_name(self._connector, name, spec, timeout)
+        return await load_dataset(reference, corpus, timeout)
 
     async def stream_from_files(
         self,
@@ -449,12 +459,8 @@ class Client:
             options=storage_options,
         )
         shards, origin = len(corpus.sizes), corpus.origin(fingerprint, window_bytes)
-        spec = make_spec(
-            "dataset", None, replicas, ttl, outputs=shards, origin=origin, variant="stream"
-        )
-        stream = await open_handle(self._connector, Stream, name, spec, timeout)
-        stream._corpus, stream._timeout = corpus, timeout
-        return stream
+        spec = StreamSpec(outputs=shards, origin=origin, **_storage(replicas, ttl))
+        return Stream(await open_name(self._connector, name, spec, timeout), corpus, timeout)
 
     async def weights(
         self,
@@ -482,8 +488,8 @@ class Client:
         """
         kept = None if isinstance(keep, Unstated) else check_int(keep, "keep", 1, MAX_KEEP)
         copies = None if isinstance(replicas, Unstated) else replicas
-        spec = make_spec("dataset", None, copies, ttl, variant=VARIANT, keep=kept)
-        return await open_handle(self._connector, Weights, name, spec)
+        spec = WeightsSpec(keep=kept, **_storage(copies, ttl))
+        return Weights(await open_name(self._connector, name, spec))
 
     async def put(
         self,
@@ -657,6 +663,11 @@ class Client:
         return dataclasses.asdict(self._connector.counters)
 
 
-def _public(status: m.NodeStatus) -> Node:
+def _storage(replicas: Any, ttl: Any) -> dict[str, Any]:
+    """Check the arguments that all kinds of data have, and return them as fields of a spec."""
+    return {"ttl_s": check_ttl(ttl), "replicas": check_replicas(replicas)}
+
+
+def _public(status: NodeStatus) -> Node:
     info = status.info
     return Node(info.name, info.ip, info.port, info.incarnation, status.state, info.host_id)

@@ -16,6 +16,7 @@ from shuffled.net import tls
 from shuffled.net.connection import Connection
 from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import NodeInfo, NodeStatus
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.monitoring import Overview, Survey
 from shuffled.protocol.node import Examination, Examine
@@ -28,13 +29,15 @@ EXPIRY_WARNING_DAYS = 14
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     subject: str
     text: str
     remedy: str | None = None  # a fault has one
 
 
 # Why a node cannot be reached, by the node and then by where it was tried from.
-_RouteFaults = dict[m.NodeInfo, dict[str, str]]
+_RouteFaults = dict[NodeInfo, dict[str, str]]
 
 
 async def examine(session: Session) -> list[Finding]:
@@ -98,7 +101,7 @@ def _of_certificate(owner: object, connection: Connection) -> list[Finding]:
     return [Finding("access", text, "replace the files; the daemon reads them without a restart")]
 
 
-def _of_states(statuses: list[m.NodeStatus], session: Session) -> Iterator[Finding]:
+def _of_states(statuses: list[NodeStatus], session: Session) -> Iterator[Finding]:
     if live := sum(status.state == "live" for status in statuses):
         yield Finding("nodes", f"{live} live")
     else:
@@ -112,7 +115,7 @@ def _of_states(statuses: list[m.NodeStatus], session: Session) -> Iterator[Findi
             yield Finding("nodes", f"{status.info} is draining, with {status.usage.copies} copies")
 
 
-async def _of_shared_memory(session: Session, nodes: list[m.NodeInfo]) -> list[Finding]:
+async def _of_shared_memory(session: Session, nodes: list[NodeInfo]) -> list[Finding]:
     """TCP is only slower, so none of these is a fault."""
     subject, host_id, findings = "memory", session.options.host_id, []
     if (arenas := session.routes.arenas) is None:
@@ -129,8 +132,7 @@ async def _of_shared_memory(session: Session, nodes: list[m.NodeInfo]) -> list[F
 
 def _of_data(entries: list[m.Entry]) -> Iterator[Finding]:
     for entry in entries:
-        kind = entry.variant or entry.kind
-        what = f"{kind} {entry.name.name!r} in namespace {entry.name.namespace!r}"
+        what = f"{entry.kind} {entry.name.name!r} in namespace {entry.name.namespace!r}"
         if entry.lost:
             remedy = (
                 "write it again or `shuffled rm` it; with more replicas it would outlast a node"
@@ -149,9 +151,9 @@ def _of_data(entries: list[m.Entry]) -> Iterator[Finding]:
 async def _examine_node(
     session: Session,
     overview: Overview,
-    nodes: list[m.NodeInfo],
+    nodes: list[NodeInfo],
     faults: _RouteFaults,
-    status: m.NodeStatus,
+    status: NodeStatus,
 ) -> list[Finding]:
     node, routes, findings = status.info, session.routes, list[Finding]()
     peers = [peer for peer in nodes if peer != node]
@@ -184,7 +186,7 @@ async def _examine_node(
     return findings
 
 
-def _of_persistence(node: m.NodeInfo, result: Examination) -> Iterator[Finding]:
+def _of_persistence(node: NodeInfo, result: Examination) -> Iterator[Finding]:
     if result.persist_fault:
         text = f"{node} has data that would not survive a restart, as {result.persist_fault}"
         yield Finding("disk", text, "release data, or give it more room")
@@ -194,7 +196,7 @@ def _of_persistence(node: m.NodeInfo, result: Examination) -> Iterator[Finding]:
         )
 
 
-def _no_route(node: m.NodeInfo, faults: dict[str, str]) -> Finding:
+def _no_route(node: NodeInfo, faults: dict[str, str]) -> Finding:
     sources = sorted(faults)
     more = f" and {len(sources) - _MOST_SOURCES} more" if len(sources) > _MOST_SOURCES else ""
     text = f"no route to {node} from {', '.join(sources[:_MOST_SOURCES])}{more}"
@@ -202,7 +204,7 @@ def _no_route(node: m.NodeInfo, faults: dict[str, str]) -> Finding:
     return Finding("route", f"{text} ({faults[sources[0]]})", f"{remedy}; the registry relays now")
 
 
-def _disk(status: m.NodeStatus, result: Examination) -> Finding:
+def _disk(status: NodeStatus, result: Examination) -> Finding:
     node, usage, free = status.info, status.usage, format_size(result.disk_free_bytes)
     if result.disk_fault:
         return Finding("disk", f"{node} cannot spill: {result.disk_fault}", "give it another --dir")

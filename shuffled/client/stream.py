@@ -1,28 +1,29 @@
-"""The handle of a stream, for asyncio. Each of its windows is a dataset without a name."""
+"""The handle of a stream, for asyncio, and the loading of its windows."""
 
 import asyncio
 import functools
 import logging
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
-
-import xxhash
 
 from shuffled.base.errors import ReleasedError
 from shuffled.base.units import format_size
 from shuffled.base.wording import counted
-from shuffled.client.core.handle import Holder
+from shuffled.client.core.handle import Handle
+from shuffled.client.core.reading import Reading
 from shuffled.client.core.recovery import Recompute
-from shuffled.client.dataset.from_files import LoadedDataset, Sample, open_part
+from shuffled.client.core.reference import Reference
+from shuffled.client.dataset.from_files import FileShards, releasing_if_unloadable
 from shuffled.client.dataset.handle import checkpointed
 from shuffled.client.dataset.loading import MAX_LOADS
-from shuffled.client.dataset.misfits import freeing_misfit
 from shuffled.client.dataset.reader import RowReader
 from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import LoaderInput, StreamSource
-from shuffled.protocol import registry as m
+from shuffled.protocol.kinds.dataset import DatasetSpec
+from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import column_list
 from shuffled.rows.stored.shards import RowRequest, ShardIndex
@@ -33,34 +34,33 @@ if TYPE_CHECKING:
 log = logging.getLogger("shuffled")
 
 T = TypeVar("T")
+_Loaded = tuple[Reference[DatasetSpec], RowReader]  # a window's hold, and its rows
 
 
-class Stream(Holder):
+class Stream(Handle[StreamSpec]):
     """Files that loaders go through a window at a time. `Client.stream_from_files` makes one.
 
     Each epoch puts the shards into a new random order, and cuts that order into windows. The rows
     of one window are permuted across all ranks, while the next window loads.
     """
 
-    _corpus: "Corpus"
-    _timeout: float | None = None
-    _has_warned = False
-    _has_loaded = False
+    def __init__(
+        self, reference: Reference[StreamSpec], corpus: "Corpus", timeout: float | None
+    ) -> None:
+        super().__init__(reference)
+        self._corpus = corpus
+        self._timeout = timeout
+        self._has_warned = self._has_loaded = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        return *super().__reduce__(), {"_corpus": self._corpus, "_timeout": self._timeout}
+        return Stream, (self._reference, self._corpus, self._timeout)
 
     def __repr__(self) -> str:
         shards, window = counted(self._spec.outputs, "shard"), format_size(self._window_bytes)
         return f"<{self._label}: {shards}, in windows of {window}>"
 
-    @functools.cached_property
-    def _sample(self) -> Sample:
-        return Sample()
-
     @property
     def _window_bytes(self) -> int:
-        assert self._spec.origin is not None
         return self._spec.origin.window or 0
 
     async def loader(
@@ -101,8 +101,7 @@ class Stream(Holder):
     async def _loader_input(self, recompute: Recompute | None) -> LoaderInput:
         """Describe this stream to a loader. It needs no `recompute`, since it has the files."""
         origin = self._spec.origin
-        assert origin is not None
-        identity = Identity(self._name, None, origin.fingerprint, checkpointed(origin))
+        identity = Identity(self.name, None, origin.fingerprint, checkpointed(origin))
         source = StreamSource(identity, self._corpus.sizes, self._window_bytes, self._open_window)
         return LoaderInput([source])
 
@@ -116,37 +115,48 @@ class Stream(Holder):
             raise
         return window
 
-    async def _load(self, shards: Ints) -> tuple[LoadedDataset, RowReader]:
+    async def _load(self, shards: Ints) -> _Loaded:
         if self._has_loaded:  # so its arguments fit, and an error is that of some file
             return await self._load_window(shards)
-        async with freeing_misfit(self):
+        async with releasing_if_unloadable(self._reference):
             loaded = await self._load_window(shards)
         self._has_loaded = True
         return loaded
 
-    async def _load_window(self, shards: Ints) -> tuple[LoadedDataset, RowReader]:
-        await self._sample.agree_on_types(self, self._corpus, self._timeout)
-        numbers = shards.astype("<u4").tobytes()
-        part = m.Part(self._id, xxhash.xxh3_128_hexdigest(numbers), numbers)
+    async def _load_window(self, shards: Ints) -> _Loaded:
         for _ in range(MAX_LOADS):
-            dataset = await open_part(self, part, len(shards))
-            dataset._sample = self._sample
+            window = await self._hold_window(shards)
+            files = FileShards(window, self._corpus, shards.tolist(), self._id)
             try:
-                await dataset._load_from(self._corpus, shards.tolist(), self._timeout)
-                return dataset, await dataset._open_reader(self._timeout, None)
-            except ReleasedError as error:  # if that is true of the stream, opening says so
+                await files.load(self._timeout)
+                operation = await window.begin("reading", self._timeout)
+                reading = Reading(operation, None, files.repair(self._timeout))
+                await reading.wait_until_complete()
+                return window, await files.naming(RowReader.open(reading, None, None))
+            except ReleasedError as error:  # if that is true of the stream, the next hold says so
                 freed = error
             except BaseException:
-                dataset._let_go()
+                window.let_go()
                 raise
         raise freed
 
+    async def _hold_window(self, shards: Ints) -> Reference[DatasetSpec]:
+        """A window is read like a dataset, whose shards are numbered from 0."""
+        operation, nonce = await self._reference.begin("loading"), secrets.token_bytes(16)
+        with operation.session.taking_hold() as hold:
+            numbers = shards.astype("<u4").tobytes()
+            id = await operation.call(OpenWindow(self._id, numbers, nonce, hold))
+        spec = DatasetSpec(outputs=len(shards))
+        window = Reference(self._reference.connector, self.name, self._label, id, spec)
+        window.bind(operation.session, hold)
+        return window
+
     async def _warn_unless_they_fit(self, window: ShardIndex, shards: int, count: int) -> None:
-        """`count` windows like this one are held at once."""
+        """Warn once if `count` windows like this one do not fit into the nodes' memory."""
         if self._has_warned:
             return
         size_bytes = int(window.sizes(shards)[1].sum()) * (self._spec.replicas or 1)
-        nodes = await self._connector.session().list_nodes()
+        nodes = await self._reference.connector.session().list_nodes()
         memory_bytes = sum(node.usage.memory_limit_bytes for node in nodes)
         if count * size_bytes > memory_bytes and not self._has_warned:
             self._has_warned = True
@@ -162,21 +172,21 @@ class Stream(Holder):
 
 
 class _LoadedWindow:
-    """This is a loader's `StreamWindow`, whose rows are a dataset without a name.
+    """Gives a loader the rows of one window, as its `StreamWindow`.
 
-    If that dataset is freed too early, such as while its client is cut off, it is loaded again.
+    If the window is freed too early, such as while its client is cut off, it is loaded again.
     """
 
     def __init__(
         self,
-        load: Callable[[], Awaitable[tuple[LoadedDataset, RowReader]]],
-        dataset: LoadedDataset,
+        load: Callable[[], Awaitable[_Loaded]],
+        reference: Reference[DatasetSpec],
         reader: RowReader,
     ) -> None:
         self.shards = reader.shards
         self.schema, self.name_row = reader.schema, reader.name_row
         self._load = load
-        self._dataset, self._reader = dataset, reader
+        self._reference, self._reader = reference, reader
         self._reloading = asyncio.Lock()
 
     async def gather(self, request: RowRequest[T]) -> T:
@@ -187,8 +197,8 @@ class _LoadedWindow:
             async with self._reloading:
                 if reader is self._reader:
                     self.close()
-                    self._dataset, self._reader = await self._load()
+                    self._reference, self._reader = await self._load()
         return await self._reader.gather(request)
 
     def close(self) -> None:
-        self._dataset._let_go()
+        self._reference.let_go()

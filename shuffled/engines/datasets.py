@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shuffled.base.deadline import Deadline
 from shuffled.base.errors import (
     AbortedError,
     ConflictError,
@@ -15,12 +16,14 @@ from shuffled.base.errors import (
     ReleasedError,
     ShuffledError,
 )
+from shuffled.client.admin import Admin, Lock
 from shuffled.client.blocking import Client, Dataset
 from shuffled.client.core.writer import IfExists
-from shuffled.engines.locks import JobLock
 
 Job = Callable[[Dataset, IfExists], object]
 
+LOCK_WAIT_S = 5.0  # outlasts the lock of a driver that was killed a moment ago
+_LOCK_POLL_S = 0.25
 _REASON_CHARS = 4000  # from each end: an engine's error has its cause at either
 
 
@@ -32,7 +35,7 @@ def check_client(client: object) -> None:
 
 @dataclass(frozen=True)
 class Target:
-    """The dataset that a job is to write."""
+    """Describes the dataset that an engine's job is to write, and runs that job."""
 
     client: Client
     name: str
@@ -48,13 +51,32 @@ class Target:
             raise TypeError("an engine writes tables, so schema must be a pyarrow.Schema")
         with contextlib.suppress(AbortedError, ConflictError):
             self._existing()  # refuses a wrong argument now, as planning may run most of the job
-        with JobLock(self.client, self.name) as lock:
+        # Two jobs at once would each store some shards, of different rows.
+        lock = Admin(self.client).lock(self.name)
+        try:
             # A job of the same data is worth waiting for, as its dataset is this one's too.
-            lock.take(None if self.fingerprint is None else self._count_missing)
+            self._wait_for(lock, follows_progress=self.fingerprint is not None)
             return self._fill(plan, lock)
+        finally:
+            lock.release()
 
-    def _fill(self, plan: Callable[[], tuple[int, Job]], lock: JobLock) -> Dataset:
-        begun = self._claim_name()
+    def _wait_for(self, lock: Lock, *, follows_progress: bool = False) -> None:
+        """With `follows_progress`, wait for the holder for as long as it writes further shards."""
+        timeout_s = Admin(self.client).options.timeout_s if follows_progress else 0
+        deadline = Deadline(max(LOCK_WAIT_S, timeout_s), f"waiting to write dataset {self.name!r}")
+        missing = None
+        while not lock.take(_LOCK_POLL_S):
+            if follows_progress and missing != (missing := self._count_missing()):
+                deadline.progress()
+            if deadline.expired:
+                raise ConflictError(
+                    f"another job is writing dataset {self.name!r}: wait for it to end, stop it, "
+                    "or use another name"
+                )
+            deadline.report("another job is writing it")
+
+    def _fill(self, plan: Callable[[], tuple[int, Job]], lock: Lock) -> Dataset:
+        begun = self._find_begun()
         if begun is not None and not begun.missing():
             return begun
         try:
@@ -63,7 +85,7 @@ class Target:
             with contextlib.suppress(ShuffledError):  # trainers may be waiting for the name already
                 _abort(self._existing() or self.client.dataset(self.name, shards=1), error)
             raise
-        lock.take()  # planning may take hours, in which the lock may have lapsed
+        self._wait_for(lock)  # planning may take hours, in which the lock may have lapsed
         dataset = self._open(shards=shards)
         try:
             # Another job's shards fit with this one's only if both cut the rows alike.
@@ -92,14 +114,14 @@ class Target:
             return None
 
     def _count_missing(self) -> int | None:
-        """Of the shards that another job is writing. Refuses another fingerprint."""
+        """Count the shards that another job has yet to write, and refuse another fingerprint."""
         with contextlib.suppress(AbortedError, ReleasedError):
             if (dataset := self._existing()) is not None:
                 return len(dataset.missing())
         return None
 
-    def _claim_name(self) -> Dataset | None:
-        """The dataset, if an earlier job of the same data has written to it."""
+    def _find_begun(self) -> Dataset | None:
+        """Return the dataset, if an earlier job of the same data has written to it."""
         try:
             dataset = self.client.dataset(self.name, timeout=0)
             is_begun = len(dataset.missing()) < dataset.shards
@@ -124,7 +146,7 @@ def _abort(dataset: Dataset, error: BaseException) -> None:
 
 
 def empty_table(dataset: Dataset) -> pa.Table:
-    """The columns of a dataset, without rows. Waits for all shards."""
+    """Wait for all shards, and return the columns of a dataset without rows."""
     if not isinstance(dataset, Dataset):
         raise TypeError(f"from_dataset takes what client.dataset(name) returns, not {dataset!r}")
     return _as_table(dataset.take([]))

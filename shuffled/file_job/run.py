@@ -18,7 +18,7 @@ from shuffled.file_job.fragments import BucketSizes
 from shuffled.file_job.map_input import MapInput
 from shuffled.file_job.plan import JobOptions, Side
 from shuffled.file_job.routing import Router, Sorting
-from shuffled.protocol.registry import MAX_PARTITIONS
+from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS
 from shuffled.rows import ranges
 from shuffled.rows.schemas.batches import unpack_schema
 from shuffled.rows.schemas.schema import MismatchError, OutputName, Schema

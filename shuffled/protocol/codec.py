@@ -14,7 +14,7 @@ from msgspec.structs import asdict as asdict
 from msgspec.structs import replace as replace
 
 from shuffled.base import errors
-from shuffled.base.errors import ProtocolError, ShuffledError
+from shuffled.base.errors import ProtocolError, ReleasedError, ShuffledError
 from shuffled.base.units import MIB
 from shuffled.protocol.frames import Buffer
 
@@ -62,20 +62,42 @@ class Call(Struct):
         return parse(known[self.operation], self.body)
 
 
+class Failure(Struct):
+    """An error that one process passes on to others, so that they raise it with its own type."""
+
+    code: str | None  # None for a `ValueError`
+    message: str
+
+    @classmethod
+    def of(cls, error: ShuffledError | ValueError, most_chars: int | None = None) -> Self:
+        code = errors.code_of(error) if isinstance(error, ShuffledError) else None
+        return cls(code, str(error)[:most_chars])
+
+    def error(self) -> ShuffledError | ValueError:
+        if self.code is None:
+            return ValueError(self.message)
+        return errors.from_code(self.code, self.message)
+
+
 class Answer(Struct):
     """The envelope of a reply, or of an error in its place."""
 
     number: int
     body: Any = None
     error: str | None = None  # its code; the body is then its message
+    cause: Failure | None = None  # of a `ReleasedError`
 
     @classmethod
     def failure(cls, error: ShuffledError, number: int = 0) -> Self:
-        return cls(number, str(error), errors.code_of(error))
+        cause = error.cause if isinstance(error, ReleasedError) else None
+        return cls(number, str(error), errors.code_of(error), Failure.of(cause) if cause else None)
 
     def result(self, reply_type: type[T]) -> T:
         if self.error is not None:
-            raise errors.from_code(self.error, parse(str, self.body))
+            error = errors.from_code(self.error, parse(str, self.body))
+            if self.cause and isinstance(error, ReleasedError):
+                error.cause = self.cause.error()
+            raise error
         return parse(reply_type, self.body)
 
 
@@ -97,6 +119,11 @@ def unpack(kind: type[T], data: Buffer) -> T:
     except (ValueError, msgpack.UnpackException) as error:
         raise ProtocolError(f"a message is not valid msgpack: {error!r}") from error
     return parse(kind, value)
+
+
+def recast(kind: type[T], source: object) -> T:
+    """Make a struct from the fields of the same names in another struct, or in a dict."""
+    return msgspec.convert(source, kind, from_attributes=True)
 
 
 def parse(kind: type[T], value: object) -> T:

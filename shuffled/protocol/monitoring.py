@@ -4,7 +4,8 @@ from typing import Literal
 
 from shuffled.base.checks import check_int
 from shuffled.protocol.codec import Request, Struct
-from shuffled.protocol.registry import Entry, NodeStatus
+from shuffled.protocol.common import NodeStatus
+from shuffled.protocol.registry import Entry
 
 RetryCause = Literal["link", "stale", "corrupt", "lost", "registry"]
 

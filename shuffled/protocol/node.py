@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from shuffled.base.checks import check_int
 from shuffled.base.units import MIB
 from shuffled.protocol.codec import Reply, Request, Struct
+from shuffled.protocol.common import Seal
 from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
-from shuffled.protocol.registry import Committed, Destination, Seal
+from shuffled.protocol.registry import Committed, Destination
 
 MAX_SEGMENT_BYTES = 32 * MIB
 MAX_EXTENTS = 32768

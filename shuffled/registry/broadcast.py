@@ -3,9 +3,9 @@
 Such a copy is an extra one: it does not count as a replica, and is no surplus either.
 """
 
+from shuffled.registry.effects import Effects
 from shuffled.registry.members import Members
 from shuffled.registry.model import Broadcast, Member, Output
-from shuffled.registry.records import Effects
 
 MAX_FAN_OUT = 3  # copies that one holder sends of a block that many hosts read
 
@@ -29,7 +29,7 @@ def want(members: Members, output: Output, host_id: str, now: float) -> None:
 
 
 def is_coming(output: Output, host_id: str) -> bool:
-    """When that changes, the topic `(output, host_id)` is woken."""
+    """Tell whether a host still awaits its copy. The topic `(output, host_id)` has the news."""
     return output.spread is not None and host_id in output.spread.awaited_on
 
 

@@ -1,52 +1,150 @@
-"""Claims: of all processes that miss an output, one at a time writes it. No I/O."""
+"""Claims: of all processes that want an item of some work done, one at a time does it. No I/O.
 
-import dataclasses
-from collections.abc import Iterable, Iterator
+Claims are not journaled. After a restart of the registry, their holders renew them.
+"""
 
-from shuffled.registry.model import Claimant, Collection, Peer
-from shuffled.registry.records import Effects
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-CLAIM_S = 15.0  # unless it is renewed
-LOADING_CLAIM_S = 6.0  # shorter, as a whole job waits for a shard, and loading one twice is safe
+from shuffled.protocol import claims as m
+from shuffled.registry.collections import Collections
+from shuffled.registry.handlers import Blocked, handler
+from shuffled.registry.kinds.dataset import LoadableState
+from shuffled.registry.locating import Locating
+from shuffled.registry.model import Collection, Peer
+
+_Item = tuple[Hashable, int]  # the scope of its backlog, and its number
 
 
-def unwritten(collection: Collection) -> Iterator[int]:
-    """Those that were claimed before, and the first of the others."""
-    outputs, claimants = collection.outputs, collection.claimants
-    yield from (number for number in list(claimants) if number not in outputs)
-    while collection.first_unclaimed in outputs or collection.first_unclaimed in claimants:
+class _Backlog(NamedTuple):
+    """What is left of some work."""
+
+    scope: Hashable  # in which the items are numbered
+    topic: Hashable
+    candidates: list[int]  # the items that may be free, which need not be all that are left
+    left: int
+    lost: list[int]
+    idle_s: float
+    awaited: Callable[[], str]
+
+
+@dataclass
+class _Lease:
+    """One claimant's right to one item, until a time."""
+
+    claimant: int
+    item: _Item
+    topic: Hashable
+    peer: Peer
+    until: float
+    grace_s: float
+
+
+class Claims:
+    """Grants, renews and ends the claims on all work."""
+
+    def __init__(self, collections: Collections, locating: Locating, settles_at: float) -> None:
+        """Until `settles_at`, the holders from before a restart may still be on their way."""
+        self._collections = collections
+        self._locating = locating
+        self._settles_at = settles_at
+        self._by_item: dict[_Item, _Lease] = {}
+        self._by_claimant: dict[int, _Lease] = {}
+        self._in_grace: dict[int, _Lease] = {}  # whose connections have ended
+
+    @handler
+    def _claim(self, request: m.Claim, peer: Peer, now: float) -> m.Claimed | Blocked:
+        work, claimant = request.work, request.claimant
+        backlog = self._backlog(work, now)
+        candidates = [number for number in backlog.candidates if request.renew in (None, number)]
+        if work.grace_s and request.renew is None and now < self._settles_at:
+            candidates = []
+        number = self._first_free(backlog.scope, candidates, claimant, now)
+        if number is None and backlog.left and request.wait_s:
+            return Blocked(backlog.topic, backlog.awaited)
+        if number is not None and claimant is not None:
+            item, until = (backlog.scope, number), now + work.lease_s
+            self._grant(_Lease(claimant, item, backlog.topic, peer, until, work.grace_s))
+            if isinstance(work, m.MissingOutputs):
+                self._collections.get(work.collection).claimed[number] = None
+        return m.Claimed(number, backlog.left, backlog.lost, backlog.idle_s)
+
+    @handler
+    def _unclaim(self, request: m.Unclaim, peer: Peer, now: float) -> None:
+        if lease := self._by_claimant.get(request.claimant):
+            self._end(lease)
+
+    def disconnect(self, peer: Peer, now: float) -> None:
+        for claimant in peer.claimants:
+            lease = self._in_grace[claimant] = self._by_claimant[claimant]
+            lease.until = min(lease.until, now + lease.grace_s)
+        self.tick(now)
+
+    def tick(self, now: float) -> None:
+        for lease in [each for each in self._in_grace.values() if each.until <= now]:
+            self._end(lease)
+
+    def _backlog(self, work: m.AnyWork, now: float) -> _Backlog:
+        if isinstance(work, m.NameLock):
+            lock = f"the lock of {work.name.name!r} in namespace {work.name.namespace!r}"
+            return _Backlog(work, work, [0], 1, [], 0.0, lambda: lock)
+        if isinstance(work, m.MissingTypes):
+            loadable = self._collections.get_as(LoadableState, work.collection)
+            left, idle_s = int(loadable.inferred_types is None), now - loadable.progress_at
+            awaited = _awaiting("another process to infer the types", loadable)
+            return _Backlog(work, loadable, [0] * left, left, [], idle_s, awaited)
+        collection = self._collections.get(work.collection)
+        lost = [output.record.number for output in self._locating.lost(collection, now)]
+        noun, candidates, left = collection.spec_type.noun, lost, len(lost)
+        awaited = _awaiting(f"another reader to recompute lost {noun}s", collection)
+        if isinstance(work, m.MissingOutputs):
+            candidates = [*lost, *_unwritten(collection)]
+            left += collection.record.outputs - len(collection.outputs)
+            awaited = _awaiting(f"other processes to load {noun}s", collection)
+        idle_s = now - collection.progress_at
+        return _Backlog(work.collection, collection, candidates, left, lost, idle_s, awaited)
+
+    def _first_free(
+        self, scope: Hashable, candidates: list[int], claimant: int | None, now: float
+    ) -> int | None:
+        """The item that this claimant has already comes first, so that a repeat gets it again."""
+        free = None
+        for number in candidates:
+            lease = self._by_item.get((scope, number))
+            if lease and lease.claimant == claimant:
+                return number
+            if free is None and (lease is None or lease.until <= now):
+                free = number
+        return free
+
+    def _grant(self, lease: _Lease) -> None:
+        if earlier := self._by_item.get(lease.item):
+            self._forget(earlier)
+        if other_item := self._by_claimant.get(lease.claimant):
+            self._end(other_item)
+        self._by_item[lease.item] = self._by_claimant[lease.claimant] = lease
+        lease.peer.claimants[lease.claimant] = None
+
+    def _end(self, lease: _Lease) -> None:
+        self._forget(lease)
+        self._collections.effects.wake(lease.topic)
+
+    def _forget(self, lease: _Lease) -> None:
+        del self._by_item[lease.item], self._by_claimant[lease.claimant]
+        del lease.peer.claimants[lease.claimant]
+        self._in_grace.pop(lease.claimant, None)
+
+
+def _awaiting(what: str, collection: Collection) -> Callable[[], str]:
+    return lambda: f"{what} of {collection.full_label}"
+
+
+def _unwritten(collection: Collection) -> list[int]:
+    """Return the unwritten outputs that were claimed before, and the first of the others."""
+    outputs = collection.outputs
+    collection.claimed = {number: None for number in collection.claimed if number not in outputs}
+    while collection.first_unclaimed in outputs or collection.first_unclaimed in collection.claimed:
         collection.first_unclaimed += 1
-    if collection.first_unclaimed < collection.record.spec.outputs:
-        yield collection.first_unclaimed
-
-
-def first_free(
-    collection: Collection, wanted: Iterable[int], peer: Peer, hold: int | None, now: float
-) -> int | None:
-    """The claim that this hold has already comes first, so that a repeated request gets it."""
-    free = None
-    for number in wanted:
-        if _is(claimant := collection.claimants.get(number), peer, hold):
-            return number
-        if free is None and (claimant is None or claimant.until <= now):
-            free = number
-    return free
-
-
-def take(effects: Effects, collection: Collection, number: int, claimant: Claimant) -> None:
-    if claimant.peer.claims.get(claimant.hold) != (collection, number):
-        give_up(effects, claimant.peer, claimant.hold)
-    collection.claimants[number] = claimant
-    claimant.peer.claims[claimant.hold] = collection, number
-
-
-def give_up(effects: Effects, peer: Peer, hold: int) -> None:
-    if claim := peer.claims.pop(hold, None):
-        collection, number = claim
-        if (claimant := collection.claimants.get(number)) and _is(claimant, peer, hold):
-            collection.claimants[number] = dataclasses.replace(claimant, hold=-1, until=0.0)
-            effects.wake(collection)
-
-
-def _is(claimant: Claimant | None, peer: Peer, hold: int | None) -> bool:
-    return claimant is not None and claimant.peer is peer and claimant.hold == hold
+    is_left = collection.first_unclaimed < collection.record.outputs
+    return [*collection.claimed, *[collection.first_unclaimed] * is_left]

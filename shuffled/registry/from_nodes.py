@@ -1,18 +1,17 @@
 """The registry's answers to nodes. No I/O."""
 
-import functools
 import itertools
 
-from shuffled.base.errors import ProtocolError, ReleasedError, StaleError
+from shuffled.base.errors import ProtocolError, StaleError
 from shuffled.protocol import registry as m
 from shuffled.protocol.registry import PAGE_ENTRIES
 from shuffled.registry import broadcast
-from shuffled.registry.bases import Bases
-from shuffled.registry.collections import Collections
+from shuffled.registry.collections import Collections, released
+from shuffled.registry.handlers import Blocked, handler
+from shuffled.registry.kinds.block import BlockHandlers
 from shuffled.registry.locating import Locating
 from shuffled.registry.members import Members
-from shuffled.registry.model import Member, Peer
-from shuffled.registry.records import Effects
+from shuffled.registry.model import Member, Output, Peer
 from shuffled.registry.replicas import Replicas
 
 
@@ -23,35 +22,26 @@ def member_of(peer: Peer) -> Member:
 
 
 class FromNodes:
+    """Has the handlers by which nodes join, commit copies, take orders and leave."""
+
     def __init__(
         self,
-        welcome: m.Welcome,
-        effects: Effects,
         members: Members,
         collections: Collections,
         replicas: Replicas,
         locating: Locating,
-        bases: Bases,
+        blocks: BlockHandlers,
+        welcome: m.Welcome,
     ) -> None:
         self.is_stopping = False  # the registry is, which the nodes learn with their orders
-        self._welcome = welcome
-        self._effects = effects
         self._members = members
         self._collections = collections
         self._replicas = replicas
         self._locating = locating
-        self._bases = bases
+        self._blocks = blocks
+        self._welcome = welcome
 
-    def answer(self, request: object, peer: Peer, now: float) -> object:
-        return self._handler_of(type(request))(self, request, peer, now)
-
-    @functools.singledispatchmethod
-    def _answer(self, request: object, peer: Peer, now: float) -> object:
-        raise AssertionError(request)
-
-    _handler_of = staticmethod(_answer.dispatcher.dispatch)  # as in `Registry`
-
-    @_answer.register
+    @handler
     def _join(self, request: m.Join, peer: Peer, now: float) -> m.Welcome:
         if peer.member is not None:
             raise ProtocolError("a node has already joined on this connection")
@@ -60,7 +50,7 @@ class FromNodes:
             self._members.drain(member_of(peer), now)
         return self._welcome
 
-    @_answer.register
+    @handler
     def _report(self, request: m.Report, peer: Peer, now: float) -> None:
         member, foreign, unknown = member_of(peer), 0, []
         for held in request.copies:
@@ -79,64 +69,80 @@ class FromNodes:
                 self._members.drop(member, held.copy_id)
         self._members.keep_unknown(member, unknown, now)
         if foreign:
-            self._effects.warnings.append(
+            self._collections.effects.warnings.append(
                 f"{member.info} must drop {foreign} copies from a registry with another journal"
             )
         if request.last:
             self._members.finish_joining(member, request.succeeds, now)
 
-    @_answer.register
+    @handler
     def _heartbeat(self, request: m.Heartbeat, peer: Peer, now: float) -> None:
         member_of(peer).usage = request.usage
 
-    @_answer.register
-    def _take_orders(self, request: m.TakeOrders, peer: Peer, now: float) -> m.Orders:
+    @handler
+    def _take_orders(self, request: m.TakeOrders, peer: Peer, now: float) -> m.Orders | Blocked:
         # Orders that are lost with the connection are given again when the node reports.
         self._members.confirm_drops(member := member_of(peer))
+        if request.wait_s and not (member.has_orders or self.is_stopping):
+            return Blocked(member, None)
         drops = list(itertools.islice(member.drops, PAGE_ENTRIES))
         member.drops_sent += len(drops)
         for copy_id in drops:
             del member.drops[copy_id]
-        pulls = [
-            self._locating.pull(
-                output, broadcast.source_for(member, output), self._bases.find(member, output)
-            )
-            for output in self._replicas.start_pulls(member)
-        ]
+        pulls = [self._pull(member, output) for output in self._replicas.start_pulls(member)]
         tickets, member.tickets, member.knows_draining = member.tickets, [], member.draining
         return m.Orders(drops, pulls, tickets, member.draining, self.is_stopping)
 
-    @_answer.register
+    def _pull(self, member: Member, output: Output) -> m.Pull:
+        record, located = output.record, self._locating.alone(output)
+        source, base = broadcast.source_for(member, output), _patch_base(member, output)
+        return m.Pull(record.collection, record.number, record.digest, located, source, base)
+
+    @handler
     def _commit(self, request: m.Commit, peer: Peer, now: float) -> m.Committed:
         member, destination = member_of(peer), request.destination
         if destination.block is None:
             collection = self._collections.get(destination.collection)
         elif past := self._collections.ended(destination.collection):  # the commit comes late
             if not past.version:
-                raise ReleasedError(past.fate)
+                raise released(past)
             return m.Committed(past.id, past.version, wanted=False)
         else:
-            collection = self._collections.for_block(destination.collection, destination.block, now)
+            collection = self._blocks.version_for(destination.collection, destination.block, now)
         output = self._collections.commit(collection, destination, request.seal, now)
         wanted = output is not None and self._members.attach(member, request.copy_id, output)
         if output and collection.replicas > 1:
-            self._replicas.attend(output, now)
+            self._replicas.note_writer_waits(output, now)
         if output:
-            self._bases.end_if_served(output, now)
+            self._blocks.note_copy(output, now)
         record = collection.record
         return m.Committed(
-            record.id, record.version, wanted, collection.replicas, not record.version
+            record.id, record.version, wanted, collection.replicas, collection.is_staged
         )
 
-    @_answer.register
+    @handler
     def _pull_failed(self, request: m.PullFailed, peer: Peer, now: float) -> None:
         output = self._collections.output(request.collection, request.output)
         self._replicas.pull_failed(member_of(peer), output, request.reason, now)
 
-    @_answer.register
+    @handler
     def _lose(self, request: m.Lose, peer: Peer, now: float) -> None:
         self._members.lose(member_of(peer), [request.copy_id], request.reason)
 
-    @_answer.register
+    @handler
     def _leave(self, request: m.Leave, peer: Peer, now: float) -> None:
         self._members.remove(member_of(peer), "was stopped", "node_stopped")
+
+
+def _patch_base(puller: Member, output: Output) -> m.PatchBase | None:
+    """Find an earlier version that this node has, and that a holder of the output has too."""
+    for earlier in output.collection.earlier_versions(output):
+        holders = [each for each in output.copies if each.live and each in earlier.copies]
+        if holders and puller in earlier.copies:
+            incarnations = [each.info.incarnation for each in holders]
+            ids, meta = (
+                [earlier.copies[each] for each in holders],
+                next(iter(output.collection.metas)),
+            )
+            return m.PatchBase(earlier.copies[puller], incarnations, ids, meta)
+    return None

@@ -4,9 +4,11 @@ import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from shuffled.protocol.registry import NodeInfo
+from shuffled.protocol.codec import recast
+from shuffled.protocol.common import NodeInfo
+from shuffled.registry.effects import Effects, EventKind
 from shuffled.registry.model import Collection, Member, Output, Peer
-from shuffled.registry.records import Effects, EventKind, NodeRecord
+from shuffled.registry.records import NodeRecord, StoredNodeInfo
 
 MAX_DEPARTED = 4096  # nodes that are remembered, to know a restart from a new node
 SUSPECT_S = 3.0  # of silence, after which a node gets no reads or writes
@@ -20,7 +22,13 @@ DROPS_TOPIC = "drops"
 _MOST_LOSSES = 3  # collections that one event names
 
 
+def record_of(info: NodeInfo) -> NodeRecord:
+    return NodeRecord(recast(StoredNodeInfo, info))
+
+
 class Members:
+    """Keeps the list of nodes, ends their leases, and attaches their copies to outputs."""
+
     def __init__(self, effects: Effects, lease_s: float, first_table_version: int) -> None:
         self.all: dict[str, Member] = {}
         # What `Replicas.review` has yet to look at.
@@ -37,7 +45,8 @@ class Members:
         """Whether a node from before the registry's restart may still report copies."""
         return bool(self._awaited)
 
-    def restore(self, info: NodeInfo, now: float) -> None:
+    def restore(self, record: NodeRecord, now: float) -> None:
+        info = recast(NodeInfo, record.info)
         member = Member(info, now + self._lease_s, "did not come back after the registry's restart")
         self.all[info.incarnation] = member
         self._awaited.add(member)
@@ -54,10 +63,10 @@ class Members:
         member.unreported, member.drops, member.knows_draining = set(member.copies), {}, False
         self.heard(member, now)
         if info.persists or not info.embedded:  # else its copies end with the registry
-            self._effects.save(NodeRecord(info))
+            self._effects.save(record_of(info))
         for other in self.all.values():
             if other.info.port == info.port and other.info.ip == info.ip and other is not member:
-                self._doubt(other, now, "was replaced by a new incarnation at its address")
+                self._suspect(other, now, "was replaced by a new incarnation at its address")
 
     def finish_joining(self, member: Member, succeeds: list[str], now: float) -> None:
         for incarnation in succeeds:
@@ -99,9 +108,9 @@ class Members:
 
     def disconnect(self, member: Member, now: float) -> None:
         member.peer = None
-        self._doubt(member, now, "closed its connection: it was stopped or killed")
+        self._suspect(member, now, "closed its connection: it was stopped or killed")
 
-    def _doubt(self, member: Member, now: float, cause: str) -> None:
+    def _suspect(self, member: Member, now: float, cause: str) -> None:
         """Give a node that is probably gone a moment to show that it is not.
 
         One that persists its copies keeps its lease, within which a successor may bring them back.
@@ -135,7 +144,7 @@ class Members:
             member.peer.member = None
         del self.all[member.info.incarnation]
         self._awaited.discard(member)
-        self._effects.delete(NodeRecord(member.info))
+        self._effects.delete(record_of(member.info))
         self._effects.wake(member)
         if not any(other.info.name == member.info.name for other in self.all.values()):
             self._departed[member.info.name] = member.info.incarnation
@@ -187,8 +196,6 @@ class Members:
             self.end_pull(member, output)
         if member in output.copies or copy_id in member.drops or copy_id in member.copies:
             return output.copies.get(member) == copy_id
-        if output.collection.claimants.pop(output.record.number, None):
-            self._effects.wake(output.collection)
         output.copies[member], member.copies[copy_id] = copy_id, output
         output.collection.without_copy.discard(output.record.number)
         output.pull_failure = None
@@ -214,7 +221,9 @@ class Members:
                 losses[output.collection] += 1
             self.detach(member, copy_id, why)
         if losses:
-            named = ", ".join(each.part(count) for each, count in losses.most_common(_MOST_LOSSES))
+            named = ", ".join(
+                each.name_outputs(count) for each, count in losses.most_common(_MOST_LOSSES)
+            )
             more = f" and {len(losses) - _MOST_LOSSES} more" if len(losses) > _MOST_LOSSES else ""
             self._effects.tell("data_lost", f"lost {named}{more} on {member.info}")
 
@@ -229,7 +238,7 @@ class Members:
             self._effects.wake(DROPS_TOPIC)
 
     def pending_drops(self) -> dict[Member, int]:
-        """What `drops_done` of each node will be, once it has obeyed the orders so far."""
+        """Return what `drops_done` of each node will be, once it has obeyed the orders so far."""
         goals = {member: member.drops_sent + len(member.drops) for member in self.all.values()}
         return {member: goal for member, goal in goals.items() if member.drops_done < goal}
 

@@ -4,37 +4,43 @@ import collections
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import ClassVar, NoReturn
 
 import numpy as np
 
+from shuffled.base.errors import ConflictError
 from shuffled.base.wording import counted
-from shuffled.protocol.registry import (
-    MAX_PULLS,
-    Entry,
+from shuffled.protocol.codec import asdict, recast, replace
+from shuffled.protocol.common import (
+    LocationTable,
+    Name,
     NodeInfo,
     NodeState,
     NodeStatus,
-    Table,
+    Seal,
+    Spec,
     Usage,
 )
-from shuffled.registry.records import CollectionRecord, DigestRecord, MetaRecord, OutputRecord
-from shuffled.rows.stored.tally import Tally
+from shuffled.protocol.monitoring import Skew
+from shuffled.protocol.registry import MAX_PULLS, Entry
+from shuffled.registry.effects import Effects
+from shuffled.registry.records import CollectionRecord, ItemRecord, MetaRecord, OutputRecord
 
 
 @dataclass(eq=False)
 class Peer:
-    """One connection to the registry."""
+    """What the registry keeps for one connection, of a client or of a node."""
 
     member: "Member | None" = None
     namespace: str | None = None  # of a client that is not closing
     process: str = ""  # what a client calls itself
     holds: dict[int, "Collection"] = field(default_factory=dict)
-    claims: dict[int, tuple["Collection", int]] = field(default_factory=dict)
+    claimants: dict[int, None] = field(default_factory=dict)  # that have a claim through it
 
 
 @dataclass(eq=False)
 class Member:
-    """A node that is not known to be dead."""
+    """What the registry knows of a node that has not been found dead."""
 
     info: NodeInfo
     dies_at: float
@@ -80,16 +86,9 @@ class Member:
         return bool(self.drops or can_pull or self.tickets or self.draining > self.knows_draining)
 
 
-@dataclass(frozen=True)
-class Claimant:
-    peer: Peer
-    hold: int
-    until: float
-
-
 @dataclass
 class Broadcast:
-    """How a block travels to its readers' hosts."""
+    """Keeps track of how an output travels to its readers' hosts."""
 
     awaited_on: set[str] = field(default_factory=set)  # hosts
     queue: dict[Member, None] = field(default_factory=dict)
@@ -100,12 +99,14 @@ class Broadcast:
 
 @dataclass(eq=False, slots=True)
 class Output:
+    """A committed string of bytes, and the nodes that have a copy of it."""
+
     collection: "Collection"
     record: OutputRecord
     copies: dict[Member, int] = field(default_factory=dict)
     loss: str = "no node reported a copy after the registry's restart"
     pullers: tuple[Member, ...] = ()
-    attended_until: float = 0.0  # by its writer, who waits for replicas and would send it again
+    writer_waits_until: float = 0.0  # for its replicas, and would send it again after a loss
     pull_failure: str | None = None
     pulls_begun: tuple[Member, ...] = ()  # since it last gained a copy; each node at most twice
     spread: Broadcast | None = None
@@ -119,59 +120,79 @@ class Output:
         return any(member.live for member in self.copies)
 
 
-@dataclass(eq=False)
 class Collection:
-    """One creation of a name: a shuffle, a dataset, or one version of a named block."""
+    """One creation of a name, or a part of one, with the outputs that were committed to it.
 
-    record: CollectionRecord
-    progress_at: float
-    expires_at: float = math.inf
-    holds: int = 0
-    base_until: float = 0.0  # it is superseded, but hosts may yet fetch a difference from it
-    outputs: dict[int, Output] = field(default_factory=dict)
-    metas: dict[bytes, MetaRecord] = field(default_factory=dict)
-    meta_bytes: int = 0
-    first_with_meta: dict[int, int] = field(default_factory=dict)
-    without_copy: set[int] = field(default_factory=set)
-    claimants: dict[int, Claimant] = field(default_factory=dict)  # by output, until it has a copy
-    first_unclaimed: int = 0  # all outputs before it are written, or in `claimants`
-    digests: dict[int, DigestRecord] = field(default_factory=dict)
-    tally: Tally | None = None
-    table_version: int = 0
-    _table: Table | None = None
+    Each kind of data has a subclass in `kinds`, which overrides those of the rules at the end of
+    this class that it needs to. `Collections` creates, holds and ends the instances.
+    """
+
+    spec_type: ClassVar[type[Spec]]  # for a part, that of the kind that it belongs to
+    record_type: ClassVar[type[CollectionRecord]]
+    release_fate: ClassVar[str] = "was released"
+    lists_gaps: ClassVar[bool] = False  # whether the status page names its missing outputs
+
+    def __init__(
+        self, record: CollectionRecord, parent: "Collection | None", effects: Effects, now: float
+    ) -> None:
+        self.record = record
+        self.name = Name(record.name.namespace, record.name.name)
+        self.parent = parent
+        self.parts: dict[str, Collection] = {}  # by their key
+        self.effects = effects
+        self.has_ended = False
+        self.progress_at = now
+        self.expires_at = math.inf
+        self.holds = 0
+        self.base_until = 0.0  # it is superseded, but hosts may yet fetch a difference from it
+        self.outputs: dict[int, Output] = {}
+        self.metas: dict[bytes, MetaRecord] = {}
+        self.meta_bytes = 0
+        self.first_with_meta: dict[int, int] = {}
+        self.without_copy: set[int] = set()
+        self.claimed: dict[int, None] = {}  # outputs that were claimed, and may be unwritten
+        self.first_unclaimed = 0  # all outputs before it are written, or in `claimed`
+        self.table_version = 0
+        self._table: LocationTable | None = None
 
     def __str__(self) -> str:
-        return f"{self.record.spec.title} {self.record.name.name!r}"
+        return f"{self.spec_type.kind} {self.name.name!r}"
 
-    def part(self, count: int) -> str:
-        """Name so many of its outputs in a message."""
-        spec = self.record.spec
-        return str(self) if spec.kind == "block" else f"{counted(count, spec.noun)} of {self}"
+    @property
+    def full_label(self) -> str:
+        return f"{self} in namespace {self.name.namespace!r}"
+
+    @property
+    def spec(self) -> Spec:
+        return recast(self.spec_type, self.record)
 
     @property
     def complete(self) -> bool:
-        return len(self.outputs) == self.record.spec.outputs
+        return len(self.outputs) == self.record.outputs
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether it was created for a name that it has not yet been given."""
+        return not (self.record.version or self.parent)
 
     @property
     def replicas(self) -> int:
-        return self.record.spec.replicas or 1
+        return self.record.replicas or 1
 
-    def add_meta(self, record: MetaRecord) -> None:
-        self.metas[record.meta] = record
-        self.meta_bytes += len(record.meta)
+    def update(self, **changes: object) -> None:
+        self.record = replace(self.record, **changes)
+        self.effects.save(self.record)
 
-    def add_tally(self, packed: bytes) -> None:
-        if (partitions := self.record.spec.partitions) > 1:
-            self.tally = self.tally or Tally(partitions)
-            self.tally.add_map(packed)
+    def note_progress(self, now: float) -> None:
+        self.progress_at = now
+        if self.parent:
+            self.parent.note_progress(now)
 
-    def add(self, record: OutputRecord) -> Output:
-        output = self.outputs[record.number] = Output(self, record)
-        self.first_with_meta.setdefault(record.meta, record.number)
-        self.without_copy.add(record.number)
-        return output
+    def family(self) -> list["Collection"]:
+        """Return this collection, its parts, their parts, and so on."""
+        return [self, *(each for part in self.parts.values() for each in part.family())]
 
-    def table(self, only: int | None = None) -> Table:
+    def table(self, only: int | None = None) -> LocationTable:
         if only is not None:
             return self._table_of([self.outputs[only]], metas=[])
         if self._table is None or self._table.version != self.table_version:
@@ -179,10 +200,10 @@ class Collection:
             self._table = self._table_of(outputs, list(self.metas))
         return self._table
 
-    def _table_of(self, outputs: list[Output], metas: list[bytes]) -> Table:
+    def _table_of(self, outputs: list[Output], metas: list[bytes]) -> LocationTable:
         places = dict.fromkeys(member for output in outputs for member in output.copies)
         numbers = {member: number for number, member in enumerate(places)}
-        return Table(
+        return LocationTable(
             version=self.table_version,
             sizes=_array(output.record.size_bytes for output in outputs),
             footers=_array(output.record.footer_bytes for output in outputs),
@@ -195,19 +216,19 @@ class Collection:
             known_footers=[output.record.footer for output in outputs],
         )
 
-    def entry(self, lost: int, parts: dict[bytes, dict[str, "Collection"]]) -> Entry:
-        """A stream or a series is listed with what its parts hold."""
-        record, holders = self.record, [self]
-        for holder in holders if record.spec.variant else ():
-            holders += parts.get(holder.record.id, {}).values()
-        holders = holders[1:] if record.spec.variant else holders
+    def entry(self, lost: int) -> Entry:
+        record, spec_type, holders = self.record, self.spec_type, self.holders()
         outputs = [output for holder in holders for output in holder.outputs.values()]
+        expected = sum(holder.record.outputs for holder in holders)
         return Entry(
-            name=record.name,
-            kind=record.spec.kind,
+            name=self.name,
+            kind=spec_type.kind,
+            category=spec_type.category,
+            noun=spec_type.noun,
+            summary=self.summary(len(outputs), expected, lost),
             version=record.version,
-            outputs=sum(holder.record.spec.outputs for holder in holders),
-            partitions=record.spec.partitions,
+            outputs=expected,
+            partitions=None,
             written=len(outputs),
             lost=lost,
             size_bytes=sum(output.record.size_bytes for output in outputs),
@@ -215,8 +236,87 @@ class Collection:
             replicas=self.replicas,
             short=sum(0 < len(each.copies) < self.replicas for each in outputs),
             unavailable=sum(not each.has_live_copy for each in outputs) - lost,
-            variant=record.spec.variant,
         )
+
+    def refuse(self, difference: str) -> NoReturn:
+        raise ConflictError(
+            f"{self} {difference}: release it first, as with client.delete({self.name.name!r}), "
+            "or use another name"
+        )
+
+    def check_argument(self, argument: str, found: object, stated: object) -> None:
+        if stated != found and argument == "schema":
+            self.refuse("exists with another schema")
+        if stated != found:
+            self.refuse(f"exists with {argument}={found!r}, not {stated!r}")
+
+    # The rules that a kind may override.
+
+    def reopen(self, spec: Spec) -> None:
+        """Raise `ConflictError` unless a call with this spec of the same kind may open it."""
+        existing = asdict(self.spec) | {"replicas": self.replicas}
+        arguments = {"outputs": f"{spec.noun}s", "ttl_s": "ttl"}
+        for key, stated in asdict(spec).items():
+            if stated is not None:
+                self.check_argument(arguments.get(key, key), existing[key], stated)
+
+    def admit(self, number: int, seal: Seal) -> None:
+        """Refuse an output, or take note of it, before it is committed for the first time."""
+
+    def explain_conflict(self, number: int) -> str:
+        """Say what to do about an output that is committed a second time with other bytes."""
+        return (
+            f"{self.spec_type.noun} {number} of {self} was committed with other rows, other types "
+            "or in another order: make its producer deterministic, or release the "
+            f"{self.spec_type.kind}"
+        )
+
+    def take_in(self, record: ItemRecord) -> None:
+        """Add what a record says, whether the record is new or comes from the journal."""
+        if isinstance(record, MetaRecord):
+            self.metas[record.meta] = record
+            self.meta_bytes += len(record.meta)
+        elif isinstance(record, OutputRecord):
+            self.outputs[record.number] = Output(self, record)
+            self.first_with_meta.setdefault(record.meta, record.number)
+            self.without_copy.add(record.number)
+
+    def clear(self) -> None:
+        """Forget all that `take_in` was given, and delete it from the journal."""
+        for record in (*(each.record for each in self.outputs.values()), *self.metas.values()):
+            self.effects.delete(record)
+        self.outputs.clear()
+        self.metas.clear()
+        self.without_copy.clear()
+
+    def expiry(self, now: float) -> tuple[float, str]:
+        """Return when and how it ends, if nobody holds it from now on."""
+        return now + self.record.ttl_s, f"expired after its ttl of {self.record.ttl_s:g} s"
+
+    def kept_bases(self) -> list["Collection"]:
+        """Return the superseded versions that are kept only for the sake of this one."""
+        return []
+
+    def earlier_versions(self, output: Output) -> list[Output]:
+        """Return the outputs from which a node could fetch this one as a difference, best first."""
+        return []
+
+    def holders(self) -> list["Collection"]:
+        """Return the collections whose outputs a listing counts for this name."""
+        return [self]
+
+    def summary(self, written: int, expected: int, lost: int) -> str:
+        """Say for a listing how far the holders are written."""
+        state = f"{written} of {expected} {self.spec_type.noun}s written"
+        return state + (f", {lost} lost" if lost else "")
+
+    def name_outputs(self, count: int) -> str:
+        """Name so many of its outputs in a message."""
+        return f"{counted(count, self.spec_type.noun)} of {self}"
+
+    def skew(self) -> Skew | None:
+        """Show for the status page how unevenly its bytes are spread, if that can matter."""
+        return None
 
 
 def _array(numbers: Iterable[int]) -> bytes:

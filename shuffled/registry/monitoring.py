@@ -4,27 +4,21 @@ import heapq
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from shuffled.base.units import format_size
-from shuffled.base.wording import counted, list_ids
+from shuffled.base.wording import list_ids
 from shuffled.net.latencies import Latencies
 from shuffled.protocol import registry as m
-from shuffled.protocol.kinds.weights import FindVersion
-from shuffled.protocol.monitoring import Overview, PastEvent, Progress, RetryCause, Skew, Waiting
+from shuffled.protocol.common import NodeStatus
+from shuffled.protocol.monitoring import Overview, PastEvent, Progress, RetryCause, Waiting
+from shuffled.registry.effects import Event, EventKind
 from shuffled.registry.members import outdated_journal
 from shuffled.registry.model import Collection, Peer
-from shuffled.registry.records import Event, EventKind
 from shuffled.registry.state import Registry
 from shuffled.registry.waits import Waits
-from shuffled.rows.stored.tally import Tally
 
 SHOWN_NAMES = 50
 SHOWN_WAITS = 20
 SHOWN_EVENTS = 20
-SHOWN_BARS = 64
 
 
 _ROUTINE: set[EventKind] = {"node_joined", "copy_failed"}  # would crowd out the rest
@@ -33,6 +27,8 @@ _MOST_WAITERS = 3
 
 
 class Monitor:
+    """Keeps events, waits and retries beside the state machine, and makes the overview."""
+
     def __init__(self, state: Registry, clock: Callable[[], float]) -> None:
         self.waits = Waits(clock)
         self.latencies = Latencies()
@@ -48,12 +44,12 @@ class Monitor:
         if event.kind not in _ROUTINE:
             self._history.appendleft((event, self._clock()))
 
-    def nodes(self) -> list[m.NodeStatus]:
+    def nodes(self) -> list[NodeStatus]:
         statuses = (member.status for member in self.state.members.all.values())
         return sorted(statuses, key=lambda node: (node.info.name, node.info.incarnation))
 
     def entries(self) -> list[m.Entry]:
-        return sorted(self.state.entries(m.ListNames(None), self._clock()), key=_by_name)
+        return sorted(self.state.entries(self._clock()), key=_by_name)
 
     def missing_copies(self) -> int:
         return sum(
@@ -79,49 +75,17 @@ class Monitor:
         )
 
     def faults(self) -> list[str]:
-        """What is wrong with the journal."""
+        """Say what is wrong with the journal."""
         fault, members = self.state.effects.journal_fault, self.state.members.all.values()
         outdated = [outdated_journal(member) for member in members if member.unknown]
         return [*([str(fault)] if fault else []), *outdated[:1]]
 
     def _waiting(self) -> list[Waiting]:
-        """One for all who wait for the same, with the age of the first of them."""
+        """Make one line for all who wait for the same, with the age of the first of them."""
         groups: dict[str, tuple[float, dict[Peer, None]]] = {}
-        for peer, request, age_s in self.waits.current():
-            if what := self._awaited(request):
-                groups.setdefault(what, (age_s, {}))[1][peer] = None
+        for peer, awaited, age_s in self.waits.current():
+            groups.setdefault(awaited(), (age_s, {}))[1][peer] = None
         return [Waiting(_who(list(who)), what, age_s) for what, (age_s, who) in groups.items()]
-
-    def _awaited(self, request: m.Wait[Any]) -> str | None:
-        match request:
-            case m.ListNodes(at_least):
-                return counted(at_least, "live node")
-            case m.AwaitName(name, after_version):
-                newer = f"a version after {after_version} of " if after_version else ""
-                return f"{newer}{name.name!r} in namespace {name.namespace!r}"
-            case FindVersion(id, after) if series := self.state.collections.all.get(id):
-                return f"a version{f' after {after}' * (after >= 0)} of {series}"
-            case m.Locate(id) | m.AwaitCopies(id) | m.Claim(id) | m.ClaimShard(id) | m.Bring(id):
-                if collection := self.state.collections.all.get(id):
-                    where = f"{collection} in namespace {collection.record.name.namespace!r}"
-                    return f"{_lack(request, collection)} of {where}"
-        return None
-
-
-def _lack(request: m.Wait[Any], collection: Collection) -> str:
-    spec = collection.record.spec
-    if isinstance(request, m.AwaitCopies):
-        return f"{collection.replicas} replicas"
-    if isinstance(request, m.Bring):
-        return "this host's copy"
-    if isinstance(request, m.Claim):
-        return f"another reader to recompute lost {spec.noun}s"
-    unwritten = spec.outputs - len(collection.outputs)
-    if isinstance(request, m.ClaimShard):
-        return "other processes to load shards"
-    if unwritten and isinstance(request, m.Locate) and request.only is None:
-        return counted(unwritten, f"more {spec.noun}")
-    return "a live copy"
 
 
 def _who(peers: list[Peer]) -> str:
@@ -135,15 +99,15 @@ def _by_name(entry: m.Entry) -> tuple[str, str]:
 
 
 def _urgency(entry: m.Entry) -> tuple[bool, ...]:
-    """Lower comes first."""
+    """Return a sort key that puts losses first, then writes, then missing replicas."""
     is_under_way = entry.written < entry.outputs and entry.aborted is None
-    return not entry.lost, not is_under_way, not entry.short, entry.kind == "block"
+    return not entry.lost, not is_under_way, not entry.short, entry.category == "block"
 
 
 def _progress(entry: m.Entry, collection: Collection) -> Progress:
-    outputs, noun, gaps = collection.outputs, collection.record.spec.noun, []
+    outputs, noun, gaps = collection.outputs, entry.noun, []
     unavailable = sorted(number for number, each in outputs.items() if not each.has_live_copy)
-    if entry.aborted is not None or entry.kind == "block" or entry.variant:
+    if entry.aborted is not None or not collection.lists_gaps:
         return Progress(entry, len(unavailable), "", None)
     if unavailable:
         gaps.append(f"no live copy of {list_ids(noun, unavailable, _MOST_IDS)}")
@@ -151,23 +115,4 @@ def _progress(entry: m.Entry, collection: Collection) -> Progress:
         unwritten = (number for number in range(entry.outputs) if number not in outputs)
         more = f" and {count - _MOST_IDS} more" if count > _MOST_IDS else ""
         gaps.append(f"{list_ids(noun, itertools.islice(unwritten, _MOST_IDS))}{more} not written")
-    skew = _skew(collection.tally, entry.written) if collection.tally else None
-    return Progress(entry, len(unavailable), "; ".join(gaps), skew)
-
-
-def _skew(tally: Tally, written: int) -> Skew | None:
-    if (total_bytes := int(tally.sizes.sum())) <= 0:
-        return None
-    sizes = tally.sizes / np.diff(tally.edges)  # of a partition, on average in its bin
-    peak = int(sizes.argmax())
-    first, stop = tally.edges[peak : peak + 2].tolist()
-    which = f"partition {first} has"
-    if stop - first > 1:
-        which = f"partitions {first} to {stop - 1} have"
-    ratio = sizes[peak] * tally.edges[-1] / total_bytes
-    summary = f"{which} {format_size(int(tally.sizes[peak]))}, {ratio:.1f} times the mean"
-    if tally.maps < written:  # tallies are not journaled
-        summary += f" (from {tally.maps} of the maps)"
-    count = min(len(sizes), SHOWN_BARS)
-    bars = np.maximum.reduceat(sizes, np.arange(count) * len(sizes) // count)
-    return Skew((bars / sizes[peak]).tolist(), summary)
+    return Progress(entry, len(unavailable), "; ".join(gaps), collection.skew())

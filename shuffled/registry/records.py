@@ -1,19 +1,32 @@
-"""What the registry must not forget, and the effects by which its state machine asks for I/O.
+"""What the registry must not forget. Each kind of data adds its own records in `kinds`.
 
-The records are the journal's format: a field may be added with a default, but never renamed.
-Copies are not among them, because nodes report what they hold whenever they join.
+The records are the journal's format: a field may be added with a default, but never renamed. They
+contain no message, so the protocol can change without changing the journal. Copies are not among
+them, because nodes report what they hold whenever they join.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import ClassVar
 
-from shuffled.base.errors import JournalFullError, again
-from shuffled.protocol.codec import Struct
-from shuffled.protocol.registry import Name, NodeInfo, Spec
+from shuffled.protocol.codec import Struct, Tagged
 
 
-class ClusterRecord(Struct):
+class Record(Struct):
+    """One row of the journal, which a later record with the same `table` and `key` replaces."""
+
+    table: ClassVar[str]
+
+    @property
+    def key(self) -> bytes:
+        raise NotImplementedError
+
+
+Change = tuple[Record, bool]  # and whether it is saved or deleted
+
+
+class ClusterRecord(Record):
+    """Keeps the cluster's id, with which the id of each collection begins."""
+
+    table = "cluster"
     id: bytes
 
     @property
@@ -21,141 +34,103 @@ class ClusterRecord(Struct):
         return b""
 
 
-class NodeRecord(Struct):
-    """A node to wait for after a restart, before an output without copies counts as lost."""
+class StoredNodeInfo(Struct):
+    """What a node said of itself when it joined."""
 
-    info: NodeInfo
+    incarnation: str
+    name: str
+    ip: str
+    port: int
+    host_id: str
+    daemon: bool = True
+    embedded: bool = False
+    persists: bool = False
+
+
+class NodeRecord(Record):
+    """Names a node to wait for after a restart, before an output without copies counts as lost."""
+
+    table = "node"
+    info: StoredNodeInfo
 
     @property
     def key(self) -> bytes:
         return self.info.incarnation.encode(errors="surrogatepass")
 
 
-class CollectionRecord(Struct):
+class StoredName(Struct):
+    """A name together with its namespace."""
+
+    namespace: str
+    name: str
+
+
+class CollectionRecord(Record, Tagged, kw_only=True):
+    """Keeps what every collection has. The subclass of each kind has a tag that never changes."""
+
+    table = "collection"
     id: bytes
-    name: Name
-    spec: Spec
-    version: int  # 0 while it is staged
+    name: StoredName  # for a part, that of its parent
+    version: int  # counts the uses of the name; 0 for a collection that has not taken it
+    outputs: int
+    ttl_s: float
+    replicas: int | None = None
+    parent: bytes | None = None  # the collection of which this one is a part
+    part_key: str = ""  # tells it from the other parts of its parent
     aborted: str | None = None
     superseded: bool = False  # by a newer version, and kept only for reads that have begun
-    has_appeared: bool = False  # of a version of weights
-    attempts: list[str] = []  # noqa: RUF012  # of a series of weights, the latest last
 
     @property
     def key(self) -> bytes:
         return self.id
 
 
-class MetaRecord(Struct):
+class ItemRecord(Record):
+    """The base of the numbered records that belong to a collection, and are deleted with it."""
+
     collection: bytes
     number: int
-    meta: bytes
 
     @property
     def key(self) -> bytes:
         return self.collection + self.number.to_bytes(4)
 
 
-class OutputRecord(Struct):
-    collection: bytes
-    number: int
+class MetaRecord(ItemRecord):
+    """Keeps what many outputs of a collection have in common, such as their schema."""
+
+    table = "meta"
+    meta: bytes
+
+
+class OutputRecord(ItemRecord):
+    """Keeps the seal of a committed output, so that no other bytes can take its place."""
+
+    table = "output"
     digest: bytes
     size_bytes: int
     footer_bytes: int
     meta: int
     footer: bytes | None = None
 
-    @property
-    def key(self) -> bytes:
-        return self.collection + self.number.to_bytes(4)
+
+class StoredFailure(Struct):
+    """The code and the message of an error."""
+
+    code: str | None
+    message: str
 
 
-class DigestRecord(Struct):
-    """What a shard of a stream held when it was first loaded, into whichever window."""
+class Tombstone(Record):
+    """Tells old handles what happened to a collection, and lets a name's versions count on."""
 
-    collection: bytes
-    number: int
-    digest: bytes
-
-    @property
-    def key(self) -> bytes:
-        return self.collection + self.number.to_bytes(4)
-
-
-class Tombstone(Struct):
-    """Tells old handles what happened, and lets a name's versions go on counting."""
-
+    table = "tombstone"
     id: bytes
-    name: Name
+    name: StoredName
     version: int
     fate: str
+    cause: StoredFailure | None = None
 
     @property
     def key(self) -> bytes:
         return self.id
-
-
-OfCollection = CollectionRecord | MetaRecord | OutputRecord | DigestRecord | Tombstone
-Record = ClusterRecord | NodeRecord | OfCollection
-Change = tuple[Record, bool]  # and whether it is saved or deleted
-
-RECORD_KINDS: dict[str, type[Record]] = {
-    "cluster": ClusterRecord,
-    "node": NodeRecord,
-    "collection": CollectionRecord,
-    "meta": MetaRecord,
-    "output": OutputRecord,
-    "digest": DigestRecord,
-    "tombstone": Tombstone,
-}
-
-
-EventKind = Literal[
-    "registry_started",
-    "node_joined",
-    "node_restarted",
-    "node_returned",
-    "node_draining",
-    "node_stopped",
-    "node_died",
-    "data_lost",
-    "copy_failed",
-    "journal_full",
-    "journal_writable",
-    "journal_outdated",
-]
-
-
-class Event(NamedTuple):
-    """For the log, the metrics and the status page."""
-
-    kind: EventKind
-    text: str
-
-
-@dataclass
-class Effects:
-    """Work for whoever drives the state machine. Changes must be durable before any answer."""
-
-    changes: list[Change] = field(default_factory=list)
-    topics: dict[Hashable, None] = field(default_factory=dict)  # whose waiters should look again
-    events: list[Event] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    journal_fault: JournalFullError | None = None  # set by the driver, while the disk is full
-
-    def check_room(self) -> None:
-        """Call this ahead of a change that a crash must not undo. All others free something."""
-        if self.journal_fault:
-            raise again(self.journal_fault)
-
-    def wake(self, topic: Hashable) -> None:
-        self.topics[topic] = None
-
-    def tell(self, kind: EventKind, text: str) -> None:
-        self.events.append(Event(kind, text))
-
-    def save(self, record: Record) -> None:
-        self.changes.append((record, True))
-
-    def delete(self, record: Record) -> None:
-        self.changes.append((record, False))

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.registry import broadcast
+from shuffled.registry.effects import Effects
 from shuffled.registry.members import Members
 from shuffled.registry.model import Member, Output
-from shuffled.registry.records import Effects
 
 FIRST_COOLDOWN_S = 3.0  # a node that failed to fetch a copy is given no other
 MAX_COOLDOWN_S = 30.0
@@ -24,7 +24,7 @@ def _hosts(members: list[Member]) -> set[str]:
 
 
 class _Ring:
-    """Nodes that take turns."""
+    """Picks among some nodes in turn, so that copies spread evenly."""
 
     def __init__(self, members: list[Member]) -> None:
         self._members = members
@@ -41,22 +41,27 @@ class _Ring:
 
 
 class Replicas:
-    def __init__(self, effects: Effects, members: Members) -> None:
+    """Orders nodes to fetch and to drop copies, until each output has as many as it should."""
+
+    def __init__(self, effects: Effects, members: Members, settles_at: float) -> None:
         self._effects = effects
         self._members = members
+        self._settles_at = settles_at
         self._rings: list[_Ring] = []
         self._look_again_at = math.inf
         self._turn = 0
         # Short of copies or hosts, with no node to take one.
         self._stranded: dict[Output, None] = {}
 
-    def attend(self, output: Output, now: float) -> None:
+    def note_writer_waits(self, output: Output, now: float) -> None:
         """Note that the writer waits for the replicas, and could send the output again."""
         is_short = len(output.settled) < output.collection.replicas
-        output.attended_until = now + REWRITE_S if is_short else 0.0
+        output.writer_waits_until = now + REWRITE_S if is_short else 0.0
 
     def review(self, now: float) -> None:
         members = self._members
+        if members.recovering and now < self._settles_at:
+            return  # after a restart, most outputs lack copies only until their nodes have reported
         if members.roster_changed or now >= self._look_again_at:
             members.roster_changed, self._rings, self._look_again_at = False, [], math.inf
             members.unreviewed |= self._stranded
@@ -98,7 +103,7 @@ class Replicas:
                 self._look_again_at = min(self._look_again_at, makes_do_at)
 
     def _order_pulls(self, output: Output, settled: list[Member], now: float) -> None:
-        """Up to the number of replicas, and one more if that puts a copy on another host."""
+        """Order copies up to the number of replicas, and one more if that adds a host."""
         wanted = output.collection.replicas
         while len(taken := [*settled, *output.pullers]) < wanted or not output.pullers:
             target = self._pick(taken, _hosts(taken), now)
@@ -112,7 +117,7 @@ class Replicas:
             self._effects.wake(target)
 
     def _pick(self, taken: list[Member], hosts_taken: set[str], now: float) -> Member | None:
-        """A daemon before a client's own node."""
+        """Pick a node for a new copy. A daemon is preferred to a client's own node."""
         if not self._rings:
             settled = [member for member in self._members.all.values() if member.is_settled]
             ready = [member for member in settled if member.cooldown_until <= now]
@@ -154,7 +159,7 @@ class Replicas:
         )
 
     def obstacle(self, outputs: Iterable[Output]) -> str:
-        """Why these outputs do not have their copies yet."""
+        """Say why these outputs do not have their copies yet."""
         obstacle = "no other live node can take a copy; start one with `shuffled serve --join`"
         for output in outputs:
             if output.pull_failure:
@@ -165,6 +170,6 @@ class Replicas:
 
 
 def _most_dispensable(holders: list[Member]) -> Member:
-    """One that shares its host, else a client's own node, else the one least surely alive."""
+    """Prefer a node that shares its host, then a client's own, then the longest silent."""
     hosts = [member.info.host_id for member in holders]
     return max(holders, key=lambda m: (hosts.count(m.info.host_id), not m.info.daemon, -m.heard_at))

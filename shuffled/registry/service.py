@@ -12,6 +12,7 @@ from shuffled.base.errors import JournalFullError
 from shuffled.base.tasks import in_thread, together
 from shuffled.net.connection import Connection
 from shuffled.registry.journals.journal import Journal, LeaseLostError
+from shuffled.registry.members import record_of
 from shuffled.registry.model import Member
 from shuffled.registry.monitoring import Monitor
 from shuffled.registry.records import NodeRecord, Record
@@ -38,8 +39,9 @@ class RunningClock:
 
 
 class RegistryService:
-    """The state machine runs ahead of the journal, and no answer shows that it does.
+    """Runs one term after another, and writes their changes to the journal.
 
+    The state machine runs ahead of the journal, and no answer shows that it does.
     So if the disk refuses some changes, nobody has heard of them. The service then starts a new
     term from what the journal has, exactly as after a restart, and peers send their requests again.
     """
@@ -132,7 +134,7 @@ class RegistryService:
     def _roll_back(self, records: list[Record], fault: JournalFullError) -> None:
         # The journal may lack some of the nodes, whose copies must not count as lost.
         records = [record for record in records if not isinstance(record, NodeRecord)]
-        records += [NodeRecord(member.info) for member in self.state.members.all.values()]
+        records += [record_of(member.info) for member in self.state.members.all.values()]
         self._begin_term(self._restore(records, self._clock()))
         self._term.set_journal_fault(fault)
 

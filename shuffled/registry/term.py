@@ -13,14 +13,16 @@ from shuffled.base.tasks import Background
 from shuffled.net.connection import Connection
 from shuffled.protocol import monitoring
 from shuffled.protocol import registry as m
-from shuffled.protocol.codec import MAX_REQUEST_BYTES, Answer, Call, Request
-from shuffled.protocol.kinds import weights
+from shuffled.protocol.codec import MAX_REQUEST_BYTES, Answer, Call, Request, replace
+from shuffled.protocol.common import Wait
 from shuffled.protocol.registry import MAX_CALLS
+from shuffled.registry.effects import EventKind
+from shuffled.registry.handlers import Blocked
 from shuffled.registry.journals.journal import Journal
 from shuffled.registry.members import DROPS_TOPIC
 from shuffled.registry.model import Peer
 from shuffled.registry.monitoring import Monitor
-from shuffled.registry.records import Change, EventKind
+from shuffled.registry.records import Change
 from shuffled.registry.state import Registry
 
 log = logging.getLogger("shuffled")
@@ -28,18 +30,20 @@ log = logging.getLogger("shuffled")
 RELEASE_WAIT_S = 1.0  # the longest that the answer to a release waits for the nodes
 _ROOM_TOPIC = "room"
 _ALARMS: set[EventKind] = {"node_died", "data_lost", "journal_full", "journal_outdated"}
-_REQUESTS: dict[str, type[Request[Any]]] = {
-    name: kind
-    for name, kind in (vars(m) | vars(monitoring) | vars(weights)).items()
-    if isinstance(kind, type) and issubclass(kind, Request) and kind not in (Request, m.Wait)
-}
+_MONITORING_REQUESTS = {each.__name__: each for each in (monitoring.Survey, monitoring.Retried)}
 
 
 class Term:
+    """Drives one state machine with the requests of its connections, and carries out its effects.
+
+    A term ends when the registry stops leading, or has to start again from its journal.
+    """
+
     def __init__(
         self, state: Registry, clock: Callable[[], float], monitor: Monitor, journal: Journal | None
     ) -> None:
         self.state = state
+        self.requests: dict[str, type[Request[Any]]] = {**state.requests, **_MONITORING_REQUESTS}
         self.unwritten: list[Change] = []
         self._clock = clock
         self._monitor = monitor
@@ -62,7 +66,7 @@ class Term:
             connection.close()
 
     async def next_group(self) -> tuple[list[Change], asyncio.Event]:
-        """The changes to write at once, and an event to set when they are on the disk."""
+        """Return the changes to write at once, and an event to set when they are on the disk."""
         await self._has_unwritten.wait()
         self._has_unwritten.clear()
         changes, self.unwritten = self.unwritten, []
@@ -126,11 +130,11 @@ class Term:
         began = time.monotonic()
         self.state.heard(peer, self._clock())
         try:
-            request = call.request(_REQUESTS)
+            request = call.request(self.requests)
         except ShuffledError as error:
             await self._reply(connection, Answer.failure(error, call.number), None, began)
             return None
-        if isinstance(request, m.Wait) and request.wait_s > 0:
+        if isinstance(request, Wait) and request.wait_s:
             return self._reply_on_news(connection, peer, call.number, request)
         answer = self._answer(peer, call.number, request)
         group = self._group_shown(request, answer)
@@ -155,7 +159,7 @@ class Term:
             self.carry_out()
 
     def _group_shown(self, request: Request[Any], answer: Answer) -> asyncio.Event | None:
-        """What must reach the disk first, since no answer may show what a crash would undo."""
+        """Return the changes that must reach the disk first, as a crash would undo the answer."""
         group, body = self._newest_group, answer.body
         is_harmless = isinstance(body, m.Orders) and not (body.drop or body.pull)
         if group is None or group.is_set() or is_harmless or not request.shows_journal:
@@ -183,16 +187,18 @@ class Term:
                 await connection.send(Answer.failure(error, answer.number))
 
     async def _reply_on_news(
-        self, connection: Connection, peer: Peer, number: int, request: m.Wait[Any]
+        self, connection: Connection, peer: Peer, number: int, request: Wait[Any]
     ) -> None:
         try:
-            with contextlib.suppress(TimeoutError), self._monitor.waits.polling(peer, request):
+            with self._monitor.waits.polling(peer, request) as wait:
                 async with asyncio.timeout(min(request.wait_s, POLL_S)):
-                    while topic := self.state.blocked_on(peer, request, self._clock()):
-                        await self._news_on(topic)
-            answer = self._answer(peer, number, request)
-        except ShuffledError as error:
-            answer = Answer.failure(error, number)
+                    answer = self._answer(peer, number, request)
+                    while isinstance(blocked := answer.body, Blocked):
+                        wait.awaited = blocked.awaited
+                        await self._news_on(blocked.topic)
+                        answer = self._answer(peer, number, request)
+        except TimeoutError:
+            answer = self._answer(peer, number, replace(request, wait_s=0.0))
         await self._reply(connection, answer, self._group_shown(request, answer))
 
     async def _reply_once_freed(

@@ -8,39 +8,42 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shuffled.protocol import registry as m
 from shuffled.protocol.codec import replace
+from shuffled.protocol.common import Wait
 from shuffled.registry.model import Peer
 
 BETWEEN_POLLS_S = 2.0  # of one wait; longer than MAX_BACKOFF_S
 
 
-_Key = tuple[Peer, m.Wait[Any]]
+_Key = tuple[Peer, Wait[Any]]
 
 
 @dataclass
-class _Wait:
+class OpenWait:
+    """One peer's wait for one thing, over all of its polls."""
+
+    peer: Peer
     since: float
+    awaited: Callable[[], str] | None = None  # says what for, once the request has had to wait
     polls: int = 0  # that are open now
     lapses_at: float = 0.0  # unless another has begun by then
 
 
 class Waits:
+    """Keeps the waits that are going on, for the status page and the metrics."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._all: dict[_Key, _Wait] = {}  # oldest first
+        self._all: dict[_Key, OpenWait] = {}  # oldest first
 
     @contextlib.contextmanager
-    def polling(self, peer: Peer, request: m.Wait[Any]) -> Iterator[None]:
+    def polling(self, peer: Peer, request: Wait[Any]) -> Iterator[OpenWait]:
         """A poll that ends in a `TimeoutError` is expected to be followed by another."""
-        if isinstance(request, m.TakeOrders):  # every node does, all the time
-            yield
-            return
         key = peer, replace(request, wait_s=0.0)
-        wait = self._all.setdefault(key, _Wait(self._clock()))
+        wait = self._all.setdefault(key, OpenWait(peer, self._clock()))
         wait.polls, wait.lapses_at = wait.polls + 1, 0.0
         try:
-            yield
+            yield wait
         except TimeoutError:
             wait.lapses_at = self._clock() + BETWEEN_POLLS_S
             raise
@@ -54,7 +57,7 @@ class Waits:
         for key in [key for key, w in self._all.items() if not w.polls and w.lapses_at <= now]:
             del self._all[key]
 
-    def current(self) -> list[tuple[Peer, m.Wait[Any], float]]:
-        """Each with its age in seconds, oldest first."""
-        now = self._clock()
-        return [(*key, now - wait.since) for key, wait in self._all.items()]
+    def current(self) -> list[tuple[Peer, Callable[[], str], float]]:
+        """Return who waits, a function that says for what, and for how many seconds so far."""
+        now, waits = self._clock(), self._all.values()
+        return [(wait.peer, wait.awaited, now - wait.since) for wait in waits if wait.awaited]

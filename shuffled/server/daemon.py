@@ -17,8 +17,8 @@ from shuffled.base.tasks import cancel
 from shuffled.base.watched import Watched
 from shuffled.net import shared_memory, tls
 from shuffled.net.credentials import Credentials
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.handshake import Service
-from shuffled.protocol.registry import NodeInfo
 from shuffled.registry.journals.election import SharedJournal
 from shuffled.registry.journals.journal import Journal
 from shuffled.registry.journals.sqlite import SqliteJournal, check_is_moved, open_for_port

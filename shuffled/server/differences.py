@@ -17,8 +17,8 @@ from shuffled.base.errors import CorruptionError
 from shuffled.base.units import MIB
 from shuffled.net.connection import Connection
 from shuffled.protocol.codec import Answer
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.node import Differ
-from shuffled.protocol.registry import NodeInfo
 from shuffled.rows.kernels import kernels
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.server.store.chunks import load

@@ -13,6 +13,7 @@ from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Reply, Request, replace
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.node import Finish
 from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
 from shuffled.server.store.persistence import Persister
@@ -28,12 +29,12 @@ class Membership:
         store: CopyStore,
         registry: Addresses,
         credentials: Credentials,
-        describe: Callable[[Address], m.NodeInfo],
+        describe: Callable[[Address], NodeInfo],
         persister: Persister | None,
     ) -> None:
         """`describe` is given the local end of the connection to the registry."""
         self.registry = RegistryClient(registry, credentials, self._join, Counters())
-        self.info: m.NodeInfo | None = None
+        self.info: NodeInfo | None = None
         self.draining = self.registry_has_stopped = False
         self.persister = persister
         self._is_stopping = False

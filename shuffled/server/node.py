@@ -15,6 +15,7 @@ from shuffled.base.version import VERSION
 from shuffled.net.connection import CONNECT_TIMEOUT_S, Connection
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.node import Examination
 from shuffled.server.membership import Membership
 from shuffled.server.pulls import Puller
@@ -37,7 +38,7 @@ class StorageNode:
         settings: ServeSettings,
         registry: Addresses,
         credentials: Credentials,
-        describe: Callable[[Address], m.NodeInfo],
+        describe: Callable[[Address], NodeInfo],
         *,
         shared: bool = False,
     ) -> None:
@@ -152,7 +153,7 @@ class StorageNode:
             registries=list(map(str, self.membership.registry.addresses)),
         )
 
-    async def _try_route(self, peer: m.NodeInfo | None) -> str | None:
+    async def _try_route(self, peer: NodeInfo | None) -> str | None:
         if peer is None:
             return "it is no longer registered"
         try:

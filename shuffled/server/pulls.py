@@ -13,9 +13,10 @@ from shuffled.base.deadline import FIRST_PEER_TIMEOUT_S, Deadline
 from shuffled.base.errors import DataLostError, ShuffledError
 from shuffled.base.tasks import in_pool
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Seal
 from shuffled.protocol.frames import LARGE_CHUNK_BYTES
 from shuffled.protocol.node import Finish
-from shuffled.protocol.registry import MAX_PULLS, Seal
+from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows.lanes import RUN_BYTES
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.rows.stored.outputs import Sealer

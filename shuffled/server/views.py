@@ -4,22 +4,23 @@ from typing import Any
 
 from shuffled.base.units import format_size
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import NodeStatus
 
 # The JSON is public, so its fields are spelled out here and not taken from private classes.
 
-LISTS = {"shuffles": "shuffle", "datasets": "dataset", "blocks": "block"}  # each with its kind
+LISTS = {"shuffles": "shuffle", "datasets": "dataset", "blocks": "block"}  # by category
 
 
-def nodes_json(nodes: list[m.NodeStatus]) -> dict[str, Any]:
+def nodes_json(nodes: list[NodeStatus]) -> dict[str, Any]:
     return {"nodes": [_node_fields(node) for node in nodes]}
 
 
 def entries_json(entries: list[m.Entry], key: str) -> dict[str, Any]:
-    return {key: [_entry_fields(entry) for entry in entries if entry.kind == LISTS[key]]}
+    return {key: [_entry_fields(entry) for entry in entries if entry.category == LISTS[key]]}
 
 
 def status_json(
-    nodes: list[m.NodeStatus], entries: list[m.Entry], leader: str | None
+    nodes: list[NodeStatus], entries: list[m.Entry], leader: str | None
 ) -> dict[str, Any]:
     document = ({"leader": leader} if leader else {}) | nodes_json(nodes)
     for key in LISTS:
@@ -27,7 +28,7 @@ def status_json(
     return document
 
 
-def _node_fields(node: m.NodeStatus) -> dict[str, Any]:
+def _node_fields(node: NodeStatus) -> dict[str, Any]:
     info, usage = node.info, node.usage
     return {
         "name": info.name,
@@ -46,7 +47,7 @@ def _node_fields(node: m.NodeStatus) -> dict[str, Any]:
 
 def _entry_fields(entry: m.Entry) -> dict[str, Any]:
     common = {"namespace": entry.name.namespace, "name": entry.name.name, "bytes": entry.size_bytes}
-    if entry.kind == "block":
+    if entry.category == "block":
         return common | {
             "version": entry.version,
             "lost": bool(entry.lost),
@@ -54,10 +55,10 @@ def _entry_fields(entry: m.Entry) -> dict[str, Any]:
             "replicas": entry.replicas,
             "short_of_replicas": bool(entry.short),
         }
-    outputs = f"{m.noun_of(entry.kind)}s"
+    outputs = f"{entry.noun}s"
     return common | {
         outputs: entry.outputs,
-        **({"partitions": entry.partitions} if entry.kind == "shuffle" else {}),
+        **({"partitions": entry.partitions} if entry.partitions else {}),
         f"{outputs}_written": entry.written,
         f"{outputs}_lost": entry.lost,
         f"{outputs}_unavailable": entry.unavailable,
@@ -71,17 +72,9 @@ def _entry_fields(entry: m.Entry) -> dict[str, Any]:
 
 
 def state_of(entry: m.Entry) -> str:
-    if entry.aborted is not None:
-        state = f"aborted: {entry.aborted[:80]}"
-    elif entry.kind == "block":
-        state = f"version {entry.version}" + (", lost" if entry.lost else "")
-    elif entry.variant == "weights":  # its outputs are the pieces and manifests of all versions
-        state = f"pieces stored: {entry.written}" + (f", {entry.lost} lost" if entry.lost else "")
-    else:
-        state = f"{entry.written} of {entry.outputs} {m.noun_of(entry.kind)}s written"
-        state += f", {entry.lost} lost" if entry.lost else ""
+    state = entry.summary if entry.aborted is None else f"aborted: {entry.aborted[:80]}"
     if entry.unavailable and entry.aborted is None:
-        count = "" if entry.kind == "block" else f"{entry.unavailable} "
+        count = "" if entry.category == "block" else f"{entry.unavailable} "
         state += f", {count}without a live copy"
     return state + (f", {entry.short} short of {entry.replicas} replicas" if entry.short else "")
 

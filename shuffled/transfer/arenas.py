@@ -14,8 +14,9 @@ from shuffled.net.connection import Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import NotSharedError
 from shuffled.net.stream import Stream, readable
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.node import Append, Attach, Find
-from shuffled.protocol.registry import PAGE_ENTRIES, NodeInfo
+from shuffled.protocol.registry import PAGE_ENTRIES
 from shuffled.rows import checksums, ranges
 from shuffled.rows.checksums import PageSums, StoredSegments
 from shuffled.rows.ranges import Bytes, Extents

@@ -17,9 +17,9 @@ from shuffled.base.tasks import together
 from shuffled.base.units import KIB
 from shuffled.net.connection import Connection
 from shuffled.protocol import frames
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES, Buffer, Compression
 from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, ExtentList, Read, Sum
-from shuffled.protocol.registry import NodeInfo
 from shuffled.rows import checksums, ranges
 from shuffled.rows.kernels import kernels
 from shuffled.rows.ranges import Bytes, Extents, Ints

@@ -11,6 +11,7 @@ from shuffled.base.errors import DataLostError, DeadlineError, LinkError
 from shuffled.base.units import MIB
 from shuffled.base.wording import list_ids
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Located, LocationTable, NodeInfo, Spec
 from shuffled.rows.ranges import Ints
 from shuffled.transfer.registry_client import RegistryClient
 
@@ -25,9 +26,9 @@ def _array(packed: bytes) -> Ints:
 
 
 class Locations:
-    """A location table as arrays."""
+    """Holds a location table as arrays, and chooses among the copies in it."""
 
-    def __init__(self, table: m.Table) -> None:
+    def __init__(self, table: LocationTable) -> None:
         self.table = table
         self.version = table.version
         self.sizes = _array(table.sizes)
@@ -40,7 +41,7 @@ class Locations:
         self._copy_ids = _array(table.copy_ids)
         self._salt = secrets.randbits(10)
 
-    def choose(self, distance: Callable[[m.NodeInfo], int]) -> tuple[Ints, Ints]:
+    def choose(self, distance: Callable[[NodeInfo], int]) -> tuple[Ints, Ints]:
         """For each output, the nearest live node with a copy, or NOWHERE, and the copy's id."""
         live = np.array([node.state != "suspect" for node in self.nodes], np.bool_)
         copies = np.flatnonzero(live[self._holders])
@@ -63,12 +64,14 @@ class Locations:
 
 
 class Locator:
+    """Keeps the locations of one collection, and asks the registry when they may have changed."""
+
     def __init__(
         self,
         registry: RegistryClient,
         collection: bytes,
         label: str,
-        spec: m.Spec | None = None,
+        spec: Spec | None = None,
         only: int | None = None,
     ) -> None:
         """Without `spec` there is one output: a block, or the `only` one that is of interest."""
@@ -78,45 +81,45 @@ class Locator:
         self._spec = spec
         self.only = only
         self._locations: Locations | None = None
-        self._located: m.Located | None = None
+        self._located: Located | None = None
 
     @property
     def locations(self) -> Locations:
         assert self._locations is not None, "the collection is not known to be complete"
         return self._locations
 
-    def snapshot(self) -> m.Located | None:
-        """What another process can `learn`, to read without asking the registry."""
+    def snapshot(self) -> Located | None:
+        """Return what another process can `learn`, to read without asking the registry."""
         if self._locations is None:
             return None
         table = self._locations.table
         parts = [*table.metas, *filter(None, table.known_footers)]
         if 6 * len(table.sizes) + sum(map(len, parts)) > MAX_PICKLED_TABLE_BYTES:
             return None
-        return m.Located(len(self._locations.sizes), 0.0, [], "", table)
+        return Located(len(self._locations.sizes), 0.0, [], "", table)
 
-    def learn(self, located: m.Located) -> None:
+    def learn(self, located: Located) -> None:
         self._located = located
         if located.table is not None:
             self._locations = Locations(located.table)
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Has the next read ask the registry first."""
         self._located = None
 
-    async def refresh(self, deadline: Deadline, wait_s: float = 0.0) -> m.Located:
+    async def refresh(self, deadline: Deadline, wait_s: float = 0.0) -> Located:
         known = -1 if self._locations is None else self._locations.version
         request = m.Locate(self.collection, known, self.only, wait_s=wait_s)
         self.learn(located := await self.registry.call(request, deadline))
         return located
 
     async def check_exists(self, deadline: Deadline) -> None:
-        """For a call that asks no node, and so would not hear of a release."""
+        """Ask the registry on behalf of a call that asks no node, and so would miss a release."""
         if await self.registry.is_up():
             await self.refresh(deadline)
 
     def loss(self, outputs: Ints | None = None) -> DataLostError | None:
-        """The error, if the registry last said that one of these outputs, or any, is lost."""
+        """Return an error if the registry last said that one of these outputs, or any, is lost."""
         lost = self._located.lost if self._located else []
         if not (self._located and lost and (outputs is None or np.isin(outputs, lost).any())):
             return None
@@ -144,7 +147,7 @@ class Locator:
         while True:
             located = await self.refresh(deadline, wait_s)
             # Many reads of a dataset can do without a lost shard.
-            if (loss := self.loss()) and (repair or self._spec.kind != "dataset"):
+            if (loss := self.loss()) and (repair or self._spec.reads_all_outputs):
                 await self.recover(loss, repair, deadline)
                 wait_s = 0.0
                 continue

@@ -10,9 +10,10 @@ from shuffled.base.deadline import DISCARD_S
 from shuffled.base.errors import ShuffledError
 from shuffled.net.connection import Connection
 from shuffled.protocol.codec import replace
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.node import Append, Borrow, Discard, Finish, Read
-from shuffled.protocol.registry import Committed, NodeInfo
+from shuffled.protocol.registry import Committed
 from shuffled.rows import checksums, ranges
 from shuffled.rows.ranges import Extents
 from shuffled.transfer.arenas import MIN_LOAN_BYTES

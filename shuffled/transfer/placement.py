@@ -4,7 +4,8 @@ import time
 from collections.abc import Collection
 
 from shuffled.base.deadline import Deadline
-from shuffled.protocol.registry import ListNodes, NodeInfo, NodeStatus
+from shuffled.protocol.common import NodeInfo, NodeStatus
+from shuffled.protocol.registry import ListNodes
 from shuffled.transfer.registry_client import RegistryClient
 
 NODE_LIST_AGE_S = 1.0  # after which a writer asks the registry again

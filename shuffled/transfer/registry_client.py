@@ -22,8 +22,8 @@ from shuffled.base.tasks import Background, abandon, together
 from shuffled.net.connection import CONNECT_TIMEOUT_S, Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.protocol.codec import MAX_REPLY_BYTES, Answer, Reply, Request
+from shuffled.protocol.common import Wait
 from shuffled.protocol.monitoring import Retried, RetryCause
-from shuffled.protocol.registry import Wait
 
 REGISTRY_TIMEOUT_S = 8.0  # of silence, before a client connects anew
 

@@ -25,10 +25,10 @@ from shuffled.base.tasks import cancel
 from shuffled.net.connection import Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import NotSharedError
+from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.monitoring import RetryCause
 from shuffled.protocol.node import OpenTunnel, Ping
-from shuffled.protocol.registry import NodeInfo
 from shuffled.transfer.arenas import Arena, Arenas
 
 log = logging.getLogger("shuffled")

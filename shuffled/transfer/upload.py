@@ -16,8 +16,10 @@ from shuffled.base.errors import (
     StaleError,
 )
 from shuffled.base.tasks import cancel
+from shuffled.protocol.common import NodeInfo
+from shuffled.protocol.kinds.block import Publish
 from shuffled.protocol.node import MAX_SEGMENT_BYTES, Finish
-from shuffled.protocol.registry import AwaitCopies, Committed, Destination, NodeInfo, Publish
+from shuffled.protocol.registry import AwaitCopies, Committed, Destination
 from shuffled.rows import ranges
 from shuffled.rows.lanes import RUN_BYTES
 from shuffled.rows.stored.outputs import OutputBuffers

@@ -20,6 +20,7 @@ from shuffled.base.tasks import Background
 from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Name
 from shuffled.transfer.registry_client import RegistryClient
 from tests import postgres
 from tests.support import TOKEN, Daemons, Proxy, assert_whole, eventually, fill
@@ -60,7 +61,7 @@ class Run:
 
         async def ask(channel, least):
             with contextlib.suppress(ShuffledError):
-                found = await channel.call(m.Lookup(m.Name("default", "count")))
+                found = await channel.call(m.Lookup(Name("default", "count")))
                 self.answers += 1
                 if (found.version if found else 0) < least:
                     self.failures.append("a registry answered after it was replaced")

@@ -8,8 +8,7 @@ import pytest
 import shuffled
 from shuffled.base.tasks import in_thread
 from shuffled.base.units import MIB
-from shuffled.protocol import registry as m
-from shuffled.protocol.registry import MIN_BROADCAST_BYTES
+from shuffled.protocol.kinds.block import MIN_BROADCAST_BYTES, Peek
 from shuffled.transfer.registry_client import RegistryClient
 from tests.support import eventually, noise, status
 
@@ -112,7 +111,7 @@ def test_a_small_block_takes_one_request_to_the_registry(client, monkeypatch):
         return await call(self, request, deadline)
 
     monkeypatch.setattr(RegistryClient, "call", noted)
-    assert (client.get("w"), asked) == (b"small", [m.Peek])
+    assert (client.get("w"), asked) == (b"small", [Peek])
 
 
 def test_a_small_block_that_is_overwritten_under_its_read_is_read_again(client, monkeypatch):
@@ -130,7 +129,7 @@ def test_a_small_block_that_is_overwritten_under_its_read_is_read_again(client, 
 
     async def overtaken(self, request, deadline):
         answer = await call(self, request, deadline)
-        if isinstance(request, m.Peek):
+        if isinstance(request, Peek):
             await in_thread(overwrite)
         return answer
 

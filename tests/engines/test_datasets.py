@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import shuffled
-from shuffled.engines import locks
+from shuffled.engines import datasets
 from shuffled.engines.datasets import Target
 from tests.engines.support import whole
 from tests.support import eventually, python
@@ -29,7 +29,7 @@ def fill(client, value, fingerprint=None, name="d", pause=lambda stage: None):
 @pytest.fixture
 def begin(stack, monkeypatch):
     """Starts a job that stops at a stage. Gives a function that lets it finish."""
-    monkeypatch.setattr(locks, "LOCK_WAIT_S", 0.2)
+    monkeypatch.setattr(datasets, "LOCK_WAIT_S", 0.2)
 
     def start(client, stage, **options):
         arrived, go = threading.Event(), threading.Event()
@@ -63,7 +63,7 @@ def test_a_job_of_the_same_data_waits_and_gets_the_dataset_of_the_first(
     client, begin, stage, monkeypatch
 ):
     finish, looks = begin(client, stage, fingerprint="v1"), []
-    monkeypatch.setattr(locks.Deadline, "report", lambda _, state: looks.append(state))
+    monkeypatch.setattr(datasets.Deadline, "report", lambda _, state: looks.append(state))
     with ThreadPoolExecutor(1) as pool:
         second = pool.submit(fill, client, "second", "v1")
         eventually(lambda: "another job is writing it" in looks, 60)

@@ -12,10 +12,14 @@ from shuffled.client.weights.plans import LoadPlan
 from shuffled.client.weights.rank_state import RankState
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol import registry as m
+from shuffled.protocol.claims import Claim, NameLock
 from shuffled.protocol.codec import Answer, Call
+from shuffled.protocol.common import Located, Name, NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES, PREFIX_BYTES, FrameKind, Prefix
+from shuffled.protocol.kinds.shuffle import ShuffleSpec
 from shuffled.protocol.node import Append, Ping
-from shuffled.registry import term as registry
+from shuffled.registry.journals.rows import unpack_rows
+from shuffled.registry.state import Registry
 from shuffled.rows.lanes import Rows
 from shuffled.rows.schemas import batches
 from shuffled.rows.schemas.schema import decoding
@@ -24,6 +28,8 @@ from shuffled.rows.stored.meta import OutputMeta
 from shuffled.server import service as node
 from shuffled.server.store.manifests import Manifest, file_names
 from tests.fuzz import files, kernels
+
+_REGISTRY_REQUESTS = Registry([], lease_s=1, entropy=bytes(14), now=0).requests
 
 
 def frame(data):
@@ -46,8 +52,13 @@ def greeting(data):
 
 def message(data):
     with contextlib.suppress(ShuffledError):
-        codec.unpack(Answer, data).result(m.Located)
-    codec.unpack(Call, data).request(registry._REQUESTS | node._LOCAL_REQUESTS)
+        codec.unpack(Answer, data).result(Located)
+    codec.unpack(Call, data).request(_REGISTRY_REQUESTS | node._LOCAL_REQUESTS)
+
+
+def journal(data):
+    """A row of a collection, which may be of any format."""
+    unpack_rows([("collection", data)])
 
 
 def schema(data):
@@ -98,9 +109,10 @@ def _value_seed(example):
 
 
 def _requests():
-    name, spec = m.Name("ns", "s"), m.Spec("shuffle", 2, 3, ["key"], ttl_s=1.5)
+    name, spec = Name("ns", "s"), ShuffleSpec(outputs=2, partitions=3, by=["key"], ttl_s=1.5)
     yield m.Open(name, spec, b"nonce", 1)
-    yield m.Join(m.NodeInfo("0a", "n", "10.0.0.1", 1, "h"))
+    yield Claim(NameLock(name), 7)
+    yield m.Join(NodeInfo("0a", "n", "10.0.0.1", 1, "h"))
     yield m.Report([m.Held(1, b"c", 0, b"d")], True)
     yield from (Ping("0a"), Append("0a", 1, 0, 5, None), m.Locate(b"c", wait_s=1.0))
 
@@ -110,11 +122,17 @@ _MANIFEST = RankState(
     ARRAYS | {"rest": [1, (b"b",)]}, is_alone=False, has_all_ranks=False
 ).manifest()
 
+_ROW = {"id": b"id", "name": {"namespace": "ns", "name": "w"}, "version": 1}
+_SPEC = {"kind": "dataset", "variant": "weights", "outputs": 1, "ttl_s": 1.0}
+_PART = {"whole": b"w", "key": "k", "shards": b"", "edition": {"number": 1, "attempt": "a"}}
+_ROWS = [_ROW | _SPEC | {"type": "weights"}, _ROW | {"spec": _SPEC | {"part": _PART}}]
+
 # Each with valid inputs to start from.
 TARGETS = {
     "frame": (frame, [b"\x2c\x01\0" + frames.smallest_frame([b"abc" * 100])[1]]),
     "handshake": (greeting, [codec.pack(handshake.Hello(2, "0.3.0", "node", bytes(16), True))]),
     "message": (message, [codec.pack(Call.of(request)) for request in _requests()]),
+    "journal": (journal, [codec.pack(row) for row in _ROWS]),
     "schema": (schema, [d for s in _SCHEMAS for d in (s.pack(), OutputMeta(s, []).pack())]),
     "value": (value, list(map(_value_seed, [ARRAYS, [TABLE], {(1, None): [2**70, 1j, b"b"]}]))),
     "persisted": (persisted, [Manifest(m.Held(1, b"c", 0, b"d"), 9, bytes(64)).pack()]),

@@ -58,10 +58,12 @@ def test_four_ranks_download_each_byte_once_and_nothing_that_the_daemons_hold(
         return len(rank.dataset_from_files("d", url))
 
     total_bytes = upload(server, url, suffix, files, rows)
+    head_bytes = 9 * MIB if suffix == "jsonl" else 0  # from which one rank infers the types
+    most = 1.05 + head_bytes / total_bytes
     ranks = [stack.enter_context(cluster.connect(namespace=namespace)) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(load, ranks)) == [files * rows] * 4
-    assert 1 < downloaded() < 1.05
+    assert 1 < downloaded() < most
     assert load(client) == files * rows
     assert downloaded() < 0.005  # the listing
     loaders = [
@@ -69,7 +71,7 @@ def test_four_ranks_download_each_byte_once_and_nothing_that_the_daemons_hold(
         for n, rank in enumerate(ranks)
     ]
     assert sorted(in_step(loaders)) == list(range(files * rows))
-    assert 1 < downloaded() < 1.05
+    assert 1 < downloaded() < most
 
 
 def test_a_checkpoint_of_local_files_goes_on_with_their_copy_on_s3(client, small, tmp_path):

@@ -145,8 +145,8 @@ def test_a_window_that_was_freed_too_early_is_loaded_again(client, folder):
     order, loader = flat(stream.loader(ROWS, seed=7)), stream.loader(1, seed=7)
     head = take(loader, 1)
     for each in gc.get_objects():
-        if type(each).__name__ == "LoadedDataset" and each._spec.part:
-            each._let_go()
+        if type(each).__name__ == "_LoadedWindow":
+            each.close()
     eventually(lambda: not copies(client))
     assert flat(head + list(loader)) == order
 

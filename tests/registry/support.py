@@ -4,7 +4,9 @@ import itertools
 import secrets
 
 from shuffled.protocol import registry as m
-from shuffled.protocol.registry import Seal
+from shuffled.protocol.common import Name, NodeInfo, Seal
+from shuffled.protocol.kinds.block import BlockSpec, NewBlock
+from shuffled.protocol.kinds.shuffle import ShuffleSpec
 from shuffled.registry.model import Peer
 from shuffled.registry.state import Registry
 
@@ -23,6 +25,15 @@ class Bench:
         self.registry.heard(peer or self.client, self.now)
         return self.registry.answer(peer or self.client, request, self.now)
 
+    def restarted(self):
+        """Return another bench, which starts from what this one has journaled."""
+        rows = {}
+        for record, saved in self.registry.effects.changes:
+            rows[record.table, record.key] = record
+            if not saved:
+                del rows[record.table, record.key]
+        return Bench(rows.values())
+
     def wait(self, seconds):
         for _ in range(round(seconds * 10)):
             self.now += 0.1
@@ -31,7 +42,7 @@ class Bench:
             self.registry.tick(self.now)
 
     def join(self, incarnation, port=1, holding=(), **details):
-        info = m.NodeInfo(incarnation, incarnation, "10.0.0.1", port, **{"host_id": "h", **details})
+        info = NodeInfo(incarnation, incarnation, "10.0.0.1", port, **{"host_id": "h", **details})
         self.ask(m.Join(info), peer := Peer())
         self.ask(m.Report(list(holding), last=True), peer)
         self.beating.append(peer)
@@ -45,9 +56,9 @@ class Bench:
         self.registry.disconnect(peer, self.now)
 
     def open(self, name="s", maps=2, hold=None, **spec):
-        spec, nonce = m.Spec("shuffle", maps, **spec), secrets.token_bytes(16)
+        spec, nonce = ShuffleSpec(outputs=maps, **spec), secrets.token_bytes(16)
         return self.ask(
-            m.Open(m.Name("ns", name), spec, nonce, hold or next(self.numbers))
+            m.Open(Name("ns", name), spec, nonce, hold or next(self.numbers))
         ).collection
 
     def commit(self, node, collection, output, digest=b"d", copy_id=None, **options):
@@ -56,7 +67,7 @@ class Bench:
         return self.ask(m.Commit(copy_id, destination, Seal(digest, 10, 1, b"meta")), node)
 
     def put(self, node, name, digest, nonce=None, copy_id=None, **spec):
-        block = m.NewBlock(m.Name("ns", name), m.Spec("block", **spec), overwrite=True)
+        block = NewBlock(Name("ns", name), BlockSpec(**spec), overwrite=True)
         return self.commit(node, nonce or secrets.token_bytes(16), 0, digest, copy_id, block=block)
 
     def lost(self, collection):

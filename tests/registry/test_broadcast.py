@@ -3,6 +3,7 @@ import collections
 import pytest
 
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Usage
 from tests.registry.support import Bench
 
 
@@ -44,7 +45,7 @@ def test_no_copy_feeds_more_than_three_and_the_rounds_are_few(readers, most_roun
 
 def test_a_host_without_a_node_or_without_room_reads_directly():
     bench = Broadcast(2)
-    bench.ask(m.Heartbeat(m.Usage(disk_limit_bytes=5)), bench.nodes["h1"])
+    bench.ask(m.Heartbeat(Usage(disk_limit_bytes=5)), bench.nodes["h1"])
     assert bench.bring("h1")
     assert bench.bring("outside")
     assert bench.orders() == {}

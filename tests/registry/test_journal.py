@@ -1,33 +1,41 @@
+import contextlib
+import secrets
 import shutil
 import sqlite3
+import struct
+import typing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import fields
 
 from shuffled import AbortedError, ConflictError, CorruptionError, ReleasedError
 from shuffled.protocol import registry as m
+from shuffled.protocol.codec import Struct
+from shuffled.protocol.common import Name
+from shuffled.protocol.kinds.dataset import Origin
+from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec
+from shuffled.registry import kinds
 from shuffled.registry.journals.sqlite import JournalFile
+from shuffled.registry.records import ItemRecord, Record
 from tests.registry.support import LEASE_S, Bench
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
-def open_window(bench, key):
-    """Of a stream with three shards. It holds the last of them."""
-
-    def open_loaded(outputs, **spec):
-        spec = m.Spec("dataset", outputs, variant="stream", **spec)
-        request = m.Open(
-            m.Name("ns", "web"), spec, key * 16 if spec.part else b"w" * 16, next(bench.numbers)
-        )
-        return bench.ask(request).collection
-
-    stream = open_loaded(3, origin=m.Origin("files", "parquet", ["text"], "v1", 1 << 30, 1))
-    return open_loaded(1, part=m.Part(stream, key.decode(), (2).to_bytes(4, "little")))
+ORIGIN = Origin("files", "parquet", ["text"], "v1", 1 << 30, 1)
 
 
-def write_example(path, format=1):
-    """One of each kind of record. The fixture of each format was made by this."""
+def open_window(bench, shards=(2,)):
+    """Open a window of a stream with three shards."""
+    spec = StreamSpec(outputs=3, origin=ORIGIN)
+    stream = bench.ask(m.Open(Name("ns", "web"), spec, b"w" * 16, next(bench.numbers))).collection
+    numbers = struct.pack(f"<{len(shards)}I", *shards)
+    return bench.ask(OpenWindow(stream, numbers, secrets.token_bytes(16), next(bench.numbers)))
+
+
+def write_example(path):
+    """One of each kind of record. The fixtures hold the same, as far as their formats could."""
     bench, journal = Bench(), JournalFile(path)
     node = bench.join("a")
     bench.commit(node, bench.open("half", by=["key"], partitions=4, ttl_s=100), 0, b"digest")
@@ -35,8 +43,7 @@ def write_example(path, format=1):
     bench.put(node, "model", b"1")
     bench.put(node, "model", b"2")
     bench.ask(m.Release(bench.put(node, "deleted", b"1").collection))
-    if format > 1:
-        bench.commit(node, open_window(bench, b"a"), 0, b"first")
+    bench.commit(node, open_window(bench), 0, b"first")
     journal.write(bench.registry.effects.changes)
     journal.close()
 
@@ -73,18 +80,48 @@ def test_nothing_that_was_written_is_forgotten(restarted):
     assert restarted.put(node, "deleted", b"2").version == 2
 
 
-@pytest.mark.parametrize("is_fresh", [True, False])
-def test_format_2_remembers_what_the_shards_of_a_stream_held(tmp_path, is_fresh):
-    if is_fresh:
-        write_example(tmp_path / "journal", 2)
-    else:
-        shutil.copy(FIXTURES / "journal-2.sqlite", tmp_path / "journal")
-    restarted = reopen(tmp_path / "journal")
+@pytest.mark.parametrize(
+    "restarted", ["fresh", "journal-2.sqlite", "journal-3.sqlite"], indirect=True
+)
+def test_a_stream_remembers_what_its_shards_held(restarted):
     assert restarted.names() == ["half", "aborted", "model", "web"]
-    node, window = restarted.join("b", port=2), open_window(restarted, b"b")
+    node, window = restarted.join("b", port=2), open_window(restarted, [2, 0])
     with pytest.raises(ConflictError):
         restarted.commit(node, window, 0, b"other")
     restarted.commit(node, window, 0, b"first")
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_an_earlier_format_is_raised_by_a_new_collection_and_keeps_the_old(tmp_path, format):
+    def restart(*names):
+        journal = JournalFile(path)
+        bench = Bench(journal.read())
+        bench.join("a")
+        for name in names:
+            bench.open(name)
+        journal.write(bench.registry.effects.changes)
+        journal.close()
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0], bench.names()
+
+    shutil.copy(FIXTURES / f"journal-{format}.sqlite", path := tmp_path / "journal")
+    found, names = restart()
+    assert found == format
+    assert restart("new") == restart() == (3, [*names, "new"])
+
+
+def test_no_record_holds_a_message():
+    """Else a change to the protocol would change the journal's format."""
+    waiting = [Record, *(kind.record_type for kind in kinds.COLLECTION_TYPES)]
+    waiting += Record.__subclasses__() + ItemRecord.__subclasses__()
+    seen = set()
+    while waiting:
+        seen.add(kind := waiting.pop())
+        is_struct = isinstance(kind, type) and issubclass(kind, Struct)
+        waiting += [each.type for each in fields(kind)] if is_struct else typing.get_args(kind)
+    modules = {kind.__module__ for kind in seen if isinstance(kind, type)}
+    assert "shuffled.registry.kinds.dataset" in modules
+    assert [module for module in modules if module.startswith("shuffled.protocol")] == []
 
 
 def test_an_output_is_not_lost_while_its_node_may_still_report(restarted):

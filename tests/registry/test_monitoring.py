@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import NodeInfo
 from shuffled.registry.model import Peer
 from shuffled.registry.monitoring import SHOWN_NAMES, Monitor
 from shuffled.registry.waits import BETWEEN_POLLS_S
@@ -32,13 +33,14 @@ class Watched(Bench):
         return [each.kind for each in reversed(self.overview().history)]
 
     def join_as(self, name, incarnation, port=1):
-        self.ask(m.Join(m.NodeInfo(incarnation, name, "10.0.0.1", port, "h")), node := Peer())
+        self.ask(m.Join(NodeInfo(incarnation, name, "10.0.0.1", port, "h")), node := Peer())
         self.ask(m.Report([], last=True), node)
         self.beating.append(node)
         return node
 
     def poll(self, peer, request, seconds):
-        with contextlib.suppress(TimeoutError), self.monitor.waits.polling(peer, request):
+        with contextlib.suppress(TimeoutError), self.monitor.waits.polling(peer, request) as wait:
+            wait.awaited = self.ask(request, peer).awaited
             self.wait(seconds)
             raise TimeoutError
 

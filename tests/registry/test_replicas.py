@@ -2,10 +2,10 @@ import pytest
 
 from shuffled import ReleasedError
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Name
+from shuffled.protocol.kinds.block import Publish
 from shuffled.protocol.registry import MAX_PULLS
-from shuffled.registry.claims import CLAIM_S
-from shuffled.registry.collections import STAGED_S
-from shuffled.registry.model import Peer
+from shuffled.registry.kinds.block import STAGED_S
 from shuffled.registry.replicas import DRAIN_SHORT_S, FIRST_COOLDOWN_S, REWRITE_S
 from tests.registry.support import Bench
 
@@ -79,26 +79,6 @@ def test_a_draining_node_gets_no_copy_and_keeps_its_own_until_they_are_elsewhere
     assert (holders(bench, shuffle), bench.ask(m.TakeOrders(), a).drop) == (["c"], [5])
 
 
-def test_a_lost_output_has_one_claimant_until_it_gives_up_leaves_or_goes_silent(bench):
-    node, shuffle = bench.join("a"), bench.open()
-    for output in range(2):
-        bench.commit(node, shuffle, output)
-    bench.ask(m.Leave(), node)
-    readers = [Peer() for _ in range(5)]
-
-    def claim(reader, **options):
-        return bench.ask(m.Claim(shuffle, 1, **options), readers[reader]).output
-
-    assert [claim(0), claim(0), claim(1), claim(2)] == [0, 0, 1, None]
-    bench.ask(m.Unhold(1), readers[0])
-    bench.registry.disconnect(readers[1], bench.now)
-    assert [claim(2), claim(3), claim(4)] == [0, 1, None]
-    for _ in range(2):
-        bench.wait(CLAIM_S * 0.6)
-        assert claim(2, renew=0) == 0
-    assert claim(4) == 1
-
-
 def test_a_refusal_by_one_node_does_not_hide_the_progress_of_another(bench):
     a, full, shuffle = bench.join("a"), bench.join("full", 2), bench.open()
     bench.commit(a, shuffle, 0)
@@ -132,16 +112,16 @@ def test_copies_that_share_a_host_part_when_another_host_comes(bench):
 
 
 def test_a_replicated_block_is_overwritten_only_by_one_that_has_its_replicas(bench):
-    a, b, name = bench.join("a"), bench.join("b", 2), m.Name("ns", "w")
+    a, b, name = bench.join("a"), bench.join("b", 2), Name("ns", "w")
     old = bench.put(a, "w", b"old", replicas=2).collection
     orphan, new = (bench.put(a, "w", digest) for digest in (b"orphan", b"new"))
     obey(bench, b)
     assert (new.staged, bench.ask(m.Lookup(name)).collection) == (True, old)
-    assert [bench.ask(m.Publish(new.collection)) for _ in range(2)] == [2, 2]
+    assert [bench.ask(Publish(new.collection)) for _ in range(2)] == [2, 2]
     bench.wait(STAGED_S + 1)
     assert list(bench.registry.collections.all) == [new.collection]
     with pytest.raises(ReleasedError, match="unpublished"):
-        bench.ask(m.Publish(orphan.collection))
+        bench.ask(Publish(orphan.collection))
 
 
 def test_readers_do_not_hear_of_a_loss_that_a_waiting_writer_will_mend(bench):

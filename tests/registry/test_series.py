@@ -7,6 +7,7 @@ import pytest
 
 from shuffled import ConflictError
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import Name
 from shuffled.protocol.kinds import weights as w
 from shuffled.registry.journals.sqlite import JournalFile
 from tests.registry.support import Bench
@@ -14,21 +15,21 @@ from tests.registry.test_journal import FIXTURES, reopen
 
 
 def open_series(bench, **spec):
-    spec = m.Spec("dataset", variant=w.VARIANT, **spec)
-    request = m.Open(m.Name("ns", "policy"), spec, b"p" * 16, next(bench.numbers))
+    spec = w.WeightsSpec(**spec)
+    request = m.Open(Name("ns", "policy"), spec, b"p" * 16, next(bench.numbers))
     return bench.ask(request).collection
 
 
 def send(bench, node, number, attempt, rank, digest=b"d"):
-    edition, nonce = m.Edition(number, attempt, 2), secrets.token_bytes(16)
-    begun = bench.ask(w.BeginVersion(open_series(bench), edition, rank, 1, nonce))
+    key, nonce = w.VersionKey(number, attempt, 2), secrets.token_bytes(16)
+    begun = bench.ask(w.BeginVersion(open_series(bench), key, rank, 1, nonce))
     bench.commit(node, begun.tensors, 0, digest)
     bench.commit(node, begun.version, rank, digest)
     return begun.version
 
 
 def write_example(path):
-    """Versions that have gone, that are kept and that lack a rank. It made the fixture."""
+    """Versions that have gone, that are kept and that lack a rank. The fixtures hold the same."""
     bench, journal = Bench(), JournalFile(path)
     node = bench.join("a")
     open_series(bench, keep=3)
@@ -40,12 +41,12 @@ def write_example(path):
     journal.close()
 
 
-@pytest.mark.parametrize("is_fresh", [True, False])
-def test_journal_format_2_remembers_versions_and_attempts(tmp_path, is_fresh):
-    if is_fresh:
+@pytest.mark.parametrize("format", [None, 2, 3])
+def test_the_journal_remembers_versions_and_attempts(tmp_path, format):
+    if format is None:
         write_example(tmp_path / "journal")
     else:
-        shutil.copy(FIXTURES / "weights-journal-2.sqlite", tmp_path / "journal")
+        shutil.copy(FIXTURES / f"weights-journal-{format}.sqlite", tmp_path / "journal")
     bench = reopen(tmp_path / "journal")
     node, find = bench.join("b", port=2), w.FindVersion(open_series(bench), -1)
     found = bench.ask(find)

@@ -1,10 +1,16 @@
+import itertools
+
 import pytest
 
-from shuffled import AbortedError, ConflictError, ReleasedError
+from shuffled import AbortedError, ConflictError, ReleasedError, SchemaError
 from shuffled.base.errors import StaleError
 from shuffled.protocol import registry as m
+from shuffled.protocol.codec import Answer, Failure, pack, unpack
+from shuffled.protocol.common import Name, Usage
+from shuffled.protocol.kinds.block import Abandon, HoldBlock, Peek
 from shuffled.registry.members import SUSPECT_S, UNKNOWN_COPY_S
 from tests.registry.support import LEASE_S, Bench
+from tests.registry.test_journal import open_window
 
 
 @pytest.fixture
@@ -40,16 +46,16 @@ def test_a_put_that_comes_again_after_an_overwrite_changes_nothing(bench):
     assert bench.put(node, "w", b"old", nonce=b"1").version == 1
     assert bench.put(node, "w", b"new").version == 2
     assert bench.put(node, "w", b"old", nonce=b"1").version == 1
-    assert bench.ask(m.Lookup(m.Name("ns", "w"))).version == 2
+    assert bench.ask(m.Lookup(Name("ns", "w"))).version == 2
 
 
 def test_a_put_that_was_given_up_does_not_overwrite_a_later_one(bench):
     node = bench.join("a")
-    bench.ask(m.Abandon(m.Name("ns", "w"), b"held up"))
+    bench.ask(Abandon(Name("ns", "w"), b"held up"))
     newer = bench.put(node, "w", b"newer")
     with pytest.raises(ReleasedError, match="given up"):
         bench.put(node, "w", b"older", nonce=b"held up")
-    assert bench.ask(m.Lookup(m.Name("ns", "w"))) == m.Found(newer.collection, "block", 1, None)
+    assert bench.ask(m.Lookup(Name("ns", "w"))) == m.Found(newer.collection, 1)
 
 
 def test_a_silent_node_is_suspect_then_dead_then_taken_back(bench):
@@ -61,7 +67,7 @@ def test_a_silent_node_is_suspect_then_dead_then_taken_back(bench):
     bench.wait(LEASE_S)
     assert (bench.states(), bench.lost(shuffle)) == ({}, [0])
     with pytest.raises(StaleError):
-        bench.ask(m.Heartbeat(m.Usage()), node)
+        bench.ask(m.Heartbeat(Usage()), node)
     bench.join("a", holding=[m.Held(5, shuffle, 0, b"d")])
     assert (bench.states(), bench.lost(shuffle)) == ({"a": "live"}, [])
 
@@ -112,7 +118,7 @@ def test_ttl_runs_from_the_end_of_the_last_hold(bench):
 def test_an_overwritten_version_stays_for_its_reader_and_no_longer(bench):
     node = bench.join("a")
     old = bench.put(node, "w", b"old", copy_id=5).collection
-    bench.ask(m.Lookup(m.Name("ns", "w"), hold=9))
+    bench.ask(HoldBlock(Name("ns", "w"), hold=9))
     bench.put(node, "w", b"new")
     bench.wait(10)
     assert bench.ask(m.Locate(old)).table is not None
@@ -122,15 +128,15 @@ def test_an_overwritten_version_stays_for_its_reader_and_no_longer(bench):
 
 
 def test_a_peek_finds_only_a_newer_block_with_a_live_copy(bench):
-    node, name = bench.join("a"), m.Name("ns", "w")
+    node, name = bench.join("a"), Name("ns", "w")
     bench.put(node, "w", b"old", copy_id=5)
     bench.commit(node, bench.open("s", maps=1), 0)
-    assert [place.copy_id for place in bench.ask(m.Peek(name, 0)).places] == [5]
-    assert bench.ask(m.Peek(name, 1)) is None
-    assert bench.ask(m.Peek(m.Name("ns", "s"), 0)) is None
+    assert [place.copy_id for place in bench.ask(Peek(name, 0)).copies] == [5]
+    assert bench.ask(Peek(name, 1)) is None
+    assert bench.ask(Peek(Name("ns", "s"), 0)) is None
     bench.freeze(node)
     bench.wait(5)
-    assert bench.ask(m.Peek(name, 0)) is None
+    assert bench.ask(Peek(name, 0)) is None
 
 
 def test_nothing_of_a_names_earlier_use_reaches_the_next(bench):
@@ -154,7 +160,7 @@ def test_the_first_reason_for_an_abort_stays(bench):
 
 def test_readers_are_woken_by_completion_and_not_by_each_commit(bench):
     node, shuffle = bench.join("a"), bench.open(maps=3)
-    topic = bench.registry.blocked_on(bench.client, m.Locate(shuffle), 0)
+    topic = bench.ask(m.Locate(shuffle, wait_s=1)).topic
     woken = []
     for output in range(3):
         bench.registry.effects.topics.clear()
@@ -175,10 +181,21 @@ def test_ended_parts_do_not_push_out_the_version_of_a_deleted_block(bench, set_l
     set_limits(MAX_TOMBSTONES=3)
     node, collections = bench.join("a"), bench.registry.collections
     bench.ask(m.Release(bench.put(node, "w", b"d").collection))
-    name, spec = m.Name("ns", "s"), m.Spec("dataset", variant="stream")
-    stream = collections.open(name, spec, b"stream", 0).record.id
-    for number in range(9):
-        window = m.Spec("dataset", part=m.Part(stream, str(number)))
-        collections.end(collections.open(name, window, bytes([number]), 0), "was freed")
+    for _ in range(9):
+        collections.end(collections.get(open_window(bench)), "was freed")
     assert len(collections.tombstones) == 1 + 3
     assert bench.put(node, "w", b"d").version == 2
+
+
+@pytest.mark.parametrize("error", [SchemaError("column 'a' differs"), ValueError("no column 'a'")])
+def test_the_cause_of_a_release_reaches_others_with_its_type_also_after_a_restart(bench, error):
+    window = open_window(bench)
+    stream = bench.ask(m.Lookup(Name("ns", "web"))).collection
+    bench.ask(m.Release(stream, Failure.of(error)))
+    restarted = bench.restarted()
+    for registry, id in itertools.product((bench, restarted), (stream, window)):
+        with pytest.raises(ReleasedError) as sent:
+            registry.lost(id)
+        with pytest.raises(ReleasedError, match="released after an error") as received:
+            unpack(Answer, pack(Answer.failure(sent.value))).result(object)
+        assert repr(received.value.cause) == repr(error)

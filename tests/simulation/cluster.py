@@ -18,7 +18,7 @@ from shuffled.client.core.user_thread import calling_thread
 from shuffled.net.connection import Connection
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import codec
-from shuffled.protocol.registry import NodeInfo
+from shuffled.protocol.common import NodeInfo
 from shuffled.registry.journals.sqlite import SqliteJournal
 from shuffled.registry.service import RegistryService
 from shuffled.server.node import StorageNode

@@ -17,7 +17,7 @@ from shuffled.base.units import KIB
 from shuffled.sources.formats import lines
 from shuffled.sources.loading import cutting, downloads, readers, shards
 from tests.loader.corpora import flat, numbered, write_jsonl
-from tests.sources.test_loading import CSV, JSONL, TABLE, tar
+from tests.sources.test_loading import CSV, JSONL, tar
 
 
 class Server:
@@ -56,26 +56,25 @@ SAMPLED = {
 
 
 @pytest.mark.parametrize("name", SAMPLED)
-def test_the_rows_that_give_the_types_are_downloaded_once_for_all_ranks(
+def test_the_rows_that_give_the_types_are_downloaded_by_one_rank_for_all(
     cluster, client, namespace, stack, server, name
 ):
     size_bytes = server.put(name, SAMPLED[name])
     ranks = [client, stack.enter_context(cluster.connect(namespace=namespace))]
     with ThreadPoolExecutor(2) as pool:
         dataset, _ = pool.map(lambda rank: rank.dataset_from_files("d", server.url), ranks)
-    assert sum(server.sizes) == size_bytes
-    sampler, other = (rank.stream_from_files("s", server.url) for rank in ranks)
+    assert sum(server.sizes) == 2 * size_bytes  # for the types, and for the one shard
+    loads = []  # the second rank may come too late for the first one's window
+
+    def prepare(table):
+        loads.append(len(table))
+        return table
+
+    sampler, other = (rank.stream_from_files("s", server.url, prepare=prepare) for rank in ranks)
     for stream in (sampler, other):
         [batch] = stream.loader(len(dataset), seed=None)
         assert batch.equals(dataset.take(range(len(dataset))))
-    assert sum(server.sizes) == 2 * size_bytes
-
-
-def test_a_file_is_read_on_behind_the_rows_that_gave_the_types(client, server, set_limits):
-    set_limits(_HEAD_BYTES=5000)
-    server.put("a.jsonl", JSONL)
-    with mock.patch.dict(shards.PIECE_BYTES, jsonl=30_000):
-        assert client.dataset_from_files("d", server.url).take(range(3000)).equals(TABLE)
+    assert sum(server.sizes) == (2 + 1 + len(loads)) * size_bytes
 
 
 def test_small_files_are_downloaded_side_by_side(client, server):

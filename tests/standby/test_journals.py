@@ -40,7 +40,7 @@ async def reopened(new_journal, *groups):
 
 
 async def test_every_kind_of_record_comes_back(new_journal, tmp_path):
-    write_example(tmp_path / "example", 2)
+    write_example(tmp_path / "example")
     records = (example := JournalFile(tmp_path / "example")).read()
     example.close()
     assert await reopened(new_journal, [(record, True) for record in records]) == records

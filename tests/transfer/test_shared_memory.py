@@ -136,7 +136,7 @@ async def test_bad_requests_get_an_error_and_harm_no_other_data(daemons):
     connector = Connector(Admin(client).options)
     routes, me = connector.session().routes, node.incarnation
     shuffle.read_all(0)
-    copy_id = int(shuffle._aio._bound[1].locations._copy_ids[0])
+    copy_id = int(shuffle._aio._reference._bound[1].locations._copy_ids[0])
 
     def borrowed(copy_id, offset, size_bytes):
         return Append(me, copy_id, offset, size_bytes, None, borrowed=True)

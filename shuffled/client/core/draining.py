@@ -11,6 +11,7 @@ from shuffled.base.deadline import TICK_S, Deadline, backoff_s
 from shuffled.base.errors import DataLostError, DeadlineError, UnreachableError
 from shuffled.client.core.session import Connector, Session
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import NodeInfo
 from shuffled.transfer.registry_client import REGISTRY_TIMEOUT_S
 
 log = logging.getLogger("shuffled")
@@ -38,7 +39,7 @@ async def _watch(
         await asyncio.sleep(min(backoff_s(looks), TICK_S if state.is_moving else math.inf))
 
 
-async def drain(connector: Connector, node: m.NodeInfo) -> AsyncGenerator[int]:
+async def drain(connector: Connector, node: NodeInfo) -> AsyncGenerator[int]:
     """Yields the number of copies that are left."""
     session = connector.session()
     deadline = session.deadline(f"draining {node}")

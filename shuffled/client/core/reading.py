@@ -10,15 +10,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from shuffled.base.deadline import Deadline
 from shuffled.base.tasks import in_thread
-from shuffled.client.core.operation import Operation
-from shuffled.client.core.recovery import Recompute, Recovery
+from shuffled.client.core.recovery import Recompute, Recovery, check_recompute
+from shuffled.client.core.reference import Operation
+from shuffled.client.core.session import Session
+from shuffled.protocol.kinds.block import MIN_BROADCAST_BYTES
+from shuffled.protocol.registry import Bring
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.rows.stored.catalog import Catalog
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.transfer.download import Downloader
-from shuffled.transfer.locations import Repair
+from shuffled.transfer.locations import Locator, Repair
 from shuffled.transfer.prefetch import Step, prefetch
 
 T = TypeVar("T")
@@ -32,7 +36,7 @@ class Size(NamedTuple):
 
 
 class Reading:
-    """One read's access to the bytes of a shuffle or a dataset.
+    """Gives one read access to the bytes of a shuffle or a dataset.
 
     With `recompute`, lost outputs are written again while the caller waits in `run` or `prefetch`.
     """
@@ -42,12 +46,13 @@ class Reading:
     ) -> None:
         self.label = operation.locator.label
         self._operation = operation
+        recompute = check_recompute(recompute)
         self._recovery = Recovery(operation, recompute) if recompute else None
         repair = self._recovery.repair if self._recovery else repair
         self._downloader = Downloader(operation.session.routes, operation.locator, repair)
 
     def run(self, step: Awaitable[T]) -> Awaitable[T]:
-        return self._recovery.attend(step) if self._recovery else step
+        return self._recovery.serve_during(step) if self._recovery else step
 
     async def prefetch(self, steps: AsyncIterator[Step[T]]) -> AsyncGenerator[T]:
         async with contextlib.aclosing(prefetch(steps)) as items:
@@ -79,3 +84,19 @@ class Reading:
 
     async def add_up(self, extents: Extents) -> Ints:
         return await self._downloader.add_up(extents, self._operation.deadline())
+
+
+async def bring_near(session: Session, locator: Locator, deadline: Deadline) -> None:
+    """Have a node on this host fetch an output, once for all of its readers, and pass it on."""
+    host_id, locations = session.options.host_id, locator.locations
+    is_here = any(n.info.host_id == host_id and n.state == "live" for n in locations.nodes)
+    if is_here or locations.sizes[0] < MIN_BROADCAST_BYTES:
+        return
+    deadline.progress()
+    request = Bring(locator.collection, host_id, is_first=True, only=locator.only)
+    while (located := await session.registry.call(request, deadline)) is None:
+        if deadline.expired:
+            return  # to read it directly, where progress can be seen
+        deadline.report("a node on this host is fetching it, or waiting for its turn")
+        request = Bring(locator.collection, host_id, False, locator.only, wait_s=deadline.poll_s)
+    locator.learn(located)

@@ -11,9 +11,9 @@ import socket
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shuffled.base import cgroup
 from shuffled.base.address import Addresses
@@ -27,6 +27,7 @@ from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Request
+from shuffled.protocol.common import Name, NodeStatus
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.registry import MAX_CALLS
 from shuffled.transfer.locations import Locator
@@ -45,7 +46,7 @@ _running = Background()
 
 
 class JobRun(NamedTuple):
-    """One run of a job whose ranks have met."""
+    """Identifies one run of a job whose ranks have met."""
 
     attempt: str
     size: int
@@ -53,7 +54,7 @@ class JobRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """All that a copy of a client needs, in another process."""
+    """The settings from which a copy of a client can connect in another process."""
 
     addresses: Addresses
     credentials: Credentials
@@ -71,6 +72,8 @@ class Options:
 
 
 class Session:
+    """Has a client's connections and holds in one process and one event loop."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.counters = Counters()
@@ -88,7 +91,7 @@ class Session:
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
         self._holds: dict[int, bytes] = {}
-        self.versions_seen = OrderedDict[m.Name, tuple[int, bytes]]()  # each with its collection
+        self.versions_seen = OrderedDict[Name, tuple[int, bytes]]()  # each with its collection
         self.locators = weakref.WeakSet[Locator]()  # of the handles
         self._hold_numbers = itertools.count()
         self._background = Background()
@@ -126,7 +129,7 @@ class Session:
         self._soon(self._closing.set)
 
     def _soon(self, action: Callable[[], object]) -> None:
-        """For finalisers, which may run in any thread, in a forked child, or after the loop."""
+        """This serves finalisers, which may run in any thread, after a fork, or after the loop."""
         if self._pid == os.getpid():
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(action)
@@ -136,11 +139,11 @@ class Session:
             return Deadline(self.options.timeout_s, doing)
         return Deadline(check_seconds(timeout, "timeout"), doing)
 
-    async def list_nodes(self) -> list[m.NodeStatus]:
+    async def list_nodes(self) -> list[NodeStatus]:
         return await self.placement.refresh(self.deadline("listing nodes"))
 
     async def check_preferred_node(self) -> None:
-        """Only a warning, since the node may yet join."""
+        """An unknown name is only a warning, since the node may yet join."""
         names = [node.info.name for node in await self.list_nodes()]
         if self.options.node not in names:
             log.warning(
@@ -150,7 +153,7 @@ class Session:
             )
 
     async def list_names(self, prefix: str, namespace: str | None) -> list[m.Entry]:
-        """Without a namespace, those of all."""
+        """List the names of a namespace, or with None those of all namespaces."""
         request = m.ListNames(namespace, check_name(prefix, "prefix", 0))
         entries = await self.registry.call(request, self.deadline("listing names"))
         return sorted(entries, key=lambda entry: (entry.name.namespace, entry.name.name))
@@ -171,8 +174,8 @@ class Session:
 
         return report
 
-    def name(self, name: str) -> m.Name:
-        return m.Name(self.options.namespace, name)
+    def name(self, name: str) -> Name:
+        return Name(self.options.namespace, name)
 
     async def _greet(self, channel: Channel) -> None:
         await channel.call(m.Introduce(self.options.namespace, _process_name()))
@@ -185,14 +188,23 @@ class Session:
                 await channel.call(m.Unhold(hold))
 
     def note_end(self, collection: bytes) -> None:
-        """A node that is frozen has not dropped the data, and its memory can still be read."""
+        """Make the next read ask the registry, as a frozen node has not dropped the data."""
         for locator in list(self.locators):
             if locator.collection == collection:
-                locator.doubt()
+                locator.invalidate()
 
     def new_hold(self) -> int:
-        """A number for a request that takes a hold. It must be given to `unhold` in the end."""
+        """Return the number of a new hold, which must be given to `unhold` in the end."""
         return next(self._hold_numbers)
+
+    @contextlib.contextmanager
+    def taking_hold(self) -> Iterator[int]:
+        """Give the number of a new hold, which ends again if the block raises."""
+        try:
+            yield (hold := self.new_hold())
+        except BaseException:
+            self.unhold(hold)
+            raise
 
     def keep(self, hold: int, collection: bytes) -> None:
         """Take this hold again on every new connection."""
@@ -202,6 +214,13 @@ class Session:
         self._holds.pop(hold, None)
         if self.registry.channel:  # else the hold has ended with its connection
             self.tell(m.Unhold(hold))
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run a task that ends with the session at the latest."""
+        task = self._background.start(work)
+        if self._closing.is_set():
+            task.cancel()
+        return task
 
     def tell(self, request: Request[None]) -> None:
         """Send a request in the background, ahead of those that are made after it."""
@@ -243,7 +262,7 @@ class Connector:
 
     @property
     def counters(self) -> Counters:
-        """They can still be read after `close`."""
+        """The counters can still be read after `close`."""
         return (self._session if self.closed and self._session else self.session()).counters
 
     async def close(self, reason: ShuffledError = CLOSED) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from shuffled.base.deadline import TICK_S
 from shuffled.base.errors import OutOfSpaceError
 from shuffled.base.tasks import in_thread
-from shuffled.client.core.operation import Operation
+from shuffled.client.core.reference import Operation
 from shuffled.client.core.user_thread import UserThread
 from shuffled.protocol import registry as m
 from shuffled.rows.partitioners import Partitioner, partition
@@ -38,7 +38,7 @@ class WriteContext:
 
 
 class Writer:
-    """One write. It is the `Payload` of its upload."""
+    """Writes one map or shard. It is the `Payload` of its own upload."""
 
     def __init__(
         self,
@@ -105,9 +105,9 @@ class Writer:
         if meta == self._context.checked_meta:
             return
         self._deadline.progress()
-        samples = (await self._preview()).samples
-        if others := [s for s in samples if s.output != self._number and s.meta != meta]:
-            everyone = [*others, m.Sample(self._number, meta)]
+        known = (await self._preview()).metas
+        if others := [each for each in known if each.output != self._number and each.meta != meta]:
+            everyone = [*others, m.KnownMeta(self._number, meta)]
             metas = ((each.output, OutputMeta.unpack(each.meta)) for each in everyone)
             await in_thread(joint_schema, metas, self._context.format.noun)
         self._context.checked_meta = meta

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from shuffled.base.checks import check_id
-from shuffled.base.tasks import in_thread
-from shuffled.client.core.handle import Handle
+from shuffled.client.core.handle import RowsHandle
 from shuffled.client.core.reading import Reading, Size
 from shuffled.client.core.recovery import Recompute, check_recompute
 from shuffled.client.core.writer import IfExists
@@ -17,14 +16,14 @@ from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import DatasetSource, LoaderInput
-from shuffled.protocol.registry import Origin
+from shuffled.protocol.kinds.dataset import DatasetSpec, Origin
 from shuffled.rows.partitioners import SinglePartitioner
 from shuffled.rows.schemas.schema import Batch, check_columns, column_list, select
 from shuffled.rows.stored.formats import ShardFormat
 from shuffled.rows.stored.shards import ShardIndex
 
 
-class Dataset(Handle[RowReader]):
+class Dataset(RowsHandle[DatasetSpec, RowReader]):
     """Rows that are written once as shards, and read in any order. `Client.dataset` makes one.
 
     The rows are numbered from 0, in the order of the shards. The data stays for as long as a
@@ -84,16 +83,16 @@ class Dataset(Handle[RowReader]):
         await self._write(self._check_output(shard_id), data, SinglePartitioner(), if_exists)
 
     async def _new_reader(self, reading: Reading) -> RowReader:
-        if self._shards is None:
-            self._shards = await in_thread(ShardIndex, await reading.catalog(self._format))
-        return RowReader(reading, self._shards, self._declared)
+        reader = await RowReader.open(reading, self._shards, self._declared)
+        self._shards = reader.shards
+        return reader
 
     async def _describe(
         self, timeout: float | None, recompute: Recompute | None = None
     ) -> ShardIndex:
         if self._shards is None:
             return (await self._open_reader(timeout, recompute, "measuring")).shards
-        operation = await self._begin("measuring", timeout)
+        operation = await self._reference.begin("measuring", timeout)
         await operation.locator.check_exists(operation.deadline())
         return self._shards
 
@@ -187,7 +186,7 @@ class Dataset(Handle[RowReader]):
             DataLostError: Some shards have no copy left, and `recompute` did not restore them.
         """
         shard_id = self._check_output(shard_id)
-        return self._stream(RowReader.batches, shard_id, timeout, recompute)
+        return self._iterate(RowReader.batches, shard_id, timeout, recompute)
 
     async def loader(
         self,
@@ -240,12 +239,12 @@ class Dataset(Handle[RowReader]):
         """Describe this dataset to a loader, once all shards are written."""
         shards = self._shards or await self._describe(None, recompute)
         origin = checkpointed(self._spec.origin)
-        identity = Identity(self._name, shards.count, self.fingerprint, origin)
+        identity = Identity(self.name, shards.count, self.fingerprint, origin)
         open_reader = functools.partial(self._open_reader, None, check_recompute(recompute))
         return LoaderInput([DatasetSource(identity, shards.schema, open_reader)])
 
 
 def checkpointed(origin: Origin | None) -> dict[str, Any] | None:
-    """What a checkpoint must agree with. It has the fingerprint in a place of its own."""
+    """Return the fields of an origin that a checkpoint keeps, apart from the fingerprint."""
     keys = "cutting", "files", "format", "columns", "window"
     return {key: getattr(origin, key) for key in keys} if origin else None

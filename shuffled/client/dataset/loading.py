@@ -4,28 +4,28 @@ A process claims a shard when one of its threads is free to start on it. All of 
 library's own threads, so it goes on while the user's thread is elsewhere.
 """
 
-import asyncio
 import atexit
 import contextlib
-import logging
 import os
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from shuffled.base.deadline import MAX_PEER_TIMEOUT_S
-from shuffled.base.errors import ConflictError, DataLostError, ShuffledError
-from shuffled.base.tasks import cancel
-from shuffled.client.core.operation import Operation
+from shuffled.base.errors import ConflictError, DataLostError, DeadlineError, ShuffledError
+from shuffled.client.core.claims import Producer
+from shuffled.client.core.reference import Operation
 from shuffled.client.core.user_thread import UserThread
 from shuffled.client.core.writer import WriteContext, Writer
-from shuffled.protocol import registry as m
-from shuffled.protocol.registry import HEARTBEAT_S
+from shuffled.protocol.claims import Claimed, MissingOutputs, MissingTypes
+from shuffled.protocol.kinds.dataset import GetTypes, ShareTypes
 from shuffled.rows.partitioners import SinglePartitioner
+from shuffled.rows.schemas.batches import convert, unpack_schema
+from shuffled.rows.stored.formats import ShardFormat
 
-log = logging.getLogger("shuffled")
+if TYPE_CHECKING:
+    from shuffled.sources.loading.corpus import Corpus
 
 MAX_LOADS = 4  # of one shard by one wait, if it is lost again and again
 
@@ -33,112 +33,81 @@ _threads = weakref.WeakSet[threading.Thread]()
 _exiting = threading.Event()
 
 
-class Contents(NamedTuple):
-    """Of each shard of a collection."""
+class ShardLoading(Producer):
+    """Waits for all shards of a collection, and loads those that no other process does."""
 
-    batches: Callable[[int], Awaitable[Iterable[Any]]]  # which a loading thread goes through
-    name: Callable[[int], str]  # its files, for messages
+    max_attempts = MAX_LOADS
 
+    def __init__(self, operation: Operation, corpus: "Corpus", numbers: Sequence[int]) -> None:
+        """`numbers` has the number in the corpus of each shard of the collection."""
+        work = MissingOutputs(operation.collection)
+        super().__init__(operation, work, operation.session.loading_threads)
+        self._corpus = corpus
+        self._numbers = numbers
+        self._context = WriteContext(ShardFormat(), None)
 
-class Loading:
-    """One wait for all shards of a collection, which loads those that nobody else does."""
-
-    def __init__(self, operation: Operation, context: WriteContext, contents: Contents) -> None:
-        self._operation = operation
-        self._session = operation.session
-        self._context = context
-        self._contents = contents
-        self._deadline = operation.deadline()
-        self._loads = Counter[int]()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    async def complete(self) -> None:
-        """The first error of any thread ends them all."""
-        try:
-            async with asyncio.TaskGroup() as group:
-                await self._claim_all(group)
-                if self._tasks:  # which wait for their replicas, or were overtaken
-                    await asyncio.wait(self._tasks, timeout=self._deadline.timeout_s)
-                    await cancel(self._tasks)
-        except BaseExceptionGroup as errors:
-            error = errors.exceptions[0]
-        else:
-            return
-        raise error
-
-    async def _claim_all(self, group: asyncio.TaskGroup) -> None:
-        operation, deadline, total = self._operation, self._deadline, self._operation.spec.outputs
-        found = await operation.call(m.ClaimShard(operation.collection))
-        while found.left:
-            deadline.progress(found.idle_s)
-            state = f"{total - found.left} of {total} shards are loaded"
-            log.info("%s: %s", deadline.doing, state)
-            if found.granted is not None and await self._take_thread():
-                deadline.report(state)
-                found = await self._claim(group)
-                continue
-            if found.granted is not None and not self._tasks:
-                deadline.progress()  # the threads work for another wait, which watches them
-            wait_s = min(deadline.poll_s, HEARTBEAT_S)
-            found = await operation.call(m.ClaimShard(operation.collection, wait_s=wait_s))
-            deadline.progress(found.idle_s)
-            if found.left:
-                deadline.check(state, "look at prepare and at the files, or pass a longer timeout")
-
-    async def _take_thread(self) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(HEARTBEAT_S):
-                return await self._session.loading_threads.acquire()
-        return False
-
-    async def _claim(self, group: asyncio.TaskGroup) -> m.Shard:
-        session, task = self._session, None
-        hold = session.new_hold()
-
-        def end(_: object = None) -> None:
-            self._tasks = {each for each in self._tasks if each is not task}
-            session.unhold(hold)
-            session.loading_threads.release()
-
-        try:
-            found = await self._operation.call(m.ClaimShard(self._operation.collection, hold))
-            if found.granted is not None:
-                self._deadline.progress()
-                self._tasks.add(task := group.create_task(self._load(found.granted, hold)))
-                task.add_done_callback(end)
-        finally:
-            if task is None:
-                end()
-        return found
-
-    async def _load(self, shard: int, hold: int) -> None:
-        self._loads[shard] += 1
-        if self._loads[shard] > MAX_LOADS:
-            name, doing = self._contents.name(shard), self._deadline.doing
-            raise DataLostError(f"gave up {doing}: {name} was lost {MAX_LOADS} times", [shard])
-        renewal = asyncio.create_task(self._renew(shard, hold))
-        try:
-            with _loading_thread() as (thread, stopping):
-                batches = _until(stopping, await self._contents.batches(shard))
-                partitioner = SinglePartitioner()
-                writer = Writer(self._operation, self._context, shard, batches, partitioner, thread)
+    async def produce(self, item: int) -> None:
+        with _loading_thread() as (thread, stopping):
+            batches = _until(stopping, self._corpus.batches(self._numbers[item]))
+            partitioner = SinglePartitioner()
+            writer = Writer(self._operation, self._context, item, batches, partitioner, thread)
+            try:
                 await writer.write(keep_existing=False)
-        except DataLostError:
-            pass  # its node has failed, and the shard is free to be claimed again
-        except ConflictError as error:
-            raise ConflictError(
-                f"{self._contents.name(shard)} gave other rows than when it was first loaded into "
-                f"{self._operation.locator.label}: make prepare deterministic, and change "
-                "fingerprint whenever prepare or a file changes"
-            ) from error
-        finally:
-            await cancel([renewal])
+            except ConflictError as error:
+                raise ConflictError(
+                    f"{self._name(item)} gave other rows than when it was first loaded into "
+                    f"{self._operation.locator.label}: make prepare deterministic, and change "
+                    "fingerprint whenever prepare or a file changes"
+                ) from error
 
-    async def _renew(self, shard: int, hold: int) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            with contextlib.suppress(ShuffledError):  # the write will meet the same trouble
-                await self._operation.call(m.ClaimShard(self._operation.collection, hold, shard))
+    def describe(self, claimed: Claimed) -> str:
+        total = self._operation.spec.outputs
+        return f"{total - claimed.left} of {total} shards are loaded"
+
+    def timed_out(self, summary: str, claimed: Claimed) -> ShuffledError:
+        return DeadlineError(
+            f"{summary}; look at prepare and at the files, or pass a longer timeout"
+        )
+
+    def lost_again(self, item: int, claimed: Claimed) -> DataLostError:
+        what = f"{self._name(item)} was lost {MAX_LOADS} times"
+        return DataLostError(f"gave up {self._operation.doing}: {what}", [item])
+
+    def _name(self, item: int) -> str:
+        return self._corpus.name_shard(self._numbers[item])
+
+
+class TypeInference(Producer):
+    """Has one process infer the types from the first rows of the files, for all processes."""
+
+    max_attempts = MAX_LOADS
+
+    def __init__(self, operation: Operation, corpus: "Corpus", owner: bytes) -> None:
+        """`owner` is the id of the dataset or the stream."""
+        super().__init__(operation, MissingTypes(owner), operation.session.loading_threads)
+        self._corpus = corpus
+        self._owner = owner
+
+    async def types(self) -> Any:
+        """Return the types as a `pyarrow.Schema`, once some process has inferred them."""
+        while (packed := await self._operation.call(GetTypes(self._owner))) is None:
+            await self.run()
+        return unpack_schema(packed).public
+
+    async def produce(self, item: int) -> None:
+        with _loading_thread() as (thread, _):
+            schema, _ = await thread.run(lambda: next(convert(self._corpus.sample())))
+        await self._operation.call(ShareTypes(self._owner, schema.pack()))
+
+    def describe(self, claimed: Claimed) -> str:
+        return f"the types are being inferred from {self._corpus.name_shard(0)}"
+
+    def timed_out(self, summary: str, claimed: Claimed) -> ShuffledError:
+        return DeadlineError(f"{summary}; look at that file, or pass schema or a longer timeout")
+
+    def lost_again(self, item: int, claimed: Claimed) -> DataLostError:
+        what = f"the registry has forgotten the inferred types {MAX_LOADS} times: pass schema"
+        return DataLostError(f"gave up {self._operation.doing}: {what}")
 
 
 def _until(stopping: threading.Event, batches: Iterable[Any]) -> Iterator[Any]:
@@ -165,7 +134,7 @@ def _loading_thread() -> Iterator[tuple[UserThread, threading.Event]]:
 
 @atexit.register
 def _stop_threads() -> None:
-    """Python would end them wherever they are, which inside pyarrow aborts the process."""
+    """Python would end the threads wherever they are, which inside pyarrow aborts the process."""
     _exiting.set()
     for thread in list(_threads):
         thread.join(MAX_PEER_TIMEOUT_S)

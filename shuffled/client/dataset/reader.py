@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from shuffled.rows.lanes import Rows
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.arrays import ArraySchema
 from shuffled.rows.schemas.schema import Batch, Schema
+from shuffled.rows.stored.formats import ShardFormat
 from shuffled.rows.stored.shards import RowRequest, ShardIndex, TakePlan
 from shuffled.transfer.prefetch import READ_STEP_BYTES, READ_STEP_ROWS, Buffers, Step
 
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 
 class _Take(NamedTuple):
+    """A `RowRequest` for some rows as one batch."""
+
     rows: Ints
     schema: Schema
 
@@ -42,12 +45,21 @@ class RowReader:
         self.name_row: Callable[[int], str] = lambda row: f"row {row} of {label}"
         self._buffers = Buffers()
 
+    @classmethod
+    async def open(
+        cls, reading: Reading, shards: ShardIndex | None, declared: Schema | None
+    ) -> Self:
+        """Without `shards` from an earlier read, fetch the footers that locate the rows."""
+        if shards is None:
+            shards = await in_thread(ShardIndex, await reading.catalog(ShardFormat()))
+        return cls(reading, shards, declared)
+
     async def take(self, rows: Ints) -> Batch:
         [batch] = await self._reading.run(self.gather(_Take(rows, self.schema)))
         return batch
 
     def batches(self, shard: int) -> AsyncGenerator[Batch]:
-        """Of about one step each. An empty shard gives one, without rows."""
+        """Read a shard in batches of about one step. An empty shard gives one without rows."""
         return self._reading.prefetch(self._steps(self.shards.rows_of(shard)))
 
     def with_recompute(self, waiting: Awaitable[T]) -> Awaitable[T]:

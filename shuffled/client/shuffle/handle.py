@@ -3,12 +3,13 @@
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
 
-from shuffled.base.checks import check_id, check_name, check_seed
-from shuffled.client.core.handle import Handle
+from shuffled.base.checks import check_id, check_name
+from shuffled.client.core.handle import RowsHandle
 from shuffled.client.core.reading import Reading, Size
 from shuffled.client.core.recovery import Recompute
 from shuffled.client.core.writer import IfExists
 from shuffled.client.shuffle.reader import PartitionReader
+from shuffled.protocol.kinds.shuffle import ShuffleSpec
 from shuffled.rows.partitioners import (
     ExplicitPartitioner,
     KeyPartitioner,
@@ -22,17 +23,17 @@ from shuffled.rows.stored.catalog import Catalog
 from shuffled.rows.stored.formats import MapFormat
 
 
-def check_rule(by: Any, seed: Any) -> dict[str, Any]:
+def check_by(by: Any, seed: Any) -> list[str] | None:
     if by is not None and seed is not None:
         raise ValueError("rows go to partitions either by key or by seed: pass one of by and seed")
-    if by is not None:
-        columns = by if isinstance(by, list | tuple) else [by]
-        if not (by := [check_name(column, "a column in by", 0) for column in columns]):
-            raise ValueError("by must name at least one column")
-    return {"by": by, "seed": check_seed(seed)}
+    if by is None:
+        return None
+    if not (columns := by if isinstance(by, list | tuple) else [by]):
+        raise ValueError("by must name at least one column")
+    return [check_name(column, "a column in by", 0) for column in columns]
 
 
-class Shuffle(Handle[PartitionReader]):
+class Shuffle(RowsHandle[ShuffleSpec, PartitionReader]):
     """Rows that are written as maps, and read as partitions. `Client.shuffle` makes one.
 
     The data stays for as long as a connected client has a handle to it. A handle can be pickled.
@@ -147,7 +148,7 @@ class Shuffle(Handle[PartitionReader]):
             SchemaError: The maps have columns that cannot be joined, or hold raw bytes.
         """
         partition = self._check_partition(partition)
-        return self._stream(PartitionReader.batches, partition, timeout, recompute)
+        return self._iterate(PartitionReader.batches, partition, timeout, recompute)
 
     async def read_all(
         self, partition: int, *, timeout: float | None = None, recompute: Recompute | None = None
@@ -198,7 +199,7 @@ class Shuffle(Handle[PartitionReader]):
             SchemaError: The maps have columns that cannot be joined, or hold raw bytes.
         """
         listed = [self._check_partition(partition) for partition in partitions]
-        return self._stream(PartitionReader.whole_partitions, listed, timeout, recompute)
+        return self._iterate(PartitionReader.whole_partitions, listed, timeout, recompute)
 
     def read_blocks(
         self, partition: int, *, timeout: float | None = None, recompute: Recompute | None = None
@@ -220,7 +221,7 @@ class Shuffle(Handle[PartitionReader]):
             SchemaError: The shuffle holds rows.
         """
         partition = self._check_partition(partition)
-        return self._stream(PartitionReader.raw_bytes, partition, timeout, recompute)
+        return self._iterate(PartitionReader.raw_bytes, partition, timeout, recompute)
 
     async def sizes(self, *, timeout: float | None = None) -> list[Size]:
         """Measure each partition without reading its rows, once all maps are written.

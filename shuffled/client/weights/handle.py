@@ -7,19 +7,18 @@ from shuffled.base.checks import check_int, check_name
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import DataLostError, ReleasedError, ShuffledError
 from shuffled.base.tasks import in_thread
-from shuffled.client.core.handle import Holder
-from shuffled.client.core.operation import Operation
+from shuffled.client.core.handle import Handle
+from shuffled.client.core.reference import Operation
 from shuffled.client.weights.plans import LoadPlan, check_into
 from shuffled.client.weights.publishing import Publishing
 from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.client.weights.slices import wait_for_devices
-from shuffled.protocol import registry as m
+from shuffled.protocol.common import MAX_MAPS
 from shuffled.protocol.kinds import weights as w
-from shuffled.protocol.registry import MAX_MAPS
 
 
-class Weights(Holder):
+class Weights(Handle[w.WeightsSpec]):
     """A series of versions of a model's state. `Client.weights` makes one.
 
     A version that has appeared never changes. The series stays for as long as a connected client
@@ -67,8 +66,8 @@ class Weights(Holder):
         world_size = check_int(world_size, "world_size", 1, MAX_MAPS)
         if (rank := check_int(rank, "rank", 0, MAX_MAPS)) >= world_size:
             raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
-        edition = m.Edition(number, self._attempt(attempt, world_size), world_size)
-        operation = await self._begin(f"publishing version {number} of")
+        key = w.VersionKey(number, self._attempt(attempt, world_size), world_size)
+        operation = await self._reference.begin(f"publishing version {number} of")
 
         def gather() -> RankState:
             part = RankState(
@@ -77,12 +76,12 @@ class Weights(Holder):
             wait_for_devices(part.slices)
             return part
 
-        return await Publishing(operation, edition, rank, await in_thread(gather)).run()
+        return await Publishing(operation, key, rank, await in_thread(gather)).run()
 
     def _attempt(self, given: str | None, world_size: int) -> str:
         if given is not None:
             return check_name(given, "attempt")
-        job = self._connector.options.job
+        job = self._reference.connector.options.job
         if job is not None and world_size <= job.size:
             return job.attempt
         if world_size > 1:
@@ -133,7 +132,7 @@ class Weights(Holder):
         if into is not None:
             check_into(into)
         exactly = None if version is None else check_int(version, "version", 0, w.MAX_VERSION)
-        above, operation = _check_after(after), await self._begin("loading", timeout)
+        above, operation = _check_after(after), await self._reference.begin("loading", timeout)
         session, deadline, has_written = operation.session, operation.deadline(), False
         while True:
             hold, reader = session.new_hold(), None
@@ -169,7 +168,7 @@ class Weights(Holder):
         Raises:
             DeadlineError: No such version appeared in time.
         """
-        operation = await self._begin("waiting for", timeout)
+        operation = await self._reference.begin("waiting for", timeout)
         return (await self._find(operation, operation.deadline(), _check_after(after))).number
 
     async def versions(self) -> list[int]:
@@ -178,7 +177,7 @@ class Weights(Holder):
         Returns:
             Their numbers, the lowest first.
         """
-        operation = await self._begin("listing the versions of")
+        operation = await self._reference.begin("listing the versions of")
         return (await operation.call(w.FindVersion(self._id, w.MAX_VERSION))).loadable
 
     async def _find(
@@ -188,7 +187,7 @@ class Weights(Holder):
         after: int,
         exactly: int | None = None,
         hold: int | None = None,
-    ) -> w.Version:
+    ) -> w.LocatedVersion:
         after = after if exactly is None else exactly - 1
         while True:
             request = w.FindVersion(self._id, after, exactly, hold, wait_s=deadline.poll_s)

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 
 from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
 from shuffled.base.tasks import in_thread, together
-from shuffled.client.core.operation import Operation
+from shuffled.client.core.reference import Operation
 from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.protocol import registry as m
@@ -39,12 +39,12 @@ class _Bytes:
 
 
 class Publishing:
-    def __init__(
-        self, operation: Operation, edition: m.Edition, rank: int, part: RankState
-    ) -> None:
+    """Sends one rank's part of a version, and reveals the version if that completes it."""
+
+    def __init__(self, operation: Operation, key: w.VersionKey, rank: int, part: RankState) -> None:
         self._operation = operation
         self._label = operation.locator.label
-        self._edition = edition
+        self._key = key
         self._rank = rank
         self._part = part
 
@@ -53,7 +53,7 @@ class Publishing:
         try:
             return await self._publish(afresh=False)
         except ConflictError:
-            if self._edition.attempt:
+            if self._key.attempt:
                 raise
         return await self._publish(afresh=True)
 
@@ -71,19 +71,19 @@ class Publishing:
                 return True
         log.warning(
             "version %d of %s was not stored, as version %s has appeared already",
-            self._edition.number,
+            self._key.number,
             self._label,
             begun.newest,
         )
         return False
 
     def _is_stale(self, begun: w.Begun) -> bool:
-        return begun.newest is not None and begun.newest >= self._edition.number
+        return begun.newest is not None and begun.newest >= self._key.number
 
     async def _begin(self, nonce: bytes | None, afresh: bool = False) -> w.Begun:
         series, pieces = self._operation.collection, self._part.pieces
         return await self._operation.call(
-            w.BeginVersion(series, self._edition, self._rank, pieces, nonce, afresh)
+            w.BeginVersion(series, self._key, self._rank, pieces, nonce, afresh)
         )
 
     async def _send(self, version: bytes, tensors: bytes) -> None:
@@ -101,7 +101,7 @@ class Publishing:
             await self._upload(version, self._rank).run(manifest)
         except ConflictError:
             raise ConflictError(
-                f"rank {self._rank} has sent other values for version {self._edition.number} of "
+                f"rank {self._rank} has sent other values for version {self._key.number} of "
                 f"{self._label} before: give each process its own rank, and a restart a new attempt"
             ) from None
 
@@ -118,14 +118,14 @@ class Publishing:
             for rank in whole.short:  # or a version that is safe would give way to one that is not
                 with contextlib.suppress(UploadLostError):  # the check waits for it, or says so
                     await self._upload(version, rank).wait_for_replicas(version)
-            if self._edition.world_size > 1:
+            if self._key.world_size > 1:
                 await self._check(whole)
             await operation.call(w.RevealVersion(version))
         except ReleasedError as error:
             if not self._is_stale(await self._begin(None)):
                 raise ConflictError(str(error)) from None
 
-    async def _check(self, version: w.Version) -> None:
+    async def _check(self, version: w.LocatedVersion) -> None:
         operation = self._operation
         reader = VersionReader(operation.session, version, self._label, operation.deadline())
         try:

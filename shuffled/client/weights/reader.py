@@ -8,7 +8,7 @@ import numpy as np
 
 from shuffled.base.deadline import Deadline
 from shuffled.base.tasks import cancel, in_thread
-from shuffled.client.block import bring_near
+from shuffled.client.core.reading import bring_near
 from shuffled.client.core.session import Session
 from shuffled.client.weights import manifests, plans, slices
 from shuffled.client.weights.plans import Slab
@@ -29,8 +29,10 @@ Piece = tuple[int, int]  # a rank, and a number among its pieces
 
 
 class VersionReader:
+    """Fetches the manifests of one version, and copies its tensors to where they are wanted."""
+
     def __init__(
-        self, session: Session, version: w.Version, label: str, deadline: Deadline
+        self, session: Session, version: w.LocatedVersion, label: str, deadline: Deadline
     ) -> None:
         self.label = f"version {version.number} of {label}"
         self.has_written = False

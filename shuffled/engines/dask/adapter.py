@@ -20,7 +20,8 @@ from shuffled.client.blocking import Client, Dataset
 from shuffled.engines import datasets, tensors
 from shuffled.engines.dask import frames, graph, internals, shards
 from shuffled.engines.nodes import NodeGroup
-from shuffled.protocol.registry import MAX_PARTITIONS, MAX_REPLICAS
+from shuffled.protocol.common import MAX_REPLICAS
+from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS
 from shuffled.rows.conversion import pandas_metadata
 
 

@@ -1,21 +1,42 @@
-"""What publishers and readers of weights ask of the registry.
+"""The messages of a series of weights.
 
 A series has versions as its parts. A version has one output for each rank, which is that rank's
 manifest. It also has a part for each rank, whose outputs are the bytes of that rank's tensors.
 """
 
+from shuffled.base.checks import check_int
 from shuffled.protocol.codec import Request, Struct
-from shuffled.protocol.registry import Edition, Located, Wait
+from shuffled.protocol.common import MAX_MAPS, Located, Spec, Wait
 
 DEFAULT_KEEP = 2
 MAX_KEEP = 1024
 MAX_VERSION = 2**63 - 1
-VARIANT = "weights"
+
+
+class WeightsSpec(Spec, kw_only=True):
+    """The arguments of `Client.weights`."""
+
+    kind = "weights"
+    long_kind = "series of weights"
+    category = "dataset"
+    noun = "shard"
+
+    keep: int | None = None
+
+
+class VersionKey(Struct):
+    """Identifies one version while it is published. All of its ranks give the same key."""
+
+    number: int
+    attempt: str
+    world_size: int
 
 
 class Begun(Struct):
+    """Tells a rank which collections to write to, if its version is still wanted."""
+
     newest: int | None  # of the versions that have appeared
-    version: bytes | None = None  # unless the edition is not above the newest, or is gone
+    version: bytes | None = None  # unless the version is not above the newest, or is gone
     tensors: bytes | None = None  # the rank's own part
 
 
@@ -23,11 +44,15 @@ class BeginVersion(Request[Begun]):
     """Opens a version for one rank's part. Without a nonce it creates nothing."""
 
     series: bytes
-    edition: Edition
+    key: VersionKey
     rank: int
     pieces: int
     nonce: bytes | None
-    afresh: bool = False  # discards what other calls have sent of this edition
+    afresh: bool = False  # discards what other calls have sent under this key
+
+    def __post_init__(self) -> None:
+        check_int(self.key.world_size, "world_size", 1, MAX_MAPS)
+        check_int(self.pieces, "the number of pieces", 1, MAX_MAPS)
 
 
 class RevealVersion(Request[None]):
@@ -37,7 +62,9 @@ class RevealVersion(Request[None]):
     refusal: str | None = None
 
 
-class Version(Struct):
+class LocatedVersion(Struct):
+    """Says where the manifests of a complete version are, and which parts have its tensors."""
+
     number: int
     collection: bytes
     manifests: Located
@@ -46,11 +73,13 @@ class Version(Struct):
 
 
 class Versions(Struct):
+    """Tells a reader which versions a series has, and what the next one still lacks."""
+
     loadable: list[int]
     newest: int | None
     idle_s: float  # since a publisher last made progress
     unfinished: str  # what the highest unfinished version lacks
-    found: Version | None
+    found: LocatedVersion | None
 
 
 class FindVersion(Wait[Versions]):
@@ -65,7 +94,7 @@ class FindVersion(Wait[Versions]):
     hold: int | None = None
 
 
-class DescribeVersion(Request[Version | None]):
-    """Answers None while a rank's part is missing."""
+class DescribeVersion(Request[LocatedVersion | None]):
+    """Locates a version that has not appeared. It answers None while a rank's part is missing."""
 
     version: bytes

@@ -16,7 +16,7 @@ from shuffled.base.errors import (
 from shuffled.base.tasks import in_thread
 from shuffled.protocol import codec
 from shuffled.registry.journals.election import Lease
-from shuffled.registry.journals.journal import FORMAT_VERSION, KIND_NAMES, unpack_rows
+from shuffled.registry.journals.rows import FORMAT_VERSION, needs_current_format, unpack_rows
 from shuffled.registry.journals.url import DatabaseUrl
 from shuffled.registry.records import Change, Record
 
@@ -55,6 +55,7 @@ _RENEW = """
     UPDATE shuffled_lease SET renewals = renewals + 1
     WHERE epoch = $1 AND holder IS NOT NULL RETURNING true
 """
+_RAISE_FORMAT = f"UPDATE shuffled_lease SET format = {FORMAT_VERSION} WHERE epoch = $1"
 _WRITE = """
     WITH lease AS (SELECT FROM shuffled_lease WHERE epoch = $1 FOR KEY SHARE),
     changes AS (
@@ -90,11 +91,15 @@ _LINK_FAULTS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.
 
 
 class Postgres:
-    """The lease has its own connection, so that a long write does not hold up its renewal."""
+    """Reads and writes the lease and the records.
+
+    The lease has its own connection, so that a long write does not hold up its renewal.
+    """
 
     def __init__(self, url: DatabaseUrl) -> None:
         self._url = url
-        self._for_lease, self._for_records = _Session(url), _Session(url)
+        self._for_lease, self._for_records = _Link(url), _Link(url)
+        self._format = 0  # as far as this process has seen
 
     async def look(self) -> Lease:
         rows = await self._for_lease.fetch("SELECT * FROM shuffled_lease")
@@ -105,6 +110,7 @@ class Postgres:
                 f"{self._url} has journal format {row['format']}, and this release reads up to "
                 f"{FORMAT_VERSION}: upgrade shuffled"
             )
+        self._format = row["format"]
         return Lease(row["epoch"], row["renewals"], row["holder"])
 
     async def take(self, seen: Lease, holder: str) -> int | None:
@@ -122,13 +128,16 @@ class Postgres:
         query = "SELECT kind, value FROM shuffled_records ORDER BY sequence"
         try:
             return await in_thread(unpack_rows, await self._for_records.fetch(query))
-        except (ProtocolError, KeyError) as error:
+        except ProtocolError as error:
             raise CorruptionError(f"the journal {self._url} cannot be used ({error})") from error
 
     async def write(self, epoch: int, changes: Sequence[Change]) -> bool:
         is_long = len(changes) > _MOST_INLINE
         columns = await in_thread(_columns, changes) if is_long else _columns(changes)
         try:
+            if self._format < FORMAT_VERSION and needs_current_format(changes):
+                await self._for_records.fetch(_RAISE_FORMAT, epoch)
+                self._format = FORMAT_VERSION
             return bool(await self._for_records.fetch(_WRITE, epoch, *columns))
         except LinkError as error:
             if isinstance(error.__cause__, asyncpg.DiskFullError):
@@ -140,8 +149,8 @@ class Postgres:
         self._for_records.close()
 
 
-class _Session:
-    """A connection that is made anew after any failure."""
+class _Link:
+    """Holds a connection to the database, and makes a new one after any failure."""
 
     def __init__(self, url: DatabaseUrl) -> None:
         self._url = url
@@ -179,10 +188,10 @@ class _Session:
 
 
 def _columns(changes: Sequence[Change]) -> list[list[object]]:
-    """The last change of each record, since one statement cannot change a row twice."""
+    """Keep the last change of each record, since one statement cannot change a row twice."""
     last: dict[tuple[str, bytes], tuple[bytes | None, bool]] = {}
     for record, saved in changes:
-        key = KIND_NAMES[type(record)], record.key
+        key = record.table, record.key
         value, was_deleted = last.get(key, (b"", False))
         if value is None:
             del last[key]  # it is saved anew, and so goes last

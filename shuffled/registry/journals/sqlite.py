@@ -17,13 +17,8 @@ from shuffled.base.errors import (
 from shuffled.base.tasks import in_pool
 from shuffled.base.units import KIB
 from shuffled.protocol import codec
-from shuffled.registry.journals.journal import (
-    FORMAT_VERSION,
-    KIND_NAMES,
-    Journal,
-    needs_current_format,
-    unpack_rows,
-)
+from shuffled.registry.journals.journal import Journal
+from shuffled.registry.journals.rows import FORMAT_VERSION, needs_current_format, unpack_rows
 from shuffled.registry.records import Change, ClusterRecord, Record
 
 log = logging.getLogger("shuffled")
@@ -53,7 +48,7 @@ _SAVE = """
 
 
 class JournalFile:
-    """Its calls block, and may come from any thread, but from one at a time."""
+    """Reads and writes the SQLite file. Its calls block, and may come from one thread at a time."""
 
     def __init__(self, path: Path, wait_s: float = 0) -> None:
         """Raises `ConflictError` if another registry has the file open."""
@@ -100,7 +95,7 @@ class JournalFile:
     def write(self, changes: Sequence[Change]) -> None:
         with self._explained(writing=True), self._db:
             for record, saved in changes:
-                key = KIND_NAMES[type(record)], record.key
+                key = record.table, record.key
                 if saved:
                     self._db.execute(_SAVE, (*key, codec.pack(record)))
                 else:
@@ -111,7 +106,7 @@ class JournalFile:
             self._format = FORMAT_VERSION
 
     def has_room(self) -> bool:
-        """Tried with a file, since quotas and limits do not show in a disk's free space."""
+        """This tries with a file, since quotas and limits do not show in a disk's free space."""
         try:
             with tempfile.TemporaryFile(dir=self.path.parent) as probe:
                 probe.write(bytes(ROOM_BYTES))
@@ -126,7 +121,7 @@ class JournalFile:
     def _explained(self, writing: bool = False) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, ProtocolError, KeyError) as error:
+        except (sqlite3.Error, ProtocolError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_BUSY:
                 raise ConflictError(f"another registry is using {self.path}") from error
@@ -143,6 +138,8 @@ class JournalFile:
 
 
 class SqliteJournal(Journal):
+    """Runs the calls of a `JournalFile` on a thread of its own."""
+
     def __init__(self, file: JournalFile) -> None:
         self._file = file
         self._thread = ThreadPoolExecutor(1, "shuffled-journal")
@@ -185,7 +182,7 @@ def open_for_port(folder: Path, port: int) -> JournalFile:
 
 
 def set_aside(path: Path) -> Path:
-    """Once it is in a database, so that no registry starts from it by mistake."""
+    """Rename a journal that was moved into a database, so that no registry starts from it."""
     return path.rename(f"{path}{_MOVED}")
 
 

@@ -1,1 +1,21 @@
-"""The rules of each kind of data. No I/O."""
+"""The rules of each kind of data, in one module for each. No I/O.
+
+A kind has a subclass of `CollectionRecord` for the journal, and one of `Collection` for its rules.
+If it has requests of its own, it also has a class with their handlers. The lists below are all that
+the rest of the registry knows of it.
+"""
+
+from shuffled.registry.kinds import block, dataset, shuffle, stream, weights
+
+COLLECTION_TYPES = (  # each kind before its parts
+    shuffle.ShuffleState,
+    dataset.DatasetState,
+    stream.StreamState,
+    stream.WindowState,
+    block.BlockState,
+    weights.SeriesState,
+    weights.VersionState,
+    weights.TensorsState,
+)
+ITEM_RECORD_TYPES = (stream.DigestRecord,)
+HANDLER_TYPES = (dataset.DatasetHandlers, stream.StreamHandlers, weights.WeightsHandlers)

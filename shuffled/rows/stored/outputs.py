@@ -7,7 +7,7 @@ import xxhash
 
 from shuffled.base.errors import LimitError
 from shuffled.base.units import MIB
-from shuffled.protocol.registry import Seal
+from shuffled.protocol.common import Seal
 from shuffled.rows.schemas.schema import MAX_SCHEMA_BYTES
 
 MAX_FOOTER_BYTES = 64 * MIB

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from shuffled.base.errors import OutOfSpaceError
 from shuffled.base.units import format_size
-from shuffled.protocol.registry import Committed, Held, Usage
+from shuffled.protocol.common import Usage
+from shuffled.protocol.registry import Committed, Held
 from shuffled.server.store.disk import DiskTier
 from shuffled.server.store.memory import MemoryTier
 from shuffled.server.store.tier import FileSegment, Segment

@@ -9,12 +9,13 @@ from aiohttp import hdrs, web
 
 from shuffled.base.address import Address, Addresses
 from shuffled.base.deadline import Deadline
-from shuffled.base.errors import DataLostError, ReleasedError, ShuffledError
+from shuffled.base.errors import ConflictError, DataLostError, ReleasedError, ShuffledError
 from shuffled.base.units import KIB
 from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
-from shuffled.protocol import registry as m
+from shuffled.protocol.common import Name
 from shuffled.protocol.frames import CHUNK_BYTES
+from shuffled.protocol.kinds.block import HoldBlock
 from shuffled.protocol.registry import DEFAULT_NAMESPACE
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Extents
@@ -67,15 +68,18 @@ class Downloads:
         return response
 
     @contextlib.asynccontextmanager
-    async def _holding(self, name: m.Name) -> AsyncIterator[Locator]:
+    async def _holding(self, name: Name) -> AsyncIterator[Locator]:
         """The newest version, which no overwrite takes away while this connection holds it."""
         label = f"block {name.name!r}"
         registry = RegistryClient(self._registry, self._credentials, None, Counters())
         registry.start()
         try:
             deadline = Deadline(DOWNLOAD_TIMEOUT_S, f"looking up {label}")
-            found = await registry.call(m.Lookup(name, hold=0), deadline)
-            if found is None or found.located is None:
+            try:
+                found = await registry.call(HoldBlock(name, 0), deadline)
+            except ConflictError:  # the name is that of another kind of data
+                found = None
+            if found is None:
                 raise web.HTTPNotFound(text=f"namespace {name.namespace!r} has no {label}\n")
             locator = Locator(registry, found.collection, label)
             locator.learn(found.located)
@@ -102,12 +106,12 @@ class Downloads:
             connections.renew(request)
 
 
-def _name(request: web.Request) -> m.Name:
+def _name(request: web.Request) -> Name:
     """From the raw path, which aiohttp would decode only in part."""
     try:
         raw_name = request.rel_url.raw_path.split("/", PREFIX.count("/"))[-1]
         namespace = request.query.get("namespace", DEFAULT_NAMESPACE)
-        return m.Name(namespace, urllib.parse.unquote(raw_name, errors="surrogatepass"))
+        return Name(namespace, urllib.parse.unquote(raw_name, errors="surrogatepass"))
     except ValueError as error:
         raise web.HTTPBadRequest(text=f"the URL does not name a block: {error}\n") from None
 

@@ -24,9 +24,9 @@ from prometheus_client.utils import floatToGoString
 
 from shuffled.base.version import VERSION
 from shuffled.net.latencies import BOUNDS_S, Latencies
+from shuffled.protocol.common import Category, NodeState
 from shuffled.protocol.monitoring import RetryCause
-from shuffled.protocol.registry import CollectionKind, NodeState
-from shuffled.registry.records import EventKind
+from shuffled.registry.effects import EventKind
 from shuffled.server.components import Components, RegistryComponents
 from shuffled.server.node import StorageNode
 
@@ -92,12 +92,12 @@ def _of_registry(registry: RegistryComponents) -> Iterator[Metric]:
     monitor, relay = registry.service.monitor, registry.relay
     entries, ages_s = monitor.entries(), [age_s for *_, age_s in monitor.waits.current()]
     states = Counter(node.state for node in monitor.nodes())
-    names, sizes = Counter(entry.kind for entry in entries), Counter[CollectionKind]()
+    names, sizes = Counter(entry.category for entry in entries), Counter[Category]()
     for entry in entries:
-        sizes[entry.kind] += entry.size_bytes
+        sizes[entry.category] += entry.size_bytes
     yield _gauge("nodes", "Nodes that are not dead.", state=_each(NodeState, states))
-    yield _gauge("names", "Names in all namespaces.", kind=_each(CollectionKind, names))
-    yield _gauge("stored_bytes", "Their size, without replicas.", kind=_each(CollectionKind, sizes))
+    yield _gauge("names", "Names in all namespaces.", kind=_each(Category, names))
+    yield _gauge("stored_bytes", "Their size, without replicas.", kind=_each(Category, sizes))
     yield _gauge("outputs_lost", "Outputs with no copy left.", sum(e.lost for e in entries))
     yield _gauge("copies_missing", "Copies short of replicas.", monitor.missing_copies())
     retries, events = _each(RetryCause, monitor.retries), _each(EventKind, monitor.events)

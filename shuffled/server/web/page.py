@@ -11,8 +11,8 @@ from aiohttp import web
 from shuffled.base.units import format_size
 from shuffled.base.version import VERSION
 from shuffled.protocol.codec import asdict
+from shuffled.protocol.common import NodeStatus
 from shuffled.protocol.monitoring import Progress
-from shuffled.protocol.registry import NodeStatus
 from shuffled.registry.monitoring import Monitor
 from shuffled.server import views
 from shuffled.server.web import access
@@ -84,14 +84,15 @@ def _use(used_bytes: int, limit_bytes: int | None) -> dict[str, Any]:
 
 def _name(progress: Progress) -> dict[str, Any]:
     entry = progress.entry
+    outputs = max(entry.outputs, 1)  # a stream without a window has none
     return {
         "namespace": entry.name.namespace,
         "name": entry.name.name,
-        "kind": entry.variant or entry.kind,
+        "kind": entry.kind,
         "size": format_size(entry.size_bytes),
         "state": views.state_of(entry),
-        "available": (entry.written - progress.unavailable) / entry.outputs,
-        "unavailable": progress.unavailable / entry.outputs,
+        "available": (entry.written - progress.unavailable) / outputs,
+        "unavailable": progress.unavailable / outputs,
         "missing": progress.missing,
         "skew": progress.skew and asdict(progress.skew),
     }

@@ -14,8 +14,7 @@ import xxhash
 
 from shuffled.base.checks import check_name
 from shuffled.base.errors import SchemaError
-from shuffled.base.units import MIB
-from shuffled.protocol.registry import Origin
+from shuffled.protocol.kinds.dataset import Origin
 from shuffled.rows.conversion.arrow_tables import cast_column
 from shuffled.rows.schemas import batches
 from shuffled.rows.schemas.arrow import ArrowSchema
@@ -31,7 +30,6 @@ from shuffled.sources.storage import File, Options
 
 log = logging.getLogger("shuffled")
 
-_HEAD_BYTES = 9 * MIB  # So much of a file holds the first batch of any parser but that of tar.
 IN_PREPARE = "This happened in prepare"
 
 _READERS = {
@@ -103,35 +101,10 @@ class Corpus:
         """If this is true, `types` must be set from a `sample` before a shard can be read."""
         return self.types is None and self._format in PARSERS and PARSERS[self._format].infers
 
-    @property
-    def _sampled(self) -> File | None:
-        """This is the file that `sample` begins with, if it has to be downloaded."""
-        file = next((file for file in self._files if file.size_bytes), None)
-        return None if file is None or file.is_local else file
-
-    @property
-    def has_head(self) -> bool:
-        """If this is true, `read_head` spares `sample` and a shard the same download."""
-        return self._sampled is not None
-
-    def begins_in_head(self, number: int) -> bool:
-        file = self._sampled
-        return any(piece.start == 0 and piece.file == file for piece in self._shards[number])
-
-    def read_head(self) -> bytes:
-        file = self._sampled
-        assert file is not None
-        is_whole = self._format == "webdataset" and file.size_bytes <= downloads.WHOLE_BYTES
-        downloads.check_size(file)
-        return downloads.read(file, 0, file.size_bytes if is_whole else _HEAD_BYTES)
-
-    def _heads(self, head: bytes) -> dict[File, bytes]:
-        return {file: head} if head and (file := self._sampled) else {}
-
-    def sample(self, head: bytes = b"") -> pa.Table:
+    def sample(self) -> pa.Table:
         """Return a table without rows, with the types that the first rows have."""
         for piece in (piece for shard in self._shards for piece in shard):
-            [opened] = downloads.open_all([piece], reads_all=False, heads=self._heads(head))
+            [opened] = downloads.open_all([piece], reads_all=False)
             parser, keys = PARSERS[self._format](piece.file), dict(piece.file.keys)
             found = readers.raw_rows(opened, parser.format)
             if rows := next((rows for rows in found if len(rows.lengths)), None):
@@ -146,11 +119,11 @@ class Corpus:
                 return types.empty_table() if types.names else pa.table({"": pa.nulls(0)})
         raise ValueError(f"the files have no rows, so their columns are unknown: {self._files[0]}")
 
-    def batches(self, number: int, head: bytes = b"") -> Iterator[Any]:
+    def batches(self, number: int) -> Iterator[Any]:
         """Yield what the shard holds, after `prepare`."""
         shard = self._shards[number]
         is_partial = self._format in ("parquet", "files") and self._wanted is not None
-        opened = downloads.open_all(shard, reads_all=not is_partial, heads=self._heads(head))
+        opened = downloads.open_all(shard, reads_all=not is_partial)
         slices = (each for pair in zip(shard, opened, strict=True) for each in self._read(*pair))
         if self.prepare is not None:
             yield from map(self._prepared, cutting.cut(slices))

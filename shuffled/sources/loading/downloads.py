@@ -126,30 +126,23 @@ def _read_whole(file: File) -> bytes:
     return data
 
 
-def opened(piece: FileRange, *, reads_all: bool, head: bytes = b"") -> FileRange:
-    """Check a range's file, drop its keys, and download it if it is small.
-
-    `head` is the start of the file, if that is known.
-    """
+def opened(piece: FileRange, *, reads_all: bool) -> FileRange:
+    """Check a range's file, drop its keys, and download it if it is small."""
     file = dataclasses.replace(piece.file, keys=())
     most_bytes = WHOLE_BYTES if reads_all else _WHOLE_FOR_COLUMNS_BYTES
-    if file.is_local or head or not piece.is_whole or file.size_bytes > most_bytes:
+    if file.is_local or not piece.is_whole or file.size_bytes > most_bytes:
         check_size(file)
+        data = b""
     else:
-        head = _read_whole(file)
+        data = _read_whole(file)
     if not file.is_local:
-        file = PrefetchedFile(**vars(file), parts=[(0, head)])
+        file = PrefetchedFile(**vars(file), parts=[(0, data)])
     return piece._replace(file=file)
 
 
-def open_all(
-    shard: ShardRanges, *, reads_all: bool, heads: dict[File, bytes]
-) -> Iterator[FileRange]:
+def open_all(shard: ShardRanges, *, reads_all: bool) -> Iterator[FileRange]:
     """Open a shard's files. A shard of several is small, so they are all downloaded at once."""
-    tasks = [
-        functools.partial(opened, piece, reads_all=reads_all, head=heads.get(piece.file, b""))
-        for piece in shard
-    ]
+    tasks = [functools.partial(opened, piece, reads_all=reads_all) for piece in shard]
     if len(shard) == 1 or all(piece.file.is_local for piece in shard):
         return (task() for task in tasks)
     with workers.pool(storage.REQUESTS_AT_ONCE) as pool:

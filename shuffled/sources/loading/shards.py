@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shuffled.base.errors import LimitError
 from shuffled.base.units import MIB
-from shuffled.protocol.registry import MAX_MAPS
+from shuffled.protocol.common import MAX_MAPS
 from shuffled.sources import compression
 from shuffled.sources.storage import File
 

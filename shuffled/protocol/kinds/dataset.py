@@ -1,0 +1,43 @@
+"""The messages of a dataset, whose outputs are its shards."""
+
+from shuffled.protocol.codec import Request, Struct
+from shuffled.protocol.common import Spec
+
+
+class Origin(Struct):
+    """Says which files a dataset or a stream is loaded from, and how."""
+
+    files: str  # a digest of their paths, sizes and order
+    format: str
+    columns: list[str] | None
+    fingerprint: str | None
+    window: int | None  # of a stream, in bytes
+    cutting: int  # the version of the rules that cut files into shards and tables
+    schema: str | None = None  # a digest of the types that were given
+    is_prepared: bool = False
+
+
+class DatasetSpec(Spec, kw_only=True):
+    """The arguments of `Client.dataset`, or with an origin those of `dataset_from_files`."""
+
+    kind = category = "dataset"
+    noun = "shard"
+
+    schema: bytes | None = None
+    fingerprint: str | None = None
+    origin: Origin | None = None
+
+
+class ShareTypes(Request[None]):
+    """Leaves the types that one process has inferred from the files for all the others."""
+
+    shows_journal = False
+    collection: bytes  # a dataset or a stream
+    schema: bytes
+
+
+class GetTypes(Request[bytes | None]):
+    """Asks for the types that were shared. A registry that restarts forgets them."""
+
+    shows_journal = False
+    collection: bytes

@@ -1,0 +1,32 @@
+"""The messages of a stream. It has no outputs of its own: its windows hold its shards."""
+
+from shuffled.base.checks import check_int
+from shuffled.protocol.codec import Request
+from shuffled.protocol.common import MAX_MAPS, Spec
+from shuffled.protocol.kinds.dataset import Origin
+
+
+class StreamSpec(Spec, kw_only=True):
+    """The arguments of `Client.stream_from_files`. `outputs` counts the shards of all files."""
+
+    kind = "stream"
+    category = "dataset"
+    noun = "shard"
+
+    origin: Origin
+
+
+class OpenWindow(Request[bytes]):
+    """Creates or finds the window with these shards, holds it, and returns its id.
+
+    Ranks that want the same window thus meet in it. A window ends with its last hold.
+    """
+
+    stream: bytes
+    shards: bytes  # their numbers in the stream, as little-endian uint32
+    nonce: bytes
+    hold: int
+
+    def __post_init__(self) -> None:
+        count, rest = divmod(len(self.shards), 4)
+        check_int(0 if rest else count, "the number of a window's shards", 1, MAX_MAPS)

@@ -1,0 +1,61 @@
+"""The effects by which the registry's state machine asks for I/O. No I/O."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shuffled.base.errors import JournalFullError, again
+from shuffled.registry.records import Change, Record
+
+EventKind = Literal[
+    "registry_started",
+    "node_joined",
+    "node_restarted",
+    "node_returned",
+    "node_draining",
+    "node_stopped",
+    "node_died",
+    "data_lost",
+    "copy_failed",
+    "journal_full",
+    "journal_writable",
+    "journal_outdated",
+]
+
+
+class Event(NamedTuple):
+    """Something that has happened, for the log, the metrics and the status page."""
+
+    kind: EventKind
+    text: str
+
+
+@dataclass
+class Effects:
+    """Collects the work for whoever drives the state machine.
+
+    The changes must be durable before any answer that could show them is sent.
+    """
+
+    changes: list[Change] = field(default_factory=list)
+    topics: dict[Hashable, None] = field(default_factory=dict)  # whose waiters should look again
+    events: list[Event] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    journal_fault: JournalFullError | None = None  # set by the driver, while the disk is full
+
+    def check_room(self) -> None:
+        """Call this ahead of a change that a crash must not undo. All others free something."""
+        if self.journal_fault:
+            raise again(self.journal_fault)
+
+    def wake(self, topic: Hashable) -> None:
+        self.topics[topic] = None
+
+    def tell(self, kind: EventKind, text: str) -> None:
+        self.events.append(Event(kind, text))
+
+    def save(self, record: Record) -> None:
+        self.changes.append((record, True))
+
+    def delete(self, record: Record) -> None:
+        self.changes.append((record, False))
