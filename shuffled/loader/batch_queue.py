@@ -1,9 +1,8 @@
 """The queue between a feed on the event loop and the caller of a `Loader`."""
 
-import functools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from shuffled.base.tasks import in_thread
@@ -27,7 +26,7 @@ class BatchQueue:
         self._workers = workers
         self._pool = ThreadPoolExecutor(workers, "shuffled-transform") if workers else None
         self._arrived = deque[tuple[Batch, Bookmark]]()
-        self._started = deque[Callable[[], Any]]()  # Each awaits a transform of the first arrived.
+        self._started = deque[Future[Any]]()  # These transform the first of those that arrived.
 
     def __aiter__(self) -> Self:
         return self
@@ -38,9 +37,7 @@ class BatchQueue:
                 await self._refill()
             if not self._arrived:
                 raise StopAsyncIteration
-            result, bookmark = self._pop()
-            batch = await in_thread(result) if self._transform else result()
-            return batch, bookmark
+            return await in_thread(self._pop) if self._transform else self._pop()
         except BaseException:
             self._clear()
             raise
@@ -53,7 +50,7 @@ class BatchQueue:
                     run(self._refill())
                 if not self._arrived:
                     return
-                yield self._pop_now()
+                yield self._pop()
         finally:
             self._clear()
 
@@ -67,20 +64,17 @@ class BatchQueue:
         else:
             self._arrivals = None
 
-    def _pop(self) -> tuple[Callable[[], Any], Bookmark]:
-        """Return a function that gives the next batch transformed, and the bookmark after it."""
-        arrived, started = self._arrived, self._started
-        if self._pool is None:
+    def _pop(self) -> tuple[Any, Bookmark]:
+        """Take the next step, and wait until its batch is transformed."""
+        arrived, started, pool = self._arrived, self._started, self._pool
+        if self._transform is None:
+            return arrived.popleft()
+        if pool is None:
             batch, bookmark = arrived.popleft()
-            return functools.partial(_apply, self._transform, batch), bookmark
+            return _apply(self._transform, batch), bookmark
         while len(started) < min(len(arrived), 2 * self._workers):
-            batch = arrived[len(started)][0]
-            started.append(self._pool.submit(_apply, self._transform, batch).result)
-        return started.popleft(), arrived.popleft()[1]
-
-    def _pop_now(self) -> tuple[Any, Bookmark]:
-        result, bookmark = self._pop()
-        return result(), bookmark
+            started.append(pool.submit(_apply, self._transform, arrived[len(started)][0]))
+        return started.popleft().result(), arrived.popleft()[1]
 
     def _clear(self) -> None:
         """Free the feed and the batches, since a traceback may keep the queue itself for long."""
@@ -89,8 +83,8 @@ class BatchQueue:
         self._started.clear()
 
 
-def _apply(transform: Callable[[Batch], Any] | None, batch: Batch) -> Any:
+def _apply(transform: Callable[[Batch], Any], batch: Batch) -> Any:
     try:
-        return batch if transform is None else transform(batch)
+        return transform(batch)
     except (StopIteration, StopAsyncIteration) as error:  # It would end the epoch in silence.
         raise RuntimeError(f"the loader's transform raised {error!r}") from error

@@ -33,7 +33,8 @@ class _PendingFetch(NamedTuple):
 
     task: asyncio.Task[list[Any]]
     size_bytes: int
-    bookmarks: list[Bookmark]
+    bookmarks: Iterator[Bookmark]
+    end: Bookmark
 
 
 class Feed:
@@ -76,13 +77,13 @@ class Feed:
         try:
             while self._pending or await self._start_when_ready():
                 batches = await self._with_recompute(self._pending[0].task)
-                bookmarks = self._pending.popleft().bookmarks
+                _, _, bookmarks, end = self._pending.popleft()
                 self._start_fetches()
                 if self._order.has_ended and not (self._pending or self._repeats):
                     self._close()  # The consumer has no reason to ask again.
                 yield zip(batches, bookmarks, strict=True)
                 for number, stream in self._streams.items():
-                    stream.close_before(bookmarks[-1].positions[number])
+                    stream.close_before(end.positions[number])
                 self._start_fetches()
         finally:
             self._close()  # This must not await, since the collector may be closing the generator.
@@ -155,7 +156,7 @@ class Feed:
         size_bytes = int(READ_STEP_BYTES * max(steps / fitting, 1))
         if self._is_first:  # It takes the whole budget, so that no other fetch delays it.
             size_bytes, self._is_first = READ_AHEAD_BYTES, False
-        self._pending.append(_PendingFetch(task, size_bytes, list(plan.bookmarks)))
+        self._pending.append(_PendingFetch(task, size_bytes, plan.bookmarks, plan.end))
         self._most_steps = max(1, min(self._most_steps * _GROWTH, int(fitting)))
 
     def _count_fitting_steps(self) -> float:

@@ -49,6 +49,7 @@ class StepPlan(NamedTuple):
     bounds: list[int]  # Each batch has the slots between two of these.
     padding: int  # So many of the last slots repeat a row, to fill the last step of an epoch.
     bookmarks: Iterator[Bookmark]  # There is one after each step.
+    end: Bookmark  # This is the last of them.
 
 
 class SourceOrder:
@@ -107,11 +108,11 @@ class SourceOrder:
         return self._windows[bisect.bisect_right(self._windows, offset, key=lambda each: each.end)]
 
     def split(self, offsets: Ints) -> Iterator[tuple[WindowOrder, slice]]:
-        """Cut `offsets` into slices that each lie in one window."""
-        numbers = np.searchsorted([window.end for window in self._windows], offsets, "right")
-        starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
-        for start, stop in itertools.pairwise([*starts, len(offsets)]):
-            yield self._windows[numbers[start]], slice(start, stop)
+        """Cut `offsets` into a slice for each window. They must go through the windows in order."""
+        stops = offsets.searchsorted([window.end for window in self._windows]).tolist()
+        for window, start, stop in zip(self._windows, [0, *stops], stops, strict=False):
+            if start < stop:
+                yield window, slice(start, stop)
 
     def positions_at(self, offsets: Ints) -> Iterator[Position]:
         """Return what a checkpoint records at each of these offsets, which must not fall."""
@@ -209,17 +210,17 @@ class Order:
 
     def plan(self, steps: int) -> StepPlan:
         """Plan the next steps, which `count_ready_steps` must have allowed, and move past them."""
-        first, offsets = self._position, self._offsets(steps)
-        positions, bounds, padding = self._batching.select(first, steps, self._end)
+        offsets = self._offsets(steps)[:, 1:]
+        positions, bounds, padding = self._batching.select(self._position, steps, self._end)
         if padding:  # These positions lie past the end, and go round the last window again.
             last = self.sources[0].window_at(self.sources[0].end - 1)
             positions[-padding:] = last.first + (positions[-padding:] - last.end) % last.start.rows
         picks = self._pick(positions)
         self._position += steps * self._batching.step_rows
-        bookmarks = self._bookmarks(first, offsets[:, 1:])
+        bookmarks, [end] = self._bookmarks(offsets), self._bookmarks(offsets[:, -1:])
         for number, source in self.sources.items():
             source.forget_before(offsets[number, -1])
-        return StepPlan(picks, bounds, padding, bookmarks)
+        return StepPlan(picks, bounds, padding, bookmarks, end)
 
     def _pick(self, positions: Ints) -> list[WindowPick]:
         if not len(positions):  # A batch without rows still needs the columns of some window.
@@ -231,21 +232,21 @@ class Order:
                 picks.append(WindowPick(number, window, offsets[some] - window.first, slots[some]))
         return picks
 
-    def _bookmarks(self, first: int, offsets: Ints) -> Iterator[Bookmark]:
-        """Return the bookmark after each of the steps that were just planned."""
-        if not self._is_mixture:
+    def _bookmarks(self, offsets: Ints) -> Iterator[Bookmark]:
+        """Return the bookmark after each of the last planned steps, given the offsets there."""
+        if not self._is_mixture:  # The last step leads to the next epoch, whatever its tail.
             source = self.sources[0]
             positions = source.positions_at(offsets[0, :-1] if self.has_ended else offsets[0])
             ending = [source.following] if self.has_ended else []
             return map(Bookmark, zip(itertools.chain(positions, ending)))
+        steps, step_rows = offsets.shape[1], self._batching.step_rows
         columns = [
             self.sources[number].positions_at(offsets[number])
             if number in self.sources
-            else itertools.repeat(position, offsets.shape[1])
+            else itertools.repeat(position, steps)
             for number, position in enumerate(self._start.positions)
         ]
-        step_rows = self._batching.step_rows
-        totals = itertools.count(first + step_rows, step_rows)
+        totals = itertools.count(self._position - (steps - 1) * step_rows, step_rows)
         return map(Bookmark, zip(*columns, strict=True), totals)
 
     def check_epoch(self, repeats: bool) -> None:

@@ -32,7 +32,8 @@ def steps_of(rows, batching, start):
     """Yield each batch's rows and padding with the bookmark after it, as a pass wants them."""
     order = Order([Identity("d", rows, None)], None, batching, start)
     while order.count_ready_steps(1):
-        [pick], _, padding, [bookmark] = order.plan(1)
+        [pick], _, padding, [bookmark], end = order.plan(1)
+        assert bookmark == end
         yield (pick.rows().tolist(), padding), bookmark
 
 

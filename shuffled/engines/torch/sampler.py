@@ -180,8 +180,8 @@ class BatchSampler(torch.utils.data.Sampler):
                 "tail='keep' would leave a rank an empty batch, which a DataLoader cannot "
                 "collate: pass tail='pad'"
             )
-        for [pick], bounds, padding, _ in self._plans(start):  # A dataset is one window.
-            rows = pick.rows()
+        for plan in self._plans(start):
+            rows, bounds, padding = plan.picks.pop().rows(), plan.bounds, plan.padding
             for first, stop in itertools.pairwise(bounds):
                 batch: list[int] = rows[first:stop].tolist()
                 if self._batching.tail == "pad":
