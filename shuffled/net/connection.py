@@ -23,9 +23,9 @@ from shuffled.base.errors import (
 )
 from shuffled.base.tasks import in_thread
 from shuffled.net import tls
+from shuffled.net.byte_stream import ByteStream
 from shuffled.net.compression import AdaptiveCompression
 from shuffled.net.credentials import Credentials
-from shuffled.net.stream import Stream
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol.codec import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Answer, Call, Reply, Request
 from shuffled.protocol.frames import Buffer, Checksum, Compression, FrameKind, Prefix
@@ -55,7 +55,7 @@ class Counters:
 
 
 class Connection:
-    def __init__(self, stream: Stream, counters: Counters | None = None) -> None:
+    def __init__(self, stream: ByteStream, counters: Counters | None = None) -> None:
         self.stream = stream
         self.peer_timeout_s = MAX_PEER_TIMEOUT_S
         self.relayed = False
@@ -89,7 +89,7 @@ class Connection:
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(peer_timeout_s):
-                _, stream = await loop.create_connection(Stream, *address, ssl=context)
+                _, stream = await loop.create_connection(ByteStream, *address, ssl=context)
         except TimeoutError:
             raise LinkError(
                 f"no answer to a connection attempt for {peer_timeout_s:.3g} s"

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from shuffled.base.deadline import TICK_S
-from shuffled.net.stream import Stream
+from shuffled.net.byte_stream import ByteStream
 
 STALL_S = 1.0  # a peer may keep a buffer idle while others wait for one
 
@@ -15,12 +15,12 @@ class TransferLimiter:
 
     def __init__(self, count: int) -> None:
         self._free = asyncio.Semaphore(count)
-        self._holders: dict[Stream, None] = {}
+        self._holders: dict[ByteStream, None] = {}
         self._waiting = 0
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def take(self, stream: Stream) -> AsyncIterator[None]:
+    async def take(self, stream: ByteStream) -> AsyncIterator[None]:
         self._waiting += 1
         try:
             if self._free.locked() and self._timer is None:

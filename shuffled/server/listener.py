@@ -15,8 +15,8 @@ from shuffled.base.errors import AuthError, ShuffledError, StandbyError
 from shuffled.base.tasks import Background, in_thread
 from shuffled.base.watched import Watched
 from shuffled.net import tls
+from shuffled.net.byte_stream import ByteStream, readable
 from shuffled.net.connection import MAX_UNAUTHENTICATED, Connection
-from shuffled.net.stream import Stream, readable
 from shuffled.protocol import frames
 from shuffled.protocol.handshake import HANDSHAKE_S, Service, Tokens
 from shuffled.server.components import Components
@@ -138,7 +138,7 @@ class Listener:
         self._unauthenticated.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
         await self._services[service](connection)
 
-    async def _serve_http(self, stream: Stream, deadline: asyncio.Timeout) -> None:
+    async def _serve_http(self, stream: ByteStream, deadline: asyncio.Timeout) -> None:
         if self._components is None:
             return
         task = asyncio.current_task()
@@ -158,7 +158,7 @@ class Listener:
             await self._web.serve(stream, renew)
 
 
-async def _take_over(sock: socket.socket, context: ssl.SSLContext | None) -> Stream:
-    stream = Stream()  # not taken from the result, where uvloop puts its own TLS layer
+async def _take_over(sock: socket.socket, context: ssl.SSLContext | None) -> ByteStream:
+    stream = ByteStream()  # not taken from the result, where uvloop puts its own TLS layer
     await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock, ssl=context)
     return stream

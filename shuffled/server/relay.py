@@ -13,9 +13,9 @@ from shuffled.base.deadline import FIRST_BACKOFF_S, MAX_PEER_TIMEOUT_S
 from shuffled.base.errors import LinkError
 from shuffled.base.tasks import together
 from shuffled.base.units import MIB
+from shuffled.net.byte_stream import ByteStream
 from shuffled.net.connection import Connection
 from shuffled.net.limiter import STALL_S, TransferLimiter
-from shuffled.net.stream import Stream
 from shuffled.protocol.codec import Answer, Call
 from shuffled.protocol.handshake import HANDSHAKE_S, MAX_HANDSHAKE_BYTES
 from shuffled.protocol.node import OpenTunnel
@@ -81,7 +81,7 @@ class Relay:
             arrival.set_result((connection, done := asyncio.Event()))
             await done.wait()
 
-    async def _pump(self, initiator: Connection, source: Stream, sink: Stream) -> None:
+    async def _pump(self, initiator: Connection, source: ByteStream, sink: ByteStream) -> None:
         while True:
             await source.wait_for_data()  # an idle tunnel has no buffer
             self._used_at[initiator] = time.monotonic()

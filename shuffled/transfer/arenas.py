@@ -10,10 +10,10 @@ from shuffled.base.errors import AuthError, LinkError, ProtocolError
 from shuffled.base.tasks import in_thread
 from shuffled.base.units import KIB, MIB
 from shuffled.net import shared_memory
+from shuffled.net.byte_stream import ByteStream, readable
 from shuffled.net.connection import Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import NotSharedError
-from shuffled.net.stream import Stream, readable
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.node import Append, Attach, Find
 from shuffled.protocol.registry import PAGE_ENTRIES
@@ -120,7 +120,7 @@ class Arenas:
                 f"its socket is neither in this network namespace nor at {addresses[-1]}, so it is "
                 "in another container or has shared memory turned off"
             )
-        _, stream = await asyncio.get_running_loop().create_unix_connection(Stream, sock=sock)
+        _, stream = await asyncio.get_running_loop().create_unix_connection(ByteStream, sock=sock)
         connection = Connection(stream, self._counters)
         connection.peer_timeout_s = peer_timeout_s
         return connection

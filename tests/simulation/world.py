@@ -9,7 +9,7 @@ import socket
 import time
 from unittest import mock
 
-from shuffled.net import stream
+from shuffled.net import byte_stream
 
 KEEPALIVE_S = 60
 
@@ -126,7 +126,7 @@ class End(asyncio.Transport):
         self.inbox = collections.deque()
         loop.ends[self] = process.ends[self] = None
         protocol.connection_made(self)
-        stream._open_streams.discard(protocol)
+        byte_stream._open_streams.discard(protocol)
 
     def _send(self, data):
         if not self.swallows:

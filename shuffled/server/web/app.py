@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from shuffled.base.deadline import DISCARD_S
 from shuffled.base.units import KIB
-from shuffled.net.stream import Stream
+from shuffled.net.byte_stream import ByteStream
 from shuffled.registry.monitoring import Monitor
 from shuffled.server import views
 from shuffled.server.components import Components, RegistryComponents
@@ -69,7 +69,7 @@ class Web:
         if self._downloads:
             self._downloads.close()
 
-    async def serve(self, stream: Stream, renew: Callable[[], None]) -> None:
+    async def serve(self, stream: ByteStream, renew: Callable[[], None]) -> None:
         """Returns once the connection has ended."""
         assert self._runner.server is not None
         stream.hand_over(connection := connections.HttpConnection(self._runner.server(), renew))

@@ -20,11 +20,11 @@ _LOOK_EVERY_S = 0.25  # Looks are counted, so a pause of this process is not tak
 # macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
-_open_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
-_inherited: list["Stream"] = []
+_open_streams: "weakref.WeakSet[ByteStream]" = weakref.WeakSet()
+_inherited: list["ByteStream"] = []
 
 
-class Stream(asyncio.BufferedProtocol):
+class ByteStream(asyncio.BufferedProtocol):
     """Any number of writers and one reader at a time. A failed or cancelled call closes it."""
 
     local: Address
