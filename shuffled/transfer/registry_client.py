@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import cast
 
 from shuffled.base.address import Address, Addresses
@@ -18,9 +19,10 @@ from shuffled.base.errors import (
     StandbyError,
     again,
 )
-from shuffled.base.tasks import Background, abandon, together
+from shuffled.base.tasks import Background, together
 from shuffled.net.connection import CONNECT_TIMEOUT_S, Connection, Counters
 from shuffled.net.credentials import Credentials
+from shuffled.net.racing import race
 from shuffled.protocol.codec import MAX_REPLY_BYTES, Answer, Reply, Request
 from shuffled.protocol.common import Wait
 from shuffled.protocol.monitoring import Retried, RetryCause
@@ -137,32 +139,20 @@ class RegistryClient:
 
     async def _connect(self) -> Connection:
         """All registries are tried at once, as a frozen one would hold up the others."""
-        attempts = {
-            asyncio.create_task(
-                Connection.connect(address, "registry", self._credentials, CONNECT_TIMEOUT_S)
-            ): address
-            for address in self.addresses
-        }
-        winner, pending = None, set(attempts)
-        try:
-            while pending and not winner:
-                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                winner = next(_succeeded(attempts), None)
-        finally:
-            for other in _succeeded(attempts):
-                if other is not winner:
-                    other.result().close()
-            abandon(task for task in attempts if not task.done())
-        if winner:
-            self._leader = attempts[winner]
-            return winner.result()
-        failures = {address: task.exception() for task, address in attempts.items()}
+        found = await race([functools.partial(self._dial, each) for each in self.addresses])
+        if found.connection:
+            self._leader = self.addresses[found.winner]
+            return found.connection
+        failures = dict(zip(self.addresses, found.failures, strict=True))
         for failure in failures.values():
             if failure and (len(failures) == 1 or not isinstance(failure, TRANSIENT)):
                 raise failure
         is_running = any(isinstance(failure, StandbyError) for failure in failures.values())
         reasons = "; ".join(f"{address}: {why}" for address, why in failures.items())
         raise (StandbyError if is_running else LinkError)(reasons)
+
+    async def _dial(self, address: Address) -> Connection:
+        return await Connection.connect(address, "registry", self._credentials, CONNECT_TIMEOUT_S)
 
     def leader(self) -> Address:
         """The registry that answered last."""
@@ -227,7 +217,3 @@ class RegistryClient:
             f"cannot reach the registry at {self.addresses} ({failure}); "
             "check that `shuffled serve` is running there"
         )
-
-
-def _succeeded(tasks: Iterable[asyncio.Task[Connection]]) -> Iterator[asyncio.Task[Connection]]:
-    return (task for task in tasks if task.done() and not (task.cancelled() or task.exception()))

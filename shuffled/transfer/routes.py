@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -21,9 +22,9 @@ from shuffled.base.errors import (
     StaleError,
     again,
 )
-from shuffled.base.tasks import cancel
 from shuffled.net.connection import Connection, Counters
 from shuffled.net.credentials import Credentials
+from shuffled.net.racing import race
 from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
@@ -148,30 +149,18 @@ class Routes:
                 return await self.arenas.connect(node, peer_timeout_s)
         if node.embedded:
             return await self.connect_direct(node, peer_timeout_s)
-        attempts = [self.connect_direct, self.connect_relayed][:: -1 if relay_first else 1]
-        tasks = [asyncio.create_task(attempts[0](node, peer_timeout_s))]
-        winner = None
-        try:
-            await asyncio.wait(tasks, timeout=HEAD_START_S)
-            if not _connections(tasks):
-                left_s = peer_timeout_s - HEAD_START_S
-                tasks.append(asyncio.create_task(attempts[1](node, left_s)))
-            while not _connections(tasks) and (pending := [t for t in tasks if not t.done()]):
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            failures = [task.exception() if task.done() else "no answer" for task in tasks]
-            winner = next(iter(_connections(tasks)), None)
-        finally:
-            for connection in _connections(tasks):
-                if connection is not winner:
-                    connection.close()
-            if pending := [task for task in tasks if not task.done()]:
-                await cancel(pending)
+        first, second = [self.connect_direct, self.connect_relayed][:: -1 if relay_first else 1]
+        attempts = (
+            functools.partial(first, node, peer_timeout_s),
+            functools.partial(second, node, peer_timeout_s - HEAD_START_S),
+        )
+        winner, _, failures = await race(attempts, HEAD_START_S)
         if winner is None:
             direct, relayed = failures[:: -1 if relay_first else 1]
             why = f"no route, direct ({direct}) or through the registry ({relayed})"
-            raise LinkError(why) from direct if isinstance(direct, BaseException) else None
+            raise LinkError(why) from direct
         if winner.relayed != relay_first or (self._recall(node).relay_for_s and not winner.relayed):
-            self._set_relayed(node, winner.relayed, failures[0])
+            self._set_relayed(node, winner.relayed, failures[0] or "no answer")
         return winner
 
     def _set_relayed(self, node: NodeInfo, relayed: bool, why: object) -> None:
@@ -245,10 +234,6 @@ class Routes:
         self._idle.clear()
         if self.arenas:
             self.arenas.close()
-
-
-def _connections(attempts: list[asyncio.Task[Connection]]) -> list[Connection]:
-    return [t.result() for t in attempts if t.done() and not t.cancelled() and not t.exception()]
 
 
 @contextlib.contextmanager
