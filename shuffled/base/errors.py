@@ -7,7 +7,7 @@ _BY_CODE: dict[str, type["ShuffledError"]] = {}
 
 
 class ShuffledError(Exception):
-    """The base of every error that is not a plain wrong argument."""
+    """This is the base of every error that is not a plain wrong argument."""
 
     _code: ClassVar[str] = "error"
 
@@ -18,6 +18,8 @@ class ShuffledError(Exception):
 
 
 class _MissingError(ShuffledError):
+    """This is the base of the errors that list the outputs which a call lacks."""
+
     def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.missing: list[int] = list(missing)
@@ -40,7 +42,7 @@ class UnreachableError(ShuffledError, code="unreachable"):
 
 
 class ConflictError(ShuffledError, code="conflict"):
-    """The same name with other arguments, or the same id with other content."""
+    """A name is in use with other arguments, or an id was written with other content."""
 
 
 class ReleasedError(ShuffledError, code="released"):

@@ -12,7 +12,7 @@ from shuffled.cli.options import option
 from shuffled.registry.journals.election import STATEMENT_S, SharedJournal
 from shuffled.registry.journals.sqlite import JournalFile, set_aside
 from shuffled.registry.journals.url import DatabaseUrl
-from shuffled.registry.records import Record
+from shuffled.registry.records import JournalRecord
 
 
 @click.command()
@@ -27,7 +27,7 @@ def move_journal(file: Path, journal: str) -> None:
     click.echo(f"moved {counted(len(records), 'record')} to {url}; the file is now {kept}")
 
 
-async def _fill(url: DatabaseUrl, records: list[Record]) -> None:
+async def _fill(url: DatabaseUrl, records: list[JournalRecord]) -> None:
     from shuffled.registry.journals.postgres import Postgres  # which needs an extra
 
     journal = SharedJournal(database := Postgres(url), "move-journal")

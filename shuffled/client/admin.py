@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Lock:
-    """The right to write under a name, which one process in the cluster has at a time."""
+    """This is the right to write under a name, which one process in the cluster has at a time."""
 
     def __init__(
         self, run: Callable[[Callable[[Session], Awaitable[Any]]], Any], name: str
@@ -53,7 +53,9 @@ class Lock:
 
 
 class Admin:
-    """Gives the package's own commands and adapters the calls that a `Client` does not show."""
+    """This class gives the package's own commands and adapters the calls that a `Client` does not
+    show.
+    """
 
     def __init__(self, client: Client) -> None:
         self.aio = client._aio

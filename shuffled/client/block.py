@@ -71,7 +71,7 @@ def new_block(
 
 
 class _EncodedValue(NamedTuple):
-    """The `Payload` of a put, which is encoded on the user's thread."""
+    """This is the `Payload` of a put, which is encoded on the user's thread."""
 
     encode: Callable[[], Iterator[OutputBuffers]]
     thread: UserThread
@@ -135,7 +135,7 @@ def _read_pipe(pipe: io.BufferedReader, report_progress: Callable[[], None]) -> 
 
 
 class HeldBlock(NamedTuple):
-    """Reads one version of a block, which no overwrite takes away while it is held."""
+    """This class reads one version of a block, which no overwrite takes away while it is held."""
 
     session: Session
     locator: Locator
@@ -328,7 +328,7 @@ async def _check_wait(
 
 @contextlib.asynccontextmanager
 async def _replacing(path: Path) -> AsyncIterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole, and else leaves no trace."""
+    """Open a file that takes the place of `path` once it is whole, and else leaves no trace."""
     target = await in_thread(path.resolve)  # a link stays a link
     partial = target.with_name(f".shuffled-{secrets.token_hex(8)}.partial")
 

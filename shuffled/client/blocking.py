@@ -29,6 +29,8 @@ Async = TypeVar("Async")
 
 
 class _Wrapper(Generic[Async]):
+    """This is the base of the blocking classes, each of which calls its asyncio twin."""
+
     def __init__(self, aio: Async) -> None:
         self._aio = aio
 
@@ -44,7 +46,7 @@ def _unwrapped(sources: Any) -> Any:
 
 class Shuffle(_Wrapper[shuffle.Shuffle]):
     # Generated from shuffle.Shuffle.
-    """Rows that are written as maps, and read as partitions. `Client.shuffle` makes one.
+    """A shuffle takes rows as maps, and gives them as partitions. `Client.shuffle` makes one.
 
     The data stays for as long as a connected client has a handle to it. A handle can be pickled.
     Once the shuffle is released or aborted, reads and writes raise `ReleasedError` or
@@ -348,7 +350,7 @@ class Loader(_Wrapper[loader.Loader[Item]]):
 
 class Stream(_Wrapper[stream.Stream]):
     # Generated from stream.Stream.
-    """Files that loaders go through a window at a time. `Client.stream_from_files` makes one.
+    """A stream gives loaders its files a window at a time. `Client.stream_from_files` makes one.
 
     Each epoch puts the shards into a new random order, and cuts that order into windows. The rows
     of one window are permuted across all ranks, while the next window loads.
@@ -417,7 +419,7 @@ class Stream(_Wrapper[stream.Stream]):
 
 class Weights(_Wrapper[weights.Weights]):
     # Generated from weights.Weights.
-    """A series of versions of a model's state. `Client.weights` makes one.
+    """A series of weights keeps versions of a model's state. `Client.weights` makes one.
 
     A version that has appeared never changes. The series stays for as long as a connected client
     has a handle to it.
@@ -592,7 +594,7 @@ class Mixture(_Wrapper[mixture.Mixture]):
 
 class Dataset(_Wrapper[dataset.Dataset]):
     # Generated from dataset.Dataset.
-    """Rows that are written once as shards, and read in any order. `Client.dataset` makes one.
+    """A dataset takes rows as shards, and gives them in any order. `Client.dataset` makes one.
 
     The rows are numbered from 0, in the order of the shards. The data stays for as long as a
     connected client has a handle to it. A handle can be pickled. Once the dataset is released or
@@ -822,7 +824,7 @@ class Dataset(_Wrapper[dataset.Dataset]):
 
 class Client(_Wrapper[client.Client]):
     # Generated from client.Client.
-    """A connection to a cluster. `connect` makes one.
+    """A client opens, stores and lists the data of one cluster. `connect` makes one.
 
     A client can be pickled, and it survives a fork. The copy connects on first use, and closing it
     closes nothing of the original. A pickled client holds the token, so treat it as a secret.

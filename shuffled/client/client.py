@@ -53,7 +53,7 @@ DEFAULT_REPLICAS: int = Unstated(1)
 
 @dataclass(frozen=True)
 class Node:
-    """A node of the cluster, as `Client.nodes` lists it.
+    """This describes a node of the cluster, as `Client.nodes` lists it.
 
     Attributes:
         name: What messages call the node.
@@ -165,7 +165,7 @@ async def connect(
 
 
 class Client:
-    """A connection to a cluster. `connect` makes one.
+    """A client opens, stores and lists the data of one cluster. `connect` makes one.
 
     A client can be pickled, and it survives a fork. The copy connects on first use, and closing it
     closes nothing of the original. A pickled client holds the token, so treat it as a secret.

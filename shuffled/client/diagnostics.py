@@ -29,7 +29,7 @@ EXPIRY_WARNING_DAYS = 14
 
 
 class Finding(NamedTuple):
-    """One line of the doctor's report."""
+    """This is one line of the doctor's report."""
 
     subject: str
     text: str

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class _LoopThread:
+    """This class runs the event loop of the blocking API, from its first call on."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -38,7 +38,7 @@ _Loaded = tuple[Reference[DatasetSpec], RowReader]  # a window's hold, and its r
 
 
 class Stream(Handle[StreamSpec]):
-    """Files that loaders go through a window at a time. `Client.stream_from_files` makes one.
+    """A stream gives loaders its files a window at a time. `Client.stream_from_files` makes one.
 
     Each epoch puts the shards into a new random order, and cuts that order into windows. The rows
     of one window are permuted across all ranks, while the next window loads.
@@ -172,7 +172,7 @@ class Stream(Handle[StreamSpec]):
 
 
 class _LoadedWindow:
-    """Gives a loader the rows of one window, as its `StreamWindow`.
+    """This class gives a loader the rows of one window, as its `StreamWindow`.
 
     If the window is freed too early, such as while its client is cut off, it is loaded again.
     """

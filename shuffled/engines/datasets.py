@@ -35,7 +35,7 @@ def check_client(client: object) -> None:
 
 @dataclass(frozen=True)
 class Target:
-    """Describes the dataset that an engine's job is to write, and runs that job."""
+    """This class describes the dataset that an engine's job is to write, and runs that job."""
 
     client: Client
     name: str

@@ -25,7 +25,10 @@ _inherited: list["ByteStream"] = []
 
 
 class ByteStream(asyncio.BufferedProtocol):
-    """Any number of writers and one reader at a time. A failed or cancelled call closes it."""
+    """This class receives from a socket straight into the caller's buffers.
+
+    It allows any number of writers and one reader at a time. A failed or cancelled call closes it.
+    """
 
     local: Address
     peer: Address
@@ -152,7 +155,10 @@ class ByteStream(asyncio.BufferedProtocol):
 
     @contextlib.contextmanager
     def raw_socket(self) -> Iterator[socket.socket]:
-        """For passing a descriptor, which the transport would drop. It reads nothing meanwhile."""
+        """Lend the socket to pass a descriptor, which the transport would drop.
+
+        The stream reads nothing meanwhile.
+        """
         if not self.is_open:
             raise LinkError(self.failure)
         self._transport.pause_reading()

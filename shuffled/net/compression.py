@@ -14,7 +14,7 @@ _TIE = 1.05  # A tie goes to lz4, so that it is there when noise gives way to ot
 
 
 class AdaptiveCompression:
-    """Sends each window of chunks in the way that was faster when it was last used.
+    """This class sends each window of chunks in the way that was faster when it was last used.
 
     It measures and does not predict, as a sender cannot see what lz4 costs its peer, or whether it
     is the link or the peer that holds it back. Now and then it tries the slower way again.

@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 @dataclass
 class Counters:
-    """Bytes of data in all, on the wire and through shared memory, and attempts made again."""
+    """This class counts bytes of data, by the way that they went, and repeated attempts."""
 
     bytes_sent: int = 0
     wire_bytes_sent: int = 0
@@ -55,6 +55,8 @@ class Counters:
 
 
 class Connection:
+    """A connection sends and receives checked frames over a byte stream, and shakes hands."""
+
     def __init__(self, stream: ByteStream, counters: Counters | None = None) -> None:
         self.stream = stream
         self.peer_timeout_s = MAX_PEER_TIMEOUT_S
@@ -115,7 +117,7 @@ class Connection:
         return await (await dial())._introduce(service, tokens[-1])
 
     async def _introduce(self, service: Service, token: str | None) -> Self:
-        """The initiator's side of the handshake."""
+        """Do the initiator's side of the handshake."""
         with self.exchange():
             await self.send(mine := handshake.hello(service, token))
             theirs = handshake.read_challenge(await self.receive(object, MAX_HANDSHAKE_BYTES))
@@ -186,7 +188,7 @@ class Connection:
         return _message_frame(Call.of(request, number), MAX_REQUEST_BYTES)
 
     async def receive(self, kind: type[T], limit_bytes: int, *, idle: bool = False) -> T:
-        """The next message. With `idle`, the peer may take any time to begin it."""
+        """Return the next message. With `idle`, the peer may take any time to begin it."""
         prefix = await self._next_prefix(None if idle else self.peer_timeout_s)
         if prefix.kind != FrameKind.MESSAGE:
             raise LinkError("a chunk came in place of a message")

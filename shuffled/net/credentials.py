@@ -14,6 +14,8 @@ from shuffled.protocol.handshake import Tokens, split_tokens
 
 @dataclass(frozen=True)
 class Credentials:
+    """This class holds a process's token and the cluster's CA, and follows their files."""
+
     token: Watched[str] | None = field(repr=False)
     ca_pem: Watched[str] | None = field(default=None, repr=False)
 

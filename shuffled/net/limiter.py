@@ -11,7 +11,10 @@ STALL_S = 1.0  # a peer may keep a buffer idle while others wait for one
 
 
 class TransferLimiter:
-    """At most `count` at a time. While others wait, a stream that stalls in its turn is cut."""
+    """This class lets `count` transfers run at once.
+
+    While others wait, it cuts a stream that stalls in its turn.
+    """
 
     def __init__(self, count: int) -> None:
         self._free = asyncio.Semaphore(count)

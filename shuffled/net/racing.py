@@ -11,7 +11,7 @@ Attempt = Callable[[], Coroutine[Any, Any, Connection]]
 
 
 class Race(NamedTuple):
-    """Tells which attempt has won, and why the others have not."""
+    """This class tells which attempt has won, and why the others have not."""
 
     connection: Connection | None  # None if all have failed
     winner: int  # the index of its attempt

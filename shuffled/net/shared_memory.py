@@ -42,7 +42,7 @@ Memory = NDArray[np.uint8]
 
 
 class NotSharedError(Exception):
-    """Why memory cannot be shared. Only `shuffled doctor` shows it."""
+    """A node's memory cannot be shared. Only `shuffled doctor` shows the reason."""
 
 
 def is_enabled() -> bool:
@@ -50,7 +50,7 @@ def is_enabled() -> bool:
 
 
 def socket_addresses(incarnation: str) -> list[str]:
-    """One for the node's network namespace, and one for containers that share a folder."""
+    """Return one for the node's network namespace, and one for containers that share a folder."""
     if sys.platform != "linux":
         raise NotSharedError("it needs Linux")
     name, folder = f"shuffled-{incarnation}", os.environ.get("SHUFFLED_SOCKET_DIR")
@@ -63,7 +63,10 @@ def tokens_for(credentials: Credentials, incarnation: str) -> Tokens:
 
 
 class NodeMemory:
-    """A node's own mapping. Pages take up memory only between their first use and `release`."""
+    """This is a node's own mapping of its arena.
+
+    Pages take up memory only between their first use and `release`.
+    """
 
     def __init__(self, size_bytes: int, *, shared: bool) -> None:
         self.descriptor: int | None = None

@@ -19,12 +19,16 @@ PROTOCOL_NAME = "shuffled"  # under ALPN. Whoever does not ask for it gets HTTP.
 
 
 class TlsFiles(NamedTuple):
+    """These are the paths of a daemon's certificate, its key and the cluster's CA."""
+
     cert: str
     key: str
     ca: str
 
 
-class Certified(NamedTuple):
+class ListenerTls(NamedTuple):
+    """This is the TLS context of a listener, with the time at which its certificate expires."""
+
     context: ssl.SSLContext
     expires_at: float  # in seconds since 1970
 
@@ -44,18 +48,21 @@ def client_context(ca_pem: str) -> ssl.SSLContext:
     return context
 
 
-def certify(files: TlsFiles, ca_pem: Callable[[], str]) -> Certified:
-    """The context for a listener."""
+def certify(files: TlsFiles, ca_pem: Callable[[], str]) -> ListenerTls:
+    """Make the context for a listener."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     with _reading(f"--tls-cert {files.cert} with --tls-key {files.key}"):
         context.load_cert_chain(files.cert, files.key, password="")  # never prompt for one
     context.set_alpn_protocols([PROTOCOL_NAME, "http/1.1"])
     with _reading(f"--tls-cert {files.cert} with --tls-ca {files.ca}"):
-        return Certified(context, expiry(_shake_hands(client_context(ca_pem()), context)))
+        return ListenerTls(context, expiry(_shake_hands(client_context(ca_pem()), context)))
 
 
 def _shake_hands(initiator: ssl.SSLContext, listener: ssl.SSLContext) -> ssl.SSLObject:
-    """In memory. A node never connects to itself, so it would not notice that nobody trusts it."""
+    """Try a handshake in memory.
+
+    A node never connects to itself, so it would not notice that nobody trusts it.
+    """
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = initiator.wrap_bio(back, there), listener.wrap_bio(there, back, server_side=True)
     for end in ends * 3:
@@ -87,7 +94,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 def explain(error: ssl.SSLError) -> ShuffledError:
-    """Why a connection failed in the TLS handshake."""
+    """Say why a connection failed in the TLS handshake."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return AuthError(
             f"its certificate is not trusted ({error.verify_message}): "

@@ -8,7 +8,7 @@ from shuffled.protocol.common import Name, Wait
 
 
 class Work(Tagged):
-    """Something that has to be done, as numbered items that can be claimed one at a time."""
+    """Work is something that has to be done, in numbered items that are claimed one by one."""
 
     # A whole job waits for the item of a process that is frozen, and doing it twice is safe.
     lease_s: ClassVar[float] = 6.0  # for which a claim lasts unless it is renewed
@@ -16,26 +16,26 @@ class Work(Tagged):
 
 
 class MissingOutputs(Work):
-    """The outputs of a collection that are lost or were never written."""
+    """This work is to write the outputs of a collection that are lost or were never written."""
 
     collection: bytes
 
 
 class LostOutputs(Work):
-    """The outputs of a collection that were written, and have no copy left."""
+    """This work is to write again the outputs of a collection that have no copy left."""
 
     lease_s = 15.0  # since the user's code that writes them may hold up the renewals
     collection: bytes
 
 
 class MissingTypes(Work):
-    """The inference of the types of a dataset's or a stream's files, which is one item."""
+    """This work is to infer the types of a dataset's or a stream's files. It is one item."""
 
     collection: bytes
 
 
 class NameLock(Work):
-    """The right to write under a name. It is one item, which is never done."""
+    """This is the right to write under a name. It is one item, which is never done."""
 
     # Two holders would each store some shards, of different rows. So only a holder that is gone
     # loses the lock, and one whose connection breaks has time to make another.
@@ -48,7 +48,7 @@ AnyWork = MissingOutputs | LostOutputs | MissingTypes | NameLock
 
 
 class Claimed(Struct):
-    """Tells which item is the asker's, and how far the work has come."""
+    """This message tells which item is the asker's, and how far the work has come."""
 
     item: int | None  # None if others have claimed all that is left
     left: int  # the number of items that are not done
@@ -57,7 +57,7 @@ class Claimed(Struct):
 
 
 class Claim(Wait[Claimed]):
-    """Waits until an item is free or none is left, and takes it for `claimant`.
+    """This request waits until an item is free or none is left, and takes it for `claimant`.
 
     A claimant has one item at a time. Without a claimant, the request only looks.
     """
@@ -69,7 +69,7 @@ class Claim(Wait[Claimed]):
 
 
 class Unclaim(Request[None]):
-    """Frees a claimant's item, whether it is done or not."""
+    """This request frees a claimant's item, whether it is done or not."""
 
     shows_journal = False
     claimant: int

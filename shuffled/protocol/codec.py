@@ -27,15 +27,18 @@ Reply = TypeVar("Reply")
 
 @typing.dataclass_transform(frozen_default=True)
 class Struct(msgspec.Struct, frozen=True):
-    """The base of all that `pack` takes. It is immutable, and compares by type and value."""
+    """This is the base of all that `pack` takes.
+
+    It is immutable, and compares by type and value.
+    """
 
 
 class Tagged(Struct, tag=True):
-    """A struct that is packed with the name of its type, so that it can stand in a union."""
+    """This struct is packed with the name of its type, so that it can stand in a union."""
 
 
 class Request(Struct, Generic[Reply]):
-    """The base of requests. The class's name is the operation's name on the wire."""
+    """This is the base of requests. The class's name is the operation's name on the wire."""
 
     reply_type: ClassVar[Any]
     shows_journal: ClassVar[bool] = True  # else the registry answers without waiting for its disk
@@ -46,7 +49,7 @@ class Request(Struct, Generic[Reply]):
 
 
 class Call(Struct):
-    """The envelope of a request, with a number that its answer repeats."""
+    """This is the envelope of a request, with a number that its answer repeats."""
 
     number: int
     operation: str
@@ -63,7 +66,7 @@ class Call(Struct):
 
 
 class Failure(Struct):
-    """An error that one process passes on to others, so that they raise it with its own type."""
+    """This message passes an error on to other processes, which raise it with its own type."""
 
     code: str | None  # None for a `ValueError`
     message: str
@@ -80,7 +83,7 @@ class Failure(Struct):
 
 
 class Answer(Struct):
-    """The envelope of a reply, or of an error in its place."""
+    """This is the envelope of a reply, or of an error in its place."""
 
     number: int
     body: Any = None

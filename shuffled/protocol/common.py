@@ -22,7 +22,7 @@ def check_ttl(value: Any) -> float | None:
 
 
 class Name(Struct):
-    """A name together with the namespace in which it is unique."""
+    """This is a name together with the namespace in which it is unique."""
 
     namespace: str
     name: str
@@ -33,7 +33,7 @@ class Name(Struct):
 
 
 class Spec(Tagged, kw_only=True):
-    """The arguments of a call that creates data. Each kind of data has a subclass.
+    """These are the arguments of a call that creates data. Each kind of data has a subclass.
 
     In a request, None stands for an argument that was left out, which an opener inherits.
     """
@@ -55,7 +55,7 @@ class Spec(Tagged, kw_only=True):
 
 
 class Wait(Request[Reply], kw_only=True):
-    """A request whose answer may be held back for `wait_s`, until there is news."""
+    """This is a request whose answer may be held back for `wait_s`, until there is news."""
 
     wait_s: float = 0.0
 
@@ -64,7 +64,7 @@ class Wait(Request[Reply], kw_only=True):
 
 
 class NodeInfo(Struct):
-    """What a node says of itself when it joins."""
+    """This is what a node says of itself when it joins."""
 
     incarnation: str
     name: str
@@ -89,7 +89,7 @@ class NodeInfo(Struct):
 
 
 class Usage(Struct):
-    """How much of its memory and its disk a node has filled."""
+    """This is how much of its memory and its disk a node has filled."""
 
     memory_bytes: int = 0
     memory_limit_bytes: int = 0
@@ -105,7 +105,7 @@ class Usage(Struct):
 
 
 class NodeStatus(Struct):
-    """What the registry knows of a node at the moment."""
+    """This is what the registry knows of a node at the moment."""
 
     info: NodeInfo
     state: NodeState
@@ -113,7 +113,7 @@ class NodeStatus(Struct):
 
 
 class Seal(Struct):
-    """What a writer sends with the last bytes of an output, and the registry keeps of it."""
+    """A seal comes with the last bytes of an output, and is what the registry keeps of it."""
 
     digest: bytes
     size_bytes: int
@@ -124,7 +124,7 @@ class Seal(Struct):
 
 
 class LocationTable(Struct):
-    """Where the outputs of a complete collection are. Its bytes are little-endian int64."""
+    """This is where the outputs of a complete collection are. Its bytes are little-endian int64."""
 
     version: int
     sizes: bytes  # per output
@@ -139,7 +139,9 @@ class LocationTable(Struct):
 
 
 class Located(Struct):
-    """Tells a reader how far a collection is written, what it has lost, and where it is."""
+    """This message tells a reader how far a collection is written, what it has lost, and where it
+    is.
+    """
 
     written: int
     idle_s: float  # since a writer last made progress

@@ -55,6 +55,8 @@ def check_compression(value: Compression) -> Compression:
 
 
 class FrameKind(enum.IntEnum):
+    """A frame's kind says whether its payload is a message or a chunk, and how it is packed."""
+
     MESSAGE = 1
     CHUNK = 2
     LZ4_CHUNK = 3
@@ -62,6 +64,8 @@ class FrameKind(enum.IntEnum):
 
 
 class Prefix(NamedTuple):
+    """The prefix of a frame gives the kind, the sizes and the checksum of its payload."""
+
     kind: FrameKind
     wire_bytes: int
     raw_bytes: int
@@ -100,7 +104,7 @@ def plain_frame(
 
 
 def smallest_frame(payload: Sequence[Buffer], checksum: Checksum = xxh3) -> list[Buffer]:
-    """A chunk, compressed if that makes it smaller."""
+    """Frame a chunk, and compress it if that makes it smaller."""
     raw = payload[0] if len(payload) == 1 else b"".join(payload)
     if _suits_planes(raw):
         kind, packed = FrameKind.LZ4_PLANES_CHUNK, _compress_planes(raw)
@@ -144,7 +148,7 @@ def _suits_planes(raw: Buffer) -> bool:
 
 
 def _to_planes(raw: Buffer) -> memoryview:
-    """The first byte of every word, then the second of each, and so on, and then what is left.
+    """Put the first byte of every word first, then the second of each, and last the rest.
 
     lz4 finds only repeats of four bytes or more. In planes, the numbers' high bytes form long runs.
     """

@@ -38,7 +38,7 @@ def split_tokens(text: str) -> list[str]:
 
 
 class PeerVersion(Struct):
-    """The two fields that every release can read from the first message of any other.
+    """These are the two fields that every release can read from the first message of any other.
 
     Under protocol 1, a hello had no release, and a refusal had neither field.
     """
@@ -48,7 +48,7 @@ class PeerVersion(Struct):
 
 
 class Hello(Struct):
-    """The first message of each side, which has the nonce that the other side must sign."""
+    """This is the first message of each side, which has the nonce that the other side must sign."""
 
     version: int
     release: str
@@ -58,7 +58,7 @@ class Hello(Struct):
 
 
 class Refusal(Struct):
-    """A listener's answer to a hello of another protocol. It is also a valid `Answer`."""
+    """This is a listener's answer to a hello of another protocol. It is also a valid `Answer`."""
 
     version: int
     release: str
@@ -112,7 +112,7 @@ def challenge(theirs: Hello, token: str | None) -> Hello:
 
 @dataclass(frozen=True)
 class Proofs:
-    """What each side must show, for one pair of nonces."""
+    """These are the proofs that the two sides must show for one pair of nonces."""
 
     initiator: bytes
     listener: bytes
@@ -130,7 +130,7 @@ class Proofs:
 
 
 def check(shown: bytes, *accepted: bytes) -> int:
-    """Which of the proofs was shown."""
+    """Return the index of the proof that was shown."""
     for number, expected in enumerate(accepted):
         if hmac.compare_digest(shown, expected):
             return number

@@ -11,7 +11,10 @@ RetryCause = Literal["link", "stale", "corrupt", "lost", "registry"]
 
 
 class Retried(Request[None]):
-    """Most retries are those of clients, which nobody scrapes. It is never sent twice."""
+    """This request reports retries for the metrics, since nobody scrapes clients.
+
+    It is never sent twice.
+    """
 
     shows_journal = False
     cause: RetryCause
@@ -22,11 +25,15 @@ class Retried(Request[None]):
 
 
 class Skew(Struct):
+    """This message shows how unevenly the bytes of a shuffle are spread over its partitions."""
+
     bars: list[float]  # the largest of each range of partitions, as a share of the largest of all
     summary: str
 
 
 class Progress(Struct):
+    """This message describes one name on the status page."""
+
     entry: Entry
     unavailable: int  # outputs that were written, and have no live copy
     missing: str  # names those, and the ones that are not yet written
@@ -34,19 +41,26 @@ class Progress(Struct):
 
 
 class Waiting(Struct):
+    """This message tells who waits for what, and for how long so far."""
+
     who: str
     what: str
     age_s: float
 
 
 class PastEvent(Struct):
+    """This message is one line of the history on the status page."""
+
     kind: str
     text: str
     age_s: float
 
 
 class Overview(Struct):
-    """What the status page shows. Its size does not grow with the data or the clients."""
+    """This message has all that the status page shows.
+
+    Its size does not grow with the data or the clients.
+    """
 
     nodes: list[NodeStatus]
     names: list[Progress]
@@ -59,4 +73,6 @@ class Overview(Struct):
 
 
 class Survey(Request[Overview]):
+    """This request asks for the overview of the cluster."""
+
     shows_journal = False

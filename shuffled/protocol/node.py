@@ -25,18 +25,25 @@ SUM = np.dtype("<i8")
 
 
 class NodeRequest(Request[Reply]):
+    """This is the base of the requests to a node, which any other incarnation refuses."""
+
     incarnation: str
 
 
 class Ping(NodeRequest[None]):
-    """Opens each connection, which has failed if another incarnation has the address."""
+    """This request opens each connection, and fails if another incarnation has the address."""
 
 
 class OpenTunnel(NodeRequest[None]):
-    """Asked of the relay. After its answer, the connection leads to the node."""
+    """This request asks the relay for a tunnel.
+
+    After its answer, the connection leads to the node.
+    """
 
 
 class Examination(Struct):
+    """This message tells `shuffled doctor` what a node has found."""
+
     version: str
     disk_fault: str | None
     disk_free_bytes: int
@@ -48,13 +55,13 @@ class Examination(Struct):
 
 
 class Examine(NodeRequest[Examination]):
-    """Has a node try its disk, and connect to other registered nodes."""
+    """This request has a node try its disk, and connect to other registered nodes."""
 
     peers: list[str]  # their incarnations
 
 
 class ExtentList(Struct):
-    """Byte ranges of copies, as one binary array, which costs no Python object per range."""
+    """This message has byte ranges of copies in one array, which costs no object per range."""
 
     packed: bytes
 
@@ -73,20 +80,20 @@ class ExtentList(Struct):
         return cls(struct.pack("<3q", copy_id, offset, length))
 
     def only(self) -> tuple[int, int, int] | None:
-        """The extent, if there is just one."""
+        """Return the extent, if there is just one."""
         return struct.unpack("<3q", self.packed) if len(self.packed) == _EXTENT.itemsize else None
 
     def _array(self) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
         return np.frombuffer(self.packed, _EXTENT)
 
     def columns(self) -> tuple[_Ints, _Ints, _Ints]:
-        """Their copy ids, offsets and lengths."""
+        """Return the copy ids, the offsets and the lengths."""
         array: Any = self._array()
         return array["copy_id"], array["offset"], array["length"]
 
 
 class Read(NodeRequest[None]):
-    """Answered by the extents' bytes, end to end, in chunks."""
+    """This request is answered by the extents' bytes, end to end, in chunks."""
 
     extents: ExtentList
     compression: Compression
@@ -100,7 +107,7 @@ class Read(NodeRequest[None]):
 
 
 class Differ(NodeRequest[int | None]):
-    """Asks for a range of a copy, as a patch to the same range of the copy `base_id`.
+    """This request asks for a range of a copy, as a patch to the same range of the copy `base_id`.
 
     The answer is the patch's size, or None if the plain bytes come in its place. Either follows as
     one chunk, unless it is empty. For a copy's first range, it may also be `UNLIKE`: then nothing
@@ -119,7 +126,7 @@ class Differ(NodeRequest[int | None]):
 
 
 class Sum(NodeRequest[bytes]):
-    """Adds up arrays of `entries` uint32 each, which the extents hold end to end."""
+    """This request adds up arrays of `entries` uint32 each, which the extents hold end to end."""
 
     extents: ExtentList
     entries: int
@@ -129,12 +136,17 @@ class Sum(NodeRequest[bytes]):
 
 
 class Finish(Struct):
+    """This message goes with the last `Append` of a copy, and says what to commit it as."""
+
     destination: Destination
     seal: Seal
 
 
 class Append(NodeRequest[Committed | None]):
-    """Followed by `size_bytes` in chunks. With `finish`, the copy is then committed."""
+    """This request adds a segment to a copy, and is followed by `size_bytes` in chunks.
+
+    With `finish`, the copy is then committed.
+    """
 
     copy_id: int  # random, and chosen by the writer
     offset: int
@@ -149,7 +161,7 @@ class Append(NodeRequest[Committed | None]):
 
 
 class Discard(NodeRequest[None]):
-    """Gives up a copy that was not finished."""
+    """This request gives up a copy that was not finished."""
 
     copy_id: int
 
@@ -158,17 +170,18 @@ class Discard(NodeRequest[None]):
 
 
 class Attach(NodeRequest[None]):
-    """Answered by one byte, which carries the descriptor of the node's memory."""
+    """This request is answered by one byte, which carries the descriptor of the node's memory."""
 
 
 class Find(NodeRequest[list[bytes]]):
-    """Describes the segments of each copy that lies wholly in memory, and of no other."""
+    """This request asks for the segments of those copies that lie wholly in memory."""
 
     copy_ids: list[int]
 
 
 class Borrow(NodeRequest[int | None]):
-    """Asks for the place of a segment in memory, to fill it there and then `Append` it.
+    """This request asks for the place of a segment in memory, to fill it there and then `Append`
+    it.
 
     The loan ends when the client closes the connection or begins its next request, and no sooner.
     """

@@ -31,7 +31,7 @@ HEARTBEAT_S = 1.0
 
 
 class Welcome(Struct):
-    """Tells a node that has joined which cluster and which leader it has reached."""
+    """This message tells a node that has joined which cluster and which leader it has reached."""
 
     heartbeat_s: float
     cluster: bytes  # its id
@@ -39,7 +39,7 @@ class Welcome(Struct):
 
 
 class Join(Request[Welcome]):
-    """Opens a node's connection. `Report`s of all that it holds must follow."""
+    """This request opens a node's connection. `Report`s of all that it holds must follow."""
 
     shows_journal = False
     info: NodeInfo
@@ -47,7 +47,7 @@ class Join(Request[Welcome]):
 
 
 class Held(Struct):
-    """Describes a copy that a node holds."""
+    """This message describes a copy that a node holds."""
 
     copy_id: int
     collection: bytes
@@ -57,7 +57,7 @@ class Held(Struct):
 
 
 class Report(Request[None]):
-    """Lists one page of the copies that a joining node holds."""
+    """This request lists one page of the copies that a joining node holds."""
 
     shows_journal = False
     copies: list[Held]
@@ -66,14 +66,14 @@ class Report(Request[None]):
 
 
 class Heartbeat(Request[None]):
-    """Renews a node's lease, and tells how full the node is."""
+    """This request renews a node's lease, and tells how full the node is."""
 
     shows_journal = False
     usage: Usage
 
 
 class PatchBase(Struct):
-    """An earlier version of an output, of which a node need fetch only the difference."""
+    """This is an earlier version of an output, of which a node need fetch only the difference."""
 
     copy_id: int  # on the node that fetches
     holders: list[str]  # the incarnations that have both versions
@@ -82,7 +82,7 @@ class PatchBase(Struct):
 
 
 class Pull(Struct):
-    """An order to fetch a copy, which ends in a `Commit` or a `PullFailed`."""
+    """This is an order to fetch a copy, which ends in a `Commit` or a `PullFailed`."""
 
     collection: bytes
     output: int
@@ -93,7 +93,7 @@ class Pull(Struct):
 
 
 class PullFailed(Request[None]):
-    """Tells the registry that a node could not carry out a `Pull`."""
+    """This request tells the registry that a node could not carry out a `Pull`."""
 
     collection: bytes
     output: int
@@ -101,7 +101,7 @@ class PullFailed(Request[None]):
 
 
 class Orders(Struct):
-    """All that the registry wants a node to do next."""
+    """This is all that the registry wants a node to do next."""
 
     drop: list[int] = []
     pull: list[Pull] = []
@@ -111,11 +111,14 @@ class Orders(Struct):
 
 
 class TakeOrders(Wait[Orders]):
-    """Waits for a node's next orders. It also confirms that the earlier drops are done."""
+    """This request waits for a node's next orders.
+
+    It also confirms that the earlier drops are done.
+    """
 
 
 class Destination(Struct):
-    """Says what an output is written as. A block comes into being with its commit."""
+    """This message says what an output is written as. A block comes into being with its commit."""
 
     collection: bytes  # for a block, the nonce that makes its id
     output: int
@@ -124,7 +127,7 @@ class Destination(Struct):
 
 
 class Committed(Struct):
-    """Tells a node, and through it the writer, that an output is in the journal."""
+    """This message tells a node, and through it the writer, that an output is in the journal."""
 
     collection: bytes
     version: int
@@ -134,7 +137,7 @@ class Committed(Struct):
 
 
 class Commit(Request[Committed]):
-    """Asks the registry to count a complete copy as an output."""
+    """This request asks the registry to count a complete copy as an output."""
 
     copy_id: int
     destination: Destination
@@ -142,14 +145,14 @@ class Commit(Request[Committed]):
 
 
 class Lose(Request[None]):
-    """Tells the registry that a node has lost a copy."""
+    """This request tells the registry that a node has lost a copy."""
 
     copy_id: int
     reason: str
 
 
 class Leave(Request[None]):
-    """Tells the registry that a node is stopping, and that its copies end with it."""
+    """This request tells the registry that a node is stopping, and that its copies end with it."""
 
     shows_journal = False
 
@@ -158,7 +161,7 @@ class Leave(Request[None]):
 
 
 class Introduce(Request[None]):
-    """Opens a client's connection."""
+    """This request opens a client's connection."""
 
     shows_journal = False
     namespace: str
@@ -166,14 +169,14 @@ class Introduce(Request[None]):
 
 
 class Opened(Struct):
-    """The id of a collection, and the arguments with which it was created."""
+    """This is the id of a collection, and the arguments with which it was created."""
 
     collection: bytes
     spec: OpenableSpec
 
 
 class Open(Request[Opened | None]):
-    """Creates or finds the collection of a name, and holds it.
+    """This request creates or finds the collection of a name, and holds it.
 
     Without a nonce it creates nothing, and leaves the number of outputs to the creator.
     """
@@ -185,7 +188,7 @@ class Open(Request[Opened | None]):
 
 
 class Hold(Request[None]):
-    """Keeps a collection from expiring, until `Unhold` or the end of the connection."""
+    """This request keeps a collection from expiring, until `Unhold` or the connection's end."""
 
     shows_journal = False
     collection: bytes
@@ -193,14 +196,16 @@ class Hold(Request[None]):
 
 
 class Unhold(Request[None]):
-    """Ends a hold. The ttl of a collection runs from the end of its last one."""
+    """This request ends a hold. The ttl of a collection runs from the end of its last one."""
 
     shows_journal = False
     hold: int
 
 
 class Locate(Wait[Located]):
-    """Waits until the collection is complete in another version, or has lost an output."""
+    """This request waits until the collection is complete in another version, or has lost an
+    output.
+    """
 
     collection: bytes
     known_version: int = -1
@@ -208,7 +213,7 @@ class Locate(Wait[Located]):
 
 
 class Copies(Struct):
-    """Tells a writer how far its output is from having all of its replicas."""
+    """This message tells a writer how far its output is from having all of its replicas."""
 
     settled: int  # on live nodes that are not draining
     wanted: int
@@ -218,14 +223,17 @@ class Copies(Struct):
 
 
 class AwaitCopies(Wait[Copies]):
-    """Waits until an output has all its replicas, or none."""
+    """This request waits until an output has all its replicas, or none."""
 
     collection: bytes
     output: int
 
 
 class Bring(Wait[Located | None]):
-    """Waits for an output to come to a node on this host. It answers None until then."""
+    """This request waits for an output to come to a node on this host.
+
+    It answers None until then.
+    """
 
     collection: bytes
     host_id: str
@@ -234,7 +242,7 @@ class Bring(Wait[Located | None]):
 
 
 class Draining(Struct):
-    """Tells how far the drain of a node has come."""
+    """This message tells how far the drain of a node has come."""
 
     state: NodeState | None  # None for a node that is gone
     copies: int
@@ -245,102 +253,109 @@ class Draining(Struct):
 
 
 class Drain(Request[Draining]):
-    """Has a node's copies moved to others, and tells how far that has come."""
+    """This request has a node's copies moved to others, and tells how far that has come."""
 
     incarnation: str
     closing: str | None = None  # the namespace of the asker, if that is a client on its way out
 
 
 class Gaps(Struct):
-    """Lists the outputs that a read of the whole collection would lack."""
+    """This message lists the outputs that a read of the whole collection would lack."""
 
     unwritten: list[int]
     without_live_copy: list[int]
 
 
 class FindGaps(Request[Gaps]):
-    """Asks which outputs of a collection cannot be read at the moment."""
+    """This request asks which outputs of a collection cannot be read at the moment."""
 
     collection: bytes
 
 
 class KnownMeta(Struct):
-    """One of the distinct metas of a collection, with the first output that had it."""
+    """This is one of the distinct metas of a collection, with the first output that had it."""
 
     output: int
     meta: bytes
 
 
 class OutputPreview(Struct):
-    """Tells a writer whether its output is there, and what schemas the others have written."""
+    """This message tells a writer whether its output is there, and what schemas the others have
+    written.
+    """
 
     live_digest: bytes | None  # if the output has a live copy
     metas: list[KnownMeta]  # the first few
 
 
 class Preview(Request[OutputPreview]):
-    """Asks what a writer wants to know before it commits."""
+    """This request asks what a writer wants to know before it commits."""
 
     collection: bytes
     output: int
 
 
 class Writing(Request[None]):
-    """Says that a write has made progress, so those who wait for it should go on waiting."""
+    """This request says that a write has made progress, so those who wait for it should go on
+    waiting.
+    """
 
     shows_journal = False
     destination: Destination
 
 
 class Found(Struct):
-    """The collection that has a name at the moment."""
+    """This is the collection that has a name at the moment."""
 
     collection: bytes
     version: int
 
 
 class Lookup(Request[Found | None]):
-    """Finds the collection of a name, whatever its kind, without holding it."""
+    """This request finds the collection of a name, whatever its kind, without holding it."""
 
     name: Name
 
 
 class AwaitName(Wait[bool]):
-    """Waits until a name has a version above `after_version`."""
+    """This request waits until a name has a version above `after_version`."""
 
     name: Name
     after_version: int
 
 
 class Abort(Request[None]):
-    """Frees the data of a collection, and keeps its name to tell everyone the reason."""
+    """This request frees the data of a collection, but keeps its name to tell the reason."""
 
     collection: bytes
     reason: str
 
 
 class Release(Request[None]):
-    """Frees the data of a collection and its name."""
+    """This request frees the data of a collection and its name."""
 
     collection: bytes
     cause: Failure | None = None  # which the `ReleasedError` of every other process then carries
 
 
 class ListNodes(Wait[list[NodeStatus]]):
-    """Waits until `at_least` nodes are live."""
+    """This request waits until `at_least` nodes are live."""
 
     shows_journal = False
     at_least: int = 0
 
 
 class AskVersion(Request[str]):
-    """Asks which release the registry runs."""
+    """This request asks which release the registry runs."""
 
     shows_journal = False
 
 
 class Entry(Struct):
-    """Describes one name in a listing. The counts include the parts of its collection."""
+    """This message describes one name in a listing.
+
+    The counts include the parts of its collection.
+    """
 
     name: Name
     kind: str
@@ -360,7 +375,7 @@ class Entry(Struct):
 
 
 class ListNames(Request[list[Entry]]):
-    """Lists the names that begin with `prefix`."""
+    """This request lists the names that begin with `prefix`."""
 
     namespace: str | None  # None for all
     prefix: str = ""

@@ -18,7 +18,7 @@ _Item = tuple[Hashable, int]  # the scope of its backlog, and its number
 
 
 class _Backlog(NamedTuple):
-    """What is left of some work."""
+    """This is what is left of some work."""
 
     scope: Hashable  # in which the items are numbered
     topic: Hashable
@@ -30,8 +30,8 @@ class _Backlog(NamedTuple):
 
 
 @dataclass
-class _Lease:
-    """One claimant's right to one item, until a time."""
+class _Grant:
+    """This is one claimant's right to one item, until a time."""
 
     claimant: int
     item: _Item
@@ -42,16 +42,16 @@ class _Lease:
 
 
 class Claims:
-    """Grants, renews and ends the claims on all work."""
+    """This class grants, renews and ends the claims on all work."""
 
     def __init__(self, collections: Collections, locating: Locating, settles_at: float) -> None:
         """Until `settles_at`, the holders from before a restart may still be on their way."""
         self._collections = collections
         self._locating = locating
         self._settles_at = settles_at
-        self._by_item: dict[_Item, _Lease] = {}
-        self._by_claimant: dict[int, _Lease] = {}
-        self._in_grace: dict[int, _Lease] = {}  # whose connections have ended
+        self._by_item: dict[_Item, _Grant] = {}
+        self._by_claimant: dict[int, _Grant] = {}
+        self._in_grace: dict[int, _Grant] = {}  # whose connections have ended
 
     @handler
     def _claim(self, request: m.Claim, peer: Peer, now: float) -> m.Claimed | Blocked:
@@ -65,25 +65,25 @@ class Claims:
             return Blocked(backlog.topic, backlog.awaited)
         if number is not None and claimant is not None:
             item, until = (backlog.scope, number), now + work.lease_s
-            self._grant(_Lease(claimant, item, backlog.topic, peer, until, work.grace_s))
+            self._add(_Grant(claimant, item, backlog.topic, peer, until, work.grace_s))
             if isinstance(work, m.MissingOutputs):
                 self._collections.get(work.collection).claimed[number] = None
         return m.Claimed(number, backlog.left, backlog.lost, backlog.idle_s)
 
     @handler
     def _unclaim(self, request: m.Unclaim, peer: Peer, now: float) -> None:
-        if lease := self._by_claimant.get(request.claimant):
-            self._end(lease)
+        if grant := self._by_claimant.get(request.claimant):
+            self._end(grant)
 
     def disconnect(self, peer: Peer, now: float) -> None:
         for claimant in peer.claimants:
-            lease = self._in_grace[claimant] = self._by_claimant[claimant]
-            lease.until = min(lease.until, now + lease.grace_s)
+            grant = self._in_grace[claimant] = self._by_claimant[claimant]
+            grant.until = min(grant.until, now + grant.grace_s)
         self.tick(now)
 
     def tick(self, now: float) -> None:
-        for lease in [each for each in self._in_grace.values() if each.until <= now]:
-            self._end(lease)
+        for grant in [each for each in self._in_grace.values() if each.until <= now]:
+            self._end(grant)
 
     def _backlog(self, work: m.AnyWork, now: float) -> _Backlog:
         if isinstance(work, m.NameLock):
@@ -111,29 +111,29 @@ class Claims:
         """The item that this claimant has already comes first, so that a repeat gets it again."""
         free = None
         for number in candidates:
-            lease = self._by_item.get((scope, number))
-            if lease and lease.claimant == claimant:
+            grant = self._by_item.get((scope, number))
+            if grant and grant.claimant == claimant:
                 return number
-            if free is None and (lease is None or lease.until <= now):
+            if free is None and (grant is None or grant.until <= now):
                 free = number
         return free
 
-    def _grant(self, lease: _Lease) -> None:
-        if earlier := self._by_item.get(lease.item):
+    def _add(self, grant: _Grant) -> None:
+        if earlier := self._by_item.get(grant.item):
             self._forget(earlier)
-        if other_item := self._by_claimant.get(lease.claimant):
+        if other_item := self._by_claimant.get(grant.claimant):
             self._end(other_item)
-        self._by_item[lease.item] = self._by_claimant[lease.claimant] = lease
-        lease.peer.claimants[lease.claimant] = None
+        self._by_item[grant.item] = self._by_claimant[grant.claimant] = grant
+        grant.peer.claimants[grant.claimant] = None
 
-    def _end(self, lease: _Lease) -> None:
-        self._forget(lease)
-        self._collections.effects.wake(lease.topic)
+    def _end(self, grant: _Grant) -> None:
+        self._forget(grant)
+        self._collections.effects.wake(grant.topic)
 
-    def _forget(self, lease: _Lease) -> None:
-        del self._by_item[lease.item], self._by_claimant[lease.claimant]
-        del lease.peer.claimants[lease.claimant]
-        self._in_grace.pop(lease.claimant, None)
+    def _forget(self, grant: _Grant) -> None:
+        del self._by_item[grant.item], self._by_claimant[grant.claimant]
+        del grant.peer.claimants[grant.claimant]
+        self._in_grace.pop(grant.claimant, None)
 
 
 def _awaiting(what: str, collection: Collection) -> Callable[[], str]:

@@ -24,9 +24,9 @@ from shuffled.registry.model import Collection, Output, Peer
 from shuffled.registry.records import (
     CollectionRecord,
     ItemRecord,
+    JournalRecord,
     MetaRecord,
     OutputRecord,
-    Record,
     StoredFailure,
     StoredName,
     Tombstone,
@@ -41,7 +41,9 @@ Kind = TypeVar("Kind", bound=Collection)
 
 
 class Collections:
-    """Creates, finds, holds and ends all collections, and remembers those that have ended."""
+    """This class creates, finds, holds and ends all collections, and remembers those that have
+    ended.
+    """
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Collections:
         self._last_ended: dict[StoredName, Tombstone] = {}
         self._expiries: list[tuple[float, bytes]] = []
 
-    def restore(self, record: Record, now: float) -> None:
+    def restore(self, record: JournalRecord, now: float) -> None:
         if isinstance(record, CollectionRecord):
             # Its holders need time to find the restarted registry.
             self._add(record, now, at_least_s=MAX_BACKOFF_S + SUSPECT_S)

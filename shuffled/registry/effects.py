@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shuffled.base.errors import JournalFullError, again
-from shuffled.registry.records import Change, Record
+from shuffled.registry.records import Change, JournalRecord
 
 EventKind = Literal[
     "registry_started",
@@ -24,7 +24,7 @@ EventKind = Literal[
 
 
 class Event(NamedTuple):
-    """Something that has happened, for the log, the metrics and the status page."""
+    """This is something that has happened, for the log, the metrics and the status page."""
 
     kind: EventKind
     text: str
@@ -32,7 +32,7 @@ class Event(NamedTuple):
 
 @dataclass
 class Effects:
-    """Collects the work for whoever drives the state machine.
+    """This class collects the work for whoever drives the state machine.
 
     The changes must be durable before any answer that could show them is sent.
     """
@@ -54,8 +54,8 @@ class Effects:
     def tell(self, kind: EventKind, text: str) -> None:
         self.events.append(Event(kind, text))
 
-    def save(self, record: Record) -> None:
+    def save(self, record: JournalRecord) -> None:
         self.changes.append((record, True))
 
-    def delete(self, record: Record) -> None:
+    def delete(self, record: JournalRecord) -> None:
         self.changes.append((record, False))

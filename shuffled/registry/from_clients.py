@@ -25,7 +25,7 @@ _PREVIEWED_METAS = 4
 
 
 class FromClients:
-    """Has the handlers by which clients open, write, locate, list and end collections."""
+    """This class answers the clients that open, write, locate, list and end collections."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ def member_of(peer: Peer) -> Member:
 
 
 class FromNodes:
-    """Has the handlers by which nodes join, commit copies, take orders and leave."""
+    """This class has the handlers by which nodes join, commit copies, take orders and leave."""
 
     def __init__(
         self,

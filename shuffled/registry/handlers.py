@@ -18,7 +18,7 @@ _REQUEST_TYPES: dict[object, type[Request[Any]]] = {}
 
 
 class Blocked(NamedTuple):
-    """Stands in for an answer that would have no news yet."""
+    """This class stands in for an answer that would have no news yet."""
 
     topic: Hashable  # which `Effects.wake` is given when there may be news
     awaited: Callable[[], str] | None  # says for the status page what is waited for

@@ -6,7 +6,7 @@ from shuffled.registry.model import Collection, Output
 
 
 class Locating:
-    """Decides which outputs count as lost, and builds the answers that say so."""
+    """This class decides which outputs count as lost, and builds the answers that say so."""
 
     def __init__(self, members: Members) -> None:
         self._members = members

@@ -27,7 +27,7 @@ def record_of(info: NodeInfo) -> NodeRecord:
 
 
 class Members:
-    """Keeps the list of nodes, ends their leases, and attaches their copies to outputs."""
+    """This class lists the nodes, ends their leases, and attaches their copies to outputs."""
 
     def __init__(self, effects: Effects, lease_s: float, first_table_version: int) -> None:
         self.all: dict[str, Member] = {}

@@ -29,7 +29,7 @@ from shuffled.registry.records import CollectionRecord, ItemRecord, MetaRecord, 
 
 @dataclass(eq=False)
 class Peer:
-    """What the registry keeps for one connection, of a client or of a node."""
+    """This is what the registry keeps for one connection, of a client or of a node."""
 
     member: "Member | None" = None
     namespace: str | None = None  # of a client that is not closing
@@ -40,7 +40,7 @@ class Peer:
 
 @dataclass(eq=False)
 class Member:
-    """What the registry knows of a node that has not been found dead."""
+    """This is what the registry knows of a node that has not been found dead."""
 
     info: NodeInfo
     dies_at: float
@@ -88,7 +88,7 @@ class Member:
 
 @dataclass
 class Broadcast:
-    """Keeps track of how an output travels to its readers' hosts."""
+    """This class keeps track of how an output travels to its readers' hosts."""
 
     awaited_on: set[str] = field(default_factory=set)  # hosts
     queue: dict[Member, None] = field(default_factory=dict)
@@ -99,7 +99,7 @@ class Broadcast:
 
 @dataclass(eq=False, slots=True)
 class Output:
-    """A committed string of bytes, and the nodes that have a copy of it."""
+    """An output is a committed string of bytes, of which some nodes have a copy."""
 
     collection: "Collection"
     record: OutputRecord
@@ -121,7 +121,7 @@ class Output:
 
 
 class Collection:
-    """One creation of a name, or a part of one, with the outputs that were committed to it.
+    """A collection is one creation of a name, or a part of one, with its committed outputs.
 
     Each kind of data has a subclass in `kinds`, which overrides those of the rules at the end of
     this class that it needs to. `Collections` creates, holds and ends the instances.

@@ -27,7 +27,7 @@ _MOST_WAITERS = 3
 
 
 class Monitor:
-    """Keeps events, waits and retries beside the state machine, and makes the overview."""
+    """The monitor keeps events, waits and retries, and makes the overview from them."""
 
     def __init__(self, state: Registry, clock: Callable[[], float]) -> None:
         self.waits = Waits(clock)

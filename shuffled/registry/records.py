@@ -10,8 +10,8 @@ from typing import ClassVar
 from shuffled.protocol.codec import Struct, Tagged
 
 
-class Record(Struct):
-    """One row of the journal, which a later record with the same `table` and `key` replaces."""
+class JournalRecord(Struct):
+    """A record is one row of the journal. A later one with its `table` and `key` replaces it."""
 
     table: ClassVar[str]
 
@@ -20,11 +20,11 @@ class Record(Struct):
         raise NotImplementedError
 
 
-Change = tuple[Record, bool]  # and whether it is saved or deleted
+Change = tuple[JournalRecord, bool]  # and whether it is saved or deleted
 
 
-class ClusterRecord(Record):
-    """Keeps the cluster's id, with which the id of each collection begins."""
+class ClusterRecord(JournalRecord):
+    """This record keeps the cluster's id, with which the id of each collection begins."""
 
     table = "cluster"
     id: bytes
@@ -35,7 +35,7 @@ class ClusterRecord(Record):
 
 
 class StoredNodeInfo(Struct):
-    """What a node said of itself when it joined."""
+    """This is what a node said of itself when it joined."""
 
     incarnation: str
     name: str
@@ -47,8 +47,10 @@ class StoredNodeInfo(Struct):
     persists: bool = False
 
 
-class NodeRecord(Record):
-    """Names a node to wait for after a restart, before an output without copies counts as lost."""
+class NodeRecord(JournalRecord):
+    """This record names a node to wait for after a restart, before an output without copies counts
+    as lost.
+    """
 
     table = "node"
     info: StoredNodeInfo
@@ -59,14 +61,17 @@ class NodeRecord(Record):
 
 
 class StoredName(Struct):
-    """A name together with its namespace."""
+    """This is a name together with its namespace."""
 
     namespace: str
     name: str
 
 
-class CollectionRecord(Record, Tagged, kw_only=True):
-    """Keeps what every collection has. The subclass of each kind has a tag that never changes."""
+class CollectionRecord(JournalRecord, Tagged, kw_only=True):
+    """This record keeps what every collection has.
+
+    The subclass of each kind has a tag that never changes.
+    """
 
     table = "collection"
     id: bytes
@@ -85,8 +90,8 @@ class CollectionRecord(Record, Tagged, kw_only=True):
         return self.id
 
 
-class ItemRecord(Record):
-    """The base of the numbered records that belong to a collection, and are deleted with it."""
+class ItemRecord(JournalRecord):
+    """This is the base of the numbered records that live and end with a collection."""
 
     collection: bytes
     number: int
@@ -97,14 +102,14 @@ class ItemRecord(Record):
 
 
 class MetaRecord(ItemRecord):
-    """Keeps what many outputs of a collection have in common, such as their schema."""
+    """This record keeps what many outputs of a collection have in common, such as their schema."""
 
     table = "meta"
     meta: bytes
 
 
 class OutputRecord(ItemRecord):
-    """Keeps the seal of a committed output, so that no other bytes can take its place."""
+    """This record keeps the seal of an output, so that no other bytes can take its place."""
 
     table = "output"
     digest: bytes
@@ -115,14 +120,16 @@ class OutputRecord(ItemRecord):
 
 
 class StoredFailure(Struct):
-    """The code and the message of an error."""
+    """These are the code and the message of an error."""
 
     code: str | None
     message: str
 
 
-class Tombstone(Record):
-    """Tells old handles what happened to a collection, and lets a name's versions count on."""
+class Tombstone(JournalRecord):
+    """This record tells old handles what happened to a collection, and lets a name's versions count
+    on.
+    """
 
     table = "tombstone"
     id: bytes

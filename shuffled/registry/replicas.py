@@ -24,7 +24,7 @@ def _hosts(members: list[Member]) -> set[str]:
 
 
 class _Ring:
-    """Picks among some nodes in turn, so that copies spread evenly."""
+    """This class picks among some nodes in turn, so that copies spread evenly."""
 
     def __init__(self, members: list[Member]) -> None:
         self._members = members
@@ -41,7 +41,9 @@ class _Ring:
 
 
 class Replicas:
-    """Orders nodes to fetch and to drop copies, until each output has as many as it should."""
+    """This class orders nodes to fetch and to drop copies, until each output has as many as it
+    should.
+    """
 
     def __init__(self, effects: Effects, members: Members, settles_at: float) -> None:
         self._effects = effects

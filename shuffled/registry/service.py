@@ -15,7 +15,7 @@ from shuffled.registry.journals.journal import Journal, LeaseLostError
 from shuffled.registry.members import record_of
 from shuffled.registry.model import Member
 from shuffled.registry.monitoring import Monitor
-from shuffled.registry.records import NodeRecord, Record
+from shuffled.registry.records import JournalRecord, NodeRecord
 from shuffled.registry.state import Registry
 from shuffled.registry.term import Term
 
@@ -26,7 +26,9 @@ _LONGEST_STEP_S = 5 * TICK_S
 
 
 class RunningClock:
-    """Counts only time in which this process ran, so that its own pause ends nobody's lease."""
+    """This class counts only time in which this process ran, so that its own pause ends nobody's
+    lease.
+    """
 
     def __init__(self) -> None:
         self._now = 0.0
@@ -39,11 +41,11 @@ class RunningClock:
 
 
 class RegistryService:
-    """Runs one term after another, and writes their changes to the journal.
+    """This class runs one term after another, and writes their changes to the journal.
 
-    The state machine runs ahead of the journal, and no answer shows that it does.
-    So if the disk refuses some changes, nobody has heard of them. The service then starts a new
-    term from what the journal has, exactly as after a restart, and peers send their requests again.
+    The state machine runs ahead of the journal, and no answer shows that it does. So if the disk
+    refuses some changes, nobody has heard of them. The service then starts a new term from what the
+    journal has, exactly as after a restart, and peers send their requests again.
     """
 
     def __init__(self, journal: Journal | None, lease_s: float) -> None:
@@ -63,7 +65,7 @@ class RegistryService:
     def state(self) -> Registry:
         return self._term.state
 
-    def _restore(self, records: list[Record], now: float) -> Registry:
+    def _restore(self, records: list[JournalRecord], now: float) -> Registry:
         entropy, epoch = secrets.token_bytes(14), self._journal.epoch if self._journal else 0
         return Registry(records, lease_s=self._lease_s, entropy=entropy, now=now, epoch=epoch)
 
@@ -73,7 +75,7 @@ class RegistryService:
         self._term = Term(state, self._clock, self.monitor, self._journal)
 
     async def take_lead(self) -> None:
-        records: list[Record] = []
+        records: list[JournalRecord] = []
         if self._journal:
             await self._journal.acquire()
             records, self.monitor.leader = await self._journal.read(), self._journal.leader
@@ -131,7 +133,7 @@ class RegistryService:
             else:
                 written.set()
 
-    def _roll_back(self, records: list[Record], fault: JournalFullError) -> None:
+    def _roll_back(self, records: list[JournalRecord], fault: JournalFullError) -> None:
         # The journal may lack some of the nodes, whose copies must not count as lost.
         records = [record for record in records if not isinstance(record, NodeRecord)]
         records += [record_of(member.info) for member in self.state.members.all.values()]

@@ -17,18 +17,20 @@ from shuffled.registry.kinds.block import BlockHandlers
 from shuffled.registry.locating import Locating
 from shuffled.registry.members import Members
 from shuffled.registry.model import Member, Peer
-from shuffled.registry.records import ClusterRecord, NodeRecord, Record
+from shuffled.registry.records import ClusterRecord, JournalRecord, NodeRecord
 from shuffled.registry.replicas import Replicas
 
 RESTART_SETTLE_S = 3.0  # for nodes and clients to find a restarted registry
 
 
 class Registry:
-    """Builds the state from the journal's records, and hands each request to its handler."""
+    """This class builds the state from the journal's records, and hands each request to its
+    handler.
+    """
 
     def __init__(
         self,
-        records: Iterable[Record],
+        records: Iterable[JournalRecord],
         *,
         lease_s: float,
         entropy: bytes,

@@ -34,7 +34,8 @@ _MONITORING_REQUESTS = {each.__name__: each for each in (monitoring.Survey, moni
 
 
 class Term:
-    """Drives one state machine with the requests of its connections, and carries out its effects.
+    """This class drives one state machine with the requests of its connections, and carries out its
+    effects.
 
     A term ends when the registry stops leading, or has to start again from its journal.
     """

@@ -20,7 +20,7 @@ _Key = tuple[Peer, Wait[Any]]
 
 @dataclass
 class OpenWait:
-    """One peer's wait for one thing, over all of its polls."""
+    """This is one peer's wait for one thing, over all of its polls."""
 
     peer: Peer
     since: float
@@ -30,7 +30,7 @@ class OpenWait:
 
 
 class Waits:
-    """Keeps the waits that are going on, for the status page and the metrics."""
+    """This class keeps the waits that are going on, for the status page and the metrics."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

@@ -39,6 +39,8 @@ def check_options(options: Mapping[str, Any], taken: Collection[str]) -> None:
 
 
 class Child:
+    """This class runs `shuffled serve` as a child process, which ends with its parent."""
+
     address: Address
     name: str
     incarnation: str
@@ -118,7 +120,7 @@ class Child:
         _signal(self._process, signal.SIGINT)
 
     def stop(self) -> None:
-        """At once, without a drain."""
+        """Stop the child at once, without a drain."""
         self.ask_to_stop()
         self._stop()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shuffled.base.address import Address
 from shuffled.base.watched import Watched
 from shuffled.net.credentials import Credentials
-from shuffled.net.tls import Certified
+from shuffled.net.tls import ListenerTls
 from shuffled.registry.service import RegistryService
 from shuffled.server.node import StorageNode
 from shuffled.server.relay import Relay
@@ -14,6 +14,8 @@ from shuffled.server.relay import Relay
 
 @dataclass(frozen=True)
 class RegistryComponents:
+    """These are the parts of a daemon that exist only if it runs the registry."""
+
     service: RegistryService
     relay: Relay
     address: Address  # at which its own process reaches it
@@ -21,9 +23,11 @@ class RegistryComponents:
 
 @dataclass(frozen=True)
 class Components:
+    """These are the parts of a daemon that its web pages and metrics read."""
+
     credentials: Credentials
     monitoring_token: Watched[str] | None
-    certified: Watched[Certified] | None
+    certified: Watched[ListenerTls] | None
     host_id: str
     why_not_ready: Callable[[], str | None]
     node: StorageNode | None

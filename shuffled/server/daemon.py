@@ -38,6 +38,8 @@ DRAIN_ALONE_S = 5.0  # a stopping node waits for somewhere to put its copies
 
 @dataclass(frozen=True)
 class Started:
+    """This tells a daemon's starter where it listens, and which node it runs."""
+
     address: Address
     node: NodeInfo | None = None
     directory: Path | None = None
@@ -45,11 +47,15 @@ class Started:
 
 @dataclass(frozen=True)
 class Signals:
+    """These events tell a daemon to stop, at once or after a drain."""
+
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     drain: asyncio.Event = field(default_factory=asyncio.Event)  # and then stop
 
 
 class Daemon:
+    """A daemon runs a registry, a node or both behind one port, until it is told to stop."""
+
     def __init__(
         self,
         settings: ServeSettings,
@@ -68,7 +74,7 @@ class Daemon:
         self._settings = settings
         self._credentials = Credentials.load(token, settings.tls.ca if settings.tls else None)
         self._monitoring_token = monitoring_token
-        self._tls: Watched[tls.Certified] | None = None
+        self._tls: Watched[tls.ListenerTls] | None = None
         if (files := settings.tls) and (ca_pem := self._credentials.ca_pem):
             self._tls = Watched(functools.partial(tls.certify, files, ca_pem.get), *files)
         self._private = private

@@ -48,7 +48,7 @@ async def _range(store: CopyStore, copy_id: int, request: Differ) -> Bytes:
 
 
 async def _is_unlike(store: CopyStore, request: Differ) -> bool:
-    """Whether most pairs of bytes differ in each sample of the range that both copies have."""
+    """Tell whether most pairs of bytes differ in each sample of the range that both copies have."""
     copies = [store.copies.get(id) for id in (request.copy_id, request.base_id)]
     stride = min(copy.size_bytes if copy else 0 for copy in copies) // (2 * _SAMPLES) * 2
     if stride < _SAMPLE_BYTES:
@@ -77,7 +77,7 @@ async def send(connection: Connection, store: CopyStore, request: Differ) -> Non
 
 
 class Patcher(NamedTuple):
-    """Fetches ranges of a copy on `node`, as patches to a copy in this node's store."""
+    """This class fetches ranges of a copy on `node`, as patches to a copy in this node's store."""
 
     store: CopyStore
     own_base_id: int
@@ -110,6 +110,8 @@ class Patcher(NamedTuple):
 
 @dataclass
 class _Link:
+    """This class adds up the time and the bytes of the fetches from one host."""
+
     fetches: int = 0
     busy_since: float = 0.0
     busy_s: float = 0.0
@@ -118,7 +120,7 @@ class _Link:
 
 
 class Links:
-    """How fast the plain bytes have lately come from each host, with all fetches taken together."""
+    """This class measures how fast plain bytes have lately come from each host."""
 
     def __init__(self) -> None:
         self._links = OrderedDict[str, _Link]()

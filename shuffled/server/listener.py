@@ -48,11 +48,13 @@ def bind(address: Address) -> socket.socket:
 
 
 class Listener:
+    """The listener accepts connections, and hands each to its service once it is admitted."""
+
     def __init__(
         self,
         sock: socket.socket,
         tokens: Callable[[], Tokens],
-        certified: Watched[tls.Certified] | None,
+        certified: Watched[tls.ListenerTls] | None,
         services: Mapping[Service, Handler],
         components: Callable[[], Components] | None,
     ) -> None:

@@ -24,6 +24,8 @@ _USAGE_EVERY_S = 0.2
 
 
 class Membership:
+    """This class keeps a node joined to the cluster, and commits its copies there."""
+
     def __init__(
         self,
         store: CopyStore,

@@ -31,6 +31,8 @@ log = logging.getLogger("shuffled")
 
 
 class StorageNode:
+    """A storage node ties a store to its service and its membership, and carries out orders."""
+
     def __init__(
         self,
         incarnation: str,

@@ -38,6 +38,8 @@ Fill = Callable[[int, Bytes], Awaitable[None]]  # an array, with the bytes from 
 
 
 class Puller:
+    """The puller fetches the copies that the registry orders, and commits them."""
+
     def __init__(self, store: CopyStore, membership: Membership, routes: Routes) -> None:
         self._store = store
         self._membership = membership
@@ -78,7 +80,7 @@ class Puller:
     async def _fetch_changes(
         self, order: m.Pull, downloader: Downloader, size_bytes: int
     ) -> Copy | None:
-        """None if there is no base, if the plain bytes are as quick, or if anything goes wrong."""
+        """Return None without a base, if the plain bytes are as quick, or if anything fails."""
         base, holder = order.base, downloader.holder_of(0)
         if not (base and holder and holder[0].incarnation in base.holders):
             return None

@@ -32,6 +32,8 @@ _Arrival = tuple[Connection, asyncio.Event]  # the node's end, and the signal th
 
 
 class Relay:
+    """The relay joins a client's connection to one that a node has made for it."""
+
     def __init__(self, registry: RegistryService) -> None:
         self.relayed_bytes = 0
         self._registry = registry

@@ -63,6 +63,8 @@ _LOCAL_REQUESTS = _REQUESTS | {kind.__name__: kind for kind in (Attach, Find, Bo
 
 
 class NodeService:
+    """This class answers the requests on a node's connections from its store."""
+
     def __init__(
         self,
         incarnation: str,

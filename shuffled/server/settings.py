@@ -20,7 +20,7 @@ DEFAULT_GRACE_S = 25.0
 
 @dataclass(frozen=True)
 class ServeSettings:
-    """The flags of `shuffled serve`, checked."""
+    """These are the flags of `shuffled serve`, once they have been checked."""
 
     listen: Address
     join: Addresses | None

@@ -29,7 +29,10 @@ _THREAD_FROM_BYTES = 1 * MIB
 
 
 class Arena:
-    """One node's memory. A place in it may go to other data at any time, which checksums show."""
+    """This is a client's mapping of one node's memory.
+
+    A place in it may go to other data at any time, which checksums show.
+    """
 
     def __init__(self, memory: Bytes, counters: Counters) -> None:
         self._memory = memory
@@ -84,7 +87,10 @@ class Arena:
 
 
 class Arenas:
-    """Each stays mapped for as long as the connection that brought it, which ends with its node."""
+    """This class maps the memory of the nodes on this host.
+
+    Each arena stays mapped for as long as the connection that brought it, which ends with its node.
+    """
 
     def __init__(self, credentials: Credentials, counters: Counters) -> None:
         self.attached: dict[str, Arena] = {}  # by incarnation
@@ -93,7 +99,7 @@ class Arenas:
         self._lifelines: dict[str, Connection] = {}
 
     async def connect(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
-        """A connection over the node's Unix socket. Raises `NotSharedError` if there is none."""
+        """Connect over the node's Unix socket, or raise `NotSharedError` if there is none."""
         if node.incarnation not in self.attached:
             await self._attach(node, peer_timeout_s)
         return await self._connect(node, peer_timeout_s)

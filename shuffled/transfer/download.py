@@ -31,8 +31,8 @@ MIN_RECEIVE_BYTES = 32 * KIB  # for shorter pieces, a copy of the chunk is cheap
 
 
 @dataclass
-class _Progress:
-    """How far one node has come with its extents."""
+class _Received:
+    """This class counts the bytes that one node has delivered, so that a retry can skip them."""
 
     deadline: Deadline
     size_bytes: int = 0
@@ -43,17 +43,19 @@ class _Progress:
 
 
 class _Query(Protocol):
-    """What to ask a node about some extents of its copies."""
+    """A query is what a downloader asks each node about some extents of its copies."""
 
     async def ask(
-        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Progress
+        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Received
     ) -> None: ...
 
 
 @dataclass
 class _ReadQuery:
-    """The reader verifies the writer's checksums. After a mismatch it has the node do that, since
-    only the node can tell damage to a copy from damage on the way, or from a copy that was freed.
+    """This query reads the extents, and verifies the writer's checksums.
+
+    After a mismatch it has the node do that, since only the node can tell damage to a copy from
+    damage on the way, or from a copy that was freed.
     """
 
     into: Bytes
@@ -61,7 +63,7 @@ class _ReadQuery:
     has_mismatched: bool = False
 
     async def ask(
-        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Progress
+        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Received
     ) -> None:
         end_to_end = not self.has_mismatched
         # Long extents cost little for each chunk, and in small chunks both ends work at once.
@@ -80,10 +82,12 @@ class _ReadQuery:
 
 
 class _SumQuery(NamedTuple):
+    """This query has the nodes add up the extents, as arrays of numbers."""
+
     total: Ints
 
     async def ask(
-        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Progress
+        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Received
     ) -> None:
         part = await connection.call(Sum(node.incarnation, extent_list(wanted), len(self.total)))
         np.add(self.total, np.frombuffer(part, SUM), out=self.total)
@@ -91,7 +95,10 @@ class _SumQuery(NamedTuple):
 
 
 class Downloader:
-    """Fetches from one collection. Without `repair`, the loss of a wanted output is an error."""
+    """This class fetches from one collection.
+
+    Without `repair`, the loss of a wanted output is an error.
+    """
 
     def __init__(
         self,
@@ -110,7 +117,7 @@ class Downloader:
         return 2 * self._routes.distance(node) + (node.incarnation != self._prefer)
 
     def holder_of(self, output: int) -> tuple[NodeInfo, int] | None:
-        """The node that a fetch would ask first, and the id of its copy."""
+        """Return the node that a fetch would ask first, and the id of its copy."""
         holders, copy_ids = (locations := self.locator.locations).choose(self._distance)
         holder = holders.item(output)
         return None if holder == NOWHERE else (locations.nodes[holder].info, copy_ids.item(output))
@@ -119,7 +126,7 @@ class Downloader:
         await self._from_holders(extents, deadline, _ReadQuery(into, self._routes.compression))
 
     async def add_up(self, extents: Extents, deadline: Deadline) -> Ints:
-        """The sum of extents of equal length, as arrays of uint32. The nodes do the adding."""
+        """Have the nodes add up extents of equal length, as arrays of uint32."""
         total = np.zeros(extents.length[0] // INDEX.itemsize, np.int64)
         most = max(1, READ_STEP_BYTES // int(extents.length[0]))
         for start in range(0, len(extents), most):  # so that no node is silent for long
@@ -173,8 +180,8 @@ class Downloader:
         deadline: Deadline,
         query: _Query,
     ) -> tuple[Extents, ShuffledError] | None:
-        """If it fails: what is left, and why."""
-        routes, done = self._routes, _Progress(deadline)
+        """Ask one node. If that fails, return the extents that are left and the reason."""
+        routes, done = self._routes, _Received(deadline)
         of_copies = Extents(copy_ids[wanted.output], wanted.offset, wanted.length, wanted.target)
         try:
             if isinstance(query, _ReadQuery) and routes.is_near(node) and not query.has_mismatched:
@@ -197,7 +204,7 @@ class Downloader:
 
 
 def extent_list(extents: Extents) -> ExtentList:
-    """For a request. `extents.output` has copy ids.
+    """Pack extents for a request. `extents.output` has copy ids.
 
     Extents that follow each other become one, unless few do: rows of one size gather faster.
     """

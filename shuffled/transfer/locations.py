@@ -26,7 +26,7 @@ def _array(packed: bytes) -> Ints:
 
 
 class Locations:
-    """Holds a location table as arrays, and chooses among the copies in it."""
+    """This class holds a location table as arrays, and chooses among the copies in it."""
 
     def __init__(self, table: LocationTable) -> None:
         self.table = table
@@ -42,7 +42,7 @@ class Locations:
         self._salt = secrets.randbits(10)
 
     def choose(self, distance: Callable[[NodeInfo], int]) -> tuple[Ints, Ints]:
-        """For each output, the nearest live node with a copy, or NOWHERE, and the copy's id."""
+        """Return for each output the nearest live holder, or NOWHERE, and the id of its copy."""
         live = np.array([node.state != "suspect" for node in self.nodes], np.bool_)
         copies = np.flatnonzero(live[self._holders])
         if (np.diff(self._outputs) == 0).any():
@@ -64,7 +64,9 @@ class Locations:
 
 
 class Locator:
-    """Keeps the locations of one collection, and asks the registry when they may have changed."""
+    """This class keeps the locations of one collection, and asks the registry when they may have
+    changed.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from shuffled.transfer.routes import Routes, blaming
 
 
 class PartialCopy:
-    """An unfinished copy on one node, which keeps it for as long as the connection is open."""
+    """This class builds up a copy on one node, which keeps it while the connection is open."""
 
     def __init__(self, routes: Routes, node: NodeInfo, report_progress: Callable[[], None]) -> None:
         self._report_progress = report_progress

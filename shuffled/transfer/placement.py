@@ -12,6 +12,8 @@ NODE_LIST_AGE_S = 1.0  # after which a writer asks the registry again
 
 
 class Placement:
+    """This class chooses the node for each write, from a recent list of the live ones."""
+
     def __init__(self, registry: RegistryClient, host_id: str, preferred_name: str | None) -> None:
         self._own_incarnation: str | None = None
         self.registry = registry
@@ -37,7 +39,7 @@ class Placement:
     async def choose(
         self, turn: int, deadline: Deadline, *, full: Collection[str], failed: Collection[str]
     ) -> NodeInfo | None:
-        """The node whose `turn` it is among the best, or None if every live one is `full`."""
+        """Return the node whose `turn` it is among the best, or None if all are `full`."""
         if time.monotonic() - self._listed_at >= NODE_LIST_AGE_S or full or not self._live:
             await self.refresh(deadline)
         while not self._live:
@@ -57,7 +59,10 @@ class Placement:
         return [node for node, rank in ranks.items() if rank == best_rank]
 
     def _rank(self, node: NodeInfo) -> tuple[bool, ...]:
-        """Lower is better. Another client's own node is the last resort, as it dies with it."""
+        """A lower rank is better.
+
+        Another client's own node comes last, as it ends with that client.
+        """
         return (
             node.name != self._preferred_name,
             node.incarnation != self._own_incarnation,

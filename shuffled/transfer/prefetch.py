@@ -20,12 +20,14 @@ T = TypeVar("T")
 
 
 class Step(NamedTuple, Generic[T]):
+    """A step is one fetch of a read, with the memory that its result will take."""
+
     size_bytes: int
     load: Callable[[], Coroutine[Any, Any, list[T]]]
 
 
 async def prefetch(steps: AsyncIterator[Step[T]]) -> AsyncGenerator[T]:
-    """What the steps make, in order. Memory goes to steps in the order of their use."""
+    """Yield what the steps make, in order. Memory goes to steps in the order of their use."""
     started: deque[tuple[int, asyncio.Task[list[T]]]] = deque()
     following = await anext(steps, None)
     made: list[T] = []
@@ -49,7 +51,7 @@ async def prefetch(steps: AsyncIterator[Step[T]]) -> AsyncGenerator[T]:
 
 
 class Buffers:
-    """Keeps a few for the next steps, since fresh memory costs as much as receiving into it."""
+    """This class keeps a few buffers for later steps, as fresh memory is slow to fill."""
 
     def __init__(self) -> None:
         self._spare = deque[Bytes](maxlen=2)

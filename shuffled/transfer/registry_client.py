@@ -31,7 +31,7 @@ REGISTRY_TIMEOUT_S = 8.0  # of silence, before a client connects anew
 
 
 class Channel:
-    """One connection to the registry. Its calls take effect in the order in which they are made."""
+    """A channel is one connection to the registry, on which calls take effect in order."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -73,7 +73,7 @@ class Channel:
 
 
 class RegistryClient:
-    """Stays connected from `start` to `close`.
+    """This class stays connected to the registry from `start` to `close`, and repeats calls.
 
     `greet` runs on each new connection before any call does. It tells the registry what that keeps
     per connection: who a node is, or what a client holds. Without it, the caller is of no
@@ -155,7 +155,7 @@ class RegistryClient:
         return await Connection.connect(address, "registry", self._credentials, CONNECT_TIMEOUT_S)
 
     def leader(self) -> Address:
-        """The registry that answered last."""
+        """Return the address of the registry that answered last."""
         return self._leader
 
     async def _open(self, channel: Channel) -> None:
@@ -166,7 +166,7 @@ class RegistryClient:
         await self._tell_retries(channel)
 
     def count_retry(self, cause: RetryCause) -> None:
-        """For this process's own counters, and for the registry's metrics."""
+        """Count a retry in this process's own counters, and in the registry's metrics."""
         self._counters.retries += 1
         self._untold_retries[cause] += 1
         self._retried.set()

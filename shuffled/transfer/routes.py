@@ -52,7 +52,7 @@ def cause_of(failure: BaseException) -> RetryCause:
 
 @dataclass
 class _NodeHealth:
-    """With one incarnation, lately."""
+    """This class remembers how the connections to one incarnation have fared lately."""
 
     relay_until: float = 0.0
     relay_for_s: float = 0.0
@@ -61,6 +61,8 @@ class _NodeHealth:
 
 
 class Routes:
+    """This class finds a way to each node, and keeps a pool of the idle connections."""
+
     def __init__(
         self,
         registry: Callable[[], Address],
@@ -104,15 +106,15 @@ class Routes:
         return 4 * avoided + 2 * relayed + (node.host_id != self._host_id)
 
     def is_near(self, node: NodeInfo) -> bool:
-        """Whether the node's memory may be shared."""
+        """Tell whether the node's memory may be shared."""
         return self.arenas is not None and node.host_id == self._host_id
 
     def arena_of(self, node: NodeInfo) -> Arena | None:
-        """The node's memory, if a connection has brought it."""
+        """Return the node's memory, if a connection has brought it."""
         return self.arenas.attached.get(node.incarnation) if self.arenas else None
 
     async def take(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
-        """A connection that must be handed to `give_back`."""
+        """Return a connection, which must be handed to `give_back`."""
         if self._closed:
             raise again(self._closed)
         relay_first = self._recall(node).relay_until > time.monotonic()
@@ -164,7 +166,7 @@ class Routes:
         return winner
 
     def _set_relayed(self, node: NodeInfo, relayed: bool, why: object) -> None:
-        """For a time that doubles, so that one bad attempt costs little and a missing route too."""
+        """Switch routes for a time that doubles, so that a single bad attempt costs little."""
         health = self._note(node)
         longer_s = min(max(2 * health.relay_for_s, FIRST_RELAY_S), MAX_RELAY_S)
         health.relay_for_s = longer_s * relayed
@@ -218,7 +220,7 @@ class Routes:
 
     @contextlib.asynccontextmanager
     async def connection(self, node: NodeInfo, peer_timeout_s: float) -> AsyncIterator[Connection]:
-        """A connection for one request. After any error it is not used again."""
+        """Lend a connection for one request. After any error it is not used again."""
         with blaming(node):
             connection = await self.take(node, peer_timeout_s)
             try:

@@ -31,14 +31,14 @@ MAX_RESTARTS = 4  # of one write, after losing all that it had sent
 
 
 class Payload(Protocol):
-    """The bytes of an output, made as they are asked for."""
+    """A payload makes the bytes of an output as they are asked for."""
 
     @property
     def can_replay(self) -> bool:
         """Whether `pieces` may be called again."""
 
     def pieces(self) -> AsyncGenerator[OutputBuffers]:
-        """The last one has the seal."""
+        """Yield the bytes in order. The last piece has the seal."""
 
 
 class UploadLostError(Exception):
@@ -46,7 +46,10 @@ class UploadLostError(Exception):
 
 
 class Upload:
-    """One write of one output. `turn` spreads writes over equally good nodes."""
+    """An upload sends one output until it is committed and has its replicas.
+
+    `turn` spreads writes over equally good nodes.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from shuffled.protocol.kinds.dataset import Origin
 from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec
 from shuffled.registry import kinds
 from shuffled.registry.journals.sqlite import JournalFile
-from shuffled.registry.records import ItemRecord, Record
+from shuffled.registry.records import ItemRecord, JournalRecord
 from tests.registry.support import LEASE_S, Bench
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -112,8 +112,8 @@ def test_an_earlier_format_is_raised_by_a_new_collection_and_keeps_the_old(tmp_p
 
 def test_no_record_holds_a_message():
     """Else a change to the protocol would change the journal's format."""
-    waiting = [Record, *(kind.record_type for kind in kinds.COLLECTION_TYPES)]
-    waiting += Record.__subclasses__() + ItemRecord.__subclasses__()
+    waiting = [JournalRecord, *(kind.record_type for kind in kinds.COLLECTION_TYPES)]
+    waiting += JournalRecord.__subclasses__() + ItemRecord.__subclasses__()
     seen = set()
     while waiting:
         seen.add(kind := waiting.pop())

@@ -20,7 +20,7 @@ log = logging.getLogger("shuffled")
 
 
 class Claimant:
-    """Claims one item of some work, and renews that claim until `release`."""
+    """This class claims one item of some work, and renews that claim until `release`."""
 
     def __init__(self, session: Session, work: AnyWork) -> None:
         self._session = session
@@ -51,7 +51,8 @@ class Claimant:
 
 
 class Producer(abc.ABC):
-    """Waits until nothing of some work is left, and meanwhile does what nobody else has claimed.
+    """This class waits until nothing of some work is left, and meanwhile does what nobody else has
+    claimed.
 
     With `slots`, it does as many items at once as it can get slots, and its timeout also covers its
     own items. Without, it does one at a time and waits for it, as a caller waits for its own code.

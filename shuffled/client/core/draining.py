@@ -20,7 +20,7 @@ log = logging.getLogger("shuffled")
 async def _watch(
     session: Session, request: m.Drain, deadline: Deadline
 ) -> AsyncGenerator[m.Draining]:
-    """The drain's state, now and then, until the node is empty or the deadline has passed."""
+    """Yield the drain's state until the node is empty or the deadline has passed."""
     fewest = math.inf
     for looks in itertools.count():
         # An absent registry ends this early, or a job's clean-up would wait for the whole timeout.

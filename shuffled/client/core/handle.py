@@ -33,7 +33,7 @@ def pack_schema(schema: Any) -> bytes | None:
 
 
 class Handle(Generic[S]):
-    """The base of all handles, which gives a user's calls a reference to their collection."""
+    """This is the base of all handles. It has the reference to the handle's collection."""
 
     def __init__(self, reference: Reference[S]) -> None:
         self._reference = reference
@@ -56,7 +56,7 @@ class Handle(Generic[S]):
 
 
 class RowsHandle(Handle[RowsSpec], abc.ABC, Generic[RowsSpec, Reader]):
-    """The base of the handles through which users write numbered outputs of rows."""
+    """This is the base of the handles through which users write numbered outputs of rows."""
 
     @functools.cached_property
     def _declared(self) -> Schema | None:

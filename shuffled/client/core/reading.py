@@ -29,14 +29,14 @@ T = TypeVar("T")
 
 
 class Size(NamedTuple):
-    """How much a partition or a shard holds."""
+    """This named tuple tells how much a partition or a shard holds."""
 
     rows: int
     bytes: int
 
 
 class Reading:
-    """Gives one read access to the bytes of a shuffle or a dataset.
+    """This class gives one read access to the bytes of a shuffle or a dataset.
 
     With `recompute`, lost outputs are written again while the caller waits in `run` or `prefetch`.
     """

@@ -25,7 +25,7 @@ def check_recompute(recompute: Any) -> Recompute | None:
 
 
 class Recovery(Producer):
-    """Calls `recompute` for the outputs that one read finds lost.
+    """This class calls `recompute` for the outputs that one read finds lost.
 
     Fetches meet losses in the background, but the user's code runs only while the reader is inside
     a call, on its own thread. So `repair` waits for the next `serve_during`. Outputs are written

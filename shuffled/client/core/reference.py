@@ -17,7 +17,7 @@ S = TypeVar("S", bound=OpenableSpec)
 
 
 class Operation(NamedTuple):
-    """All that the steps of one call on a collection need, in the process that makes the call."""
+    """An operation has all that the steps of one call on a collection need."""
 
     session: Session
     locator: Locator
@@ -35,7 +35,8 @@ class Operation(NamedTuple):
 
 
 class Reference(Generic[S]):
-    """Refers to one collection, and keeps it from expiring in each process that has used it.
+    """This class refers to one collection, and keeps it from expiring in each process that has used
+    it.
 
     A pickled copy takes the known locations along, so that it can read without the registry.
     """

@@ -46,7 +46,7 @@ _running = Background()
 
 
 class JobRun(NamedTuple):
-    """Identifies one run of a job whose ranks have met."""
+    """This class identifies one run of a job whose ranks have met."""
 
     attempt: str
     size: int
@@ -54,7 +54,7 @@ class JobRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """The settings from which a copy of a client can connect in another process."""
+    """These are the settings from which a copy of a client can connect in another process."""
 
     addresses: Addresses
     credentials: Credentials
@@ -72,7 +72,7 @@ class Options:
 
 
 class Session:
-    """Has a client's connections and holds in one process and one event loop."""
+    """This class has a client's connections and holds in one process and one event loop."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -236,7 +236,8 @@ class Session:
 
 
 class Connector:
-    """Gives a client and its handles a session, in whichever process and event loop they run.
+    """This class gives a client and its handles a session, in whichever process and event loop they
+    run.
 
     A pickled or forked copy connects by itself, and owns nothing of the original.
     """

@@ -19,7 +19,7 @@ _Outcome = tuple[Any, BaseException | None]
 
 
 class UserThread:
-    """The thread that runs users' code for one call. The event loop hands it jobs."""
+    """This class runs users' code for one call, as jobs that the event loop hands it."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[_Outcome]] | None]
@@ -62,7 +62,7 @@ calling_thread: contextvars.ContextVar[UserThread] = contextvars.ContextVar("cal
 
 @contextlib.contextmanager
 def user_thread() -> Iterator[UserThread]:
-    """The blocked caller's thread, or else a new one.
+    """Give the blocked caller's thread, or else a new one.
 
     A pool would not do: its threads could all be taken by iterators that wait for the pool.
     """
@@ -80,7 +80,7 @@ def user_thread() -> Iterator[UserThread]:
 
 @contextlib.contextmanager
 def from_any_thread(items: Any) -> Iterator[Any]:
-    """An async iterable as a plain one, for a thread other than the loop's. Others stay as is."""
+    """Make an async iterable a plain one, for a thread other than the loop's."""
     if not isinstance(items, AsyncIterable):
         yield items
         return

@@ -30,7 +30,7 @@ IfExists = Literal["check", "keep"]
 
 @dataclass
 class WriteContext:
-    """What all writes through one handle share."""
+    """This class holds what all writes through one handle share."""
 
     format: RunFormat
     declared: Schema | None
@@ -38,7 +38,7 @@ class WriteContext:
 
 
 class Writer:
-    """Writes one map or shard. It is the `Payload` of its own upload."""
+    """This class writes one map or shard. It is the `Payload` of its own upload."""
 
     def __init__(
         self,

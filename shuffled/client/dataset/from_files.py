@@ -74,7 +74,9 @@ async def releasing_if_unloadable(
 
 @dataclass(frozen=True)
 class FileShards:
-    """Ties the shards of a dataset, or of a stream's window, to the files that they come from."""
+    """This class ties the shards of a dataset, or of a stream's window, to the files that they come
+    from.
+    """
 
     reference: Reference[DatasetSpec]
     corpus: "Corpus"
@@ -126,7 +128,7 @@ class FileShards:
 
 
 class LoadedDataset(Dataset):
-    """A dataset whose shards are loaded from files, and are loaded again if they are lost.
+    """This is a dataset whose shards are loaded from files, and are loaded again if they are lost.
 
     If `prepare` cannot be pickled, a pickled copy is a plain dataset, which can only read.
     """

@@ -24,7 +24,7 @@ from shuffled.rows.stored.shards import ShardIndex
 
 
 class Dataset(RowsHandle[DatasetSpec, RowReader]):
-    """Rows that are written once as shards, and read in any order. `Client.dataset` makes one.
+    """A dataset takes rows as shards, and gives them in any order. `Client.dataset` makes one.
 
     The rows are numbered from 0, in the order of the shards. The data stays for as long as a
     connected client has a handle to it. A handle can be pickled. Once the dataset is released or

@@ -34,7 +34,7 @@ _exiting = threading.Event()
 
 
 class ShardLoading(Producer):
-    """Waits for all shards of a collection, and loads those that no other process does."""
+    """This class waits for all shards of a collection, and loads those that nobody else does."""
 
     max_attempts = MAX_LOADS
 
@@ -78,7 +78,9 @@ class ShardLoading(Producer):
 
 
 class TypeInference(Producer):
-    """Has one process infer the types from the first rows of the files, for all processes."""
+    """This class has one process infer the types from the first rows of the files, for all
+    processes.
+    """
 
     max_attempts = MAX_LOADS
 

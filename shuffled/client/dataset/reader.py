@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class _Take(NamedTuple):
-    """A `RowRequest` for some rows as one batch."""
+    """This `RowRequest` asks for some rows as one batch."""
 
     rows: Ints
     schema: Schema

@@ -34,7 +34,7 @@ def check_by(by: Any, seed: Any) -> list[str] | None:
 
 
 class Shuffle(RowsHandle[ShuffleSpec, PartitionReader]):
-    """Rows that are written as maps, and read as partitions. `Client.shuffle` makes one.
+    """A shuffle takes rows as maps, and gives them as partitions. `Client.shuffle` makes one.
 
     The data stays for as long as a connected client has a handle to it. A handle can be pickled.
     Once the shuffle is released or aborted, reads and writes raise `ReleasedError` or

@@ -30,6 +30,8 @@ _SUM_ENTRIES = 1 << 16
 
 
 class PartitionReader:
+    """This class plans, fetches and decodes the partitions of a complete shuffle."""
+
     def __init__(
         self, reading: Reading, catalog: Catalog, declared: Schema | None, seed: int | None
     ) -> None:
@@ -40,7 +42,10 @@ class PartitionReader:
         self._buffers = Buffers()
 
     async def batches(self, partition: int) -> AsyncGenerator[Batch]:
-        """Of about one step each. An empty partition gives one, without rows."""
+        """Read a partition in batches of about one step.
+
+        An empty one gives a batch without rows.
+        """
         self._refuse_raw_bytes()
         reading = self._reading
         fragments = await reading.run(self._index([partition]))

@@ -19,7 +19,7 @@ from shuffled.protocol.kinds import weights as w
 
 
 class Weights(Handle[w.WeightsSpec]):
-    """A series of versions of a model's state. `Client.weights` makes one.
+    """A series of weights keeps versions of a model's state. `Client.weights` makes one.
 
     A version that has appeared never changes. The series stays for as long as a connected client
     has a handle to it.

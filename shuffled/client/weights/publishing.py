@@ -23,7 +23,7 @@ PIECES_AT_ONCE = 3  # so that hashing, copying from a device and committing over
 
 
 class _Bytes:
-    """A `Payload` that is made on any thread."""
+    """This is a `Payload` that is made on any thread."""
 
     can_replay = True
 
@@ -39,7 +39,7 @@ class _Bytes:
 
 
 class Publishing:
-    """Sends one rank's part of a version, and reveals the version if that completes it."""
+    """This class sends one rank's part of a version, and reveals a version that is complete."""
 
     def __init__(self, operation: Operation, key: w.VersionKey, rank: int, part: RankState) -> None:
         self._operation = operation

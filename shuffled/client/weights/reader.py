@@ -29,7 +29,9 @@ Piece = tuple[int, int]  # a rank, and a number among its pieces
 
 
 class VersionReader:
-    """Fetches the manifests of one version, and copies its tensors to where they are wanted."""
+    """This class fetches the manifests of one version, and copies its tensors to where they are
+    wanted.
+    """
 
     def __init__(
         self, session: Session, version: w.LocatedVersion, label: str, deadline: Deadline
@@ -42,7 +44,7 @@ class VersionReader:
         self._bringing = asyncio.Semaphore(PIECES_AHEAD)
 
     async def state(self) -> object:
-        """With a `PublishedTensor` in place of each tensor."""
+        """Return the version's state, with a `PublishedTensor` in place of each tensor."""
         locator = Locator(self._session.registry, self._version.collection, self.label)
         locator.learn(self._version.manifests)
         sizes = locator.locations.sizes
@@ -122,7 +124,7 @@ class VersionReader:
 
 
 def _wanted_bytes(copies: list[tuple[Slab, TensorSlice]]) -> tuple[dict[Piece, int], list[int]]:
-    """Of each piece, and the order of the copies by the last piece that each needs."""
+    """Return the bytes wanted of each piece, and the copies ordered by their last piece."""
     wanted, lasts = dict[Piece, int](), []
     for slab, _ in copies:
         for number, extents in slab.extents().items():

@@ -8,13 +8,13 @@ MIN_BROADCAST_BYTES = 256 * KIB  # a smaller block is read as one chunk
 
 
 class BlockSpec(Spec, kw_only=True):
-    """The arguments of `Client.put` that stay with the block."""
+    """These are the arguments of `Client.put` that stay with the block."""
 
     kind = category = noun = "block"
 
 
 class NewBlock(Struct):
-    """Goes with the commit of a put, which creates the block's new version."""
+    """This message goes with the commit of a put, which creates the block's new version."""
 
     name: Name
     spec: BlockSpec
@@ -22,27 +22,30 @@ class NewBlock(Struct):
 
 
 class Publish(Request[int]):
-    """Makes a staged block the newest version of its name, and returns its number."""
+    """This request makes a staged block the newest version of its name, and returns its number."""
 
     collection: bytes
 
 
 class Abandon(Request[None]):
-    """Says that a put has failed. Should its commit still come, it must not overwrite anything."""
+    """This request says that a put has failed.
+
+    Should its commit still come, it must not overwrite anything.
+    """
 
     name: Name
     nonce: bytes
 
 
 class CopyLocation(Struct):
-    """Says which node has a copy, and under which id."""
+    """This message says which node has a copy, and under which id."""
 
     node: NodeInfo
     copy_id: int
 
 
 class SmallBlock(Struct):
-    """All that a client needs to read a small block with one request to a node."""
+    """This is all that a client needs to read a small block with one request to a node."""
 
     collection: bytes
     version: int
@@ -53,14 +56,17 @@ class SmallBlock(Struct):
 
 
 class Peek(Request[SmallBlock | None]):
-    """Finds a block that is too small to broadcast, without a hold. Others need `HoldBlock`."""
+    """This request finds a block that is too small to broadcast, without a hold.
+
+    Others need `HoldBlock`.
+    """
 
     name: Name
     after_version: int
 
 
 class NewestBlock(Struct):
-    """The newest version of a block, which the asker now holds."""
+    """This is the newest version of a block, which the asker now holds."""
 
     collection: bytes
     version: int
@@ -68,20 +74,23 @@ class NewestBlock(Struct):
 
 
 class HoldBlock(Request[NewestBlock | None]):
-    """Finds and holds the newest version of a block. Any other kind is a `ConflictError`."""
+    """This request finds and holds the newest version of a block.
+
+    Any other kind is a `ConflictError`.
+    """
 
     name: Name
     hold: int
 
 
 class NameNews(Struct):
-    """Explains why a name has no block yet."""
+    """This message explains why a name has no block yet."""
 
     fate: str | None  # of its last use, if that is remembered
     writer_idle_s: float | None  # if someone is putting it
 
 
 class AskAbout(Request[NameNews]):
-    """Asks what someone who waits for a block wants to know before giving up."""
+    """This request asks what someone who waits for a block wants to know before giving up."""
 
     name: Name

@@ -5,7 +5,7 @@ from shuffled.protocol.common import Spec
 
 
 class Origin(Struct):
-    """Says which files a dataset or a stream is loaded from, and how."""
+    """This message says which files a dataset or a stream is loaded from, and how."""
 
     files: str  # a digest of their paths, sizes and order
     format: str
@@ -18,7 +18,7 @@ class Origin(Struct):
 
 
 class DatasetSpec(Spec, kw_only=True):
-    """The arguments of `Client.dataset`, or with an origin those of `dataset_from_files`."""
+    """These are the arguments of `Client.dataset` and of `Client.dataset_from_files`."""
 
     kind = category = "dataset"
     noun = "shard"
@@ -29,7 +29,9 @@ class DatasetSpec(Spec, kw_only=True):
 
 
 class ShareTypes(Request[None]):
-    """Leaves the types that one process has inferred from the files for all the others."""
+    """This request leaves the types that one process has inferred from the files for all the
+    others.
+    """
 
     shows_journal = False
     collection: bytes  # a dataset or a stream
@@ -37,7 +39,7 @@ class ShareTypes(Request[None]):
 
 
 class GetTypes(Request[bytes | None]):
-    """Asks for the types that were shared. A registry that restarts forgets them."""
+    """This request asks for the types that were shared. A registry that restarts forgets them."""
 
     shows_journal = False
     collection: bytes

@@ -7,7 +7,7 @@ MAX_PARTITIONS = 1 << 20
 
 
 class ShuffleSpec(Spec, kw_only=True):
-    """The arguments of `Client.shuffle`."""
+    """These are the arguments of `Client.shuffle`."""
 
     kind = category = "shuffle"
     noun = "map"

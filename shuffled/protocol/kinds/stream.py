@@ -7,7 +7,10 @@ from shuffled.protocol.kinds.dataset import Origin
 
 
 class StreamSpec(Spec, kw_only=True):
-    """The arguments of `Client.stream_from_files`. `outputs` counts the shards of all files."""
+    """These are the arguments of `Client.stream_from_files`.
+
+    `outputs` counts the shards of all files.
+    """
 
     kind = "stream"
     category = "dataset"
@@ -17,7 +20,7 @@ class StreamSpec(Spec, kw_only=True):
 
 
 class OpenWindow(Request[bytes]):
-    """Creates or finds the window with these shards, holds it, and returns its id.
+    """This request creates or finds the window with these shards, holds it, and returns its id.
 
     Ranks that want the same window thus meet in it. A window ends with its last hold.
     """

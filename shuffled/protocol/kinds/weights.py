@@ -14,7 +14,7 @@ MAX_VERSION = 2**63 - 1
 
 
 class WeightsSpec(Spec, kw_only=True):
-    """The arguments of `Client.weights`."""
+    """These are the arguments of `Client.weights`."""
 
     kind = "weights"
     long_kind = "series of weights"
@@ -25,7 +25,10 @@ class WeightsSpec(Spec, kw_only=True):
 
 
 class VersionKey(Struct):
-    """Identifies one version while it is published. All of its ranks give the same key."""
+    """This message identifies one version while it is published.
+
+    All of its ranks give the same key.
+    """
 
     number: int
     attempt: str
@@ -33,7 +36,7 @@ class VersionKey(Struct):
 
 
 class Begun(Struct):
-    """Tells a rank which collections to write to, if its version is still wanted."""
+    """This message tells a rank which collections to write to, if its version is still wanted."""
 
     newest: int | None  # of the versions that have appeared
     version: bytes | None = None  # unless the version is not above the newest, or is gone
@@ -41,7 +44,7 @@ class Begun(Struct):
 
 
 class BeginVersion(Request[Begun]):
-    """Opens a version for one rank's part. Without a nonce it creates nothing."""
+    """This request opens a version for one rank's part. Without a nonce it creates nothing."""
 
     series: bytes
     key: VersionKey
@@ -56,14 +59,18 @@ class BeginVersion(Request[Begun]):
 
 
 class RevealVersion(Request[None]):
-    """Makes a complete version appear, or discards it if its ranks' parts do not fit together."""
+    """This request makes a complete version appear, or discards it if its ranks' parts do not fit
+    together.
+    """
 
     version: bytes
     refusal: str | None = None
 
 
 class LocatedVersion(Struct):
-    """Says where the manifests of a complete version are, and which parts have its tensors."""
+    """This message says where the manifests of a complete version are, and which parts have its
+    tensors.
+    """
 
     number: int
     collection: bytes
@@ -73,7 +80,7 @@ class LocatedVersion(Struct):
 
 
 class Versions(Struct):
-    """Tells a reader which versions a series has, and what the next one still lacks."""
+    """This message tells which versions a series has, and what the next one still lacks."""
 
     loadable: list[int]
     newest: int | None
@@ -83,7 +90,7 @@ class Versions(Struct):
 
 
 class FindVersion(Wait[Versions]):
-    """Waits for a version above `after`, and finds the newest or `exactly` that one.
+    """This request waits for a version above `after`, and finds the newest or `exactly` that one.
 
     With a hold, the version stays until the hold ends.
     """
@@ -95,6 +102,9 @@ class FindVersion(Wait[Versions]):
 
 
 class DescribeVersion(Request[LocatedVersion | None]):
-    """Locates a version that has not appeared. It answers None while a rank's part is missing."""
+    """This request locates a version that has not appeared.
+
+    It answers None while a rank's part is missing.
+    """
 
     version: bytes

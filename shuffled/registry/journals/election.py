@@ -17,7 +17,7 @@ from shuffled.base.deadline import DISCARD_S, Deadline
 from shuffled.base.errors import LinkError
 from shuffled.base.tasks import Background
 from shuffled.registry.journals.journal import Journal, LeaseLostError
-from shuffled.registry.records import Change, Record
+from shuffled.registry.records import Change, JournalRecord
 
 log = logging.getLogger("shuffled")
 
@@ -29,32 +29,39 @@ _TAKEOVER_S = LEADER_LEASE_S + 0.25  # of a lease that is not renewed
 
 
 class Lease(NamedTuple):
+    """This is the row by which registries elect their leader."""
+
     epoch: int
     renewals: int
     holder: str | None
 
 
 class Database(Protocol):
-    """Each call is atomic. One that raises `LinkError` or is cancelled may still take effect."""
+    """This is what an election needs of a database.
+
+    Each call is atomic. One that raises `LinkError` or is cancelled may still take effect.
+    """
 
     async def look(self) -> Lease: ...
 
     async def take(self, seen: Lease, holder: str) -> int | None:
-        """If the lease is still as it was seen. Returns its new epoch."""
+        """Take the lease if it is still as it was seen, and return its new epoch."""
 
     async def renew(self, epoch: int) -> bool: ...
 
     async def resign(self, epoch: int) -> None: ...
 
-    async def read(self) -> list[Record]: ...
+    async def read(self) -> list[JournalRecord]: ...
 
     async def write(self, epoch: int, changes: Sequence[Change]) -> bool:
-        """If that is still the lease's epoch. `take` waits for a write that has begun."""
+        """Write if that is still the lease's epoch. `take` waits for a write that has begun."""
 
     def close(self) -> None: ...
 
 
 class SharedJournal(Journal):
+    """This journal lies in a database, and belongs to the registry that has the lease there."""
+
     def __init__(self, database: Database, name: str) -> None:
         self._database = database
         self._name = name
@@ -114,7 +121,7 @@ class SharedJournal(Journal):
         await self._renewing.wait()
         raise LeaseLostError(f"its lease has ended, as {self._obstacle}")
 
-    async def read(self) -> list[Record]:
+    async def read(self) -> list[JournalRecord]:
         async with _statement():
             return await self._database.read()
 
@@ -127,7 +134,7 @@ class SharedJournal(Journal):
         return True
 
     async def _resign(self) -> bool:
-        """Whether it has led, and the database has heard that it no longer does."""
+        """Return whether it has led, and the database has heard that it no longer does."""
         self._held_until = 0.0
         await self._renewing.close()
         with contextlib.suppress(LinkError):

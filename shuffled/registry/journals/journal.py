@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import Sequence
 
 from shuffled.base.errors import ShuffledError
-from shuffled.registry.records import Change, Record
+from shuffled.registry.records import Change, JournalRecord
 
 
 class LeaseLostError(ShuffledError):
@@ -13,7 +13,7 @@ class LeaseLostError(ShuffledError):
 
 
 class Journal(abc.ABC):
-    """Stores records durably, for one registry at a time.
+    """This class stores records durably, for one registry at a time.
 
     The methods that are not abstract suit a journal that no other registry can take over.
     """
@@ -33,7 +33,7 @@ class Journal(abc.ABC):
         await asyncio.Event().wait()
 
     @abc.abstractmethod
-    async def read(self) -> list[Record]:
+    async def read(self) -> list[JournalRecord]:
         """Return all records, in the order in which they were first saved."""
 
     @abc.abstractmethod
@@ -45,7 +45,7 @@ class Journal(abc.ABC):
 
     @abc.abstractmethod
     async def has_room(self) -> bool:
-        """Whether a write is worth trying again."""
+        """Tell whether a write is worth trying again."""
 
     @abc.abstractmethod
     async def close(self) -> None:

@@ -18,7 +18,7 @@ from shuffled.protocol import codec
 from shuffled.registry.journals.election import Lease
 from shuffled.registry.journals.rows import FORMAT_VERSION, needs_current_format, unpack_rows
 from shuffled.registry.journals.url import DatabaseUrl
-from shuffled.registry.records import Change, Record
+from shuffled.registry.records import Change, JournalRecord
 
 try:
     import asyncpg
@@ -91,14 +91,14 @@ _LINK_FAULTS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.
 
 
 class Postgres:
-    """Reads and writes the lease and the records.
+    """This class reads and writes the lease and the records.
 
     The lease has its own connection, so that a long write does not hold up its renewal.
     """
 
     def __init__(self, url: DatabaseUrl) -> None:
         self._url = url
-        self._for_lease, self._for_records = _Link(url), _Link(url)
+        self._for_lease, self._for_records = _Reconnecting(url), _Reconnecting(url)
         self._format = 0  # as far as this process has seen
 
     async def look(self) -> Lease:
@@ -124,7 +124,7 @@ class Postgres:
         statement = "UPDATE shuffled_lease SET holder = NULL WHERE epoch = $1"
         await self._for_lease.fetch(statement, epoch)
 
-    async def read(self) -> list[Record]:
+    async def read(self) -> list[JournalRecord]:
         query = "SELECT kind, value FROM shuffled_records ORDER BY sequence"
         try:
             return await in_thread(unpack_rows, await self._for_records.fetch(query))
@@ -149,8 +149,8 @@ class Postgres:
         self._for_records.close()
 
 
-class _Link:
-    """Holds a connection to the database, and makes a new one after any failure."""
+class _Reconnecting:
+    """This class holds a connection to the database, and makes a new one after any failure."""
 
     def __init__(self, url: DatabaseUrl) -> None:
         self._url = url

@@ -17,10 +17,10 @@ from shuffled.registry.records import (
     Change,
     ClusterRecord,
     CollectionRecord,
+    JournalRecord,
     MetaRecord,
     NodeRecord,
     OutputRecord,
-    Record,
     Tombstone,
 )
 
@@ -34,7 +34,7 @@ _TYPES[CollectionRecord.table] = functools.reduce(
 
 
 class _Format2Part(codec.Struct):
-    """Made a collection a part of another, in format 2."""
+    """In format 2, this field of a spec made a collection a part of another."""
 
     whole: bytes
     key: str
@@ -42,7 +42,7 @@ class _Format2Part(codec.Struct):
     edition: dict[str, Any] | None = None  # the number and the attempt of a version of weights
 
 
-def unpack_rows(rows: Iterable[tuple[str, bytes]]) -> list[Record]:
+def unpack_rows(rows: Iterable[tuple[str, bytes]]) -> list[JournalRecord]:
     """Raise `ProtocolError` for a row that is not a record."""
     records = []
     for table, packed in rows:

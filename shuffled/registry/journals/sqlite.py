@@ -19,7 +19,7 @@ from shuffled.base.units import KIB
 from shuffled.protocol import codec
 from shuffled.registry.journals.journal import Journal
 from shuffled.registry.journals.rows import FORMAT_VERSION, needs_current_format, unpack_rows
-from shuffled.registry.records import Change, ClusterRecord, Record
+from shuffled.registry.records import Change, ClusterRecord, JournalRecord
 
 log = logging.getLogger("shuffled")
 
@@ -48,7 +48,10 @@ _SAVE = """
 
 
 class JournalFile:
-    """Reads and writes the SQLite file. Its calls block, and may come from one thread at a time."""
+    """This class reads and writes the SQLite file.
+
+    Its calls block, and may come from one thread at a time.
+    """
 
     def __init__(self, path: Path, wait_s: float = 0) -> None:
         """Raises `ConflictError` if another registry has the file open."""
@@ -86,7 +89,7 @@ class JournalFile:
         if not tables:
             self._db.executescript(_CREATE)
 
-    def read(self) -> list[Record]:
+    def read(self) -> list[JournalRecord]:
         with self._explained():
             return unpack_rows(
                 self._db.execute("SELECT kind, value FROM records ORDER BY sequence")
@@ -138,13 +141,13 @@ class JournalFile:
 
 
 class SqliteJournal(Journal):
-    """Runs the calls of a `JournalFile` on a thread of its own."""
+    """This class runs the calls of a `JournalFile` on a thread of its own."""
 
     def __init__(self, file: JournalFile) -> None:
         self._file = file
         self._thread = ThreadPoolExecutor(1, "shuffled-journal")
 
-    async def read(self) -> list[Record]:
+    async def read(self) -> list[JournalRecord]:
         return await in_pool(self._thread, self._file.read)
 
     async def write(self, changes: Sequence[Change]) -> None:

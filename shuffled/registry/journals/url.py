@@ -6,6 +6,8 @@ _SCHEMES = ("postgresql", "postgres")
 
 
 class DatabaseUrl:
+    """This class holds the URL of a database, and shows it without its password."""
+
     def __init__(self, text: str) -> None:
         """No error repeats the text. One that is misread could show a part of the password."""
         try:

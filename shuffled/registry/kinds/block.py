@@ -17,11 +17,11 @@ STAGED_S = 60.0  # a new version waits this long for its silent writer to publis
 
 
 class BlockRecord(CollectionRecord, tag="block", kw_only=True):
-    """Keeps one version of a block. While its version is 0, it is staged."""
+    """This record keeps one version of a block. While its version is 0, it is staged."""
 
 
 class BlockState(Collection):
-    """One version of a block.
+    """This collection is one version of a block.
 
     A version that overwrites another and wants replicas is staged until it has them, so that the
     old version stays until the new one is as safe.
@@ -60,7 +60,7 @@ class BlockState(Collection):
 
 
 class BlockHandlers:
-    """Creates the versions of blocks as their commits come, and finds them for readers."""
+    """This class creates the versions of blocks on their commits, and finds them for readers."""
 
     def __init__(self, collections: Collections, locating: Locating) -> None:
         self._collections = collections

@@ -11,7 +11,7 @@ from shuffled.registry.records import CollectionRecord
 
 
 class StoredOrigin(Struct):
-    """Says which files a dataset or a stream was loaded from, and how."""
+    """This class says which files a dataset or a stream was loaded from, and how."""
 
     files: str
     format: str
@@ -24,7 +24,7 @@ class StoredOrigin(Struct):
 
 
 class DatasetRecord(CollectionRecord, tag="dataset", kw_only=True):
-    """Keeps the arguments of a dataset."""
+    """This record keeps the arguments of a dataset."""
 
     schema: bytes | None = None
     fingerprint: str | None = None
@@ -32,7 +32,7 @@ class DatasetRecord(CollectionRecord, tag="dataset", kw_only=True):
 
 
 class LoadableState(Collection):
-    """The base of the collections that can be loaded from files."""
+    """This is the base of the collections that can be loaded from files."""
 
     inferred_types: bytes | None = None  # not journaled, as they can be inferred again
 
@@ -48,7 +48,7 @@ class LoadableState(Collection):
 
 
 class DatasetState(LoadableState):
-    """A dataset, whose shards are written by users or loaded from files."""
+    """This collection is a dataset, whose shards are written by users or loaded from files."""
 
     spec_type = DatasetSpec
     record_type = DatasetRecord
@@ -67,7 +67,7 @@ class DatasetState(LoadableState):
 
 
 class DatasetHandlers:
-    """Passes the types that one process has inferred from files on to the others."""
+    """This class passes the types that one process has inferred from files on to the others."""
 
     def __init__(self, collections: Collections, locating: Locating) -> None:
         self._collections = collections

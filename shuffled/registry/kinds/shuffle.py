@@ -18,7 +18,7 @@ SHOWN_BARS = 64
 
 
 class ShuffleRecord(CollectionRecord, tag="shuffle", kw_only=True):
-    """Keeps the arguments of a shuffle."""
+    """This record keeps the arguments of a shuffle."""
 
     partitions: int
     by: list[str] | None = None
@@ -27,7 +27,10 @@ class ShuffleRecord(CollectionRecord, tag="shuffle", kw_only=True):
 
 
 class ShuffleState(Collection):
-    """A shuffle, which also adds up its maps' bytes by partition so that skew shows early."""
+    """This collection is a shuffle.
+
+    It adds up its maps' bytes by partition, so that skew shows early.
+    """
 
     spec_type = ShuffleSpec
     record_type = ShuffleRecord

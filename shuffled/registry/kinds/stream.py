@@ -17,26 +17,31 @@ from shuffled.registry.records import CollectionRecord, ItemRecord
 
 
 class StreamRecord(CollectionRecord, tag="stream", kw_only=True):
-    """Keeps the arguments of a stream."""
+    """This record keeps the arguments of a stream."""
 
     origin: StoredOrigin
 
 
 class WindowRecord(CollectionRecord, tag="window", kw_only=True):
-    """Keeps which shards of its stream a window has."""
+    """This record keeps which shards of its stream a window has."""
 
     shards: bytes  # the number in the stream of each output, as little-endian uint32
 
 
 class DigestRecord(ItemRecord):
-    """Keeps what a shard of a stream held when it was first loaded, into whichever window."""
+    """This record keeps what a shard of a stream held when it was first loaded, into whichever
+    window.
+    """
 
     table = "digest"
     digest: bytes
 
 
 class StreamState(LoadableState):
-    """A stream, which has its windows as parts and remembers the digest of each shard."""
+    """This collection is a stream.
+
+    It has its windows as parts, and remembers the digest of each shard.
+    """
 
     spec_type = StreamSpec
     record_type = StreamRecord
@@ -74,7 +79,7 @@ class StreamState(LoadableState):
 
 
 class WindowState(Collection):
-    """Some shards of a stream. Its ttl is 0, so it ends with its last hold."""
+    """A window holds some shards of a stream. Its ttl is 0, so it ends with its last hold."""
 
     spec_type = StreamSpec
     record_type = WindowRecord
@@ -87,7 +92,7 @@ class WindowState(Collection):
 
 
 class StreamHandlers:
-    """Opens the windows of streams."""
+    """This class opens the windows of streams."""
 
     def __init__(self, collections: Collections, locating: Locating) -> None:
         self._collections = collections

@@ -20,14 +20,16 @@ MAX_ATTEMPTS = 256  # that a series remembers
 
 
 class SeriesRecord(CollectionRecord, tag="weights", kw_only=True):
-    """Keeps the arguments of a series of weights, and the attempts that have published to it."""
+    """This record keeps the arguments of a series of weights, and the attempts that have published
+    to it.
+    """
 
     keep: int | None = None
     attempts: tuple[str, ...] = ()  # the latest last
 
 
 class VersionRecord(CollectionRecord, tag="weights version", kw_only=True):
-    """Keeps one version of a series. It has as many outputs as ranks."""
+    """This record keeps one version of a series. It has as many outputs as ranks."""
 
     number: int
     attempt: str
@@ -35,11 +37,11 @@ class VersionRecord(CollectionRecord, tag="weights version", kw_only=True):
 
 
 class TensorsRecord(CollectionRecord, tag="weights tensors", kw_only=True):
-    """Keeps one rank's part of a version. Its `part_key` is the rank."""
+    """This record keeps one rank's part of a version. Its `part_key` is the rank."""
 
 
 class SeriesState(Collection):
-    """A series of weights, which has its versions as parts."""
+    """This collection is a series of weights, which has its versions as parts."""
 
     spec_type = m.WeightsSpec
     record_type = SeriesRecord
@@ -74,7 +76,7 @@ class SeriesState(Collection):
 
 
 class _SeriesPart(Collection):
-    """The base of the parts of a series, which end by the series' rules and never by a ttl."""
+    """This is the base of the parts of a series, which never end by a ttl of their own."""
 
     spec_type = m.WeightsSpec
 
@@ -83,7 +85,10 @@ class _SeriesPart(Collection):
 
 
 class VersionState(_SeriesPart):
-    """One version. Its outputs are the ranks' manifests, and its parts hold their tensors."""
+    """This part is one version.
+
+    Its outputs are the ranks' manifests, and its parts hold their tensors.
+    """
 
     record_type = VersionRecord
     record: VersionRecord
@@ -91,7 +96,7 @@ class VersionState(_SeriesPart):
 
 
 class TensorsState(_SeriesPart):
-    """The bytes of one rank's tensors in one version, with an output for each piece."""
+    """This part has one rank's tensors in one version, with an output for each piece."""
 
     record_type = TensorsRecord
     parent: VersionState
@@ -105,7 +110,7 @@ class TensorsState(_SeriesPart):
 
 
 class WeightsHandlers:
-    """Begins and reveals versions for publishers, and finds them for readers."""
+    """This class begins and reveals versions for publishers, and finds them for readers."""
 
     def __init__(self, collections: Collections, locating: Locating) -> None:
         self._collections = collections

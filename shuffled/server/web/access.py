@@ -22,7 +22,7 @@ CHALLENGE = {"WWW-Authenticate": 'Bearer realm="shuffled"'}
 
 
 def check_caller(request: web.Request, credentials: Credentials, *, may_be_linked: bool) -> None:
-    """What must hold before the token is even asked for."""
+    """Check what must hold before the token is even asked for."""
     if credentials.ca_pem is not None and not request.secure:
         raise web.HTTPForbidden(text="this cluster uses TLS: use https://\n")
     if _is_from_another_origin(request) and not (may_be_linked and _is_navigation(request)):

@@ -30,6 +30,8 @@ _PAUSE_S = 0.002
 
 
 class Web:
+    """This class routes a daemon's HTTP requests, and checks their tokens."""
+
     def __init__(self, components: Components) -> None:
         self._components = components
         self._downloads: Downloads | None = None

@@ -12,7 +12,8 @@ MAX_HTTP_REQUEST_BYTES = 32 * KIB
 
 
 class HttpConnection(asyncio.Protocol):
-    """Stands between a transport and aiohttp, which does not say when a connection has ended.
+    """This class stands between a transport and aiohttp, which does not say when a connection has
+    ended.
 
     `renew` marks the caller as trusted, and starts its time to take the next bytes anew.
     """

@@ -37,6 +37,8 @@ _LATER = {"Retry-After": "1"}
 
 
 class Downloads:
+    """This class serves the bytes of blocks over HTTP, to a bounded number of callers."""
+
     def __init__(self, registry: Address, credentials: Credentials, host_id: str) -> None:
         self._registry = Addresses([registry])
         self._credentials = credentials
@@ -69,7 +71,7 @@ class Downloads:
 
     @contextlib.asynccontextmanager
     async def _holding(self, name: Name) -> AsyncIterator[Locator]:
-        """The newest version, which no overwrite takes away while this connection holds it."""
+        """Hold the newest version, so that no overwrite takes it away during the download."""
         label = f"block {name.name!r}"
         registry = RegistryClient(self._registry, self._credentials, None, Counters())
         registry.start()
@@ -107,7 +109,7 @@ class Downloads:
 
 
 def _name(request: web.Request) -> Name:
-    """From the raw path, which aiohttp would decode only in part."""
+    """Take the name from the raw path, which aiohttp would decode only in part."""
     try:
         raw_name = request.rel_url.raw_path.split("/", PREFIX.count("/"))[-1]
         namespace = request.query.get("namespace", DEFAULT_NAMESPACE)
@@ -145,7 +147,7 @@ def _describe(request: web.Request, response: web.StreamResponse, locator: Locat
 
 
 def _parse_range(header: str, size_bytes: int) -> range | None:
-    """None for all but one valid range, which HTTP lets a server ignore.
+    """Return None unless the header has one valid range. HTTP lets a server ignore others.
 
     aiohttp's own parser takes `-0`, the last no bytes, for all of them.
     """

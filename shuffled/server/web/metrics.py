@@ -32,6 +32,8 @@ from shuffled.server.node import StorageNode
 
 
 class Metrics(Collector):
+    """This collector reads the components' counts whenever Prometheus asks."""
+
     def __init__(self, components: Components) -> None:
         self._components = components
         self._collectors = CollectorRegistry()
@@ -132,7 +134,7 @@ def _filled(
     value: float,
     label: dict[str, Mapping[str, float]],
 ) -> Metric:
-    """With one value or, if there is a label, one for each value of that."""
+    """Give the family one value or, if there is a label, one for each value of that."""
     if not label:
         family.add_metric([], value)
     for values in label.values():

@@ -43,7 +43,7 @@ async def serve(request: web.Request) -> web.Response:
 
 
 def locked() -> web.Response:
-    """The same document, which then asks for the token."""
+    """Refuse with the same document, which then asks for the token."""
     headers = _HEADERS | access.CHALLENGE
     return web.Response(status=401, text=_DOCUMENT, content_type="text/html", headers=headers)
 
