@@ -24,10 +24,10 @@ from shuffled.base.errors import AbortedError, ConflictError, DataLostError, Rel
 from shuffled.client.admin import live_digests
 from shuffled.client.blocking import Client, Shuffle
 from shuffled.client.core.writer import IfExists
-from shuffled.engines.dask import lineage, recovery, runs
+from shuffled.engines.dask import computations, lineage, recovery
+from shuffled.engines.dask.computations import Round
 from shuffled.engines.dask.frames import Layout
 from shuffled.engines.dask.internals import Recipe
-from shuffled.engines.dask.runs import Round
 
 _READ_ATTEMPTS = 4
 
@@ -86,9 +86,9 @@ def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Round:
         name, maps=maps, partitions=plan.partitions, by=by, replicas=plan.replicas
     )
     # In another process, the handle is about to be pickled and dropped.
-    if os.getpid() == plan.caller_pid and not runs.is_on_worker():
-        runs.release_with_handle(shuffle)
-    return runs.begin(key, shuffle)
+    if os.getpid() == plan.caller_pid and not computations.is_on_worker():
+        computations.release_with_handle(shuffle)
+    return computations.begin(key, shuffle)
 
 
 def _write(map_id: int, recipe: Recipe, current: Round, *inputs: Any) -> None:
@@ -119,12 +119,12 @@ def _barrier(current: Round, *_: None) -> Shuffle | ConflictError:
     try:
         digests = live_digests(shuffle)
     except (AbortedError, ReleasedError):
-        runs.conclude(current, [], start_over=True)
+        computations.conclude(current, [], start_over=True)
     else:
         lost = [map_id for map_id, digest in enumerate(digests) if digest is None]
         content = xxhash.xxh3_128_digest(b"".join(filter(None, digests)))
         try:
-            runs.conclude(current, lost, content=content)
+            computations.conclude(current, lost, content=content)
         except ConflictError as error:
             return error  # for the readers, as Dask loses the error of a task whose users it holds
     return shuffle
@@ -147,7 +147,7 @@ def _read(
 ) -> pd.DataFrame:
     if isinstance(shuffle, ConflictError):
         raise shuffle
-    for _ in range(_READ_ATTEMPTS - 1 if runs.is_on_worker() else 0):
+    for _ in range(_READ_ATTEMPTS - 1 if computations.is_on_worker() else 0):
         if missing := shuffle.missing():
             recovery.write_again(shuffle, missing, write_name, timeout_s)
         with contextlib.suppress(DataLostError):

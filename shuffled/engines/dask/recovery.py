@@ -4,8 +4,8 @@
 on each worker one reader waits, on a thread outside Dask's pool, and the others go back to the
 scheduler. That is one for each shuffle, as a lost map may itself read an earlier shuffle.
 
-The lost maps bypass the scheduler's queue (see `runs`), and a worker runs them ahead of its
-readers. So readers come and go only on threads that have no map to write.
+The lost maps bypass the scheduler's queue (see `computations`), and a worker runs them ahead of
+its readers. So readers come and go only on threads that have no map to write.
 """
 
 import contextlib

@@ -16,8 +16,8 @@ from dask.delayed import Delayed
 from shuffled.base.errors import ConflictError
 from shuffled.client.blocking import Dataset
 from shuffled.client.core.writer import IfExists
-from shuffled.engines.dask import runs
-from shuffled.engines.dask.runs import Round
+from shuffled.engines.dask import computations
+from shuffled.engines.dask.computations import Round
 
 
 def write_all(partitions: Sequence[Delayed], dataset: Dataset, if_exists: IfExists) -> None:
@@ -26,7 +26,7 @@ def write_all(partitions: Sequence[Delayed], dataset: Dataset, if_exists: IfExis
         dask.delayed(functools.partial(task, dataset, if_exists), pure=False)
         for task in (_write, _finish)
     )
-    opened = dask.delayed(runs.begin)(token, dask_key_name=f"shuffled-open-{token}")
+    opened = dask.delayed(computations.begin)(token, dask_key_name=f"shuffled-open-{token}")
     writes = [
         write(opened, shard_id, partition, dask_key_name=(f"shuffled-write-{token}", shard_id))
         for shard_id, partition in enumerate(partitions)
@@ -60,5 +60,5 @@ def _finish(
     *_: None,
 ) -> None:
     if shard_id in (missing := set(dataset.missing())):
-        runs.conclude(current, missing - {shard_id})
+        computations.conclude(current, missing - {shard_id})
     dataset.write(shard_id, partition, if_exists=if_exists)
