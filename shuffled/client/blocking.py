@@ -259,7 +259,7 @@ class Shuffle(_Wrapper[shuffle.Shuffle]):
 
 class Epoch(_Wrapper[loader.Epoch[Item]]):
     # Generated from loader.Epoch.
-    """An iterator over one rank's batches of an epoch. For a dataset, `len` is the steps left.
+    """This iterates over one rank's batches of an epoch. For a dataset, `len` is the steps left.
 
     After an error or Ctrl-C it can be asked again, and goes on with the batch that was due.
     """
@@ -278,7 +278,7 @@ class Epoch(_Wrapper[loader.Epoch[Item]]):
 
 class Loader(_Wrapper[loader.Loader[Item]]):
     # Generated from loader.Loader.
-    """One rank's batches, in a new order for each epoch. The method `loader` makes one.
+    """A loader gives one rank's batches, in a new order each epoch. The method `loader` makes one.
 
     A loop over the loader goes on from the position in `state_dict` to the end of that epoch, also
     after a `break`. For a mixture it never ends. For a dataset, `len` is an epoch's steps.
@@ -543,7 +543,7 @@ class Weights(_Wrapper[weights.Weights]):
 
 class Mixture(_Wrapper[mixture.Mixture]):
     # Generated from mixture.Mixture.
-    """An endless series of rows from several sources, in fixed shares. `shuffled.mix` makes one."""
+    """A mixture draws from its sources in fixed shares, without end. `shuffled.mix` makes one."""
 
     def loader(
         self,

@@ -51,7 +51,7 @@ def _label(source: Dataset | Stream) -> str:
 
 
 class Mixture:
-    """An endless series of rows from several sources, in fixed shares. `shuffled.mix` makes one."""
+    """A mixture draws from its sources in fixed shares, without end. `shuffled.mix` makes one."""
 
     def __init__(self, weights: dict[Dataset | Stream, float], source_column: str | None) -> None:
         self._weights = weights

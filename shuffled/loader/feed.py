@@ -205,7 +205,8 @@ class _HeldWindows:
         self._repeats = repeats
         self._held: dict[tuple[int, int], StreamWindow] = {}  # The keys are epoch and window.
         self._loading: asyncio.Task[StreamWindow] | None = None
-        self._first: tuple[Schema, str] | None = None  # the first columns, and a row that has them
+        # All windows must fit the columns of the first, and a message names a row that has those.
+        self._first: tuple[Schema, str] | None = None
 
     def window_at(self, position: Position) -> StreamWindow:
         return self._held[position[:2]]

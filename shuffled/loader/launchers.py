@@ -10,8 +10,8 @@ from shuffled.base.errors import ShuffledError
 
 log = logging.getLogger("shuffled")
 
-_SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
-_SLURM_SPECIAL_STEPS = 0xFFFF_FFF0  # from here on, ids of the batch script and of salloc's shell
+_SLURM_PORTS = range(20_000, 30_000)  # Linux gives higher ones to outgoing connections.
+_SLURM_SPECIAL_STEPS = 0xFFFF_FFF0  # The batch script and salloc's shell have ids from here on.
 _ALONE = "If this process is a job of its own, set WORLD_SIZE=1"
 
 
@@ -19,27 +19,31 @@ class UnknownJobError(ShuffledError):
     """The process is one of several, and its environment does not say how to meet the others."""
 
 
-class Place(NamedTuple):
+class LaunchedRank(NamedTuple):
+    """This is the rank that a launcher has given this process."""
+
     rank: int
     world_size: int
-    variable: str  # the one that gave the rank
+    variable: str  # This environment variable gave the rank.
 
 
-class Job(NamedTuple):
+class LaunchedJob(NamedTuple):
+    """This describes a job of several ranks, and how they find each other."""
+
     rank: int
     world_size: int
-    store: Address  # where rank 0, or its launcher, serves the store through which the ranks meet
-    name: str  # tells this job from another that has chosen the same port
+    store: Address  # Rank 0 or its launcher serves the store here, through which the ranks meet.
+    name: str  # It tells this job from another that has chosen the same port.
 
 
-def find_job() -> Job | None:
-    """None for a process that is a job of its own."""
-    place = find_place()
-    if place is None or place.world_size == 1:
-        _check_alone(place)
+def find_job() -> LaunchedJob | None:
+    """Return this process's job, or None if it is a job of its own."""
+    own = _innermost_rank()
+    if own is None or own.world_size == 1:
+        _check_alone(own)
         return None
     host, port, name = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT"), ""
-    if (task := _slurm_place()) and task[:2] == place[:2]:
+    if (task := _slurm_rank()) and task[:2] == own[:2]:
         job_id, step_id = _number("SLURM_JOB_ID"), _number("SLURM_STEP_ID") or 0
         host, name = host or _first_slurm_host(), f"{job_id}.{step_id}"
         if port is None and job_id is not None:
@@ -47,35 +51,35 @@ def find_job() -> Job | None:
             port = _SLURM_PORTS[(job_id * 101 + step_id) % len(_SLURM_PORTS)]
     if not host or port is None:
         raise UnknownJobError(
-            f"{place.variable} makes this process rank {place.rank} of {place.world_size}, but "
+            f"{own.variable} makes this process rank {own.rank} of {own.world_size}, but "
             "nothing says where rank 0 is: set MASTER_ADDR and MASTER_PORT on all ranks, or call "
             f"torch.distributed.init_process_group first. {_ALONE}"
         )
-    return Job(place.rank, place.world_size, Address(host.strip("[]"), port), name)
+    return LaunchedJob(own.rank, own.world_size, Address(host.strip("[]"), port), name)
 
 
-def find_place() -> Place | None:
+def _innermost_rank() -> LaunchedRank | None:
     """The innermost launcher counts, as srun may start mpirun, and either may start torchrun."""
-    places = (
-        _place("RANK", "WORLD_SIZE"),
-        _place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        _place("PMI_RANK", "PMI_SIZE"),
-        _slurm_place(),
+    ranks = (
+        _rank_from("RANK", "WORLD_SIZE"),
+        _rank_from("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        _rank_from("PMI_RANK", "PMI_SIZE"),
+        _slurm_rank(),
     )
     if (world_size := _number("WORLD_SIZE")) == 1:
-        return Place(0, 1, "WORLD_SIZE")
-    return next((each for each in places if each and world_size in (None, each.world_size)), None)
+        return LaunchedRank(0, 1, "WORLD_SIZE")
+    return next((each for each in ranks if each and world_size in (None, each.world_size)), None)
 
 
 def find_rank() -> tuple[str, int] | None:
-    """The variable that gives this process a rank, and its value, even if the size is unknown."""
-    if place := find_place():
-        return place.variable, place.rank
+    """Return the variable that gives this process a rank and its value, even without a size."""
+    if own := _innermost_rank():
+        return own.variable, own.rank
     ranks = ((name, _number(name)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
     return next(((name, rank) for name, rank in ranks if rank), None)
 
 
-def _check_alone(place: Place | None) -> None:
+def _check_alone(own: LaunchedRank | None) -> None:
     world_size, ranked = _number("WORLD_SIZE") or 1, find_rank()
     if world_size > 1 and "RANK" not in os.environ:
         raise UnknownJobError(
@@ -89,7 +93,7 @@ def _check_alone(place: Place | None) -> None:
             f"{ranked[0]} is {ranked[1]}, but nothing says how many ranks there are: set RANK and "
             f"WORLD_SIZE, or call torch.distributed.init_process_group first. {_ALONE}"
         )
-    if place is None and (tasks := _number("SLURM_NTASKS") or 1) > 1:
+    if own is None and (tasks := _number("SLURM_NTASKS") or 1) > 1:
         log.warning(
             "SLURM_NTASKS is %d, but srun did not start this process as one of those tasks, so "
             "it is taken for a job of its own",
@@ -97,31 +101,31 @@ def _check_alone(place: Place | None) -> None:
         )
 
 
-def _slurm_place() -> Place | None:
+def _slurm_rank() -> LaunchedRank | None:
     """A batch script also has a rank and the job's number of tasks, though it runs only once."""
     step_id, rank = _number("SLURM_STEP_ID"), _number("SLURM_PROCID")
     if not rank and _is_in_slurm_shell():
         return None
-    if place := _place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
-        return place
+    if own := _rank_from("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
+        return own
     is_task = rank or (step_id is not None and step_id < _SLURM_SPECIAL_STEPS)
-    return _place("SLURM_PROCID", "SLURM_NTASKS") if is_task else None
+    return _rank_from("SLURM_PROCID", "SLURM_NTASKS") if is_task else None
 
 
 def _is_in_slurm_shell() -> bool:
-    """Typed into `srun --ntasks 4 --pty bash`, whose other three tasks have ended at once."""
+    """Return whether this was typed into `srun --pty bash`, whose other tasks end at once."""
     is_the_task = _number("SLURM_TASK_PID") == os.getpid()
     return "SLURM_PTY_PORT" in os.environ and os.isatty(0) and not is_the_task
 
 
 def _first_slurm_host() -> str:
-    """Of a list such as `gpu[007-009,012],cpu1`."""
+    """Return the first host of a list such as `gpu[007-009,012],cpu1`."""
     names = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     hosts = next(filter(None, map(os.environ.get, names)), "")
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def _place(rank_variable: str, size_variable: str) -> Place | None:
+def _rank_from(rank_variable: str, size_variable: str) -> LaunchedRank | None:
     rank, world_size = _number(rank_variable), _number(size_variable)
     if rank is None or world_size is None:
         return None
@@ -129,11 +133,11 @@ def _place(rank_variable: str, size_variable: str) -> Place | None:
         raise UnknownJobError(
             f"{rank_variable} is {rank}, but {size_variable} is {world_size}: ranks count from 0"
         )
-    return Place(rank, world_size, rank_variable)
+    return LaunchedRank(rank, world_size, rank_variable)
 
 
 def _number(variable: str) -> int | None:
-    """None also for -1, with which some programs mean that they are not distributed."""
+    """Read a variable. Some programs say with -1 that they are not distributed, so it is None."""
     if (text := os.environ.get(variable, "").strip()) in ("", "-1"):
         return None
     if not text.isdecimal():

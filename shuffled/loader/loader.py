@@ -38,7 +38,7 @@ def refuse_in_worker() -> None:
 
 
 class Epoch(Generic[Item]):
-    """An iterator over one rank's batches of an epoch. For a dataset, `len` is the steps left.
+    """This iterates over one rank's batches of an epoch. For a dataset, `len` is the steps left.
 
     After an error or Ctrl-C it can be asked again, and goes on with the batch that was due.
     """
@@ -86,7 +86,7 @@ class Epoch(Generic[Item]):
 
 
 class Loader(Generic[Item]):
-    """One rank's batches, in a new order for each epoch. The method `loader` makes one.
+    """A loader gives one rank's batches, in a new order each epoch. The method `loader` makes one.
 
     A loop over the loader goes on from the position in `state_dict` to the end of that epoch, also
     after a `break`. For a mixture it never ends. For a dataset, `len` is an epoch's steps.

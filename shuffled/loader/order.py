@@ -64,7 +64,8 @@ class SourceOrder:
         self.following = start  # The next window to be added is used from here on.
         self.end = 0  # The offsets before this one are known.
         self.has_ended = False  # No window follows.
-        self.epoch_rows = None if start.window or start.row else 0  # None if it began mid-epoch
+        # The known windows of this epoch have so many rows. It is None if some were skipped.
+        self.epoch_rows = None if start.window or start.row else 0
         self._seed = seed
         self._start = start
         self._wraps = wraps

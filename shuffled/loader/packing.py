@@ -14,11 +14,14 @@ from shuffled.rows.ranges import Ints
 
 log = logging.getLogger("shuffled")
 
-LARGE_SHARE = 0.1  # of the tokens, from which it is worth a warning that they were dropped
+LARGE_SHARE = 0.1  # It is worth a warning if this share of the tokens was dropped.
 
 
-class _Tails:
-    """Counts what this process has dropped. One short table among long ones is no loss."""
+class _DroppedTokens:
+    """This counts the tokens that `pack` has dropped in this process, and warns once of many.
+
+    It adds up all calls, since one short table among long ones is no loss.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -42,7 +45,7 @@ class _Tails:
         )
 
 
-_tails = _Tails()
+_dropped_tokens = _DroppedTokens()
 
 
 def pack(
@@ -81,7 +84,7 @@ def pack(
     if tail == "pad":
         columns["attention_mask"] = np.ones_like(tokens)
     else:
-        _tails.count(len(tokens), length)
+        _dropped_tokens.count(len(tokens), length)
     if positions:
         numbers = np.arange(len(tokens))
         in_sequence = numbers - np.repeat(ranges.offsets_of(lengths)[:-1], lengths)

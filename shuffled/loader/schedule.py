@@ -14,41 +14,47 @@ import numpy as np
 
 from shuffled.rows.ranges import Ints
 
-_ALL = 1 << 50  # what the weights add up to, as integers
+_ALL = 1 << 50  # The weights are made integers that add up to this.
 
 
-class _Node(NamedTuple):
+class _Subtree(NamedTuple):
+    """This is a part of the Huffman tree: either one source, or a branch with two sides."""
+
     weight: int
-    name: str  # breaks ties, so that the order of the sources has no say
+    name: str  # It breaks ties, so that the order of the sources has no say
     source: int = -1
-    sides: tuple["_Node", ...] = ()
+    sides: tuple["_Subtree", ...] = ()
 
     def to_first_side(self, counts: Ints) -> Ints:
-        """Of so many positions. Floats come close, and the exact remainder corrects them."""
+        """Return how many of so many positions go to the first side.
+
+        Floats come close, and the exact remainder corrects them.
+        """
         share = self.sides[0].weight
         close = (counts * (share / self.weight)).astype(np.int64)
-        remainders = (
-            counts * share + self.weight // 2 - close * self.weight
-        )  # both parts wrap alike
+        # Both products overflow alike, so their difference is right.
+        remainders = counts * share + self.weight // 2 - close * self.weight
         return close + remainders // self.weight
 
 
 class Schedule:
+    """A schedule gives each position to a source, in the shares of the weights."""
+
     def __init__(self, names: Sequence[str], weights: Sequence[float]) -> None:
         total = sum(map(Fraction, weights))
         nodes = [
-            _Node(max(1, round(Fraction(weight) / total * _ALL)), name, source)
+            _Subtree(max(1, round(Fraction(weight) / total * _ALL)), name, source)
             for source, (name, weight) in enumerate(zip(names, weights, strict=True))
             if weight
         ]
         heapq.heapify(nodes)
         while len(nodes) > 1:
             a, b = heapq.heappop(nodes), heapq.heappop(nodes)
-            heapq.heappush(nodes, _Node(a.weight + b.weight, min(a.name, b.name), sides=(a, b)))
+            heapq.heappush(nodes, _Subtree(a.weight + b.weight, min(a.name, b.name), sides=(a, b)))
         self._root, self._sources = nodes[0], len(names)
 
     def counts(self, totals: Ints) -> Ints:
-        """For each source, how many of the first `totals` positions it fills."""
+        """Return for each source how many of the first `totals` positions it fills."""
         counts, waiting = np.zeros((self._sources, len(totals)), np.int64), [(self._root, totals)]
         for node, mine in waiting:
             if node.sides:
@@ -59,7 +65,7 @@ class Schedule:
         return counts
 
     def locate(self, positions: Ints) -> list[tuple[int, Ints, Ints]]:
-        """For each source: which of `positions` it fills, and how many it filled before each."""
+        """Return each source, which of `positions` it fills, and how many it filled before each."""
         found, waiting = [], [(self._root, np.arange(len(positions)), positions)]
         for node, which, mine in waiting:
             if node.sides:

@@ -7,12 +7,15 @@ from shuffled.rows import ranges
 from shuffled.rows.hashing.permutation import EpochOrder, derived_seed
 from shuffled.rows.ranges import Ints
 
-FIRST_WINDOW_BYTES = 32 * MIB  # at most. Each of the next is twice as large.
+FIRST_WINDOW_BYTES = 32 * MIB  # The first window has at most this, and then they double.
 MAX_WINDOW_SHARDS = 1 << 16
 
 
 def cut_epoch(sizes: Ints, window_bytes: int, seed: int | None, epoch: int) -> list[Ints]:
-    """A window ends at the shard that brings it nearest to its size. Its shards are sorted."""
+    """Return the sorted shards of each window of an epoch.
+
+    A window ends at the shard that brings it nearest to its size.
+    """
     order = EpochOrder(derived_seed(seed, b"shards", 0), epoch, len(sizes))
     shards = order.rows_at(np.arange(len(sizes)))
     offsets = ranges.offsets_of(sizes[shards])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shuffled.loader.batching import check_batching
-from shuffled.loader.cursor import Cursor, Identity
+from shuffled.loader.cursor import Bookmark, Cursor, Identity, Position
 from shuffled.loader.order import Order
 from shuffled.loader.passes import Pass
 from shuffled.rows.hashing.permutation import EpochOrder
@@ -108,6 +108,26 @@ def test_any_series_of_resumes_hands_out_the_one_order(data, count, tail):
         assert all(rank.state_dict() == state for rank in ranks)
     assert seen == order[: len(seen)]
     assert count - len(seen) < (size * world if tail == "drop" else 1)
+
+
+def test_the_order_of_a_stream_plans_as_far_as_it_has_been_told_of_windows():
+    batching, start = check_batching(4, None, 0, 1, "pad"), Bookmark((Position(),))
+    order = Order([Identity("s", None, None)], None, batching, start)
+
+    def plan():
+        picks, _, padding, bookmarks, _ = order.plan(order.count_ready_steps(10))
+        rows = [(pick.window.start.window, pick.rows().tolist()) for pick in picks]
+        return rows, padding, [bookmark.positions[0] for bookmark in bookmarks]
+
+    assert order.lacks_window(0)
+    order.sources[0].add_window(6, is_last=False)
+    assert plan() == ([(0, [0, 1, 2, 3])], 0, [Position(0, 0, 4, 6)])
+    order.sources[0].add_window(0, is_last=False)
+    assert order.lacks_window(0)
+    order.sources[0].add_window(3, is_last=True)
+    assert plan() == ([(0, [4, 5]), (2, [0, 1])], 0, [Position(0, 2, 2, 3)])
+    assert plan() == ([(2, [2, 0, 1, 2])], 3, [Position(1)])
+    assert order.has_ended
 
 
 @pytest.mark.parametrize("saved", json.loads(CHECKPOINTS.read_text()))

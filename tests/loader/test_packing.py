@@ -51,7 +51,7 @@ def test_what_is_no_sequence_of_tokens_is_refused(sequences):
 
 
 def test_dropping_a_large_share_of_the_tokens_is_logged_once(monkeypatch, caplog):
-    monkeypatch.setattr(packing, "_tails", packing._Tails())
+    monkeypatch.setattr(packing, "_dropped_tokens", packing._DroppedTokens())
     for tokens in (9, 205, 1):
         shuffled.pack([range(tokens)], 10)
     shuffled.pack([range(9)], 10, tail="pad")

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-Column = Callable[[int, int], Any]  # gives the values of the rows between two numbers
+Column = Callable[[int, int], Any]  # It gives the values of the rows between two numbers.
 
 
 def to_rows(batch: Any) -> list[dict[str, Any]]:
     if isinstance(batch, dict):
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
-    from shuffled.engines import tensors  # needs pyarrow, which is optional
+    from shuffled.engines import tensors  # It needs pyarrow, which is optional.
 
     return tensors.to_rows(batch)
 
 
 def split(whole: Any, bounds: Sequence[int]) -> list[dict[str, Any]]:
-    """The rows between each two bounds, with no Python for a single row."""
+    """Make a batch of the rows between each two bounds. No Python runs for a single row."""
     if isinstance(whole, dict):
         columns = {name: _of_array(array) for name, array in whole.items()}
     else:
@@ -61,7 +61,7 @@ def _of_arrow(column: Any) -> Column:
 
 
 def collate(values: Sequence[Any], ragged: Collection[str] = ()) -> Any:
-    """For what a transform has returned. The keys that are `ragged` hold lists of any length."""
+    """Make a batch of what a transform has returned. The `ragged` keys hold lists of any length."""
     first = values[0]
     if isinstance(first, Mapping) and all(isinstance(each, Mapping) for each in values):
         if odd := next((each for each in values if each.keys() != first.keys()), None):
@@ -80,7 +80,7 @@ def collate(values: Sequence[Any], ragged: Collection[str] = ()) -> Any:
     if all(isinstance(each, numbers.Number | np.bool_ | np.ndarray | list) for each in values):
         try:
             stacked = np.array(values)
-        except ValueError:  # their shapes differ
+        except ValueError:  # Their shapes differ.
             return list(values)
         if _is_numeric(stacked):
             return _of_array(stacked)(0, len(values))
@@ -96,7 +96,7 @@ def ragged_columns(batch: Any) -> list[str]:
 
 
 def move(batch: Any, device: torch.device | None, pins: bool) -> Any:
-    """All tensors in it, at any depth."""
+    """Pin and move all tensors in a batch, at any depth."""
     if isinstance(batch, torch.Tensor):
         batch = batch.pin_memory() if pins and batch.is_cpu else batch
         return batch if device is None else batch.to(device, non_blocking=pins)

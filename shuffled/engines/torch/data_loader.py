@@ -26,7 +26,7 @@ from shuffled.rows.schemas.schema import column_list
 
 
 class DataLoader:
-    """One rank's batches as tensors, with a checkpoint that resumes on any number of ranks.
+    """This gives one rank's batches as tensors, and its checkpoint resumes on any number of ranks.
 
     A loop over it goes on from the position in `state_dict`, to the end of that epoch or for
     `steps` batches. A batch is a dict, in which numbers and lists of a fixed size are tensors, and

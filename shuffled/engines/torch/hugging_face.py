@@ -6,7 +6,7 @@ from typing import Any
 
 from shuffled.engines.torch.data_loader import DataLoader
 
-_KEY = "shuffled"  # among the states of callbacks in trainer_state.json
+_KEY = "shuffled"  # The position has this key among the callbacks' states in trainer_state.json.
 
 
 def feed_trainer(trainer: Any, loader: DataLoader) -> None:
@@ -26,14 +26,19 @@ def feed_trainer(trainer: Any, loader: DataLoader) -> None:
 
     if not isinstance(loader, DataLoader):
         raise TypeError(f"loader must be a shuffled.torch.DataLoader, not {loader!r}")
-    len(loader)  # Trainer would swallow this error
+    len(loader)  # Trainer would swallow this error.
     trainer.args.ignore_data_skip = True
-    trainer.get_train_dataloader = lambda: _Batches(loader)
-    trainer.add_callback(type("ShuffledPosition", (_Position, TrainerCallback), {})(loader))
+    trainer.get_train_dataloader = lambda: _TrainerBatches(loader)
+    trainer.add_callback(
+        type("ShuffledPosition", (_TrainerCheckpoint, TrainerCallback), {})(loader)
+    )
 
 
-class _Batches:
-    """It lacks `set_epoch`, since Trainer miscounts the epochs after a resume on other ranks."""
+class _TrainerBatches:
+    """This is the loader as Trainer sees it.
+
+    It lacks `set_epoch`, since Trainer miscounts the epochs after a resume on other ranks.
+    """
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
@@ -48,7 +53,9 @@ class _Batches:
         yield from self._loader
 
 
-class _Position:
+class _TrainerCheckpoint:
+    """This callback keeps the loader's position in Trainer's state, and restores it from there."""
+
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
 

@@ -14,7 +14,7 @@ from shuffled.base.errors import DeadlineError, ShuffledError
 from shuffled.client.blocking import Client
 from shuffled.cluster.job import JobClient, has_daemons
 from shuffled.cluster.ranks import Ranks
-from shuffled.loader.launchers import Job, UnknownJobError, find_job
+from shuffled.loader.launchers import LaunchedJob, UnknownJobError, find_job
 
 log = logging.getLogger("shuffled")
 
@@ -59,7 +59,7 @@ def init(**connect_options: Any) -> Client:
     return JobClient(ranks, leader, connect_options, _group_size)
 
 
-def _find_job(connect_options: dict[str, Any]) -> Job | None:
+def _find_job(connect_options: dict[str, Any]) -> LaunchedJob | None:
     try:
         return find_job()
     except UnknownJobError as error:
@@ -70,14 +70,13 @@ def _find_job(connect_options: dict[str, Any]) -> Job | None:
         return None
 
 
-def _open_store(job: Job, timeout_s: float) -> Any:
-    """A later `init_process_group` can use the same port."""
+def _open_store(job: LaunchedJob, timeout_s: float) -> Any:
+    """Open the job's store in such a way that a later `init_process_group` can use its port."""
     patience = datetime.timedelta(seconds=min(max(timeout_s, MIN_PEER_TIMEOUT_S), 1e6))
     url = f"tcp://{job.store}"
     try:
-        return next(torch.distributed.rendezvous(url, job.rank, job.world_size, timeout=patience))[
-            0
-        ]
+        stores = torch.distributed.rendezvous(url, job.rank, job.world_size, timeout=patience)
+        return next(stores)[0]
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
         is_late = "timed out" in cause.lower() or "timeout" in cause.lower()
@@ -89,7 +88,7 @@ def _open_store(job: Job, timeout_s: float) -> Any:
 
 
 def _leader_of(store: Any) -> str | None:
-    """A group that was given a `tcp://` address has no MASTER_ADDR."""
+    """Return the host of rank 0. A group that was given a `tcp://` address has no MASTER_ADDR."""
     while isinstance(store, torch.distributed.PrefixStore):
         store = store.underlying_store
     return os.environ.get("MASTER_ADDR") or getattr(store, "host", None)

@@ -8,7 +8,7 @@ from typing import Any
 from shuffled.base.errors import ShuffledError
 from shuffled.engines.torch.data_loader import DataLoader
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # each accepts only its own callbacks
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # Each accepts only its own callbacks.
 
 
 def lightning_callback() -> Any:
@@ -26,13 +26,15 @@ def lightning_callback() -> Any:
 @functools.cache
 def _callback_class(packages: tuple[str, ...]) -> type:
     bases = (importlib.import_module(name).Callback for name in packages)
-    return type("ShuffledPosition", (_Position, *bases), {})
+    return type("ShuffledPosition", (_LightningCheckpoint, *bases), {})
 
 
-class _Position:
+class _LightningCheckpoint:
+    """This callback saves the training loaders' positions in a checkpoint, and restores them."""
+
     def __init__(self) -> None:
         self._loaders: list[DataLoader] = []
-        # After the last whole step, since a checkpoint may also be written when a step has failed.
+        # These are from the last whole step, as a checkpoint may also follow a step that failed.
         self._states: list[dict[str, Any]] = []
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -45,7 +47,7 @@ class _Position:
         self._loaders, self._states = [], state["loaders"]
 
     def setup(self, trainer: Any, _: Any, stage: str) -> None:
-        if stage == "fit":  # a further `fit` may have other data
+        if stage == "fit":  # A further `fit` may have other data.
             self._loaders, self._states = [], []
 
     def on_train_start(self, trainer: Any, _: Any) -> None:
@@ -69,16 +71,16 @@ class _Position:
     def _take_up(self, trainer: Any) -> None:
         loaders = _loaders_in(trainer.train_dataloader)
         for loader in loaders:
-            len(loader)  # without a length, Lightning would take batches ahead of the checkpoint
+            len(loader)  # Without a length, Lightning would take batches ahead of the checkpoint.
         if loaders != self._loaders:
             for loader, state in zip(loaders, self._states, strict=False):
                 try:
                     loader.load_state_dict(state)
                 except ValueError:
-                    if not trainer.reload_dataloaders_every_n_epochs:  # which may bring other data
+                    if not trainer.reload_dataloaders_every_n_epochs:  # That may bring other data.
                         raise
         for loader in loaders:
-            if loader.current_epoch < trainer.current_epoch:  # as after `limit_train_batches`
+            if loader.current_epoch < trainer.current_epoch:  # `limit_train_batches` does this.
                 loader.set_epoch(trainer.current_epoch)
         self._loaders = loaders
         self.on_train_batch_end()

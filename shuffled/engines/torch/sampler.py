@@ -30,7 +30,7 @@ class _Padded(list[int]):
 
 
 class RowDataset(torch.utils.data.Dataset):
-    """A dataset's rows, each as a dict, for torch's `DataLoader` with any sampler.
+    """This gives a dataset's rows as dicts, for torch's `DataLoader` with any sampler.
 
     It waits until all shards are written. The rows of one batch are fetched together. Arrow's
     values become Python's, except that a tensor becomes a NumPy array of its shape.
@@ -85,7 +85,7 @@ def _input_of(ds: Dataset | RowDataset) -> LoaderInput:
 
 
 class BatchSampler(torch.utils.data.Sampler):
-    """The order and the checkpoint of `Dataset.loader`, as a `DataLoader`'s `batch_sampler`.
+    """This `batch_sampler` gives a `DataLoader` the order and the checkpoint of `Dataset.loader`.
 
     A `DataLoader` asks for batches long before it hands them out, so only the method `epoch` can
     keep a position for a checkpoint. Iterating over the `DataLoader` itself gives the next epoch
