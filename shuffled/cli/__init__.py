@@ -36,13 +36,13 @@ for command in (
 
 
 def _terminated(number: int, _: object) -> NoReturn:
-    raise SystemExit(128 + number)  # unwinds, so that partial output and children are removed
+    raise SystemExit(128 + number)  # Unwinding removes partial output and children.
 
 
 def main() -> NoReturn:
-    gc.freeze()  # what was imported stays, so no collection needs to look at it, nor the exit
+    gc.freeze()  # What was imported stays, so neither a collection nor the exit need look at it.
     signal.signal(signal.SIGTERM, _terminated)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored.
         signal.signal(signal.SIGHUP, _terminated)
     try:
         sys.exit(commands.main(prog_name="shuffled", standalone_mode=False) or 0)

@@ -11,14 +11,14 @@ import click
 from shuffled.base.errors import ShuffledError
 from shuffled.base.units import format_size
 
-# What a user can cause, and so gets one line for.
+# A user can cause these errors, and so gets one line for each.
 EXPECTED = (ShuffledError, OSError, ValueError, TypeError, IndexError, ImportError, MemoryError)
 
 _LINE_EVERY_S = 5.0
 
 
 def printable(text: str) -> str:
-    """Users' text as one line that cannot steer a terminal."""
+    """Return a user's text as one line that cannot steer a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -43,7 +43,7 @@ def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list
 
 
 def fit(sections: Sequence[Sequence[str]], columns: int, rows: int) -> list[str]:
-    """The lines of one screen. The longest sections are cut short, so that each has a share."""
+    """Return the lines of one screen. The longest sections are cut short, so each has a share."""
     # On a full line, clearing the rest would take its last character.
     wrap = textwrap.TextWrapper(max(columns - 1, 16), subsequent_indent="      ").wrap
     wrapped = [[part for line in section for part in wrap(line)] for section in sections]
@@ -59,7 +59,7 @@ def fit(sections: Sequence[Sequence[str]], columns: int, rows: int) -> list[str]
 
 @contextlib.contextmanager
 def progress(label: str, unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a callback for (done, total). It draws a bar on a terminal, and else writes lines."""
+    """Give a callback for (done, total). It draws a bar on a terminal, and else writes lines."""
     if sys.stderr.isatty():
         from tqdm import tqdm
 

@@ -9,7 +9,9 @@ from shuffled.cli.console import printable
 from shuffled.protocol.handshake import split_tokens
 
 
-class Formatter(logging.Formatter):
+class LogFormatter(logging.Formatter):
+    """This formats a record as text or JSON, and hides the `tokens` in it."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self.tokens: list[Watched[str]] = []
@@ -33,17 +35,17 @@ class Formatter(logging.Formatter):
         return json.dumps({key: value for key, value in fields.items() if value is not None})
 
     def _without_token(self, text: str) -> str:
-        """Nothing logs it on purpose, but it can be pasted where a name belongs."""
+        """Nothing logs a token on purpose, but a user can paste one where a name belongs."""
         for watched in self.tokens:
             for token in reversed(split_tokens(watched.latest)):
                 text = text.replace(token, "[token]").replace(repr(token)[1:-1], "[token]")
         return text
 
 
-def start(level: int, *, as_json: bool) -> Formatter:
+def start(level: int, *, as_json: bool) -> LogFormatter:
     """Log to stderr. The formatter is to be told the tokens once they are known."""
     handler = logging.StreamHandler()
-    handler.setFormatter(formatter := Formatter(as_json))
+    handler.setFormatter(formatter := LogFormatter(as_json))
     logging.basicConfig(level=level, handlers=[handler])
     logging.captureWarnings(True)
     return formatter

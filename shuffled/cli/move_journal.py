@@ -28,7 +28,7 @@ def move_journal(file: Path, journal: str) -> None:
 
 
 async def _fill(url: DatabaseUrl, records: list[JournalRecord]) -> None:
-    from shuffled.registry.journals.postgres import Postgres  # which needs an extra
+    from shuffled.registry.journals.postgres import Postgres  # It needs an extra.
 
     journal = SharedJournal(database := Postgres(url), "move-journal")
     try:

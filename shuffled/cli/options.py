@@ -21,13 +21,13 @@ token_file = click.option(
 
 
 def option(flag: str, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A flag that has a SHUFFLED_* variable."""
+    """Declare a flag that also has a SHUFFLED_* variable."""
     variable = "SHUFFLED_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, envvar=variable, show_envvar=True, show_default=True, **settings)
 
 
 def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the arguments of `connect_with`."""
+    """Add the arguments of `connect_with` to a command."""
     for add in (
         option("--tls-ca", metavar="FILE", help="The cluster's CA, if it uses TLS."),
         token_file,
@@ -58,7 +58,7 @@ def connect_with(
 
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options for connecting, and passes a client as the first argument."""
+    """Add the options for connecting to a command, and pass it a client as its first argument."""
 
     @functools.wraps(command)
     def connected(**arguments: Any) -> None:

@@ -101,7 +101,7 @@ def serve(
     """Run the registry and a node, or one of them."""
     as_json = flags["log_format"] == "json"
     formatter = logs.start(logging.WARNING if parent else logging.INFO, as_json=as_json)
-    if parent:  # whose calls fail with what it needs to know of the cluster's events
+    if parent:  # The parent learns of the cluster's events from its own calls that fail.
         log.addFilter(lambda record: not hasattr(record, "event"))
     if flags["memory"] is None:
         flags["memory"] = cgroup.default_memory_bytes()
@@ -131,7 +131,7 @@ def serve(
             raise
         return 1
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not spoil a clean exit
+        for number in (signal.SIGINT, signal.SIGTERM):  # A second one must not spoil a clean exit.
             signal.signal(number, signal.SIG_IGN)
     return 0
 
@@ -170,7 +170,7 @@ def _announce(started: Started, settings: ServeSettings) -> None:
     parts = [] if settings.join else ["the registry"]
     parts += [f"node {started.node.name!r}"] if started.node else []
     line = f"serving {' and '.join(parts)}, listening on {started.address}"
-    if settings.log_format == "json":  # a container's log has stdout in it too
+    if settings.log_format == "json":  # A container's log has stdout in it too.
         log.info("%s", line, extra={"event": "serving"})
     else:
         click.echo(printable(line))

@@ -26,6 +26,8 @@ _FORMATS = ["parquet", "arrow", "npy", "jsonl", "text", "csv", "tsv", "webdatase
 
 
 class _Console:
+    """This shows the progress and the warnings of a file job on stderr."""
+
     def progress(self, phase: str) -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
         return console.progress(phase, "task")
 
@@ -34,7 +36,7 @@ class _Console:
 
 
 class _NoPandas:
-    """pyarrow imports pandas if it can, which takes longer than a small shuffle."""
+    """This import hook hides pandas from pyarrow, as importing it outlasts a small shuffle."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         if name == "pandas":

@@ -27,7 +27,7 @@ from shuffled.server import views
 from shuffled.transfer.registry_client import RegistryClient
 
 _REFRESH_S = 1.0
-_REST_PER_WORK = 10  # a registry that is slow to answer is asked less often
+_REST_PER_WORK = 10  # A registry that is slow to answer is asked less often.
 _LEVELS, _PLAIN_LEVELS = " ▁▂▃▄▅▆▇█", " .:-=+*%#"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
@@ -44,7 +44,7 @@ def status(client: Client, as_json: bool, watch: bool) -> None:
         raise click.UsageError("--watch is for people and --json for programs: choose one.")
     admin = Admin(client)
     if watch:
-        client.close()  # else the node of a job that has ended would stay for it
+        client.close()  # The node of a job that has ended would otherwise stay for it.
         asyncio.run(_watch(admin.options))
     nodes, entries, leader = admin.nodes(), admin.names(), admin.leader()
     if as_json:
@@ -88,7 +88,7 @@ def _node_row(node: NodeStatus) -> list[object]:
 
 
 async def _watch(options: Options) -> NoReturn:
-    """It outlasts a restart of the registry, which is one of the things to watch."""
+    """Show the status again and again, also across a restart of the registry."""
     registry = RegistryClient(options.addresses, options.credentials, None, Counters())
     registry.start()
     try:
@@ -139,7 +139,7 @@ def _more(count: int) -> list[str]:
 
 
 def _draw(sections: list[list[str]]) -> None:
-    """In place on a terminal, and else one below the other."""
+    """Draw a screen in place on a terminal, and otherwise below the last one."""
     if not sys.stdout.isatty():
         click.echo("".join("\n".join(section) + "\n\n" for section in sections))
         return

@@ -31,7 +31,7 @@ _ALSO_WITHOUT_A_NODE = _OF_CLIENTS | {"token_file", "host_id"}
 
 
 class JobClient(blocking.Client):
-    """A client whose end waits for all ranks, and whose calls fail once one of them has."""
+    """This is the client of one rank. Its end waits for all ranks, and it fails once one has."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class JobClient(blocking.Client):
         self._pid = os.getpid()
         self._resources = contextlib.ExitStack()
         self._ended = threading.Event()
-        self._is_needed = ranks.rank == 0 or bool(options.get("serve"))  # by the other ranks
+        self._is_needed = ranks.rank == 0 or bool(options.get("serve"))  # Other ranks need it.
         try:
             check_options(_node_flags(options), taken=("join", "registry_only"))
             ranks.meet()
@@ -77,14 +77,16 @@ class JobClient(blocking.Client):
             flags["tls_ca"] = options["tls_ca"]
         outside_name = self._find_outside_name(leader)
         if ranks.rank == 0:
-            found = None if has_daemons(options) else self._found(leader, outside_name, flags)
-            ranks.tell("cluster", json.dumps(found))
+            own = None
+            if not has_daemons(options):
+                own = self._start_registry(leader, outside_name, flags)
+            ranks.tell("cluster", json.dumps(own))
         if cluster := json.loads(ranks.ask("cluster")):
             address = self._find_registry(leader, **cluster, tls_ca=options.get("tls_ca"))
             options = {**options, "address": address, "token": cluster["token"]}
             if ranks.is_first(flags["host_id"]):
                 self._start({**flags, "join": address}, cluster["token"])
-        if not options.get("serve"):  # so that one program runs both with daemons and without
+        if not options.get("serve"):  # One program must run both with daemons and without.
             options = {key: options[key] for key in options.keys() & _ALSO_WITHOUT_A_NODE}
         return self._resources.enter_context(blocking.connect(**options))
 
@@ -95,7 +97,7 @@ class JobClient(blocking.Client):
         return child
 
     def _find_outside_name(self, leader: str | None) -> str | None:
-        """What a rank on another host calls the host of rank 0. None if there is no such rank.
+        """Return what a rank on another host calls the host of rank 0, if there is such a rank.
 
         Only the ranks can tell: MASTER_ADDR may be `localhost` on the first of many hosts.
         """
@@ -107,10 +109,10 @@ class JobClient(blocking.Client):
         ranks.barrier("say where they run")
         return ranks.look_up("outside name")
 
-    def _found(
+    def _start_registry(
         self, leader: str | None, outside_name: str | None, flags: dict[str, Any]
     ) -> dict[str, Any]:
-        """The registry has this host's node inside, which is then reached wherever it is."""
+        """Start the registry with this host's node inside, and return how to reach them."""
         if outside_name is None:
             hosts, listen = [_LOOPBACK], _LOOPBACK
         else:
@@ -156,7 +158,7 @@ class JobClient(blocking.Client):
         return found[0]
 
     def _watch(self) -> None:
-        """Also shows ranks that have finished that this one is still at work on data."""
+        """Listen for failures, and show ranks that have finished that this one still moves data."""
         moved_bytes = 0
         try:
             while not self._ended.wait(RANK_POLL_S):
@@ -181,7 +183,7 @@ class JobClient(blocking.Client):
 
     def close(self) -> None:
         """Wait until all ranks have come this far, and stop what `init` has started."""
-        error = sys.exception()  # in a `finally`, the one that is on its way
+        error = sys.exception()  # In a `finally`, this is the one that is on its way.
         self.__exit__(None if error is None else type(error), error)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -200,7 +202,7 @@ class JobClient(blocking.Client):
         return self._end(None)
 
     def _at_exit(self) -> None:
-        """Else rank 0 would take the registry from ranks that are still at work."""
+        """Close the client in such a way that ranks still at work keep the registry of rank 0."""
         error = getattr(sys, "last_value", None)
         if error is None and os.getpid() == self._pid and not self._is_needed:
             # This may be a failure by `sys.exit`, which the launcher should see at once.
@@ -235,7 +237,7 @@ def _node_flags(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _network_id() -> str:
-    """The same in processes that reach each other on loopback, which containers may not."""
+    """Return an id that processes share if they meet on loopback, which containers may not."""
     try:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         return f"{boot_id} {Path('/proc/self/ns/net').readlink()}"
@@ -244,13 +246,13 @@ def _network_id() -> str:
 
 
 def _own_addresses(*given: str | None) -> list[str]:
-    """What may lead here from other hosts. A host's own name often resolves to loopback."""
+    """Return what may lead here from other hosts. A host's own name often resolves to loopback."""
     hosts, names = [os.environ.get("POD_IP", "")], [name for name in given if name]
     for name in names:
         with contextlib.suppress(OSError, UnicodeError):
             family, _, _, _, target = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(target)  # sends nothing, but picks the interface
+                probe.connect(target)  # This sends nothing, but picks the interface.
                 hosts.append(probe.getsockname()[0])
     hosts = [*filter(is_ip, hosts), *names]
     return [host for host in dict.fromkeys(hosts) if not Address(host, 0).is_loopback]

@@ -16,12 +16,14 @@ _ANY_PORT = "127.0.0.1:0"
 
 
 class LocalNode:
-    """One daemon of a `LocalCluster`."""
+    """This is one daemon of a `LocalCluster`, which a test can kill and restart."""
 
-    def __init__(self, flags: dict[str, Any], token: str) -> None:
+    def __init__(self, flags: dict[str, Any], token: str, children: dict[str, Child]) -> None:
+        """The node keeps its current process in `children`, from where the cluster stops it."""
         self._flags = flags
         self._token = token
-        self._child = Child(flags, token)
+        self._children = children
+        children[self.name] = Child(flags, token)
 
     def __repr__(self) -> str:
         return f"<local node {self.name!r}, pid {self.pid}>"
@@ -34,24 +36,24 @@ class LocalNode:
     @property
     def pid(self) -> int:
         """The id of the node's current process."""
-        return self._child.pid
+        return self._children[self.name].pid
 
     def kill(self) -> None:
         """End the process as a crash would."""
-        self._child.kill()
+        self._children[self.name].kill()
 
     def restart(self) -> None:
         """Kill it if it runs, and start a new incarnation with the same port and directory."""
-        old = self._child
+        old = self._children[self.name]
         old.kill()
         self._flags["listen"] = str(getattr(old, "address", self._flags["listen"]))
-        self._child = Child(self._flags, self._token)
-        self._child.wait_until_ready()
+        self._children[self.name] = new = Child(self._flags, self._token)
+        new.wait_until_ready()
         old.stop()
 
 
 class LocalCluster:
-    """A registry and some nodes on this machine, for trying things out and for tests.
+    """This runs a registry and some nodes on this machine, for trying things out and for tests.
 
     They listen on loopback with a fresh token. They end with `close`, at the end of a `with`, or
     when this process ends in any way.
@@ -73,6 +75,7 @@ class LocalCluster:
         prefix = node_options.pop("name", None) or "node"
         self.token = secrets.token_urlsafe(24)
         self.nodes: list[LocalNode] = []
+        self._children: dict[str, Child] = {}
         self._tls = {flag: node_options.get(flag) for flag in ("tls_cert", "tls_key", "tls_ca")}
         flags = {"listen": _ANY_PORT, "registry_only": True, "lease": lease, **self._tls}
         # With the port bound here, the nodes need not wait for the registry to start.
@@ -83,10 +86,11 @@ class LocalCluster:
             flags = {"host_id": default_host_id(), **node_options}
             flags |= {"listen": _ANY_PORT, "join": self.address}
             for number in range(count):
-                self.nodes.append(LocalNode({**flags, "name": f"{prefix}-{number}"}, self.token))
+                named = {**flags, "name": f"{prefix}-{number}"}
+                self.nodes.append(LocalNode(named, self.token, self._children))
             self._registry.wait_until_ready()
-            for node in self.nodes:
-                node._child.wait_until_ready()
+            for child in self._children.values():
+                child.wait_until_ready()
         except BaseException:
             self.close()
             raise
@@ -105,15 +109,15 @@ class LocalCluster:
         """
         tls = self._tls if options.get("serve") else {"tls_ca": self._tls["tls_ca"]}
         client = blocking.connect(self.address, **{"token": self.token, **tls, **options})
-        Admin(client).keep_alive(self)  # else `LocalCluster().connect()` would end the cluster
+        Admin(client).keep_alive(self)  # `LocalCluster().connect()` must not end the cluster.
         return client
 
     def close(self) -> None:
         """Stop the nodes and the registry at once, and delete their data."""
-        for node in self.nodes:
-            node._child.ask_to_stop()
-        for node in self.nodes:
-            node._child.stop()
+        for child in self._children.values():
+            child.ask_to_stop()
+        for child in self._children.values():
+            child.stop()
         self._registry.stop()
 
     def __enter__(self) -> Self:

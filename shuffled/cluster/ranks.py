@@ -17,11 +17,11 @@ from shuffled.base.wording import list_ids
 from shuffled.protocol.registry import MAX_REASON_CHARS
 
 RANK_POLL_S = 0.2
-RANK_LINGER_S = 3.0  # for the other ranks to hear how a job ended
+RANK_LINGER_S = 3.0  # The other ranks get so long to hear how a job ended.
 
 
-class Store(Protocol):
-    """As in `torch.distributed`. Its calls raise `RuntimeError` once it is gone."""
+class KeyValueStore(Protocol):
+    """This is a store like `torch.distributed`'s. Its calls raise `RuntimeError` if it is gone."""
 
     def set(self, key: str, value: str, /) -> None: ...
     def get(self, key: str, /) -> bytes: ...
@@ -31,7 +31,9 @@ class Store(Protocol):
 
 
 class Ranks:
-    def __init__(self, store: Store, rank: int, world_size: int, timeout_s: float) -> None:
+    """Through this, a rank shares values with the others, waits for them and hears of failures."""
+
+    def __init__(self, store: KeyValueStore, rank: int, world_size: int, timeout_s: float) -> None:
         self.rank = rank
         self.world_size = world_size
         self._store = store
@@ -78,11 +80,11 @@ class Ranks:
         return self._store.get(key).decode()
 
     def look_up(self, name: str) -> str | None:
-        """What has been told by now."""
+        """Return what has been told under this name by now, without waiting."""
         return self.ask(name) if self._store.check([self._key(name)]) else None
 
     def show_progress(self) -> None:
-        with contextlib.suppress(RuntimeError):  # `check` will tell
+        with contextlib.suppress(RuntimeError):  # `check` will report it.
             self._store.add(self._key("progress"), 1)
 
     def arrive(self, step: str) -> None:
@@ -136,7 +138,7 @@ class Ranks:
         raise AbortedError(f"the job was aborted, as {failure}")
 
     def fail(self, error: BaseException) -> str | None:
-        """Tell the others. Returns the failure of another rank, if that came first."""
+        """Tell the others, and return the failure of another rank, if that came first."""
         text = f"rank {self.rank} raised {error!r}"[:MAX_REASON_CHARS]
         text = text.encode(errors="backslashreplace").decode()
         with contextlib.suppress(RuntimeError):

@@ -8,12 +8,12 @@ from typing import Any, Self
 from shuffled.base.environment import find_token
 from shuffled.client.blocking import Client, connect
 
-_TIMEOUT_S = 30.0  # for reaching the registry, and for each step of a hand-over
+_TIMEOUT_S = 30.0  # It bounds reaching the registry, and each step of a hand-over.
 
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """The nodes of one `start_nodes`. Each is the own node of a client that does nothing else.
+    """This starts the nodes of one `start_nodes`, each in a client that does nothing else.
 
     Those clients have a namespace to themselves. So a node that stops alone hands its data to the
     others, and when all stop, none stays for the sake of the job's own clients.
@@ -26,7 +26,7 @@ class NodeGroup:
 
     @classmethod
     def plan(cls, address: str | None, token: str | None, options: dict[str, Any]) -> Self:
-        """On the driver, whose environment the workers may not have. It tries the registry."""
+        """Settle the options on the driver, whose environment workers may lack, and try them."""
         if not isinstance(address, str | None):
             raise TypeError(f"start_nodes takes the registry's address, not {address!r}")
         if taken := options.keys() & {"name", "namespace", "node", "serve"}:

@@ -21,7 +21,7 @@ from shuffled.client.core.writer import IfExists
 from shuffled.engines import datasets, tensors
 from shuffled.engines.nodes import NodeGroup
 
-_ACTOR_S = 600.0  # only for an actor that hangs: what it does has shorter deadlines of its own
+_ACTOR_S = 600.0  # Only an actor that hangs meets this, as its work has shorter deadlines.
 _KNOWS_ARROW_TENSORS = hasattr(ray.data.extensions, "FixedShapeTensorType")
 
 
@@ -59,7 +59,7 @@ def to_dataset(
         raise TypeError(f"ds must be a ray.data.Dataset, not {type(ds)}")
 
     def plan() -> tuple[int, datasets.Job]:
-        blocks = ds.materialize().to_arrow_refs()  # only then is their number known
+        blocks = ds.materialize().to_arrow_refs()  # Only then is their number known.
         return max(len(blocks), 1), functools.partial(_write_all, blocks or [pa.table({})])
 
     return datasets.Target(client, name, fingerprint, schema, replicas, ttl).fill(plan)
@@ -77,7 +77,7 @@ def from_dataset(dataset: Dataset) -> ray.data.Dataset:
     Raises:
         DeadlineError: Some shards were not written in time.
     """
-    return ray.data.read_datasource(_Shards(dataset), override_num_blocks=dataset.shards)
+    return ray.data.read_datasource(_ShardDatasource(dataset), override_num_blocks=dataset.shards)
 
 
 def start_nodes(
@@ -100,7 +100,7 @@ def start_nodes(
     actor_class = ray.remote(
         num_cpus=0,
         max_restarts=-1,
-        max_task_retries=-1,  # else Ray drops a `stop` that comes during a restart
+        max_task_retries=-1,  # Ray would otherwise drop a `stop` that comes during a restart.
         # A node that inherits a worker's low priority may miss heartbeats on a busy machine.
         runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
     )(_NodeActor)
@@ -142,7 +142,7 @@ def _write_shard(dataset: Dataset, if_exists: IfExists, shard_id: int, block: Bl
 
 
 def _plain_tensors(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow's own tensor type for Ray's, so that a trainer needs no Ray to see the shape."""
+    """Replace Ray's tensor type by Arrow's, so that a trainer needs no Ray to see the shape."""
     kind = pa.fixed_shape_tensor(column.type.storage_type.value_type, column.type.shape)
     chunks = [kind.wrap_array(chunk.storage.cast(kind.storage_type)) for chunk in column.chunks]
     return pa.chunked_array(chunks, kind)
@@ -171,7 +171,9 @@ def _with_shapes(table: pa.Table) -> pa.Table:
     return tensors.as_lists(table)
 
 
-class _Shards(ray.data.Datasource):
+class _ShardDatasource(ray.data.Datasource):
+    """This gives Ray a read task for each shard of a dataset."""
+
     def __init__(self, dataset: Dataset) -> None:
         super().__init__()
         self._schema = _with_shapes(datasets.empty_table(dataset)).schema
@@ -201,13 +203,13 @@ class _Shards(ray.data.Datasource):
 
 
 class _NodeActor:
-    """Starts its node when it is made, so that Ray's restart of the actor brings a new one."""
+    """This actor starts a node when it is made, so that its restart by Ray brings a new one."""
 
     def __init__(self, group: NodeGroup) -> None:
         self._client: Client | Exception
         try:
             self._client = group.serve(f"ray-{ray.get_runtime_context().get_node_id()[:8]}")
-        except Exception as error:  # Ray would report it as the actor's death, without its type
+        except Exception as error:  # Ray would report it as the actor's death, without its type.
             self._client = error
 
     def check(self) -> None:
@@ -220,8 +222,8 @@ class _NodeActor:
 
 
 def _stop_nodes(actors: list[Any]) -> None:
-    if ray.is_initialized():  # else they have ended with the job
+    if ray.is_initialized():  # Otherwise they have ended with the job.
         stops = [actor.stop.remote() for actor in actors]
-        ray.wait(stops, num_returns=len(stops), timeout=_ACTOR_S)  # some machines may be gone
+        ray.wait(stops, num_returns=len(stops), timeout=_ACTOR_S)  # Some machines may be gone.
         for actor in actors:
             ray.kill(actor)

@@ -11,19 +11,19 @@ _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.MapType
 
 
 def to_rows(table: pa.Table) -> list[dict[str, Any]]:
-    """As `to_pylist`, but a tensor is a NumPy array of its shape."""
+    """Return what `to_pylist` does, except that a tensor is a NumPy array of its shape."""
     names, columns = table.column_names, map(to_list, table.columns)
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def to_list(column: pa.ChunkedArray) -> list[Any]:
     if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return list(column.to_numpy().tolist())  # several times as fast as `to_pylist`
+        return list(column.to_numpy().tolist())  # This is several times as fast as `to_pylist`.
     return [value for chunk in column.chunks for value in _values(chunk)]
 
 
 def to_array(column: pa.ChunkedArray) -> np.ndarray[Any, Any] | None:
-    """Numbers, or lists of a fixed size or tensors of them. None for all else, and with a null."""
+    """Convert numbers, or fixed-size lists or tensors of them. All else, or a null, gives None."""
     if not _is_block(column.type):
         return None
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -44,7 +44,7 @@ def _is_block(kind: pa.DataType) -> bool:
 
 
 def as_lists(table: pa.Table) -> pa.Table:
-    """For engines without tensors: a level of lists for each axis."""
+    """Replace each tensor by a level of lists for each axis, for engines without tensors."""
     for number, field in enumerate(table.schema):
         if _has_tensors(field.type):
             table = table.set_column(number, field.name, _nested(table[number].combine_chunks()))
@@ -60,7 +60,7 @@ def _values(array: pa.Array) -> list[Any]:
     values: list[Any]
     if isinstance(array.type, pa.FixedShapeTensorType):
         items, shape = items_of(array.drop_null())
-        # NumPy's numbers hold no null. A copy, as torch wants arrays that it may write to.
+        # NumPy's numbers hold no null. They are copied, as torch wants to write to arrays.
         is_plain = not items.null_count
         flat = items.to_numpy(False, writable=True) if is_plain else np.array(items.to_pylist())
         present = iter(flat.reshape(len(array) - array.null_count, *shape))
@@ -103,7 +103,7 @@ def _nested(array: pa.Array) -> pa.Array:
 
 
 def _list_items(array: pa.Array) -> tuple[pa.Array, np.ndarray[Any, Any]]:
-    """The items of all lists, also of the null ones, and where each list begins among them."""
+    """Return the items of all lists, also of null ones, and where each list begins among them."""
     if isinstance(array.type, pa.FixedSizeListType):
         offsets = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
     else:
@@ -112,7 +112,7 @@ def _list_items(array: pa.Array) -> tuple[pa.Array, np.ndarray[Any, Any]]:
 
 
 def items_of(array: pa.FixedShapeTensorArray) -> tuple[pa.Array, list[int]]:
-    """The items in C order, and the shape of one tensor, whose axes may be stored permuted."""
+    """Return the items in C order and a tensor's shape. Its axes may be stored permuted."""
     items, _ = _list_items(array.storage)
     shape, axes = array.type.shape, array.type.permutation
     if not axes or axes == sorted(axes):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from shuffled.base.watched import Watched
-from shuffled.cli.logs import Formatter
+from shuffled.cli.logs import LogFormatter
 from tests.support import TOKEN, cli, eventually
 
 
@@ -30,7 +30,7 @@ def test_a_failure_to_start_is_json_too():
 
 @pytest.mark.parametrize("as_json", [False, True])
 def test_no_text_forges_a_line_or_carries_the_token_into_a_traceback(as_json):
-    formatter = Formatter(as_json)
+    formatter = LogFormatter(as_json)
     formatter.tokens = [Watched.constant(secret := "back\\slash")]
     try:
         raise ValueError(f"{secret!r}\nforged")

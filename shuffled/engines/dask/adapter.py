@@ -11,7 +11,7 @@ import dask
 import dask.dataframe as dd
 import distributed
 import pandas as pd
-import pandas.core.arrays.arrow.extension_types  # tells Arrow of periods and intervals
+import pandas.core.arrays.arrow.extension_types  # It tells Arrow of periods and intervals.
 import pyarrow as pa
 from dask.dataframe.utils import clear_known_categories
 
@@ -60,7 +60,7 @@ def shuffle(
     datasets.check_client(client)
     labels, keys = _split_keys(ddf, on)
     partitions = ddf.npartitions if npartitions is None else npartitions
-    plan = graph.Plan(
+    plan = graph.ShuffleCall(
         client,
         labels,
         len(keys),
@@ -108,7 +108,7 @@ def to_dataset(
     _check_frame(ddf)
 
     def plan() -> tuple[int, datasets.Job]:
-        partitions = ddf.to_delayed()  # the optimizer may change their number
+        partitions = ddf.to_delayed()  # The optimizer may change their number.
         return len(partitions), functools.partial(shards.write_all, partitions)
 
     return datasets.Target(client, name, fingerprint, schema, replicas, ttl).fill(plan)
@@ -128,7 +128,7 @@ def from_dataset(dataset: Dataset) -> dd.DataFrame:
     """
     meta = clear_known_categories(_to_pandas(datasets.empty_table(dataset)))
     reader = _ShardReader(dataset)
-    with dask.config.set({"dataframe.convert-string": False}):  # or it makes text of any object
+    with dask.config.set({"dataframe.convert-string": False}):  # Dask would make text of objects.
         return dd.from_map(reader, range(dataset.shards), meta=meta, label="from_dataset")
 
 
@@ -153,7 +153,7 @@ def start_nodes(
     dask_client, group = distributed.get_client(), NodeGroup.plan(address, token, options)
     with contextlib.ExitStack() as stack:
         stack.callback(_stop_nodes, dask_client, group)
-        dask_client.register_plugin(_NodeOwner(group.name, dask_client.id), name=group.name)
+        dask_client.register_plugin(_NodeStopper(group.name, dask_client.id), name=group.name)
         dask_client.register_plugin(_NodePlugin(group), name=group.name)
         return stack.pop_all()
 
@@ -164,9 +164,9 @@ def _check_frame(ddf: object) -> None:
 
 
 def _split_keys(ddf: dd.DataFrame, on: Any) -> tuple[list[Hashable], list[dd.Series]]:
-    """The labels in `on`, or else its lazy columns."""
+    """Return the labels in `on` and its lazy columns. One of the two lists is empty."""
     labels, keys = [], []
-    if isinstance(on, dd.Series | dd.DataFrame):  # an Index is a Series
+    if isinstance(on, dd.Series | dd.DataFrame):  # An Index is a Series.
         if not internals.are_aligned(ddf, on):
             raise TypeError(
                 "on must be computed from the frame row by row, and have its partitions"
@@ -190,6 +190,8 @@ def _split_keys(ddf: dd.DataFrame, on: Any) -> tuple[list[Hashable], list[dd.Ser
 
 
 class _ShardReader:
+    """This reads one shard as a frame, and spares Dask from hashing the dataset's handle."""
+
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         self._token = secrets.token_hex(8)
@@ -232,6 +234,8 @@ def _to_pandas(table: pa.Table) -> pd.DataFrame:
 
 
 class _NodePlugin(distributed.WorkerPlugin):
+    """This plugin runs a node beside a Dask worker, for as long as the worker runs."""
+
     def __init__(self, group: NodeGroup) -> None:
         self._group = group
         self._client: Client | None = None
@@ -244,8 +248,8 @@ class _NodePlugin(distributed.WorkerPlugin):
             await asyncio.to_thread(self._client.close)
 
 
-class _NodeOwner(distributed.SchedulerPlugin):
-    """Stops the nodes of a driver that is gone without having done so."""
+class _NodeStopper(distributed.SchedulerPlugin):
+    """This plugin stops the nodes of a driver that is gone without having done so."""
 
     def __init__(self, group_name: str, client_id: str) -> None:
         self._group_name, self._client_id = group_name, client_id
@@ -260,6 +264,6 @@ class _NodeOwner(distributed.SchedulerPlugin):
 
 
 def _stop_nodes(dask_client: distributed.Client, group: NodeGroup) -> None:
-    if dask_client.status == "running":  # else the scheduler has stopped them
+    if dask_client.status == "running":  # Otherwise the scheduler has stopped them.
         dask_client.unregister_worker_plugin(group.name)
         dask_client.unregister_scheduler_plugin(group.name)

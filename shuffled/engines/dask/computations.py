@@ -27,7 +27,7 @@ from shuffled.engines.dask.lineage import BARRIER, Lineage, inputs_first, result
 log = logging.getLogger("shuffled")
 
 _SWEEP_MS = 200
-_CLOSE_S = 3.0  # how long a scheduler that closes waits for the registry
+_CLOSE_S = 3.0  # A scheduler that closes waits so long for the registry.
 _MAX_ROUNDS = 10
 _MAX_STRAYS = 10
 _PENDING = {"waiting", "queued", "no-worker", "processing"}
@@ -35,11 +35,11 @@ _PENDING = {"waiting", "queued", "no-worker", "processing"}
 
 @dataclass(frozen=True)
 class Round:
-    """One try at writes that fit together. A barrier ends it, or the scheduler begins the next."""
+    """A round is one try at writes that fit together. A barrier ends it, or another one follows."""
 
-    shuffle: Shuffle | None  # None for a dataset
+    shuffle: Shuffle | None  # It is None for a dataset.
     to_check: frozenset[int] = frozenset()
-    is_read: bool = False  # then it is too late to start over
+    is_read: bool = False  # Once reads have begun, it is too late to start over.
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
@@ -52,11 +52,11 @@ def is_on_worker() -> bool:
 
 
 def begin(key: str, shuffle: Shuffle | None = None) -> Round:
-    """From the task on which all writes depend. If it ran before, the earlier shuffle stays."""
+    """The task ahead of all writes calls this. If it ran before, its first shuffle stays."""
     if not is_on_worker():
         return Round(shuffle)
-    distributed.get_client().register_plugin(_Keeper())
-    current: Round = _ask(_Keeper.begin, key, shuffle)
+    distributed.get_client().register_plugin(_Coordinator())
+    current: Round = _ask(_Coordinator.begin, key, shuffle)
     if shuffle and current.shuffle and current.shuffle.name != shuffle.name:
         shuffle.release()
     return current
@@ -65,16 +65,17 @@ def begin(key: str, shuffle: Shuffle | None = None) -> Round:
 def conclude(
     current: Round, lost: Iterable[int], *, start_over: bool = False, content: bytes = b""
 ) -> None:
-    """From the barrier. Returns if the writes fit together, and else has Dask come back later.
+    """Return to the barrier if the writes fit together, and else have Dask run it again later.
 
     `content` is a digest of all that a shuffle holds.
     """
-    if is_on_worker() and not _ask(_Keeper.conclude, current.token, set(lost), start_over, content):
+    arguments = current.token, set(lost), start_over, content
+    if is_on_worker() and not _ask(_Coordinator.conclude, *arguments):
         raise distributed.Reschedule
 
 
 def release_with_handle(shuffle: Shuffle) -> None:
-    """For Dask's local schedulers, which drop a result once nothing needs it."""
+    """Release a shuffle with its handle, which a local scheduler drops once nothing needs it."""
     weakref.finalize(shuffle, _release_soon, copy.copy(shuffle)).atexit = False
 
 
@@ -89,31 +90,34 @@ def _answer(
     arguments: tuple[object, ...],
     dask_scheduler: Scheduler,
 ) -> Any:
-    keeper, task = dask_scheduler.plugins[_Keeper.name], dask_scheduler.tasks.get(task_key)
-    return method(keeper, task, *arguments)
+    coordinator = dask_scheduler.plugins[_Coordinator.name]
+    return method(coordinator, dask_scheduler.tasks.get(task_key), *arguments)
 
 
 @dataclass
-class _Run:
+class _Computation:
+    """This is what the scheduler knows of one computation of a shuffle or a dataset."""
+
     opener: TaskState
     lineage: Lineage
     round: Round
     rounds: int = 1
-    passed: dict[TaskState, int] = field(default_factory=dict)  # the barrier, and when
+    passed: dict[TaskState, int] = field(default_factory=dict)  # It says when the barrier passed.
     unqueued: list[TaskState] = field(default_factory=list)
 
 
 @dataclass
 class _History:
-    """What outlasts a run. It is kept on the barrier, and goes when Dask forgets that task."""
+    """This outlasts a computation. It is kept on the barrier, until Dask forgets that task."""
 
-    strays: int = 0  # attempts in a row whose round was over
-    contents: frozenset[bytes] = frozenset()  # of the runs whose results Dask may still hold
+    strays: int = 0  # So many attempts in a row came when their round was over.
+    # These are the digests of the computations whose results Dask may still hold.
+    contents: frozenset[bytes] = frozenset()
 
 
 def _history(barrier: TaskState) -> _History:
     barrier.metadata = barrier.metadata or {}
-    history: _History = barrier.metadata.setdefault(_Keeper.name, _History())
+    history: _History = barrier.metadata.setdefault(_Coordinator.name, _History())
     return history
 
 
@@ -130,7 +134,7 @@ def _count_stray(barrier: TaskState) -> None:
 def _check_against_held_results(
     barrier: TaskState, content: bytes, lost: Container[TaskState]
 ) -> None:
-    """A new run may make up for some lost results only if it equals the earlier ones."""
+    """A new computation may make up for some lost results only if it equals the earlier ones."""
     history, contents = _history(barrier), frozenset([content])
     results = results_of(barrier) if history.contents else set()
     if any(task.state == "memory" for task in results):
@@ -144,14 +148,16 @@ def _check_against_held_results(
     history.contents = contents
 
 
-class _Keeper(distributed.SchedulerPlugin):
+class _Coordinator(distributed.SchedulerPlugin):
+    """This scheduler plugin follows each computation, ends its rounds, and frees its shuffle."""
+
     name = "shuffled"
     idempotent = True
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._runs: dict[tuple[int, str], _Run] = {}
-        self._lost: weakref.WeakSet[TaskState] = weakref.WeakSet()  # and still needed
+        self._computations: dict[tuple[int, str], _Computation] = {}
+        self._lost: weakref.WeakSet[TaskState] = weakref.WeakSet()  # These are still needed.
         self._releases: list[threading.Thread] = []
         self._sweeper = PeriodicCallback(self._sweep, _SWEEP_MS)
         self._sweeper.start()
@@ -163,29 +169,29 @@ class _Keeper(distributed.SchedulerPlugin):
         elif start == "memory":
             self._lost.add(task)
         if finish == "memory":
-            for run in self._runs.values():
-                run.lineage.note(task)
+            for computation in self._computations.values():
+                computation.lineage.note(task)
         elif (
             finish == "processing"
             and not internals.waits_in_queue(task)
-            and self._is_in_a_run(task)
+            and self._is_in_a_computation(task)
         ):
-            # Or Dask sends that worker its share of all maps, which may be all that are lost.
+            # Dask would send that worker its share of all maps, which may be all that are lost.
             internals.forget_last_worker(task)
 
-    def _is_in_a_run(self, task: TaskState) -> bool:
-        return any(task in run.lineage for run in self._runs.values())
+    def _is_in_a_computation(self, task: TaskState) -> bool:
+        return any(task in computation.lineage for computation in self._computations.values())
 
     def begin(self, opener: TaskState | None, key: str, shuffle: Shuffle | None) -> Round:
-        if opener is None:  # it has been cancelled
+        if opener is None:  # It has been cancelled.
             self._release(shuffle)
             return Round(shuffle)
-        # Not by the task's key, which is the same when the graph is computed again.
-        if (run := self._runs.get((id(opener), key))) is None:
-            run = _Run(opener, Lineage(opener, self._version), Round(None))
-            self._runs[id(opener), key] = run
-        run.round = replace(run.round, shuffle=run.round.shuffle or shuffle)
-        return run.round
+        # The task's key would not do, as it is the same when the graph is computed again.
+        if (computation := self._computations.get((id(opener), key))) is None:
+            computation = _Computation(opener, Lineage(opener, self._version), Round(None))
+            self._computations[id(opener), key] = computation
+        computation.round = replace(computation.round, shuffle=computation.round.shuffle or shuffle)
+        return computation.round
 
     def conclude(
         self,
@@ -196,66 +202,71 @@ class _Keeper(distributed.SchedulerPlugin):
         content: bytes,
     ) -> bool:
         if barrier is None or barrier.state != "processing":
-            return False  # this attempt of it has been cancelled
-        run = next((run for run in self._runs.values() if run.round.token == token), None)
-        if run is None:
+            return False  # This attempt of it has been cancelled.
+        known = self._computations.values()
+        computation = next((each for each in known if each.round.token == token), None)
+        if computation is None:
             _count_stray(barrier)
             return False
         _history(barrier).strays = 0
-        if run.round.is_read or barrier is run.opener:  # one task, that uses a local scheduler
+        # The barrier is the opener if both run inside one task, which uses a local scheduler.
+        if computation.round.is_read or barrier is computation.opener:
             return True
-        writes = {task.key[1]: task for task in run.opener.dependents & barrier.dependencies}
-        doubtful = run.lineage.doubtful(barrier)
-        if not (doubtful or lost or start_over):
-            if run.round.shuffle:
+        between = computation.opener.dependents & barrier.dependencies
+        writes = {task.key[1]: task for task in between}
+        forks = computation.lineage.repeated_forks(barrier)
+        if not (forks or lost or start_over):
+            if computation.round.shuffle:
                 _check_against_held_results(barrier, content, self._lost)
-                run.round = replace(run.round, to_check=frozenset(), is_read=True)
-                run.passed = {barrier: barrier.run_id} if barrier.prefix.name == BARRIER else {}
+                computation.round = replace(computation.round, to_check=frozenset(), is_read=True)
+                is_ours = barrier.prefix.name == BARRIER
+                computation.passed = {barrier: barrier.run_id} if is_ours else {}
                 # Readers that wait for a lost map take each free slot ahead of Dask's queue.
-                run.unqueued = list(filter(internals.waits_in_queue, run.lineage))
-                for task in run.unqueued:
+                computation.unqueued = list(filter(internals.waits_in_queue, computation.lineage))
+                for task in computation.unqueued:
                     internals.let_wait_in_queue(task, False)
             return True
-        stale = run.lineage.tied_to([*doubtful, *(writes.values() if start_over else ())])
-        self._compute_again(run, {run.opener, *stale, *(writes[number] for number in lost)})
-        run.lineage.forget(stale)
+        stale = computation.lineage.tied_to([*forks, *(writes.values() if start_over else ())])
+        lost_writes = [writes[number] for number in lost]
+        self._compute_again(computation, {computation.opener, *stale, *lost_writes})
+        computation.lineage.forget(stale)
         if start_over:
             log.warning("a shuffle starts over, as Dask has repeated a step with another result")
-            self._release(run.round.shuffle)
-            run.round = Round(None)
+            self._release(computation.round.shuffle)
+            computation.round = Round(None)
         else:
             to_check = frozenset(number for number, write in writes.items() if write in stale)
-            run.round = Round(run.round.shuffle, to_check)
+            computation.round = Round(computation.round.shuffle, to_check)
         return False
 
-    def _compute_again(self, run: _Run, tasks: set[TaskState]) -> None:
-        if run.rounds >= _MAX_ROUNDS:
+    def _compute_again(self, computation: _Computation, tasks: set[TaskState]) -> None:
+        if computation.rounds >= _MAX_ROUNDS:
             raise ShuffledError(
-                f"Dask lost results or nodes lost data in each of {run.rounds} tries to write "
-                "all partitions from one version of their input: see why workers or nodes die"
+                f"Dask lost results or nodes lost data in each of {computation.rounds} tries to "
+                "write all partitions from one version of their input: see why workers or nodes die"
             )
         if gone := [task.key for task in tasks if task.has_lost_dependencies]:
             raise ShuffledError(
                 f"after a loss, Dask must compute {gone[0]!r} again, but no longer has its "
                 "input: keep the futures of scattered data until the computation has ended"
             )
-        run.rounds += 1
-        # Inputs first, or a task could start at once, from a stale input.
-        stimulus_id = f"shuffled-round-{run.round.token}"
+        computation.rounds += 1
+        # The inputs go first, or a task could start at once, from a stale input.
+        stimulus_id = f"shuffled-round-{computation.round.token}"
         internals.drop_results(self._scheduler, inputs_first(tasks), stimulus_id)
 
     def _version(self, task: TaskState) -> int:
         """A barrier gives the same shuffle however often it runs. Scattered data never runs."""
-        passed = (run.passed[task] for run in self._runs.values() if task in run.passed)
+        passed = (each.passed[task] for each in self._computations.values() if task in each.passed)
         return next(passed, -1 if task.run_id is None else task.run_id)
 
     def _sweep(self) -> None:
         self._releases = [thread for thread in self._releases if thread.is_alive()]
-        for key, run in list(self._runs.items()):
-            if not _feeds_pending_work(run.opener):
-                self._release(self._runs.pop(key).round.shuffle)
-                for task in run.unqueued:
-                    internals.let_wait_in_queue(task, not self._is_in_a_run(task))
+        for key, computation in list(self._computations.items()):
+            if not _feeds_pending_work(computation.opener):
+                self._release(self._computations.pop(key).round.shuffle)
+                for task in computation.unqueued:
+                    internals.let_wait_in_queue(task, not self._is_in_a_computation(task))
 
     def _release(self, shuffle: Shuffle | None) -> None:
         if shuffle:
@@ -263,15 +274,15 @@ class _Keeper(distributed.SchedulerPlugin):
 
     async def close(self) -> None:
         self._sweeper.stop()
-        for run in self._runs.values():
-            self._release(run.round.shuffle)
+        for computation in self._computations.values():
+            self._release(computation.round.shuffle)
         give_up_at = time.monotonic() + _CLOSE_S
         for thread in self._releases:
             thread.join(give_up_at - time.monotonic())
 
 
 def _feeds_pending_work(start: TaskState) -> bool:
-    """Looks as far as the results that a client has asked for, such as persisted partitions."""
+    """Return whether a task leads to pending work, looking as far as what a client asked for."""
     seen, stack = {start}, [start]
     while stack:
         if (task := stack.pop()).state in _PENDING:
@@ -283,7 +294,7 @@ def _feeds_pending_work(start: TaskState) -> bool:
 
 
 def _release_soon(shuffle: Shuffle) -> threading.Thread:
-    """In a thread, as neither an event loop nor a finaliser may wait for the registry."""
+    """Release on a thread, as neither an event loop nor a finaliser may wait for the registry."""
 
     def release() -> None:
         try:

@@ -23,11 +23,14 @@ _TEXT = (pa.string(), pa.large_string())
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A table has the frame's columns, then the levels of its index, and then any other keys."""
+class FrameLayout:
+    """This converts frames that are like `template` to tables and back.
+
+    A table has the frame's columns, then the levels of its index, and then any other keys.
+    """
 
     template: pd.DataFrame
-    on: Sequence[Hashable]  # the keys that are columns or levels
+    on: Sequence[Hashable]  # These keys are columns or levels of the index.
     other_keys: int = 0
     ignore_index: bool = False
 
@@ -42,7 +45,7 @@ class Layout:
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        """A name for each column of the table: its label, wherever that will do."""
+        """Each column of the table is named by its label, wherever that will do."""
         names = ["index" if label is None else str(label) for label in self._labels]
         names += [f"on[{number}]" for number in range(self.other_keys)]
         if len(set(names)) == len(names):
@@ -108,7 +111,7 @@ def _to_arrow(name: str, column: Any) -> Any:
 
 
 def _from_arrow(column: pa.ChunkedArray, dtype: Any) -> pd.Series:
-    """In `dtype` if that is the column's type. Dask's meta is a guess, which nothing is cast to.
+    """Convert a column, to `dtype` only if that is its type, since Dask's meta is a guess.
 
     The values play no part in the choice. If some partitions were cast, Dask would cast the others
     when it joins them.
@@ -118,7 +121,7 @@ def _from_arrow(column: pa.ChunkedArray, dtype: Any) -> pd.Series:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         values = np.frombuffer(array.buffers()[1], dtype)[array.offset :][: len(array)]
         return pd.Series(values, copy=not values.flags.writeable)
-    return _converted(column, dtype).copy()  # as Arrow hands out its own memory read-only
+    return _converted(column, dtype).copy()  # Arrow hands out its own memory read-only.
 
 
 def _converted(column: pa.ChunkedArray, dtype: Any) -> pd.Series:
@@ -152,7 +155,7 @@ def _categorical(column: pa.ChunkedArray, dtype: pd.CategoricalDtype) -> pd.Seri
     known = dtype.categories
     if pa.types.is_dictionary(column.type):
         values = column.to_pandas()
-    else:  # such as intervals, whose dtype could not hold the nulls
+    else:  # These may be intervals, whose dtype could not hold the nulls.
         present = _converted(column.drop_null(), known.dtype).astype("category")
         values = present.set_axis(np.flatnonzero(column.is_valid())).reindex(range(len(column)))
     found = values.cat.categories

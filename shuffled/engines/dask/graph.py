@@ -26,18 +26,21 @@ from shuffled.client.blocking import Client, Shuffle
 from shuffled.client.core.writer import IfExists
 from shuffled.engines.dask import computations, lineage, recovery
 from shuffled.engines.dask.computations import Round
-from shuffled.engines.dask.frames import Layout
-from shuffled.engines.dask.internals import Recipe
+from shuffled.engines.dask.frames import FrameLayout
+from shuffled.engines.dask.internals import Subgraph
 
 _READ_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
-class Plan:
-    """One call of `shuffle`. Each time that it is computed, it makes a shuffle of its own."""
+class ShuffleCall:
+    """This holds the arguments of one call of `shuffle`, and makes its tasks as a `Planner`.
+
+    Each time that it is computed, it makes a shuffle of its own.
+    """
 
     client: Client
-    on: list[Hashable]  # the keys that are columns or levels of the index
+    on: list[Hashable]  # These keys are columns or levels of the index.
     other_keys: int
     ignore_index: bool
     partitions: int
@@ -55,12 +58,12 @@ class Plan:
     def map_task(self, key: Hashable, meta: pd.DataFrame, inputs: list[TaskRef]) -> Task:
         return Task(key, self.layout(meta).to_table, *inputs)
 
-    def write_tasks(self, token: str, meta: pd.DataFrame, maps: list[Recipe]) -> list[Task]:
+    def write_tasks(self, token: str, meta: pd.DataFrame, maps: list[Subgraph]) -> list[Task]:
         key, writes = f"shuffled-open-{token}", []
         opened = Task(key, _open, key, self, len(maps), self.layout(meta).key_names)
-        for map_id, recipe in enumerate(maps):
-            inputs = opened.ref(), *map(TaskRef, recipe.inputs)
-            writes.append(Task((_write_name(token), map_id), _write, map_id, recipe, *inputs))
+        for map_id, subgraph in enumerate(maps):
+            inputs = opened.ref(), *map(TaskRef, subgraph.inputs)
+            writes.append(Task((_write_name(token), map_id), _write, map_id, subgraph, *inputs))
         done = (task.ref() for task in writes)
         return [opened, *writes, Task(_barrier_key(token), _barrier, opened.ref(), *done)]
 
@@ -68,8 +71,8 @@ class Plan:
         shuffle, layout = TaskRef(_barrier_key(token)), self.layout(meta)
         return Task(key, _read, shuffle, partition, layout, _write_name(token), self.timeout_s)
 
-    def layout(self, meta: pd.DataFrame) -> Layout:
-        return Layout(meta, self.on, self.other_keys, self.ignore_index)
+    def layout(self, meta: pd.DataFrame) -> FrameLayout:
+        return FrameLayout(meta, self.on, self.other_keys, self.ignore_index)
 
 
 def _write_name(token: str) -> str:
@@ -80,7 +83,7 @@ def _barrier_key(token: str) -> tuple[str, int]:
     return f"{lineage.BARRIER}-{token}", 0
 
 
-def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Round:
+def _open(key: str, plan: ShuffleCall, maps: int, by: list[str]) -> Round:
     name = f"dask-shuffle-{secrets.token_hex(8)}"
     shuffle = plan.client.shuffle(
         name, maps=maps, partitions=plan.partitions, by=by, replicas=plan.replicas
@@ -91,10 +94,10 @@ def _open(key: str, plan: Plan, maps: int, by: list[str]) -> Round:
     return computations.begin(key, shuffle)
 
 
-def _write(map_id: int, recipe: Recipe, current: Round, *inputs: Any) -> None:
+def _write(map_id: int, subgraph: Subgraph, current: Round, *inputs: Any) -> None:
     shuffle = cast(Shuffle, current.shuffle)
     if_exists: IfExists = "check" if map_id in current.to_check else "keep"
-    table = functools.cache(lambda: recipe(*inputs))
+    table = functools.cache(lambda: subgraph(*inputs))
 
     def on_demand() -> Iterator[pa.Table]:
         yield table()
@@ -102,15 +105,16 @@ def _write(map_id: int, recipe: Recipe, current: Round, *inputs: Any) -> None:
     try:
         try:
             shuffle.write(map_id, on_demand(), if_exists=if_exists)
-        except DataLostError:  # its node died, and a table can be sent again where a stream cannot
+        except DataLostError:  # Its node died. Unlike an iterator, a table can be sent again.
             shuffle.write(map_id, table(), if_exists=if_exists)
     except ConflictError as error:
-        if current.is_read or not table.cache_info().currsize:  # the latter is the input's error
+        # If there is no table, the error came from the input.
+        if current.is_read or not table.cache_info().currsize:
             raise
         with contextlib.suppress(AbortedError, ReleasedError):
             shuffle.abort(error)
     except (AbortedError, ReleasedError):
-        if not _is_given_up(shuffle):  # then it is the input's error
+        if not _is_given_up(shuffle):  # Then the error came from the input.
             raise
 
 
@@ -126,12 +130,13 @@ def _barrier(current: Round, *_: None) -> Shuffle | ConflictError:
         try:
             computations.conclude(current, lost, content=content)
         except ConflictError as error:
-            return error  # for the readers, as Dask loses the error of a task whose users it holds
+            # The readers raise it, as Dask loses the error of a task whose users it holds.
+            return error
     return shuffle
 
 
 def _is_given_up(shuffle: Shuffle) -> bool:
-    """For a conflict, or with its computation."""
+    """Return whether the shuffle has ended, after a conflict or together with its computation."""
     with contextlib.suppress(AbortedError, ReleasedError):
         shuffle.missing()
         return False
@@ -141,7 +146,7 @@ def _is_given_up(shuffle: Shuffle) -> bool:
 def _read(
     shuffle: Shuffle | ConflictError,
     partition: int,
-    layout: Layout,
+    layout: FrameLayout,
     write_name: str,
     timeout_s: float,
 ) -> pd.DataFrame:

@@ -35,7 +35,7 @@ Dependents = Mapping[str, Sequence[weakref.ref[Expr]]]
 
 
 class Planner(Protocol):
-    """Makes the tasks of one shuffle. A `meta` is that of the input, and `token` names a graph."""
+    """This makes the tasks of one shuffle. A `meta` is the input's, and `token` names a graph."""
 
     @property
     def on(self) -> list[Hashable]: ...
@@ -43,7 +43,7 @@ class Planner(Protocol):
     def partitions(self) -> int: ...
     def result_meta(self, meta: pd.DataFrame) -> pd.DataFrame: ...
     def map_task(self, key: Hashable, meta: pd.DataFrame, inputs: list[TaskRef]) -> Task: ...
-    def write_tasks(self, token: str, meta: pd.DataFrame, maps: list["Recipe"]) -> list[Task]: ...
+    def write_tasks(self, token: str, meta: pd.DataFrame, maps: list["Subgraph"]) -> list[Task]: ...
     def read_task(self, key: Hashable, token: str, meta: pd.DataFrame, partition: int) -> Task: ...
 
 
@@ -52,7 +52,7 @@ def meta_of(collection: Any) -> Any:
 
 
 def are_aligned(ddf: dd.DataFrame, key: Any) -> bool:
-    """Whether both are made of the same partitions, one by one."""
+    """Return whether both are made of the same partitions, one by one."""
     return bool(ddf.npartitions == key.npartitions and are_co_aligned(ddf.expr, key.expr))
 
 
@@ -61,7 +61,7 @@ def shuffled_frame(ddf: dd.DataFrame, plan: Planner, keys: Iterable[Any]) -> dd.
 
 
 class Shuffled(Expr):
-    """What the optimizer sees. Unlike Dask's own shuffle, it does not claim Dask's key hash.
+    """This is what the optimizer sees. Unlike Dask's shuffle, it claims no particular key hash.
 
     Any further operands are keys that are not columns of the frame.
     """
@@ -80,7 +80,7 @@ class Shuffled(Expr):
         return self.lower_completely().__dask_graph__()
 
     def _simplify_up(self, parent: Expr, dependents: Dependents) -> Expr | None:
-        """Leaves out the columns that nothing uses."""
+        """Leave out the columns that nothing uses."""
         if not isinstance(parent, Projection) or self._meta.columns.nlevels > 1:
             return None
         used = determine_column_projection(self, parent, dependents)
@@ -95,7 +95,7 @@ class Shuffled(Expr):
 
 
 class _Map(Blockwise):
-    """The last step of each map."""
+    """This expression is the last step of each map, and makes a table of a partition."""
 
     _parameters = ["frame", "plan"]
 
@@ -109,7 +109,7 @@ class _Map(Blockwise):
 
 
 class _Written(Expr):
-    """Has one partition: the shuffle's handle, once all maps are written."""
+    """The one partition of this expression is the shuffle's handle, once all maps are written."""
 
     _parameters = ["frame", "plan", "steps"]
     _defaults = {"steps": ()}
@@ -132,12 +132,14 @@ class _Written(Expr):
         return parent.substitute(self, _Written(self.frame, self.plan, steps))
 
     def _layer(self) -> dict[Hashable, Task]:
-        maps = list(_recipes(self.frame, self.steps))
+        maps = list(_subgraphs(self.frame, self.steps))
         tasks = self.plan.write_tasks(self.deterministic_token, self._meta, maps)
         return {task.key: task for task in tasks}
 
 
 class _Read(PartitionsFiltered, BlockwiseIO):
+    """This expression reads each partition of the shuffle as a frame."""
+
     _parameters = ["written", "plan", "_partitions"]
     _defaults = {"_partitions": None}
 
@@ -165,8 +167,8 @@ class _Read(PartitionsFiltered, BlockwiseIO):
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A part of the graph, in a form that Dask does not look into."""
+class Subgraph:
+    """This runs the tasks that make one map, in a form that Dask does not look into."""
 
     tasks: dict[Hashable, GraphNode]
     result: Hashable
@@ -178,7 +180,7 @@ class Recipe:
 
 
 def _private_steps(last: Expr, dependents: Dependents) -> tuple[str, ...]:
-    """The names of the partition-wise expressions whose results only `last` needs."""
+    """Return the names of the partition-wise expressions whose results only `last` needs."""
     names, stack = {last._name}, list(last.dependencies())
     while stack:
         step = stack.pop()
@@ -193,8 +195,8 @@ def _private_steps(last: Expr, dependents: Dependents) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-def _recipes(last: Expr, steps: Sequence[str]) -> Iterator[Recipe]:
-    """One for each partition of `last`."""
+def _subgraphs(last: Expr, steps: Sequence[str]) -> Iterator[Subgraph]:
+    """Yield a subgraph for each partition of `last`."""
     graph, partition_wise = {}, set()
     for step in _walk(last, set(steps)):
         layer = step._layer()
@@ -211,14 +213,14 @@ def _recipes(last: Expr, steps: Sequence[str]) -> Iterator[Recipe]:
             key = stack.pop()
             tasks[key] = task = graph[key]
             uses.update(task.dependencies)
-            # Of delayed calls only chains, as the branches of a tree can run in parallel.
+            # Delayed calls are taken only in chains, as the branches of a tree can run in parallel.
             if key in partition_wise or len(task.dependencies) == 1:
                 stack += (
                     each
                     for each in task.dependencies
                     if uses[each] == users[each] and each in graph and not graph[each].block_fusion
                 )
-        yield Recipe(tasks, result, [key for key in uses if key not in tasks])
+        yield Subgraph(tasks, result, [key for key in uses if key not in tasks])
 
 
 def _walk(last: Expr, names: set[str]) -> Iterator[Expr]:
@@ -235,7 +237,7 @@ def _walk(last: Expr, names: set[str]) -> Iterator[Expr]:
 
 
 def waits_in_queue(task: TaskState) -> bool:
-    """Whether the scheduler may hold the task back until a worker has a free thread."""
+    """Return whether the scheduler may hold the task back until a worker has a free thread."""
     return bool(task._queueable)
 
 
@@ -244,12 +246,12 @@ def let_wait_in_queue(task: TaskState, may_wait: bool) -> None:
 
 
 def forget_last_worker(task: TaskState) -> None:
-    """The next task of its group then goes to the least busy worker."""
+    """Make the next task of this task's group go to the least busy worker."""
     task.group.last_worker = None
 
 
 def drop_results(scheduler: Scheduler, tasks: Iterable[TaskState], stimulus_id: str) -> None:
-    """The scheduler computes again those that are still needed."""
+    """Drop the results of these tasks. The scheduler computes again those that are still needed."""
     for task in tasks:
         if task.state == "memory":
             scheduler.transitions({task.key: "released"}, stimulus_id)

@@ -17,7 +17,7 @@ BARRIER = "shuffled-barrier"
 
 
 class Lineage:
-    """The steps that lead to the writes of one shuffle or dataset, and when they ran."""
+    """This knows the steps that lead to the writes of a shuffle or dataset, and when they ran."""
 
     def __init__(self, opener: TaskState, version: Callable[[TaskState], int]) -> None:
         """The writes and their barrier depend on `opener`, and so have not begun."""
@@ -37,16 +37,16 @@ class Lineage:
         return task in self._steps or task in self._ends
 
     def note(self, task: TaskState) -> None:
-        """A task has finished."""
+        """Note that a task has finished."""
         if task in self:
             version = self._version(task)
             if self._first.setdefault(task, version) != version:
                 self._again.setdefault(task, version)
 
-    def doubtful(self, barrier: TaskState) -> set[TaskState]:
-        """The forks that ran again before all writes that they lead to were done."""
+    def repeated_forks(self, barrier: TaskState) -> set[TaskState]:
+        """Return the forks that ran again before all writes that they lead to were done."""
         done_at = {end: self._first.get(end, math.inf) for end in self._ends & barrier.dependencies}
-        done_at[barrier] = math.inf  # that of a dataset has a shard to write
+        done_at[barrier] = math.inf  # The barrier of a dataset has a shard to write.
         forks, seen = set(), set[TaskState]()
         for end in sorted(done_at, key=done_at.__getitem__, reverse=True):
             seen.update(steps := reach([end], lambda task: self._inputs(task) - seen))
@@ -54,7 +54,7 @@ class Lineage:
         return {step for step in forks & self._steps if len(self._users(step)) > 1}
 
     def tied_to(self, tasks: Iterable[TaskState]) -> set[TaskState]:
-        """What must be computed anew with `tasks`, so that all of it comes from one version.
+        """Return what must be computed anew with `tasks`, so that it all comes from one version.
 
         That is whatever is made of them, and the same for each input that Dask no longer holds.
         """
@@ -78,10 +78,10 @@ class Lineage:
         return {user for user in task.dependents if user in self}
 
     def _repeated_before(self, held: list[TaskState]) -> set[TaskState]:
-        """Nobody was looking yet, but a step that is newer than its user has run again."""
+        """Find the steps that ran again before this lineage began. They are newer than a user."""
 
         def inputs(task: TaskState) -> set[TaskState]:
-            is_persisted = task.who_wants and task.state == "memory"  # and is taken as it is
+            is_persisted = task.who_wants and task.state == "memory"  # It is taken as it is.
             return set() if is_persisted else self._inputs(task)
 
         newer = (
@@ -104,7 +104,7 @@ def reach(
 
 
 def results_of(barrier: TaskState) -> set[TaskState]:
-    """What is made of a shuffle, as far as the barriers of later ones."""
+    """Return the tasks that are made of a shuffle, as far as the barriers of later ones."""
     return reach(barrier.dependents, lambda t: () if t.prefix.name == BARRIER else t.dependents)
 
 

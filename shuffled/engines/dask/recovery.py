@@ -21,10 +21,10 @@ from shuffled.client.blocking import Shuffle
 
 log = logging.getLogger("shuffled")
 
-_PAUSE_S = 0.2  # before a reader goes back, as the scheduler may send it again at once
+_PAUSE_S = 0.2  # A reader waits before it goes back, as the scheduler may send it again at once.
 _LOOK_S = 10.0
 
-_waiters: dict[str, int] = {}  # the thread, by the shuffle's name
+_waiters: dict[str, int] = {}  # This has the waiting thread for each shuffle's name.
 
 
 def write_again(shuffle: Shuffle, missing: list[int], write_name: str, timeout_s: float) -> None:
@@ -38,7 +38,7 @@ def write_again(shuffle: Shuffle, missing: list[int], write_name: str, timeout_s
         written = distributed.get_client().submit(_after, *writes, pure=False)
         stack.callback(written.release)
         # It never rejoins the pool, which would wait for a thread that a stuck map may hold.
-        with contextlib.suppress(KeyError):  # it has left the pool already
+        with contextlib.suppress(KeyError):  # It has left the pool already.
             distributed.secede()
         _wait(written, shuffle, len(missing), timeout_s)
 

@@ -25,9 +25,9 @@ _CHECKSUMS = (
     "spark.sql.shuffle.orderIndependentChecksum.enabled",
     "spark.sql.shuffle.orderIndependentChecksum.enableFullRetryOnMismatch",
 )
-_BATCH_ROWS = 10_000  # Spark's own default for Arrow batches
+_BATCH_ROWS = 10_000  # This is Spark's own default for Arrow batches.
 
-_groups: list[NodeGroup] = []  # of the `start_nodes` that are open in this driver
+_groups: list[NodeGroup] = []  # Each `start_nodes` that is open in this driver has one.
 
 
 def to_dataset(
@@ -69,7 +69,7 @@ def to_dataset(
     def plan() -> tuple[int, datasets.Job]:
         plain = _without_vectors(df.toDF(*(f"_{number}" for number in range(len(names)))))
         empty = _empty_table(plain).rename_columns(names)
-        # An RDD, because its partitions are settled: a query may be planned anew each time.
+        # The partitions of an RDD are settled, but a query may be planned anew each time.
         packed = plain.mapInArrow(_pack, "batch binary").rdd
         if packed.getNumPartitions() == 0:
             return 1, lambda dataset, if_exists: dataset.write(0, empty, if_exists=if_exists)
@@ -139,7 +139,7 @@ def _check_session(spark: SparkSession) -> None:
 
 
 def _empty_table(df: DataFrame) -> pa.Table:
-    """With the types of the query's batches, which only a batch shows. So it has a row of nulls."""
+    """Return an empty table of the query's types. Only a batch shows them, so one is collected."""
     nulls = df.sparkSession.range(0, 1, 1, 1).join(df.limit(0), functions.lit(True), "left")
     (packed,), _ = nulls.select(df.columns).mapInArrow(_pack, "batch binary").collect()
     fields = zip(pa.ipc.open_stream(packed).schema, df.schema, strict=True)
@@ -162,7 +162,7 @@ def _warn_without_checksums(spark: SparkSession) -> None:
 
 
 def _may_deal_anew(df: DataFrame, packed: "RDD[Row]") -> bool:
-    """Whether a repeated stage may send rows to other partitions, as far as Spark's plan tells.
+    """Return whether a repeated stage may send rows to other partitions, as far as the plan tells.
 
     With its checksums, Spark then fails the job if it knows of a finished task, and else runs all
     of them again. But a task that it has not heard from may have committed its shard.
@@ -175,16 +175,17 @@ def _may_deal_anew(df: DataFrame, packed: "RDD[Row]") -> bool:
 
 
 def _without_vectors(df: DataFrame) -> DataFrame:
-    """MLlib's vectors as arrays. In Arrow they would be structs that only Spark understands."""
+    """Make arrays of MLlib's vectors, which in Arrow would be structs that only Spark knows."""
     for name in [name for name, kind in df.dtypes if kind == "vector"]:
-        from pyspark.ml.functions import vector_to_array  # slow, and workers import this module
+        # This import is slow, and every worker imports this module.
+        from pyspark.ml.functions import vector_to_array
 
         df = df.withColumn(name, functions.when(df[name].isNotNull(), vector_to_array(df[name])))
     return df
 
 
 def _pack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Each batch as one value, and then a null to mark the end.
+    """Yield each batch as one value, and then a null to mark the end.
 
     When a task fails or is killed, its Python worker may see the input end as if it were complete,
     and would commit half a shard. This mark passes through the JVM only if the task still lives.

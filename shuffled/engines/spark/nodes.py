@@ -24,7 +24,7 @@ from shuffled.client.blocking import Client
 from shuffled.engines.nodes import NodeGroup
 
 _WANTED = "wanted"
-_WANTED_TTL_S = 60.0  # after the driver's connection has ended
+_WANTED_TTL_S = 60.0  # The name stays so long after the driver's connection has ended.
 _LOOK_S = 0.5
 _START_S = 120.0
 _STOP_S = 120.0
@@ -32,7 +32,7 @@ _STOP_S = 120.0
 
 @contextlib.contextmanager
 def wanted(group: NodeGroup) -> Iterator[None]:
-    """On the driver. At the end it waits for the nodes to stop."""
+    """Keep the nodes running while the driver is in this context, and then wait for their end."""
     with group.connect() as client:
         mark = client.shuffle(_WANTED, maps=1, partitions=1, ttl=_WANTED_TTL_S)
         try:
@@ -51,12 +51,12 @@ def wanted(group: NodeGroup) -> Iterator[None]:
 
 
 def ensure(group: NodeGroup) -> None:
-    """In a task. Returns once this executor has its node."""
+    """Return once the executor of the calling task has its node."""
     executor = next((p for p in psutil.Process().parents() if p.name() == "java"), None)
     if executor is None:
         raise ShuffledError("found no executor, a process named java, above this Python worker")
     name = f"spark-{socket.gethostname()}-{executor.pid}-{group.name}"
-    folder = Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0])  # which Spark removes in the end
+    folder = Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0])  # Spark removes it in the end.
     # The wait needs no limit, since the holder of the lock has a deadline.
     with group.connect() as client, locked(folder, f"{name}.lock", wait_s=math.inf):
         if name not in _names(client):
@@ -72,7 +72,7 @@ def _start_keeper(group: NodeGroup, name: str, executor_pid: int) -> None:
     try:
         started = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
-            input=pickle.dumps((group, name, executor_pid)),  # it has the token
+            input=pickle.dumps((group, name, executor_pid)),  # It has the token.
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": import_path, "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,
@@ -93,9 +93,9 @@ def _keep(group: NodeGroup, name: str, executor_pid: int) -> None:
         return
     with client:
         print("ready", end="", flush=True)
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # which ends the task's wait
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # This ends the task's wait.
         while _lives(executor):
-            with contextlib.suppress(UnreachableError):  # the registry may come back
+            with contextlib.suppress(UnreachableError):  # The registry may come back.
                 if _WANTED not in client.list():
                     return
             time.sleep(_LOOK_S)
@@ -110,5 +110,5 @@ def _lives(process: psutil.Process) -> bool:
 
 if __name__ == "__main__":
     arguments = pickle.load(sys.stdin.buffer)
-    if os.fork() == 0:  # the parent ends at once, so no worker has a child to wait for
+    if os.fork() == 0:  # The parent ends at once, so no worker has a child to wait for.
         _keep(*arguments)

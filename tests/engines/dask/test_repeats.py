@@ -186,13 +186,13 @@ def test_without_a_loss_results_of_one_name_may_come_from_two_runs(client, dask_
     assert count(tmp_path, "query 0") == 2
 
 
-def test_a_barrier_whose_run_the_scheduler_does_not_know_fails(client, tmp_path):
-    def forget_runs(dask_scheduler):
-        for run in dask_scheduler.plugins["shuffled"]._runs.values():
-            run.round = dataclasses.replace(run.round, token="another")
+def test_a_barrier_whose_computation_the_scheduler_does_not_know_fails(client, tmp_path):
+    def forget_computations(dask_scheduler):
+        for each in dask_scheduler.plugins["shuffled"]._computations.values():
+            each.round = dataclasses.replace(each.round, token="another")
 
     def forget():
-        distributed.get_client().run_on_scheduler(forget_runs)
+        distributed.get_client().run_on_scheduler(forget_computations)
 
     with pytest.raises(shuffled.ShuffledError, match="compute it again"):
         shuffle(at_turns(query(tmp_path), tmp_path, [4], forget), "id", client=client).compute()
