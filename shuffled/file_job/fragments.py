@@ -5,7 +5,7 @@ level, and the width of each lane, which is 0 for a mask that was left out.
 
 A shuffle's stored runs are sorted by the same `Rows.sorted_by`, but keep each lane in one piece.
 Reading a bucket back from a spill file would then take a read for each lane, where a fragment takes
-one. That costs a job with many buckets a tenth to a fifth more CPU time.
+one. For a wide table, that costs a tenth to a fifth more CPU time.
 """
 
 import itertools
