@@ -122,10 +122,14 @@ class BuildKernels(build_ext):
             library = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
             target, linking = f"{processor}-linux-{library}", []
         zig = [sys.executable, "-m", "ziglang", "cc", "-target", target]
+        # Without these, its LLVM makes some loops twice as slow. It turns a search without branches
+        # into one with branches, and it runs out of registers in loops that it has inlined.
+        tuning = ["-mllvm", "-x86-cmov-converter=false", "-finline-hint-functions"]
+        tuning += ["-fomit-frame-pointer", "-DNDEBUG"]
         # Python's own flags are left out, as they are for the compiler that built Python. Debian
         # keeps a part of Python's headers beside their folder.
         self.compiler.set_executables(
-            compiler_so=[*zig, "-fPIC", "-DNDEBUG", "-idirafter", str(HEADERS.parent)],
+            compiler_so=[*zig, *tuning, "-fPIC", "-idirafter", str(HEADERS.parent)],
             linker_so=[*zig, "-shared", *linking],
         )
         os.environ["ZIG_GLOBAL_CACHE_DIR"] = str(Path(self.build_temp, "zig").resolve())
