@@ -9,7 +9,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["shuffled"]):
+with atheris.instrument_imports(include=["shuffled", "tests.fuzz.kernels"]):
     import shuffled.rows.schemas.arrow  # noqa: F401 (else it would be imported later, uninstrumented)
     from tests.fuzz.targets import TARGETS, attempt
 

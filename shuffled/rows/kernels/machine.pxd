@@ -14,9 +14,18 @@ cdef extern from * nogil:
     #include <string.h>
 
     #ifdef __x86_64__
+    #include <cpuid.h>
     #include <immintrin.h>
-    #define has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && \
-                        __builtin_cpu_supports("bmi2"))
+    static int has_avx2(void) {
+        const unsigned features = bit_AVX2 | bit_BMI | bit_BMI2, vector_registers = 6;
+        unsigned a, b, c, d;
+        if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE))
+            return 0;
+        __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+        if ((a & vector_registers) != vector_registers)
+            return 0;
+        return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & features) == features;
+    }
     #define stream_16_bytes(to, from) \
         _mm_stream_si128((__m128i *)(to), _mm_loadu_si128((const __m128i *)(from)))
     #define finish_streaming() _mm_sfence()
@@ -43,7 +52,8 @@ cdef extern from * nogil:
     #define read_ahead(file, at, length) ((void)0)
     #endif
     """
-    # This asks for each feature that setup.py turns on for the build `_avx2`.
+    # This asks for each feature that setup.py turns on for the build `_avx2`, and whether the
+    # system saves the vector registers. With Zig, `__builtin_cpu_supports` can deny what is there.
     bint has_avx2()
 
     # A `Vector` is as many 64-bit words as one instruction takes on x86-64, and one word elsewhere.
