@@ -25,7 +25,7 @@ PIECES_AHEAD = 2 * MAX_PULLS  # that this host's node is asked for at once
 LEAST_SHARE = 1 / 16  # of a piece, below which a reader fetches its bytes and not the whole piece
 SETTLE_S = 2.0  # that a load which has failed waits for the slabs that are being written
 
-Piece = tuple[int, int]  # a rank, and a number among its pieces
+PieceKey = tuple[int, int]  # a rank, and a number among its pieces
 
 
 class VersionReader:
@@ -97,7 +97,7 @@ class VersionReader:
             finally:
                 await cancel(lanes)
 
-    async def _locate(self, piece: Piece, wanted_bytes: int) -> Downloader:
+    async def _locate(self, piece: PieceKey, wanted_bytes: int) -> Downloader:
         rank, number = piece
         session, deadline = self._session, self._deadline
         locator = Locator(session.registry, self._version.tensors[rank], self.label, only=number)
@@ -110,7 +110,7 @@ class VersionReader:
     async def _copy_each(
         self,
         copies: Iterator[tuple[Slab, TensorSlice]],
-        pieces: dict[Piece, asyncio.Task[Downloader]],
+        pieces: dict[PieceKey, asyncio.Task[Downloader]],
     ) -> None:
         for slab, target in copies:
             memory = target.memory(slab.box, slab.dtype)
@@ -123,9 +123,9 @@ class VersionReader:
                 await in_thread(target.write, slab.box, into, slab.dtype)
 
 
-def _wanted_bytes(copies: list[tuple[Slab, TensorSlice]]) -> tuple[dict[Piece, int], list[int]]:
+def _wanted_bytes(copies: list[tuple[Slab, TensorSlice]]) -> tuple[dict[PieceKey, int], list[int]]:
     """Return the bytes wanted of each piece, and the copies ordered by their last piece."""
-    wanted, lasts = dict[Piece, int](), []
+    wanted, lasts = dict[PieceKey, int](), []
     for slab, _ in copies:
         for number, extents in slab.extents().items():
             key = slab.source.rank, number
