@@ -204,8 +204,12 @@ class BatchSampler(torch.utils.data.Sampler):
                 batch = next(batches)
             except StopIteration as error:
                 raise RuntimeError(f"the DataLoader ended {steps - done} steps early") from error
-            self._has_lost_count = False
             yield batch, bookmark
+
+    def _next_counted(self, data_loader: Iterable[Any], current: Pass) -> Any:
+        batch = current.next(lambda start: self._counted_steps(data_loader, start))
+        self._has_lost_count = False
+        return batch
 
     def epoch(self, epoch: int, data_loader: Any) -> "_CountedEpoch":
         """Iterate over a `DataLoader`'s batches of one epoch, and count them for the checkpoint.
@@ -224,9 +228,9 @@ class BatchSampler(torch.utils.data.Sampler):
             raise ValueError("the DataLoader must have been made with batch_sampler=this sampler")
         if not getattr(data_loader, "in_order", True):
             raise ValueError("a DataLoader with in_order=False has no position to resume from")
-        begin = functools.partial(self._counted_steps, data_loader)
+        take = functools.partial(self._next_counted, data_loader)
         current = Pass(self._cursor, self._cursor.start_of(epoch))
-        return _CountedEpoch(current, begin, self._count_steps)
+        return _CountedEpoch(current, take, self._count_steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Make a checkpoint of the position after the last batch that `epoch` handed out.
@@ -275,17 +279,14 @@ class _CountedEpoch(Iterator[Any]):
     """
 
     def __init__(
-        self,
-        current: Pass,
-        begin: Callable[[Bookmark], Steps],
-        count_steps: Callable[[Bookmark], int],
+        self, current: Pass, take: Callable[[Pass], Any], count_steps: Callable[[Bookmark], int]
     ) -> None:
         self._pass = current
-        self._begin = begin
+        self._take = take
         self._count_steps = count_steps
 
     def __len__(self) -> int:
         return 0 if self._pass.is_done else self._count_steps(self._pass.bookmark)
 
     def __next__(self) -> Any:
-        return self._pass.next(self._begin)
+        return self._take(self._pass)

@@ -156,6 +156,18 @@ def test_collate_fn_is_given_the_rows_with_the_columns_asked_for(dataset):
     assert take(loader, 1) == [({"text": "row 0"}, {"text": "row 1"})]
 
 
+def test_an_epoch_of_a_sampler_from_before_a_load_does_not_restore_its_lost_count(dataset):
+    sampler = shuffled.torch.BatchSampler(dataset, 8, seed=7)
+    loader = torch.utils.data.DataLoader(shuffled.torch.RowDataset(dataset), batch_sampler=sampler)
+    stale = sampler.epoch(0, loader)
+    sampler.load_state_dict(sampler.state_dict())
+    take(loader, 1)
+    with pytest.raises(RuntimeError, match="call epoch again"):
+        next(stale)
+    with pytest.raises(shuffled.ShuffledError, match="cannot know how many batches"):
+        sampler.state_dict()
+
+
 def test_the_ranks_are_read_at_the_first_use_and_may_not_change(dataset, monkeypatch):
     loader = loader_of(dataset, seed=None)
     loader.load_state_dict(loader.state_dict())
