@@ -4,7 +4,13 @@ from typing import Any
 
 import click
 
-from shuffled.base.errors import AuthError, ProtocolError, StandbyError, UnreachableError
+from shuffled.base.errors import (
+    AuthError,
+    ProtocolError,
+    StandbyError,
+    UnreachableError,
+    VersionError,
+)
 from shuffled.cli import console
 from shuffled.cli.options import connect_with, connection_options
 from shuffled.client.admin import Admin
@@ -44,6 +50,8 @@ def _examine(options: dict[str, Any]) -> list[Finding]:
         return [Finding("registry", str(error.__cause__), remedy)]
     except AuthError as error:
         return [Finding("access", str(error), "run this with the registry's token and its CA")]
+    except VersionError as error:
+        return [Finding("version", str(error), "run this with the release that the registry runs")]
     except ProtocolError as error:
         return [Finding("registry", str(error), "pass the registry's address as --registry")]
     with client:

@@ -16,7 +16,7 @@ Three abstractions take a row from its window to a batch, and each wraps the one
 A bookmark is all the state that there is. After a checkpoint is loaded, and after an error, a new
 order and a new feed begin at the bookmark.
 
-`Loader` (`loader.py`) and `shuffled.torch.DataLoader` make passes over a feed, and add their
-transforms. `shuffled.torch.BatchSampler` leaves the fetching to torch, and needs only the order
-and the pass.
+`Loader` (`loader.py`) and `shuffled.torch.DataLoader` make passes over a feed. Each transforms the
+batches between the feed and the pass, for which `Loader` has a `BatchQueue` (`batch_queue.py`).
+`shuffled.torch.BatchSampler` leaves the fetching to torch, and needs only the order and the pass.
 """

@@ -22,8 +22,9 @@ PROTOCOL_VERSION = 2
 _NONCE_BYTES = 16
 _RELEASE_CHARS = 32  # that a message shows of the peer's release
 _UPGRADE = (
-    "all processes of a cluster need the same protocol. To upgrade, turn on --persist, stop all "
-    "clients and daemons, and start the later release on the same --dir"
+    "install the same release on both. A cluster keeps its data if you follow the upgrade steps in "
+    "the changelog: drain each node and turn on --persist under the earlier release, stop "
+    "everything, and start the later one"
 )
 _HINT = "give both the same one, with SHUFFLED_TOKEN, --token-file or token="
 
@@ -98,7 +99,7 @@ def _mismatch(listener: PeerVersion, caller: PeerVersion) -> VersionError:
         f"shuffled {side.release[:_RELEASE_CHARS]} (protocol {side.version})"
         for side in (listener, caller)
     )
-    return VersionError(f"the daemon runs {daemon} and the caller {other}, but {_UPGRADE}")
+    return VersionError(f"the daemon runs {daemon} and the caller {other}: {_UPGRADE}")
 
 
 def challenge(theirs: Hello, token: str | None) -> Hello:

@@ -12,7 +12,7 @@ from tests.support import COMMAND, TOKEN, eventually
 
 OLD = re.escape("shuffled 0.2.0 or earlier (protocol 1)")
 NEW = re.escape(f"shuffled {__version__} (protocol 2)")
-STEP = "turn on --persist, stop all clients and daemons, and start the later release"
+STEP = "install the same release on both.* turn on --persist .* stop everything, and start"
 REFUSES_OLD = f"the daemon runs {NEW} and the caller {OLD}.*{STEP}"
 REFUSES_NEW = f"the daemon runs {OLD} and the caller {NEW}.*{STEP}"
 
@@ -50,6 +50,12 @@ def test_an_old_client_or_node_and_the_new_registry_both_say_why(daemons, old, r
 def test_a_new_client_or_node_says_why_an_old_registry_is_of_no_use(daemons, old, role, tmp_path):
     registry = daemons.start("--registry-only", command=old)
     assert re.search(REFUSES_NEW, refusal_of(COMMAND, role, registry, tmp_path))
+
+
+def test_the_doctor_blames_the_release_and_not_the_address(daemons, old):
+    registry = daemons.start("--registry-only", command=old)
+    report = run(COMMAND, "doctor", "--registry", registry.address).stdout.decode()
+    assert re.search(f"FAULT version .*{REFUSES_NEW}", report)
 
 
 def test_a_registry_that_was_upgraded_alone_can_go_back_with_no_loss(

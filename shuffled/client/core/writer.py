@@ -1,7 +1,7 @@
 """The write path of a map or a shard: convert, partition, encode, upload, commit.
 
-The first three steps are one pipeline of generators, which runs on the user's thread. The event
-loop uploads each run while the pipeline makes the next.
+The first three steps are one pipeline of generators, which runs on the caller's thread or on a
+loading thread. The event loop uploads each run while the pipeline makes the next.
 """
 
 import contextlib
