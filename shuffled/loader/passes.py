@@ -1,6 +1,7 @@
 """The pass, through which every kind of loader hands out its batches."""
 
 import os
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ class Pass:
         self._jumps = cursor.jumps
         self._pid = os.getpid()
         self._steps: Any = None
+        self._busy: dict[None, object] = {}  # This has the caller whose call is running.
 
     @property
     def began_before_fork(self) -> bool:
@@ -51,21 +53,40 @@ class Pass:
 
     def next(self, begin: Callable[[Bookmark], Steps]) -> Any:
         """Return the next batch, or raise `StopIteration`."""
-        if not self.is_done:
-            steps, self._steps = self._steps or begin(self.bookmark), None
-            if step := next(steps, None):
-                return self._hand_out(steps, *step)
-            self._skip_to_next_epoch()
+        self._enter(threading.get_ident())
+        try:
+            if not self.is_done:
+                steps, self._steps = self._steps or begin(self.bookmark), None
+                if step := next(steps, None):
+                    return self._hand_out(steps, *step)
+                self._skip_to_next_epoch()
+        finally:
+            self._busy.clear()
         raise StopIteration
 
     async def anext(self, begin: Callable[[Bookmark], AsyncSteps]) -> Any:
         """Return the next batch, or raise `StopAsyncIteration`."""
-        if not self.is_done:
-            steps, self._steps = self._steps or begin(self.bookmark), None
-            if step := await anext(steps, None):
-                return self._hand_out(steps, *step)
-            self._skip_to_next_epoch()
+        self._enter(object())
+        try:
+            if not self.is_done:
+                steps, self._steps = self._steps or begin(self.bookmark), None
+                if step := await anext(steps, None):
+                    return self._hand_out(steps, *step)
+                self._skip_to_next_epoch()
+        finally:
+            self._busy.clear()
         raise StopAsyncIteration
+
+    def _enter(self, caller: object) -> None:
+        """Refuse a second caller, who would begin again at the same bookmark and repeat rows.
+
+        Unlike a lock that Ctrl-C has left taken, this never shuts out the same thread.
+        """
+        if self._busy.setdefault(None, caller) != caller:
+            raise RuntimeError(
+                "another thread or task is waiting for the next batch of this epoch: take the "
+                "batches in one place, and pass them on from there"
+            )
 
     def _hand_out(self, steps: Steps | AsyncSteps, batch: Any, bookmark: Bookmark) -> Any:
         self.check_no_jump()

@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -211,3 +212,32 @@ async def test_the_loader_works_under_asyncio(cluster, client, namespace):
         for options in ({}, {"transform": dict}, {"transform": dict, "workers": 2}):
             loader = await dataset.loader(100, seed=1, **options)
             assert ids([batch async for batch in loader.epoch(4)]) == expected
+
+
+def test_a_second_thread_on_one_epoch_is_refused_and_no_row_comes_twice(client):
+    def transform(batch):
+        inside.set()
+        go.wait(60)
+        return batch
+
+    inside, go = threading.Event(), threading.Event()
+    epoch = fill_dataset(client, sizes=[6]).loader(2, seed=None, transform=transform).epoch(0)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(next, epoch)
+        assert inside.wait(60)
+        with pytest.raises(RuntimeError, match="another thread or task"):
+            next(epoch)
+        go.set()
+        assert ids([first.result(), *epoch]) == [[0, 1], [2, 3], [4, 5]]
+
+
+async def test_a_second_task_on_one_epoch_is_refused_and_no_row_comes_twice(
+    cluster, client, namespace
+):
+    dataset = await asyncio.to_thread(fill_dataset, client, sizes=[6])
+    options = {"token": cluster.token, "namespace": namespace}
+    async with await shuffled.aio.connect(cluster.address, **options) as other:
+        epoch = (await (await other.dataset(dataset.name)).loader(2, seed=None)).epoch(0)
+        first, second = await asyncio.gather(anext(epoch), anext(epoch), return_exceptions=True)
+        assert isinstance(second, RuntimeError)
+        assert ids([first, *[batch async for batch in epoch]]) == [[0, 1], [2, 3], [4, 5]]
