@@ -14,7 +14,7 @@ from shuffled.client.core.claims import Claimant
 from shuffled.client.core.session import JobRun, Session
 from shuffled.client.diagnostics import Finding
 from shuffled.protocol import registry as m
-from shuffled.protocol.claims import NameLock
+from shuffled.protocol.claims import Claim, NameLock
 from shuffled.protocol.common import NodeInfo, NodeStatus
 from shuffled.protocol.monitoring import Survey
 
@@ -37,9 +37,13 @@ class Lock:
         """Take the lock, or make sure that it is still held. Return False if another has it."""
 
         async def claim(session: Session) -> bool:
-            self._claimant = self._claimant or Claimant(session, NameLock(session.name(self._name)))
+            lock = NameLock(session.name(self._name))
             deadline = session.deadline(f"locking {self._name!r}")
-            return (await self._claimant.take(deadline, wait_s)).item is not None
+            self._claimant = self._claimant or Claimant(session, lock)
+            if (await self._claimant.take(deadline)).item is not None:
+                return True
+            await session.registry.call(Claim(lock, wait_s=wait_s), deadline)
+            return (await self._claimant.take(deadline)).item is not None
 
         return bool(self._run(claim))
 

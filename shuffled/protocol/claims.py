@@ -59,7 +59,8 @@ class Claimed(Struct):
 class Claim(Wait[Claimed]):
     """This request waits until an item is free or none is left, and takes it for `claimant`.
 
-    A claimant has one item at a time. Without a claimant, the request only looks.
+    A claimant has one item at a time. Without a claimant, the request only looks. Only such a
+    request should wait, since a claimant may have given up by the time that an item is free.
     """
 
     shows_journal = False

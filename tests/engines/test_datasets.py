@@ -1,5 +1,6 @@
 """Jobs that meet on one name, with a plain function in place of an engine."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +8,10 @@ import pyarrow as pa
 import pytest
 
 import shuffled
+from shuffled.client.admin import Admin
 from shuffled.engines import datasets
 from shuffled.engines.datasets import Target
+from shuffled.protocol.monitoring import Survey
 from tests.engines.support import whole
 from tests.support import eventually, python
 
@@ -99,3 +102,26 @@ def test_a_driver_that_died_does_not_keep_the_next_job_out(cluster, client, name
     python(KILLED, cluster.address, cluster.token, namespace)
     assert client.list() == ["d"]
     assert fill(client, "second") == ["second", "second"]
+
+
+def test_a_job_that_gives_up_while_it_waits_does_not_win_the_lock(client):
+    def is_waiting():
+        return any("the lock of 'd'" in wait.what for wait in admin._run(survey).waits)
+
+    def survey(session):
+        return session.registry.call(Survey(), session.deadline("surveying"))
+
+    def interrupt():
+        eventually(is_waiting)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    admin = Admin(client)
+    holder, waiter, later = (admin.lock("d") for _ in range(3))
+    assert holder.take(0)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt), waiter.take(60)
+    waiter.release()
+    holder.release()
+    eventually(lambda: not is_waiting())
+    assert later.take(0)
+    later.release()

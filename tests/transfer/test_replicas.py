@@ -150,6 +150,8 @@ async def test_a_recompute_that_fails_or_writes_nothing_ends_the_read_and_frees_
     assert calls == [1, 1, 1]
     async with await shuffled.aio.connect(cluster.address, token=cluster.token) as other:
         handle = await other.shuffle("s", maps=2, partitions=3)
+        with pytest.raises(SystemExit):  # it is raised in the caller's task, and not in the loop
+            await handle.read_all(0, recompute=sys.exit)
         await handle.read_all(0, recompute=lambda n: handle.write(n, numbered(n)))
     assert_whole(shuffle)
 

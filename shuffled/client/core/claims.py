@@ -29,9 +29,12 @@ class Claimant:
         self._item: int | None = None
         self._renewal: asyncio.Task[None] | None = None
 
-    async def take(self, deadline: Deadline, wait_s: float = 0.0) -> Claimed:
-        """Ask for a free item. A claimant that has one asks whether it is still its own."""
-        request = Claim(self._work, self._id, self._item, wait_s=wait_s)
+    async def take(self, deadline: Deadline) -> Claimed:
+        """Ask for a free item. A claimant that has one asks whether it is still its own.
+
+        This never waits at the registry, where it could win an item after `release`.
+        """
+        request = Claim(self._work, self._id, self._item)
         claimed = await self._session.registry.call(request, deadline)
         if claimed.item is not None and self._renewal is None:
             self._item, self._renewal = claimed.item, self._session.start(self._renew())
@@ -55,7 +58,7 @@ class Producer(abc.ABC):
     claimed.
 
     With `slots`, it does as many items at once as it can get slots, and its timeout also covers its
-    own items. Without, it does one at a time and waits for it, as a caller waits for its own code.
+    own items. Without, it does one at a time in the caller's task, however long that takes.
     """
 
     max_attempts: ClassVar[int]  # at one item, if what it has produced is lost again and again
@@ -127,7 +130,7 @@ class Producer(abc.ABC):
         return False
 
     async def _claim_one(self, group: asyncio.TaskGroup, deadline: Deadline) -> Claimed:
-        """The slot and the claim end with the item's task, even one that never began."""
+        """The slot and the claim end with the item, even if its task never begins."""
         claimant, task = Claimant(self._operation.session, self._work), None
 
         def end(_: object = None) -> None:
@@ -139,15 +142,16 @@ class Producer(abc.ABC):
         try:
             claimed = await claimant.take(self._operation.deadline())
             if claimed.item is not None:
-                self._tasks.add(task := group.create_task(self._attempt(claimed.item, claimed)))
-                task.add_done_callback(end)
+                attempt = self._attempt(claimed.item, claimed)
+                if self._slots:
+                    self._tasks.add(task := group.create_task(attempt))
+                    task.add_done_callback(end)
+                else:
+                    await attempt
+                deadline.progress()
         finally:
             if task is None:
                 end()
-        if task:
-            if self._slots is None:
-                await asyncio.wait([task])
-            deadline.progress()
         return claimed
 
     async def _attempt(self, item: int, claimed: Claimed) -> None:
