@@ -10,6 +10,7 @@ class ShuffledError(Exception):
     """This is the base of every error that is not a plain wrong argument."""
 
     _code: ClassVar[str] = "error"
+    cause: "ShuffledError | ValueError | None" = None  # for which a process has aborted the data
 
     def __init_subclass__(cls, code: str | None = None) -> None:
         if code is not None:
@@ -47,8 +48,6 @@ class ConflictError(ShuffledError, code="conflict"):
 
 class ReleasedError(ShuffledError, code="released"):
     """The data was released, deleted or has expired."""
-
-    cause: ShuffledError | ValueError | None = None  # for which another process has released it
 
 
 class AbortedError(ShuffledError, code="aborted"):

@@ -22,8 +22,7 @@ from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
 from shuffled.loader.cursor import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import LoaderInput, StreamSource
-from shuffled.protocol.kinds.dataset import DatasetSpec
-from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec
+from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec, WindowSpec
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import column_list
 from shuffled.rows.stored.shards import RowRequest, ShardIndex
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("shuffled")
 
 T = TypeVar("T")
-_Loaded = tuple[Reference[DatasetSpec], RowReader]  # a window's hold, and its rows
+_Loaded = tuple[Reference[WindowSpec], RowReader]  # a window's hold, and its rows
 
 
 class Stream(Handle[StreamSpec]):
@@ -140,13 +139,12 @@ class Stream(Handle[StreamSpec]):
                 raise
         raise freed
 
-    async def _hold_window(self, shards: Ints) -> Reference[DatasetSpec]:
-        """A window is read like a dataset, whose shards are numbered from 0."""
+    async def _hold_window(self, shards: Ints) -> Reference[WindowSpec]:
         operation, nonce = await self._reference.begin("loading"), secrets.token_bytes(16)
         with operation.session.taking_hold() as hold:
             numbers = shards.astype("<u4").tobytes()
             id = await operation.call(OpenWindow(self._id, numbers, nonce, hold))
-        spec = DatasetSpec(outputs=len(shards))
+        spec = WindowSpec(outputs=len(shards))
         window = Reference(self._reference.connector, self.name, self._label, id, spec)
         window.bind(operation.session, hold)
         return window
@@ -180,7 +178,7 @@ class _LoadedWindow:
     def __init__(
         self,
         load: Callable[[], Awaitable[_Loaded]],
-        reference: Reference[DatasetSpec],
+        reference: Reference[WindowSpec],
         reader: RowReader,
     ) -> None:
         self.shards = reader.shards

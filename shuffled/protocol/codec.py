@@ -14,7 +14,7 @@ from msgspec.structs import asdict as asdict
 from msgspec.structs import replace as replace
 
 from shuffled.base import errors
-from shuffled.base.errors import ProtocolError, ReleasedError, ShuffledError
+from shuffled.base.errors import ProtocolError, ShuffledError
 from shuffled.base.units import MIB
 from shuffled.protocol.frames import Buffer
 
@@ -88,18 +88,17 @@ class Answer(Struct):
     number: int
     body: Any = None
     error: str | None = None  # its code; the body is then its message
-    cause: Failure | None = None  # of a `ReleasedError`
+    cause: Failure | None = None  # of an abort that has led to the error
 
     @classmethod
     def failure(cls, error: ShuffledError, number: int = 0) -> Self:
-        cause = error.cause if isinstance(error, ReleasedError) else None
-        return cls(number, str(error), errors.code_of(error), Failure.of(cause) if cause else None)
+        cause = Failure.of(error.cause) if error.cause else None
+        return cls(number, str(error), errors.code_of(error), cause)
 
     def result(self, reply_type: type[T]) -> T:
         if self.error is not None:
             error = errors.from_code(self.error, parse(str, self.body))
-            if self.cause and isinstance(error, ReleasedError):
-                error.cause = self.cause.error()
+            error.cause = self.cause.error() if self.cause else None
             raise error
         return parse(reply_type, self.body)
 

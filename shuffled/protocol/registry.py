@@ -329,13 +329,13 @@ class Abort(Request[None]):
 
     collection: bytes
     reason: str
+    cause: Failure | None = None  # which the errors of all other processes then carry
 
 
 class Release(Request[None]):
     """This request frees the data of a collection and its name."""
 
     collection: bytes
-    cause: Failure | None = None  # which the `ReleasedError` of every other process then carries
 
 
 class ListNodes(Wait[list[NodeStatus]]):

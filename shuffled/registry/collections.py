@@ -13,6 +13,7 @@ from shuffled.base.errors import (
     LimitError,
     ProtocolError,
     ReleasedError,
+    ShuffledError,
 )
 from shuffled.base.units import MIB
 from shuffled.protocol.codec import Failure, asdict, recast, replace
@@ -102,7 +103,8 @@ class Collections:
                 "journal: write the data again, and give `shuffled serve` a --dir that lasts"
             )
         if collection.record.aborted is not None:
-            raise AbortedError(f"{collection} was aborted: {collection.record.aborted}")
+            error = AbortedError(f"{collection} was aborted: {collection.record.aborted}")
+            raise _with_cause(error, collection.record.cause)
         return collection
 
     def get_as(self, kind: type[Kind], id: bytes) -> Kind:
@@ -269,13 +271,14 @@ class Collections:
         else:
             self.end(collection, "was overwritten")
 
-    def abort(self, collection: Collection, reason: str) -> None:
+    def abort(self, collection: Collection, reason: str, cause: StoredFailure | None) -> None:
         if collection.record.aborted is None:
-            collection.update(aborted=reason)
-            self._free(collection, "was aborted", None)
+            collection.update(aborted=reason, cause=cause)
+            self._free(collection, "was aborted", cause)
 
-    def end(self, collection: Collection, fate: str, cause: Failure | None = None) -> None:
-        record = collection.record
+    def end(self, collection: Collection, fate: str, cause: StoredFailure | None = None) -> None:
+        """A part is given the cause for which its parent was aborted."""
+        record, cause = collection.record, cause or collection.record.cause
         self._free(collection, fate, cause)
         del self.all[record.id]
         collection.has_ended = True
@@ -287,13 +290,12 @@ class Collections:
             del collection.parent.parts[record.part_key]
         if record.aborted is not None:
             fate += f", after it was aborted: {record.aborted[:MAX_NAME_CHARS]}"
-        stored_cause = recast(StoredFailure, cause) if cause else None
         self.effects.delete(record)
         self.add_tombstone(
-            Tombstone(record.id, record.name, record.version, f"{collection} {fate}", stored_cause)
+            Tombstone(record.id, record.name, record.version, f"{collection} {fate}", cause)
         )
 
-    def _free(self, collection: Collection, fate: str, cause: Failure | None) -> None:
+    def _free(self, collection: Collection, fate: str, cause: StoredFailure | None) -> None:
         for part in list(collection.parts.values()):
             self.end(part, fate, cause)
         for output in collection.outputs.values():
@@ -320,10 +322,12 @@ class Collections:
                 del self._last_ended[oldest.name]
 
 
-def released(tombstone: Tombstone) -> ReleasedError:
-    error = ReleasedError(tombstone.fate)
-    if tombstone.cause:
-        error.cause = recast(Failure, tombstone.cause).error()
+def released(tombstone: Tombstone) -> ShuffledError:
+    return _with_cause(ReleasedError(tombstone.fate), tombstone.cause)
+
+
+def _with_cause(error: ShuffledError, cause: StoredFailure | None) -> ShuffledError:
+    error.cause = recast(Failure, cause).error() if cause else None
     return error
 
 

@@ -7,7 +7,6 @@ from shuffled.base.checks import MAX_NAME_CHARS
 from shuffled.base.version import VERSION
 from shuffled.base.wording import counted
 from shuffled.protocol import registry as m
-from shuffled.protocol.codec import replace
 from shuffled.protocol.common import Located, NodeStatus
 from shuffled.protocol.kinds import OpenableSpec
 from shuffled.protocol.registry import MAX_REASON_CHARS
@@ -18,6 +17,7 @@ from shuffled.registry.kinds.block import BlockHandlers
 from shuffled.registry.locating import Locating
 from shuffled.registry.members import NODES_TOPIC, Members
 from shuffled.registry.model import Collection, Peer
+from shuffled.registry.records import StoredFailure
 from shuffled.registry.replicas import Replicas
 
 CLIENT_RECONNECT_S = 1.0  # for which the holds of a closed connection still count
@@ -104,16 +104,14 @@ class FromClients:
     @handler
     def _abort(self, request: m.Abort, peer: Peer, now: float) -> None:
         if collection := self._collections.all.get(request.collection):
-            self._collections.abort(collection, request.reason[:MAX_REASON_CHARS])
+            cause = request.cause
+            stored = StoredFailure(cause.code, cause.message[:MAX_REASON_CHARS]) if cause else None
+            self._collections.abort(collection, request.reason[:MAX_REASON_CHARS], stored)
 
     @handler
     def _release(self, request: m.Release, peer: Peer, now: float) -> None:
         if collection := self._collections.all.get(request.collection):
-            fate, cause = collection.release_fate, request.cause
-            if cause:
-                cause = replace(cause, message=cause.message[:MAX_REASON_CHARS])
-                fate += f" after an error: {cause.message[:MAX_NAME_CHARS]}"
-            self._collections.end(collection, fate, cause)
+            self._collections.end(collection, collection.release_fate)
 
     @handler
     def _list_names(self, request: m.ListNames, peer: Peer, now: float) -> list[m.Entry]:

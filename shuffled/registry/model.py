@@ -127,7 +127,7 @@ class Collection:
     this class that it needs to. `Collections` creates, holds and ends the instances.
     """
 
-    spec_type: ClassVar[type[Spec]]  # for a part, that of the kind that it belongs to
+    spec_type: ClassVar[type[Spec]]  # which a part may share with its parent
     record_type: ClassVar[type[CollectionRecord]]
     release_fate: ClassVar[str] = "was released"
     lists_gaps: ClassVar[bool] = False  # whether the status page names its missing outputs
@@ -255,10 +255,10 @@ class Collection:
     def reopen(self, spec: Spec) -> None:
         """Raise `ConflictError` unless a call with this spec of the same kind may open it."""
         existing = asdict(self.spec) | {"replicas": self.replicas}
-        arguments = {"outputs": f"{spec.noun}s", "ttl_s": "ttl"}
-        for key, stated in asdict(spec).items():
-            if stated is not None:
-                self.check_argument(arguments.get(key, key), existing[key], stated)
+        arguments, stated = {"outputs": f"{spec.noun}s", "ttl_s": "ttl"}, asdict(spec)
+        for key in sorted(stated, key=lambda key: key in ("ttl_s", "replicas")):  # those last
+            if stated[key] is not None:
+                self.check_argument(arguments.get(key, key), existing[key], stated[key])
 
     def admit(self, number: int, seal: Seal) -> None:
         """Refuse an output, or take note of it, before it is committed for the first time."""

@@ -67,6 +67,13 @@ class StoredName(Struct):
     name: str
 
 
+class StoredFailure(Struct):
+    """These are the code and the message of an error."""
+
+    code: str | None
+    message: str
+
+
 class CollectionRecord(JournalRecord, Tagged, kw_only=True):
     """This record keeps what every collection has.
 
@@ -82,7 +89,8 @@ class CollectionRecord(JournalRecord, Tagged, kw_only=True):
     replicas: int | None = None
     parent: bytes | None = None  # the collection of which this one is a part
     part_key: str = ""  # tells it from the other parts of its parent
-    aborted: str | None = None
+    aborted: str | None = None  # the reason
+    cause: StoredFailure | None = None  # of the abort
     superseded: bool = False  # by a newer version, and kept only for reads that have begun
 
     @property
@@ -117,13 +125,6 @@ class OutputRecord(ItemRecord):
     footer_bytes: int
     meta: int
     footer: bytes | None = None
-
-
-class StoredFailure(Struct):
-    """These are the code and the message of an error."""
-
-    code: str | None
-    message: str
 
 
 class Tombstone(JournalRecord):

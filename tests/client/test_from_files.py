@@ -157,3 +157,31 @@ def test_an_argument_that_does_not_fit_the_files_leaves_the_name_free(client, fo
 def test_shared_memory_is_not_set_by_text(cluster):
     with pytest.raises(TypeError, match="shared_memory must be True, False or None"):
         cluster.connect(shared_memory="0")
+
+
+def test_those_who_wait_hear_why_another_process_cannot_load_the_files(client, tmp_path):
+    def prepare(table):
+        has_begun.set()
+        go.wait(60)
+        return table
+
+    def load(prepare):
+        return client.dataset_from_files("d", tmp_path / "*.jsonl", prepare=prepare)
+
+    for number in range(12):  # more than a process loads at once, so the last is left to the other
+        (tmp_path / f"{number:02}.jsonl").write_text(
+            '{"a": "text"}' if number == 11 else '{"a": 1}'
+        )
+    has_begun, go = threading.Event(), threading.Event()
+    with a_shard_for_each_file(), ThreadPoolExecutor(2) as pool:
+        waiting = pool.submit(load, prepare)
+        assert has_begun.wait(60)
+        other = pickle.loads(pickle.dumps(client))  # which has loading threads of its own
+        with pytest.raises(shuffled.SchemaError) as found:
+            other.dataset_from_files("d", tmp_path / "*.jsonl", prepare=lambda table: table)
+        with pytest.raises(shuffled.SchemaError) as heard:
+            waiting.result(60)
+        go.set()
+    assert str(heard.value) == str(found.value)
+    assert "11.jsonl" in str(heard.value)
+    assert client.list() == []

@@ -188,14 +188,14 @@ def test_ended_parts_do_not_push_out_the_version_of_a_deleted_block(bench, set_l
 
 
 @pytest.mark.parametrize("error", [SchemaError("column 'a' differs"), ValueError("no column 'a'")])
-def test_the_cause_of_a_release_reaches_others_with_its_type_also_after_a_restart(bench, error):
+def test_the_cause_of_an_abort_reaches_others_with_its_type_also_after_a_restart(bench, error):
     window = open_window(bench)
     stream = bench.ask(m.Lookup(Name("ns", "web"))).collection
-    bench.ask(m.Release(stream, Failure.of(error)))
-    restarted = bench.restarted()
-    for registry, id in itertools.product((bench, restarted), (stream, window)):
-        with pytest.raises(ReleasedError) as sent:
-            registry.lost(id)
-        with pytest.raises(ReleasedError, match="released after an error") as received:
-            unpack(Answer, pack(Answer.failure(sent.value))).result(object)
-        assert repr(received.value.cause) == repr(error)
+    for request in (m.Abort(stream, "it cannot be loaded", Failure.of(error)), m.Release(stream)):
+        bench.ask(request)
+        for registry, id in itertools.product((bench, bench.restarted()), (stream, window)):
+            with pytest.raises((AbortedError, ReleasedError)) as sent:
+                registry.lost(id)
+            with pytest.raises(sent.type) as received:
+                unpack(Answer, pack(Answer.failure(sent.value))).result(object)
+            assert repr(received.value.cause) == repr(error)

@@ -13,7 +13,8 @@ from shuffled.protocol.common import Located, Spec
 from shuffled.protocol.kinds import OpenableSpec
 from shuffled.transfer.locations import Locator
 
-S = TypeVar("S", bound=OpenableSpec)
+S = TypeVar("S", bound=Spec)
+Openable = TypeVar("Openable", bound=OpenableSpec)
 
 
 class Operation(NamedTuple):
@@ -99,11 +100,11 @@ class Reference(Generic[S]):
 async def open_name(
     connector: Connector,
     name: str,
-    spec: S,
+    spec: Openable,
     timeout: float | None = None,
     *,
     may_create: bool = True,
-) -> Reference[S]:
+) -> Reference[Openable]:
     """Create or find the collection of a name. Without `may_create`, wait for its creator."""
     session = connector.session()
     key, deadline = session.name(name), session.deadline(f"opening {name!r}", timeout)
@@ -114,6 +115,6 @@ async def open_name(
             deadline.check(state, f"to create it, pass {spec.noun}s")
             await session.registry.call(m.AwaitName(key, 0, wait_s=deadline.poll_s), deadline)
     label = f"{spec.kind} {name!r}"
-    reference = Reference(connector, name, label, opened.collection, cast(S, opened.spec))
+    reference = Reference(connector, name, label, opened.collection, cast(Openable, opened.spec))
     reference.bind(session, hold)
     return reference

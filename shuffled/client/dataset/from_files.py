@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shuffled.base.errors import ReleasedError, SchemaError, ShuffledError
+from shuffled.base.errors import AbortedError, ReleasedError, SchemaError, ShuffledError
 from shuffled.base.extras import need_arrow
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.reading import Reading
@@ -18,8 +18,8 @@ from shuffled.client.dataset.reader import RowReader
 from shuffled.protocol.claims import Claim, MissingOutputs
 from shuffled.protocol.codec import Failure
 from shuffled.protocol.kinds.dataset import DatasetSpec
-from shuffled.protocol.kinds.stream import StreamSpec
-from shuffled.protocol.registry import MAX_REASON_CHARS, Release
+from shuffled.protocol.kinds.stream import StreamSpec, WindowSpec
+from shuffled.protocol.registry import MAX_REASON_CHARS, Abort, Release
 from shuffled.rows.schemas.schema import MismatchError, OutputName
 from shuffled.rows.stored.shards import ShardIndex
 from shuffled.transfer.locations import Repair
@@ -59,7 +59,7 @@ async def releasing_if_unloadable(
 
     try:
         yield
-    except ReleasedError as error:
+    except (AbortedError, ReleasedError) as error:
         if error.cause:
             raise error.cause from None
         raise
@@ -67,8 +67,10 @@ async def releasing_if_unloadable(
         # `prepare` may fail in one process alone, and the others then take over its shards.
         if not any(note.startswith(IN_PREPARE) for note in getattr(error, "__notes__", ())):
             cause = Failure.of(error, MAX_REASON_CHARS)
+            reason = f"a process could not load it: {cause.message}"
             with contextlib.suppress(ShuffledError):
-                await reference.end("releasing", Release(reference.id, cause))
+                await reference.end("aborting", Abort(reference.id, reason, cause))
+                await reference.end("releasing", Release(reference.id))
         raise
 
 
@@ -78,7 +80,7 @@ class FileShards:
     from.
     """
 
-    reference: Reference[DatasetSpec]
+    reference: Reference[DatasetSpec] | Reference[WindowSpec]
     corpus: "Corpus"
     numbers: Sequence[int]  # of its shards, in the corpus
     owner: bytes  # the id of the dataset or the stream, which has the inferred types

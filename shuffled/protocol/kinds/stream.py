@@ -19,6 +19,14 @@ class StreamSpec(Spec, kw_only=True):
     origin: Origin
 
 
+class WindowSpec(Spec, kw_only=True):
+    """This describes one window of a stream, which numbers its own shards from 0."""
+
+    kind = "stream"
+    category = "dataset"
+    noun = "shard"
+
+
 class OpenWindow(Request[bytes]):
     """This request creates or finds the window with these shards, holds it, and returns its id.
 

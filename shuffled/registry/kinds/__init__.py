@@ -1,8 +1,9 @@
 """The rules of each kind of data, in one module for each. No I/O.
 
 A kind has a subclass of `CollectionRecord` for the journal, and one of `Collection` for its rules.
-If it has requests of its own, it also has a class with their handlers. The lists below are all that
-the rest of the registry knows of it.
+If it has requests of its own, it also has a class with their handlers. The rest of the registry
+knows it only from the lists below. Blocks are the exception: as a commit creates them, the handlers
+of writes call `BlockHandlers`.
 """
 
 from shuffled.registry.kinds import block, dataset, shuffle, stream, weights

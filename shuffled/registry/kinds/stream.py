@@ -7,7 +7,7 @@ import xxhash
 
 from shuffled.base.errors import ConflictError
 from shuffled.protocol.common import Seal, Spec
-from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec
+from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec, WindowSpec
 from shuffled.registry.collections import Collections
 from shuffled.registry.handlers import handler
 from shuffled.registry.kinds.dataset import LoadableState, StoredOrigin
@@ -81,7 +81,7 @@ class StreamState(LoadableState):
 class WindowState(Collection):
     """A window holds some shards of a stream. Its ttl is 0, so it ends with its last hold."""
 
-    spec_type = StreamSpec
+    spec_type = WindowSpec
     record_type = WindowRecord
     record: WindowRecord
 
