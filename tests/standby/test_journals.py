@@ -115,3 +115,18 @@ def test_neither_an_address_nor_its_refusal_shows_the_password(text):
     except ValueError as error:
         shown = repr((error, error.__context__))
     assert "secret" not in shown
+
+
+async def test_an_earlier_format_is_raised_by_a_collection_and_not_by_a_start(url, tmp_path):
+    async def format_after(changes):
+        await journal.write(changes)
+        return (await database._for_lease.fetch("SELECT format FROM shuffled_lease"))[0]["format"]
+
+    write_example(tmp_path / "example")
+    records = (example := JournalFile(tmp_path / "example")).read()
+    example.close()
+    await (database := Postgres(url))._for_lease.fetch("UPDATE shuffled_lease SET format = 2")
+    await (journal := SharedJournal(database, "test")).acquire()
+    assert await format_after([(ClusterRecord(b"id"), True)]) == 2
+    assert await format_after([(record, True) for record in records]) == 3
+    await journal.close()
