@@ -1,6 +1,7 @@
 import contextlib
 import os
 import secrets
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,6 +23,8 @@ for variable in list(os.environ):
         del os.environ[variable]
 # In each process that a test starts, NumPy's idle threads would cost a tenth of a second.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Under a shell's `&`, the tests and the processes that they start would ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

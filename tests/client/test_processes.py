@@ -173,7 +173,6 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_client_and_its_cluster_usable():
             def emit(self, record):
                 os.killpg(0, signal.SIGINT)
         os.setsid()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         logging.root.addHandler(Interrupt())
         with shuffled.LocalCluster(1) as cluster, cluster.connect() as client:
             try:
