@@ -67,7 +67,7 @@ def cli(*arguments, check=True, env=None, **options):
         **options,
     )
     assert "Traceback" not in done.stderr, done.stderr
-    assert not check or done.returncode == 0, done.stderr
+    assert not check or done.returncode == 0, f"status {done.returncode}: {done.stderr}"
     return done
 
 

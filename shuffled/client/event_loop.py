@@ -1,11 +1,12 @@
 """Runs coroutines for blocking callers, on one event loop in a thread of its own."""
 
 import asyncio
+import atexit
 import contextvars
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 import uvloop
@@ -22,6 +23,7 @@ class _LoopThread:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_wanted = threading.Event()
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -30,7 +32,34 @@ class _LoopThread:
                 loop = uvloop.new_event_loop()
                 threading.Thread(target=loop.run_forever, name="shuffled", daemon=True).start()
                 self._loop = loop
+            if not self._is_wanted.is_set():
+                self._is_wanted.set()
+                _LastExitHandler(self._pause)
             return self._loop
+
+    def _pause(self) -> None:
+        """Keep the thread out of uvloop, which crashes if an event comes once Python has ended."""
+        if self._loop is None or self is not _threads[-1]:
+            return
+        paused = threading.Event()
+        self._is_wanted.clear()
+        self._loop.call_soon_threadsafe(paused.set)
+        self._loop.call_soon_threadsafe(self._is_wanted.wait)
+        paused.wait(MIN_PEER_TIMEOUT_S)
+
+
+class _LastExitHandler:
+    """This class acts after all other exit handlers, any of which may still use a client.
+
+    Python drops its exit handlers once it has run them all, and before it takes itself apart.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        atexit.register(lambda: self)
+
+    def __del__(self) -> None:
+        self._action()
 
 
 # The last one is this process's. The others are its ancestors', which must never be finalised.

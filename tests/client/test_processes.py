@@ -166,6 +166,32 @@ def test_a_client_works_after_the_main_thread_has_ended(client, cluster, namespa
     assert python(program, cluster.address, cluster.token, namespace) == str(1 << 20)
 
 
+def test_an_event_after_python_has_ended_does_not_crash_the_process():
+    """The loop's timer falls due while an exit handler of a C library runs, as those of CUDA do."""
+    program = """if True:
+        import asyncio, atexit, ctypes, time
+        atexit.register(lambda: (print(event_loop.run(asyncio.sleep(0, "last"))), time.sleep(0.05)))
+        from shuffled.client import event_loop
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(900_000), None)
+        async def tick():
+            asyncio.get_running_loop().call_later(0.6, print)
+        event_loop.run(tick())
+    """
+    assert python(program) == "last"
+
+
+def test_a_client_works_after_a_program_has_run_the_exit_handlers_itself():
+    program = """if True:
+        import asyncio, atexit
+        from shuffled.client import event_loop
+        for step in range(3):
+            print(event_loop.run(asyncio.sleep(0, step)), end="")
+            atexit._run_exitfuncs()
+    """
+    assert python(program) == "012"
+
+
 def test_ctrl_c_ends_a_wait_and_leaves_the_client_and_its_cluster_usable():
     program = """if True:
         import logging, os, signal, shuffled
