@@ -29,7 +29,15 @@ def eventually(check, timeout_s=10):
 
 
 def status(client):
+    """A node's usage comes from its last heartbeat, so it may not show the latest step yet."""
     return Admin(client).nodes()
+
+
+def shards_in_windows(client):
+    """The registry counts them, so 0 means that the next window is read from its files."""
+    admin = Admin(client)
+    [stream] = admin.names(namespace=admin.options.namespace)
+    return stream.outputs
 
 
 def has_ended(pid):

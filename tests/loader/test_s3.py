@@ -17,7 +17,7 @@ import shuffled
 from shuffled.base.units import MIB
 from tests.loader.corpora import flat, in_step, take, write_parquet
 from tests.s3 import proxy, server, url
-from tests.support import eventually, status
+from tests.support import eventually, shards_in_windows
 from tools.s3_server import SERVER
 
 ROWS = 240
@@ -123,7 +123,7 @@ def test_a_file_that_changes_between_epochs_is_named(
 ):
     loader, name = client.stream_from_files("s", small).loader(8, seed=7), f"{small}/005.parquet"
     assert sorted(flat(loader)) == list(range(ROWS))
-    eventually(lambda: not any(node.usage.copies for node in status(client)))  # or it is not read
+    eventually(lambda: not shards_in_windows(client))
     if change:
         server.pipe(name, change(server.cat(name)))
     else:

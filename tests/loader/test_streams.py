@@ -15,10 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import shuffled
-from shuffled.client.admin import Admin
 from shuffled.loader import windows
 from tests.loader.corpora import flat, ids, in_step, take, write_jsonl, write_parquet
-from tests.support import eventually, status
+from tests.support import eventually, shards_in_windows, status
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -81,7 +80,7 @@ def test_a_checkpoint_resumes_at_its_row_on_any_ranks_without_the_windows_before
         loaders = ranks(stream, size, world, tail="keep")
         for loader in loaders if state else ():
             loader.load_state_dict(json.loads(json.dumps(state)))
-        eventually(lambda: not copies(client))
+        eventually(lambda: not shards_in_windows(client))
         seen.clear()
         done += in_step(loaders, steps)
         state, loaders, loader = loaders[0].state_dict(), None, None
@@ -111,22 +110,17 @@ def test_ranks_in_step_load_each_shard_once_and_hold_three_windows_at_most(clien
 
     size_bytes = (folder / "029.parquet").stat().st_size
     stream = client.stream_from_files("s", folder, window=3 * size_bytes, prepare=prepare)
-    session, shards = Admin(client).aio._connector, []
+    shards = []
 
     def holds_three_at_most():
-        [entry] = shuffled.client.event_loop.run(_entries(session))
-        shards.append(entry.outputs)
-        return entry.outputs <= 9
+        shards.append(shards_in_windows(client))
+        return shards[-1] <= 9
 
     for _ in zip(*ranks(stream, 10, 3), strict=True):
         eventually(holds_three_at_most)  # the registry frees a window at its next tick
     assert set(loads.values()) == {1}
     assert max(shards) > 3
     eventually(lambda: not copies(client))
-
-
-async def _entries(connector):
-    return await connector.session().list_names("", connector.options.namespace)
 
 
 def test_the_next_window_loads_while_the_caller_is_elsewhere_and_goes_with_the_loader(
@@ -147,7 +141,7 @@ def test_a_window_that_was_freed_too_early_is_loaded_again(client, folder):
     for each in gc.get_objects():
         if type(each).__name__ == "_LoadedWindow":
             each.close()
-    eventually(lambda: not copies(client))
+    eventually(lambda: not shards_in_windows(client))
     assert flat(head + list(loader)) == order
 
 
