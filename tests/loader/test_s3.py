@@ -85,6 +85,7 @@ def test_a_checkpoint_of_local_files_goes_on_with_their_copy_on_s3(client, small
 def test_a_server_that_is_down_for_20_seconds_only_delays_a_stream(client, proxy, small):
     stream = client.stream_from_files("s", small, window=3000)
     order, loader = flat(stream.loader(8, seed=7)), stream.loader(8, seed=7)
+    eventually(lambda: not shards_in_windows(client))
     head, proxy.target = take(loader, 1), None
     proxy.cut_all()
     (recovery := threading.Timer(20, setattr, [proxy, "target", SERVER])).start()
