@@ -1,56 +1,44 @@
-"""Files on this machine or behind an fsspec URL, and patience with a server that fails."""
+"""Files on this machine or behind an fsspec URL, each read in the version that was listed."""
 
 import contextlib
 import errno
+import functools
+import importlib
 import io
-import itertools
 import os
-import re
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import urlsplit
 
-from shuffled.base.deadline import Deadline
 from shuffled.base.errors import OutOfSpaceError
 from shuffled.base.extras import need_extra
 from shuffled.base.units import MIB
-from shuffled.sources import workers
+from shuffled.sources import urls
+from shuffled.sources.stores.local_copy import LocalCopy
+from shuffled.sources.stores.retries import StorageError, changed, request
+from shuffled.sources.stores.store import Entry, Store, check_version
+from shuffled.sources.urls import is_s3, is_url, shown, without_file_scheme
 
-T = TypeVar("T")
+__all__ = [
+    "REQUESTS_AT_ONCE", "File", "Options", "RemoteFile", "StorageError", "filesystem", "is_s3",
+    "is_url", "local_version", "needing_room", "request", "shown", "store_of",
+    "without_file_scheme",
+]  # fmt: skip
 
 Options = Mapping[str, Any]  # These are fsspec's `storage_options`.
 
-OUTAGE_S = 30.0  # One request is tried again for this long.
 REQUESTS_AT_ONCE = 16  # So many run at once while files are listed and first looked at.
-_LONGEST_PAUSE_S = 2.0
 
-_URL = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]+)://")
-_S3 = ("s3", "s3a")
-# botocore and aiohttp give these names to a failed connection or server. None is an OSError.
-_PASSING = {"ConnectionError", "HTTPClientError", "IncompleteReadError", "ClientError"}
-_LASTING = {errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS}
-_ANSWERS = (
-    FileNotFoundError, PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError,
-)  # fmt: skip
-
-
-class StorageError(OSError):
-    """A server has failed, which says nothing about the file's content."""
-
-
-def is_url(name: str) -> bool:
-    return bool(_URL.match(name))
-
-
-def is_s3(url: str) -> bool:
-    return bool((match := _URL.match(url)) and match[1] in _S3)
-
-
-def without_file_scheme(name: str) -> str:
-    return name.removeprefix("file://")
+_S3_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE", "AWS_ENDPOINT_URL")
+# Each scheme has a module in `stores` and a class. A module imports the client that it needs.
+_STORES = {
+    **dict.fromkeys(("s3", "s3a"), "s3.S3Store"),
+    **dict.fromkeys(("gs", "gcs"), "gcs.GcsStore"),
+    **dict.fromkeys(("http", "https"), "web.WebStore"),
+    "hf": "hub.HubStore",
+}
 
 
 @contextlib.contextmanager
@@ -68,81 +56,68 @@ def filesystem(url: str, options: Options | None = None) -> tuple[Any, str]:
     """Return the fsspec file system of a URL, and the path in it."""
     import fsspec
 
-    options = dict(options or {})
+    settings = dict(options or {})
     if is_s3(url):
-        need_extra("s3", "s3fs", needed_by=url)
+        need_extra("s3", "s3fs", needed_by=shown(url))
+        _renew_s3_clients(tuple(map(os.environ.get, _S3_VARIABLES)))
         # `request` tries again by the clock. botocore would by count, with random pauses.
-        options.setdefault("config_kwargs", {"retries": {"total_max_attempts": 1}})
-        options.setdefault("use_listings_cache", False)
-    try:
-        system, path = fsspec.url_to_fs(url, **options)
-    except (ValueError, ImportError) as error:
-        raise type(error)(f"{url} cannot be opened: {error}") from None
-    return system, str(path)
+        settings.setdefault("config_kwargs", {"retries": {"total_max_attempts": 1}})
+    if is_s3(url) or urls.scheme(url) in ("gs", "gcs"):
+        settings.setdefault("use_listings_cache", False)
 
-
-def request(url: str, call: Callable[[], T]) -> T:
-    """Make a call to a server until it works, fails for good, or has failed for `OUTAGE_S`."""
-    deadline = Deadline(OUTAGE_S, f"a request for {url}")
-    for attempt in itertools.count():
+    def connect() -> Any:
         try:
-            return call()
-        except Exception as error:
-            if not _may_pass(error):
-                raise _explained(url, error) from error
-            if deadline.expired:
-                message = f"{url}: the server has failed for {OUTAGE_S:g} s ({_text(error)})"
-                raise StorageError(message) from error
-        workers.check()
-        time.sleep(min(0.05 * 2**attempt, _LONGEST_PAUSE_S))
-    raise AssertionError
+            return fsspec.url_to_fs(url, **settings)
+        except (ValueError, ImportError) as error:
+            return error
+        except FileNotFoundError:
+            if not urls.is_web(archive := url.rpartition("::")[2]):
+                raise
+        # fsspec calls an archive on the web missing, whatever has failed. Its server knows better.
+        store, path = store_of(archive, settings.get(urls.scheme(archive)))
+        store.info(path)
+        raise ConnectionError("the archive could not be opened")
+
+    # Some file systems reach their server at once, as one for an archive does.
+    if isinstance(result := request(url, connect), Exception):
+        kind = ImportError if isinstance(result, ImportError) else ValueError
+        raise kind(f"{shown(url)} cannot be opened: {urls.without_secrets(str(result), url)}")
+    return result[0], str(result[1])
 
 
-def _may_pass(error: Exception) -> bool:
-    # That is how gcsfs reports a 403.
-    if isinstance(error, _ANSWERS) or str(error).startswith("Forbidden"):
-        return False
-    if isinstance(error, OSError):
-        return error.errno not in _LASTING and type(error).__name__ != "FileExpired"
-    status = getattr(error, "status", 500)
-    is_named = any(kind.__name__ in _PASSING for kind in type(error).__mro__)
-    return is_named and (status >= 500 or status == 429)
+@functools.lru_cache(1)
+def _renew_s3_clients(variables: tuple[str | None, ...]) -> None:
+    """Drop fsspec's clients when the variables change, since each keeps those that it first saw."""
+    importlib.import_module("s3fs").S3FileSystem.clear_instance_cache()
 
 
-def _text(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
-
-
-def _explained(url: str, error: Exception) -> OSError:
-    if "Credentials" in type(error).__name__:
-        return StorageError(
-            f"{url} needs credentials ({error}): set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY "
-            "or AWS_PROFILE, or FSSPEC_S3_ANON=true for a public bucket"
-        )
-    if isinstance(error, PermissionError) and is_s3(url):
-        return StorageError(
-            f"{url}: {_text(error)}; the credentials are wrong, have expired or do not allow this: "
-            "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-        )
-    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
-        return StorageError(f"{url}: {_text(error)}; check the credentials, and what they allow")
-    if isinstance(error, FileNotFoundError):
-        return FileNotFoundError(errno.ENOENT, _text(error), url)
-    return StorageError(f"{url}: {_text(error)}")
+def store_of(url: str, options: Options | None = None) -> tuple[Store, str]:
+    """Return the store of a URL, and the path in it."""
+    system, path = filesystem(url, options)
+    if (home := _STORES.get(urls.scheme(url))) is None:
+        return Store(system), path
+    module, _, name = home.partition(".")
+    return getattr(importlib.import_module(f"shuffled.sources.stores.{module}"), name)(system), path
 
 
 @dataclass(frozen=True)
 class File:
-    """This is an input file. It can be pickled, and any process that sees it can open it."""
+    """This is an input file. It can be pickled, and any process that sees it can open it.
 
-    name: str  # This is a path or a URL.
+    Its name may hold a password or a signature, so a message shows `str(file)`.
+    """
+
+    name: str = field(repr=False)  # This is a path or a URL.
     size_bytes: int
     below: str = ""  # This is its path below the input that led to it.
     keys: tuple[tuple[str, int | str | None], ...] = ()  # Its Hive folders give it these columns.
     options: Options | None = field(default=None, compare=False, repr=False)
+    version: str = ""  # This is its ETag, its time of change or the like, if its store tells one.
+    copy: LocalCopy | None = field(default=None, compare=False, repr=False)
+    label: str = ""  # If it is set, messages show it in place of the name.
 
     def __str__(self) -> str:
-        return self.name
+        return self.label or shown(self.name)
 
     @property
     def is_local(self) -> bool:
@@ -153,21 +128,37 @@ class File:
         """This path has the file's suffixes, without a web query or an archive around the file."""
         if self.is_local:
             return PurePosixPath(self.name)
-        url = next(part for part in self.name.split("::") if is_url(part))
-        return PurePosixPath(urlsplit(url).path if url.startswith(("http:", "https:")) else url)
+        url = next(part for part in shown(self.name).split("::") if is_url(part))
+        if urls.is_web(url):
+            return PurePosixPath(urlsplit(self.name if urls.scheme(self.name) else url).path)
+        return PurePosixPath(url)
 
     def open(self, buffer_bytes: int = MIB // 16) -> io.BufferedReader:
         """Open the file. One request to a server asks for at least `buffer_bytes`."""
-        raw = io.FileIO(self.name) if self.is_local else _RemoteFile(self)
+        raw = io.FileIO(self.name) if self.is_local else RemoteFile(self)
         return io.BufferedReader(raw, buffer_bytes)
 
+    def check_unchanged(self) -> None:
+        """Check that the file is as it was listed, unless each read has made sure of that."""
+        if not self.is_local:
+            RemoteFile(self).check_unchanged()
+            return
+        status = Path(self.name).stat()
+        if status.st_size != self.size_bytes or self.version not in ("", local_version(status)):
+            raise changed(str(self))
 
-class _RemoteFile(io.RawIOBase):
+
+def local_version(status: os.stat_result) -> str:
+    return f"mtime:{status.st_mtime_ns}"
+
+
+class RemoteFile(io.RawIOBase):
     """This reads a remote file by ranges, and repeats the requests that fail."""
 
     def __init__(self, file: File) -> None:
-        self._file = file
-        self._system, self._path = filesystem(file.name, file.options)
+        self._url = file.name
+        self._store, path = store_of(file.name, file.options)
+        self._listed = Entry(path, file.size_bytes, file.version, copy=file.copy)
         self._position = 0
 
     def readable(self) -> bool:
@@ -177,19 +168,35 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = (0, self._position, self._file.size_bytes)[whence] + offset
+        self._position = (0, self._position, self._listed.size_bytes)[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        view, name = memoryview(buffer).cast("B"), self._file.name
-        start, stop = self._position, min(self._position + len(view), self._file.size_bytes)
-        if start >= stop:
-            return 0
-        data = request(name, lambda: self._system.cat_file(self._path, start=start, end=stop))
-        if len(data) != stop - start:
-            raise StorageError(
-                f"{name} has changed since it was listed, or its server ignores ranges"
-            )
+        view = memoryview(buffer).cast("B")
+        data = self.read_range(self._position, self._position + len(view))
         view[: len(data)] = data
-        self._position = stop
+        self._position += len(data)
         return len(data)
+
+    def readall(self) -> bytes:
+        """Read the rest with one request, where the base class would make one for each 8 KiB."""
+        data = self.read_range(self._position, self._listed.size_bytes)
+        self._position += len(data)
+        return data
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        if start >= (stop := min(stop, self._listed.size_bytes)):
+            return b""
+        data = request(self._url, lambda: self._store.read(self._listed, start, stop))
+        if len(data) != stop - start:
+            raise changed(shown(self._url))
+        return data
+
+    def check_unchanged(self) -> None:
+        def check() -> None:
+            self._store.forget_listings()
+            now = self._store.info(self._listed.path)
+            check_version(self._listed, now.version, now.size_bytes)
+
+        if not self._store.is_pinned(self._listed):
+            request(self._url, check)

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import shuffled
 from shuffled.base.units import MIB
 from tests.loader.corpora import flat, in_step, take, write_parquet
 from tests.s3 import proxy, server, url
@@ -114,7 +113,11 @@ def test_a_server_that_stays_down_is_named_and_the_loader_goes_on_later(
     [
         (lambda data: data[:-100], OSError, "has changed since it was listed"),
         (lambda data: data + b"more", OSError, "has changed since it was listed"),
-        (lambda data: data.replace(b"row 10", b"cow 10"), shuffled.ConflictError, "other rows"),
+        (
+            lambda data: data.replace(b"row 10", b"cow 10"),
+            OSError,
+            "has changed since it was listed",
+        ),
         (None, FileNotFoundError, ""),
     ],
     ids=["truncated", "grown", "replaced", "deleted"],

@@ -6,13 +6,12 @@ import functools
 import io
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from shuffled.base.units import KIB, MIB
 from shuffled.sources import storage, workers
 from shuffled.sources.loading.shards import FileRange, ShardRanges
-from shuffled.sources.storage import File, StorageError
+from shuffled.sources.storage import File
 
 WHOLE_BYTES = 64 * MIB  # Up to this size, one request downloads a whole file.
 _WHOLE_FOR_COLUMNS_BYTES = 4 * MIB  # This is that size if only some of its columns are wanted.
@@ -42,6 +41,10 @@ class PrefetchedFile(File):
             _PrefetchedReader(super().open().detach(), self.parts), buffer_bytes
         )
 
+    def check_unchanged(self) -> None:
+        if not self.is_complete:  # A whole file was checked when it was downloaded.
+            super().check_unchanged()
+
     def download(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Download ranges in place of the parts, also for a reader that is open."""
         self.parts.clear()
@@ -49,6 +52,8 @@ class PrefetchedFile(File):
         tasks = (functools.partial(read, self, *each) for each in zip(starts, stops, strict=True))
         with workers.pool(storage.REQUESTS_AT_ONCE) as pool:
             self.parts.extend(list(zip(starts, workers.results(pool, tasks), strict=True)))
+        if self.is_complete:
+            super().check_unchanged()
 
 
 class _PrefetchedReader(io.RawIOBase):
@@ -97,44 +102,21 @@ def read(file: File, start: int, stop: int) -> bytes:
         return stream.read(stop - start)
 
 
-def check_size(file: File, size_bytes: int | None = None) -> None:
-    """Check that a file still has the size with which it was listed."""
-    if file.is_local:
-        size_bytes = Path(file.name).stat().st_size
-    elif size_bytes is None:
-        system, path = storage.filesystem(file.name, file.options)
-        size_bytes = storage.request(file.name, lambda: system.info(path))["size"]
-    if size_bytes != file.size_bytes:
-        raise StorageError(
-            f"{file} has changed since it was listed: it had {file.size_bytes} bytes, and now has "
-            f"{size_bytes}"
-        )
+def check_unchanged(file: File) -> None:
+    """Check that what was read of a file is of the version that was listed.
 
-
-def _read_whole(file: File) -> bytes:
-    """Download a whole file with one request.
-
-    Without a range, s3fs would first ask for the size. One more byte shows a file that grew.
+    Call this after reading, since lines end without a word where a file was cut.
     """
-    system, path = storage.filesystem(file.name, file.options)
-    is_ranged = storage.is_s3(file.name) and file.size_bytes
-    bounds = {"start": 0, "end": file.size_bytes + 1} if is_ranged else {}
-    data: bytes = storage.request(file.name, lambda: system.cat_file(path, **bounds))
-    if len(data) > file.size_bytes:
-        check_size(file)  # This asks for the true size.
-    check_size(file, len(data))
-    return data
+    file.check_unchanged()
 
 
 def opened(piece: FileRange, *, reads_all: bool) -> FileRange:
-    """Check a range's file, drop its keys, and download it if it is small."""
-    file = dataclasses.replace(piece.file, keys=())
+    """Check a range's file, and download it if it is small."""
+    file, data = piece.file, b""
     most_bytes = WHOLE_BYTES if reads_all else _WHOLE_FOR_COLUMNS_BYTES
-    if file.is_local or not piece.is_whole or file.size_bytes > most_bytes:
-        check_size(file)
-        data = b""
-    else:
-        data = _read_whole(file)
+    if not file.is_local and piece.is_whole and file.size_bytes <= most_bytes:
+        data = storage.RemoteFile(file).readall()
+    file.check_unchanged()
     if not file.is_local:
         file = PrefetchedFile(**vars(file), parts=[(0, data)])
     return piece._replace(file=file)
