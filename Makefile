@@ -48,9 +48,9 @@ test-oldest-spark: TESTS = tests/engines/test_spark.py
 test-oldest-dask: TESTS = tests/engines/dask
 test-oldest-ray: TESTS = tests/engines/test_ray.py
 
-# S3 clients also probe outside addresses, when they look for credentials.
-test-s3: $(VENV)/has-test $(VENV)/has-s3
-	$(ISOLATED) $(BIN)/pytest tests/file_job/test_s3.py tests/loader/test_s3.py $(ARGS)
+# The clients of S3, GCS and Hugging Face also probe outside addresses, as for credentials.
+test-s3: $(addprefix $(VENV)/has-,test s3 clouds)
+	$(ISOLATED) $(BIN)/pytest tests/file_job/test_s3.py tests/loader/test_s3.py tests/sources/test_clouds.py $(ARGS)
 
 # Chromium abandons a page whenever an interface comes or goes, as it does with each container.
 test-monitoring: $(VENV)/has-test

@@ -18,6 +18,8 @@ def with_keys(listed: Sequence[ListedFile]) -> list[File]:
     A key counts if it lies below an input. One that the inputs spell out, as they do when a shell
     expands a glob, counts if all files have it and the inputs part ways at or above it.
     """
+    if not any("=" in each.address for each in listed):
+        return [each.file for each in listed]
     folders = [each.address.split("/")[:-1] for each in listed]
     depths = [
         len(parts) - each.file.below.count("/") for each, parts in zip(listed, folders, strict=True)
