@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,14 +12,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from shuffled.base.files import sync
-from shuffled.base.units import MIB
+from shuffled.file_job.overlap import check_outside
+from shuffled.file_job.partial_folders import partial_folder
 from shuffled.sources import storage, workers
+from shuffled.sources.selection.names import SUCCESS, UNFINISHED
+
+__all__ = ["NewFile", "OutputTarget", "check_outside", "publishing"]
 
 T = TypeVar("T")
 
-_SUCCESS = "_SUCCESS"
 _SYNCS_AT_ONCE = 16
-_UPLOAD_PART_BYTES = 16 * MIB
 _MAKE_ROOM = "make room there, or name another --out"
 
 
@@ -99,11 +100,11 @@ def _renaming(out: str) -> Iterator[OutputTarget]:
         raise FileExistsError(f"{out} already exists, and nothing is replaced: name a new folder")
     if target.is_mount() or target == Path.cwd():
         raise FileExistsError(f"{out} cannot appear all at once: name a new folder inside it")
-    new_parents = [parent for parent in target.parents if not parent.exists()]
-    partial = target.with_name(f".{target.name[:50]}.partial-{secrets.token_hex(4)}")
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_remove_if_empty, [each for each in target.parents if not each.exists()])
         try:
-            partial.mkdir(parents=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(partial_folder(target))
         except OSError as error:
             raise type(error)(error.errno, error.strerror, out) from None
         yield _FolderTarget(out, partial)
@@ -122,12 +123,12 @@ def _renaming(out: str) -> Iterator[OutputTarget]:
         except OSError as error:
             raise OSError(f"the output could not be moved to {out}: {error.strerror}") from None
         sync(target.parent, OSError)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            for parent in new_parents:
-                parent.rmdir()
-        raise
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 @dataclass(frozen=True)
@@ -152,41 +153,54 @@ class _UrlTarget(OutputTarget):
         ):
             (local := Path(folder, Path(name).name)).touch()
             yield NewFile(local, None)
-            system, path = storage.filesystem(url := f"{self.url}/{name}")
-            upload = functools.partial(system.put_file, str(local), path)
-            if storage.is_s3(url):
-                part_bytes = max(_UPLOAD_PART_BYTES, local.stat().st_size // 9000)
-                upload = functools.partial(upload, chunksize=part_bytes, max_concurrency=4)
-            else:
-                storage.request(url, lambda: system.makedirs(path.rpartition("/")[0], True))
-            storage.request(url, upload)
+            store, path = storage.store_of(url := f"{self.url}/{name}")
+            store.upload(local, path, url)
 
 
-def _files_below(url: str) -> list[str]:
+def _files_below(url: str) -> set[str]:
+    """Return the paths of the files below a URL, from there."""
     system, path = storage.filesystem(url)
+    system.invalidate_cache()
     found = storage.request(url, lambda: system.find(path))
-    return [name for name in found if not name.endswith("/")]
+    return {name.removeprefix(f"{path}/") for name in found if not name.endswith("/")}
+
+
+def _remove(url: str, name: str) -> None:
+    system, path = storage.filesystem(f"{url}/{name}")
+    storage.request(url, lambda: system.rm_file(path))
 
 
 @contextlib.contextmanager
 def _uploading(url: str, names: list[str], scratch: str | None) -> Iterator[OutputTarget]:
-    if _files_below(url):
-        raise FileExistsError(f"{url} already exists, and nothing is replaced: name a new folder")
-    output = _UrlTarget(url, scratch)
+    """Upload to a new folder, with a marker that keeps readers away until it is complete."""
+    shown = storage.shown(url)
+    if UNFINISHED in (found := _files_below(url)) and SUCCESS not in found:
+        raise FileExistsError(
+            f"{shown} already exists, as the output of a run that has not finished: name a new "
+            "folder, or remove this one if that run has died"
+        )
+    if found:
+        raise FileExistsError(f"{shown} already exists, and nothing is replaced: name a new folder")
+    output, is_marked = _UrlTarget(url, scratch), False
     try:
+        with output.file(UNFINISHED) as marker:
+            marker.path.write_text("shuffled has not finished writing this folder.\n")
+        is_marked = True
         yield output
-        names.append(_SUCCESS)
-        with output.file(_SUCCESS):
+        with output.file(SUCCESS):
             pass
     except BaseException as error:
-        system, path = storage.filesystem(url)
+        if isinstance(error, storage.StorageError) and not is_marked:
+            raise
         try:
-            ours = {f"{path}/{name}" for name in names}
-            for written in ours.intersection(_files_below(url) if ours else ()):
-                storage.request(url, functools.partial(system.rm_file, written))
+            found = _files_below(url)
+            for name in filter(found.__contains__, [SUCCESS, *names, UNFINISHED]):
+                _remove(url, name)
         except OSError:
             reason = str(error) if isinstance(error, Exception) else "interrupted"
             raise OSError(
-                f"{reason}; files of this run may be left in {url}: remove them"
+                f"{reason}; files of this run may be left in {shown}: remove them"
             ) from error
         raise
+    with contextlib.suppress(OSError):  # Beside `_SUCCESS`, the marker does no harm.
+        _remove(url, UNFINISHED)
