@@ -8,6 +8,7 @@ import copy
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -73,6 +74,9 @@ def copy_sources(name, folder, copied):
     """
     text = (FOLDER / f"{name}.py").read_text(encoding="utf-8")
     lines = text.splitlines()
+    if name == "codes":  # Python imports this file too, so it cannot declare C's constants itself.
+        constant = r"\1 = cython.declare(cython.const[cython.ulonglong], \2)"
+        lines = ["import cython", *re.sub(r"(?m)^(\w+) = ([\d <]+)", constant, text).splitlines()]
     for node in ast.parse(text).body:
         package, _, other = (getattr(node, "module", None) or "").rpartition(".")
         if package == PACKAGE and other != "types":  # That file stays plain Python.

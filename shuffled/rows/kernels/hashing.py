@@ -104,10 +104,18 @@ def _hash_strings(words: Array, data: Array, offsets: Array) -> cython.bint:
         start, end = word_at(offsets, i), word_at(offsets, i + 1)
         if not holds(data, start, end - start):
             return False
-        total = end - start
-        salt: uint64_t = 0
-        for at in range(start, end, 8):
-            salt += GAMMA
-            total += mix_word(load_bytes(data.data + at, end - at, data.rows - at) + salt)
-        set_word(words, i, mix_word(total))
+        set_word(words, i, hash_string(data, start, end))
     return True
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def hash_string(data: Array, start: uint64_t, end: uint64_t) -> uint64_t:
+    total = end - start
+    salt: uint64_t = 0
+    for at in range(start, end, 8):
+        salt += GAMMA
+        total += mix_word(load_bytes(data.data + at, end - at, data.rows - at) + salt)
+    return mix_word(total)

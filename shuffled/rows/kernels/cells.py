@@ -1,0 +1,321 @@
+"""What the cells of a column of CSV or JSON hold: their kinds, and their values.
+
+A cell is a range of `data`. Some cells have two readings. The first has a decimal point and puts
+the month first, and the second has a decimal comma and puts the day first.
+"""
+
+from typing import Any
+
+import cython
+from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.string import memcpy
+
+from shuffled.rows.kernels.arrays import (
+    READ,
+    WRITE,
+    Array,
+    as_bytes,
+    as_totals,
+    as_words,
+    begin_loop,
+    end_loop,
+    holds,
+    set_word,
+    word_at,
+)
+from shuffled.rows.kernels.codes import (
+    BOOLEAN,
+    CODE,
+    DIFFERS,
+    JSON,
+    LIST,
+    NA,
+    OBJECT,
+    QUOTED,
+    SURROGATE,
+    TEXT,
+)
+from shuffled.rows.kernels.json_syntax import read_hex
+from shuffled.rows.kernels.scanning import after_spaces, digits_value, find_any, is_among, peek
+from shuffled.rows.kernels.spelling import number_kinds, time_kinds
+from shuffled.rows.kernels.types import Bytes, Ints
+
+Column: Any = cython.struct(data=Array, starts=Array, stops=Array, style=cython.int)
+# A cell that lies outside its data has NULL for its start.
+Cell: Any = cython.struct(start=cython.p_uchar, end=cython.p_uchar, is_quoted=cython.bint)
+
+
+@cython.cfunc
+def _as_column(data: object, starts: object, stops: object, style: cython.int) -> Column:
+    column = Column(
+        data=as_bytes(data, READ),
+        starts=as_words(starts, READ),
+        stops=as_words(stops, READ),
+        style=style,
+    )
+    if column.starts.rows != column.stops.rows:
+        raise TypeError("the kernel needs a stop for each start")
+    return column
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _cell_at(column: Column, row: uint64_t, is_trimmed: cython.bint) -> Cell:
+    """Return a cell without the quotes around it, and perhaps without the spaces inside those."""
+    start, stop = word_at(column.starts, row), word_at(column.stops, row)
+    cell = Cell(start=cython.NULL, end=cython.NULL, is_quoted=False)
+    if not holds(column.data, start, stop - start):
+        return cell
+    cell.start, cell.end = column.data.data + start, column.data.data + stop
+    if column.style in (QUOTED, JSON) and stop - start >= 2 and cell.start[0] == ord('"'):
+        cell.start, cell.end, cell.is_quoted = cell.start + 1, cell.end - 1, True
+        while cell.end > cell.start and cell.end[0] == ord(" "):
+            cell.end -= 1
+    if is_trimmed:
+        cell.start = after_spaces(cell.start, cell.end)
+        while cell.end > cell.start and cell.end[-1] in b" \t\r":
+            cell.end -= 1
+    return cell
+
+
+def classify_cells(kinds: Ints, data: Bytes, starts: Ints, stops: Ints, style: cython.int) -> None:
+    """Put the kinds of all cells into `kinds`, which has a word for each reading.
+
+    Outside JSON, it stops once both readings have met text.
+    """
+    results, column = as_totals(kinds), _as_column(data, starts, stops, style)
+    thread = begin_loop(column.starts)
+    is_sound = _classify_cells(results, column)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _classify_cells(results: Array, column: Column) -> cython.bint:
+    kinds: uint64_t = 0  # The high half is for the second reading.
+    for row in range(column.starts.rows):
+        cell = _cell_at(column, row, False)
+        if not cell.start:
+            return False
+        if column.style == JSON:
+            found = _json_kinds(cell)
+            kinds |= found | found << 32
+        elif cell.start < cell.end:
+            kinds |= _spelled_kinds(_cell_at(column, row, True))
+            if kinds & kinds >> 32 & TEXT:
+                break
+    set_word(results, 0, kinds << 32 >> 32)
+    set_word(results, 1, kinds >> 32)
+    return True
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _spelled_kinds(cell: Cell) -> uint64_t:
+    first = second = number_kinds(cell.start, cell.end, ord("."))
+    differs: cython.bint = find_any(cell.start, cell.end, ord("."), ord(","), ord(",")) < cell.end
+    if differs:
+        second = number_kinds(cell.start, cell.end, ord(","))
+    if not (first or second):
+        times = cython.declare(cython.longlong[4])
+        first = second = time_kinds(cell.start, cell.end, False, times)
+        differs = False
+        if cell.end - cell.start > 4 and cell.start[4] != ord("-"):
+            second = time_kinds(cell.start, cell.end, True, cython.address(times[2]))
+            differs = times[0] != times[2]
+    if not (first or second):
+        first = second = _word_kinds(cell)
+    if first and second and differs:
+        first, second = first | DIFFERS, second | DIFFERS
+    return (first or TEXT) | (second or TEXT) << 32
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _word_kinds(cell: Cell) -> uint64_t:
+    if is_among(cell.start, cell.end, b"true false True False TRUE FALSE "):
+        return BOOLEAN
+    words: cython.p_const_char = b" NA N/A n/a #N/A <NA> NaT NULL null None \\N "  # or nothing
+    return NA if is_among(cell.start, cell.end, words) else TEXT
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _json_kinds(cell: Cell) -> uint64_t:
+    if cell.is_quoted:
+        return TEXT if _unescape(cell, cython.NULL) >= 0 else TEXT | SURROGATE
+    first = peek(cell.start, cell.end)
+    if first in b"\0n":
+        return 0
+    if first in b"tf{[":
+        return OBJECT if first == ord("{") else LIST if first == ord("[") else BOOLEAN
+    return number_kinds(cell.start, cell.end, ord(".")) & ~CODE
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _unescape(cell: Cell, target: cython.p_uchar) -> int64_t:
+    """Write a JSON string as UTF-8 to any target. Return its length, or -1 if it is no text."""
+    at, end = cell.start, cell.end
+    length: int64_t = 0
+    while True:
+        stop = find_any(at, end, ord("\\"), ord("\\"), ord("\\"))
+        if target:
+            memcpy(target + length, at, stop - at)
+        length += stop - at
+        if end - stop < 2:
+            return length
+        code: cython.int = stop[1]
+        at = stop + 2
+        if code == ord("u"):
+            code = read_hex(at, end)
+            if code >> 10 == 0x36 and end - at >= 10 and at[4] == ord("\\") and at[5] == ord("u"):
+                low = read_hex(at + 6, end)
+                if low >> 10 == 0x37:
+                    code, at = 0x10000 + ((code & 0x3FF) << 10 | low & 0x3FF), at + 6
+            if code < 0 or code >> 11 == 0x1B:
+                return -1
+            at += 4
+        elif code in (ord("b"), ord("t"), ord("n")):
+            code = 8 if code == ord("b") else 9 if code == ord("t") else 10
+        elif code in (ord("f"), ord("r")):
+            code = 12 if code == ord("f") else 13
+        more: cython.int = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+        if target:
+            target[length] = code >> 6 * more | (0xFF80 >> more if more else 0)
+            for i in range(more):
+                target[length + more - i] = 0x80 | code >> 6 * i & 0x3F
+        length += 1 + more
+
+
+def copy_texts(
+    target: Bytes, offsets: Ints, data: Bytes, starts: Ints, stops: Ints, style: cython.int
+) -> None:
+    """Copy the text of each cell, without its quotes and escapes. `offsets` cuts the result."""
+    text, bounds = as_bytes(target, WRITE), as_words(offsets, WRITE)
+    column = _as_column(data, starts, stops, style)
+    thread = begin_loop(text)
+    is_sound = _copy_texts(text, bounds, column)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _copy_texts(target: Array, offsets: Array, column: Column) -> cython.bint:
+    if offsets.rows != column.starts.rows + 1:
+        return False
+    used: uint64_t = 0
+    set_word(offsets, 0, 0)
+    for row in range(column.starts.rows):
+        cell = _cell_at(column, row, False)
+        if not (cell.start and holds(target, used, cell.end - cell.start)):
+            return False
+        if cell.is_quoted and column.style == JSON:
+            length = _unescape(cell, target.data + used)
+            if length < 0:
+                return False
+            used += length
+        else:
+            while cell.start < cell.end:
+                stop = cell.end
+                if cell.is_quoted:
+                    stop = find_any(cell.start, cell.end - 1, ord('"'), ord('"'), ord('"')) + 1
+                memcpy(target.data + used, cell.start, stop - cell.start)
+                used += stop - cell.start
+                cell.start = stop + (stop < cell.end)  # The second quote of a pair is left out.
+        set_word(offsets, row + 1, used)
+    return True
+
+
+def copy_numbers(
+    target: Bytes,
+    offsets: Ints,
+    data: Bytes,
+    starts: Ints,
+    stops: Ints,
+    style: cython.int,
+    is_second: cython.bint,
+) -> None:
+    """Copy each number with a decimal point and no other mark, and nothing of any other cell."""
+    text, bounds = as_bytes(target, WRITE), as_words(offsets, WRITE)
+    column = _as_column(data, starts, stops, style)
+    thread = begin_loop(text)
+    is_sound = _copy_numbers(text, bounds, column, ord(",") if is_second else ord("."))
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _copy_numbers(target: Array, offsets: Array, column: Column, mark: cython.uchar) -> cython.bint:
+    if offsets.rows != column.starts.rows + 1:
+        return False
+    used: uint64_t = 0
+    set_word(offsets, 0, 0)
+    for row in range(column.starts.rows):
+        cell = _cell_at(column, row, True)
+        if not (cell.start and holds(target, used, cell.end - cell.start)):
+            return False
+        at: cython.p_uchar = cell.start + (peek(cell.start, cell.end) == ord("+"))
+        if ord("+") <= peek(at, cell.end) <= ord("9") or number_kinds(at, cell.end, mark):
+            while at < cell.end:
+                target.data[used] = ord(".") if at[0] == mark else at[0]
+                used += at[0] != ord(".") + ord(",") - mark
+                at += 1
+        set_word(offsets, row + 1, used)
+    return True
+
+
+def read_ticks(
+    values: Ints,
+    valid: Bytes,
+    data: Bytes,
+    starts: Ints,
+    stops: Ints,
+    style: cython.int,
+    is_second: cython.bint,
+    per_second: int64_t,
+) -> None:
+    """Read times in ticks of which so many make a second, or with 0 read integers.
+
+    The cells must have been classified as such. `valid` marks those that have a value.
+    """
+    numbers, marks = as_words(values, WRITE), as_bytes(valid, WRITE)
+    column = _as_column(data, starts, stops, style)
+    thread = begin_loop(numbers)
+    is_sound = _read_ticks(numbers, marks, column, is_second, per_second)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _read_ticks(
+    values: Array, valid: Array, column: Column, is_second: cython.bint, per_second: uint64_t
+) -> cython.bint:
+    if values.rows != column.starts.rows or valid.rows != values.rows or per_second >> 30:
+        return False
+    time = cython.declare(cython.longlong[2])
+    for row in range(values.rows):
+        cell = _cell_at(column, row, True)
+        if not cell.start:
+            return False
+        if per_second:
+            valid.data[row] = time_kinds(cell.start, cell.end, is_second, time) != 0
+            value: uint64_t = time[0] * per_second + time[1] * per_second // 1_000_000_000
+        else:
+            valid.data[row] = cell.start < cell.end and ord("0") <= cell.end[-1] <= ord("9")
+            value = digits_value(cell.start, cell.end)
+            value = -value if peek(cell.start, cell.end) == ord("-") else value
+        set_word(values, row, value if valid.data[row] else 0)
+    return True
