@@ -62,6 +62,14 @@ class SchemaError(ShuffledError, code="schema"):
     """Batches have columns or types that cannot be joined without changing a value."""
 
 
+class MisfitError(SchemaError):
+    """Private: the shards of some files have columns or types that do not go together."""
+
+
+class RetypeError(SchemaError, code="retype"):
+    """Private: a dataset must be loaded again, with types that are inferred from all its rows."""
+
+
 class OutOfSpaceError(ShuffledError, code="space"):
     """No node has memory or disk left for a write."""
 

@@ -1,6 +1,7 @@
 """`shuffled shuffle`."""
 
 import contextlib
+import csv
 import math
 import os
 import secrets
@@ -26,13 +27,10 @@ _FORMATS = ["parquet", "arrow", "npy", "jsonl", "text", "csv", "tsv", "webdatase
 
 
 class _Console:
-    """This shows the progress and the warnings of a file job on stderr."""
+    """This shows the progress of a file job on stderr."""
 
     def progress(self, phase: str) -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
         return console.progress(phase, "task")
-
-    def note(self, text: str) -> None:
-        click.echo(console.printable(f"warning: {text}"), err=True)
 
 
 class _NoPandas:
@@ -67,11 +65,18 @@ def _shares(_: click.Context, __: click.Parameter, text: str | None) -> dict[str
     return shares
 
 
-def _separator(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
-    text = "\t" if text in ("tab", "\\t") else text
-    if text is not None and (len(text) != 1 or not text.isascii() or text in '"\r\n'):
-        raise click.BadParameter("it must be one ASCII character but a quote, or the word tab.")
-    return text
+def _types(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if odd := [pair for pair in pairs if "=" not in pair]:
+        raise click.BadParameter(f"{odd[0]!r} is not a column and its type, as in zip=text.")
+    return {name: kind for name, _, kind in (pair.rpartition("=") for pair in pairs)}
+
+
+def _list(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> list[str]:
+    """A name with a comma stands between double quotes, as in CSV."""
+    names = [name.strip() for each in csv.reader(lists, skipinitialspace=True) for name in each]
+    if (lists and not names) or len(set(names)) < len(names):
+        raise click.BadParameter("it needs one name or more, and each only once.")
+    return names
 
 
 def _names(
@@ -97,7 +102,12 @@ def _columns(flag: str, help: str, metavar: str = "COLUMN") -> Callable[[Command
 
 @click.command()
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("--out", metavar="FOLDER", required=True, help="A new or empty folder, or its URL.")
+@click.option(
+    "--out",
+    metavar="FOLDER",
+    required=True,
+    help="A new or empty folder, its URL, or - for standard output.",
+)
 @click.option(
     "--partitions",
     metavar="N",
@@ -126,13 +136,40 @@ def _columns(flag: str, help: str, metavar: str = "COLUMN") -> Callable[[Command
     type=click.Choice(_FORMATS),
     help="What the files are, if their names do not say.",
 )
-@click.option("--no-header", is_flag=True, help="CSV files have none. Columns are 1, 2 and so on.")
 @click.option(
-    "--separator",
-    metavar="CHAR",
-    callback=_separator,
-    help="Between the cells of CSV files. By default their first lines show it.",
+    "--to",
+    type=click.Choice(["parquet", "arrow", "jsonl", "csv", "tsv"]),
+    help="Convert the rows. An --out with such a suffix implies it.",
 )
+@click.option(
+    "--columns", metavar="A,B", multiple=True, callback=_list, help="Keep only these columns."
+)
+@click.option("--compression", metavar="NAME", help="The codec of the output, or none.")
+@click.option(
+    "--header/--no-header",
+    default=None,
+    help="Whether the first record of CSV holds names. Without them, columns are 1, 2 and so on.",
+)
+@click.option(
+    "--separator", metavar="CHAR", help="Between the cells of CSV. By default the data shows it."
+)
+@click.option(
+    "--quotes/--no-quotes", default=None, help="Whether a cell of CSV may stand between quotes."
+)
+@click.option("--decimal", metavar="MARK", help="The decimal mark of CSV: a point or a comma.")
+@click.option(
+    "--skip-lines", metavar="N", type=click.IntRange(0), help="Lines above the header of CSV."
+)
+@click.option("--encoding", metavar="NAME", help="The encoding of text. By default UTF-8.")
+@click.option(
+    "--type",
+    "types",
+    metavar="COLUMN=TYPE",
+    multiple=True,
+    callback=_types,
+    help="text, number, or a time format such as %d/%m/%Y. Repeat it for more.",
+)
+@click.option("--hive/--no-hive", default=True, help="Whether folders like year=2024 are columns.")
 @click.option(
     "--workers",
     metavar="N",
@@ -162,55 +199,63 @@ def shuffle(
     split: dict[str, float],
     split_by: tuple[str, ...],
     format_name: str | None,
-    no_header: bool,
-    separator: str | None,
-    **where: Any,
+    to: str | None,
+    columns: list[str],
+    compression: str | None,
+    **others: Any,
 ) -> None:
-    """Shuffle files, also ones larger than memory, into files of the same format.
+    """Shuffle, group, sort or convert files, also ones larger than memory.
 
-    INPUT is a file, a folder or a glob, or the URL of one: Parquet, Arrow IPC, .npy, JSON Lines,
-    text, CSV, TSV or WebDataset. The order is random unless --by or --sort is given.
+    INPUT is a file, a folder or a glob, the URL of one, or - for standard input: Parquet, Arrow
+    IPC, .npy, JSON Lines, text, CSV, TSV or WebDataset. The order is random unless --by or --sort
+    is given.
     """
     # Nodes do not need these, and their start-up time counts.
+    from shuffled.file_job import pipes
+    from shuffled.file_job.overlap import check_outside
     from shuffled.file_job.plan import JobOptions, SortColumn
     from shuffled.file_job.run import run
-    from shuffled.sources.inputs import find
+    from shuffled.file_job.writing import PIPE
+    from shuffled.sources.options import FormatOptions
+    from shuffled.sources.storage import shown
 
-    if by and seed is not None:
-        raise click.UsageError("--by groups rows and --seed orders them at random: choose one.")
-    if sort and (by or seed is not None):
-        raise click.UsageError("--sort decides the order, so it goes with neither --by nor --seed.")
+    if (by or sort) and seed is not None:
+        flag = "--by groups" if by else "--sort sorts"
+        raise click.UsageError(f"{flag} rows and --seed orders them at random: choose one.")
     if split_by and not split:
         raise click.UsageError("--split-by goes with --split, which names the sides.")
+    if split and out == PIPE:
+        raise click.UsageError("--split writes a folder for each side, so --out cannot be -.")
     if not (by or sort) and seed is None:
         seed = secrets.randbelow(10**9)
-    backend, began = _backend(**where), time.perf_counter()
-    settings = {"has_header": False} if no_header else dict[str, Any]()
-    settings |= {"separator": separator} if separator else {}
-    found = find(
-        inputs,
-        format_name=format_name,
-        settings=settings,
-        threads=backend.workers,
-        as_in_0_1_0=None if sort or unique or split else by,
-    )
-    for note in found.notes:
-        _Console().note(note)
-    request = JobOptions(
-        seed, by, [*map(SortColumn.parse, sort)], unique, split, split_by, partitions
-    )
-    summary = run(found, request, out, backend, _Console())
+    options = FormatOptions.of({name: others.pop(name) for name in vars(FormatOptions())})
+    backend, began = _backend(**others), time.perf_counter()
+    orders = seed, by, [*map(SortColumn.parse, sort)], unique, split, split_by, partitions
+    request = JobOptions(*orders, columns, to, compression)
+    check_outside(out, inputs, [*split])
+    with pipes.finding(inputs, format_name, options, backend.scratch) as found:
+        if found.note:
+            click.echo(console.printable(found.note), err=True)
+        try:
+            summary = run(found, request, out, backend, _Console())
+        except pipes.ClosedPipeError:
+            return  # The reader has all that it wants, as `head` does.
 
     how = f"with --seed {seed}" if seed is not None else f"by {', '.join(by or sort)}"
+    how += f", sorted by {', '.join(sort)}," * bool(by and sort)
+    place = (
+        f"{_counted(summary.files, 'file')} in {shown(out)}" if out != PIPE else "standard output"
+    )
     sides = "".join(f", {rows:,} in {name}" for name, rows in summary.rows.items() if name)
     dropped = f", without {_counted(summary.duplicates, 'duplicate')}" if unique else ""
     click.echo(
         console.printable(
-            f"{'sorted' if sort else 'shuffled'} {sum(summary.rows.values()):,} rows "
-            f"of {_counted(len(found.files), 'file')} {how} "
-            f"into {_counted(summary.files, 'file')} in {out}{sides}{dropped} "
-            f"({time.perf_counter() - began:.1f} s)"
-        )
+            f"{'sorted' if sort and not by else 'shuffled'} "
+            f"{_counted(sum(summary.rows.values()), 'row')} "
+            f"of {_counted(len(found.files), 'file')} "
+            f"{how} into {place}{sides}{dropped} ({time.perf_counter() - began:.1f} s)"
+        ),
+        err=out == PIPE,
     )
 
 

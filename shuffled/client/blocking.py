@@ -965,6 +965,7 @@ class Client(_Wrapper[client.Client]):
         paths: FilePath | Sequence[FilePath],
         *,
         format: str | None = None,
+        format_options: Mapping[str, Any] | None = None,
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
@@ -985,9 +986,11 @@ class Client(_Wrapper[client.Client]):
             paths: A file, a folder, a glob or a URL such as `s3://bucket/web/`, or a list of them.
             format: "parquet", "arrow", "npy", "jsonl", "text", "csv", "tsv" or "webdataset", where
                 the files' names do not tell. With "files", each file is one row.
+            format_options: What the files leave open: `header`, `separator`, `quotes`, `decimal`,
+                `skip_lines`, `encoding`, `types` and `hive`, as for the flags of the file command.
             columns: The columns to read, in this order. By default all.
             schema: A `pyarrow.Schema` with the columns to read and their types. By default, JSON
-                Lines and CSV get the types that the start of the first file has.
+                Lines and CSV get the types that hold all their values.
             prepare: A function that is given each `pyarrow.Table` of consecutive rows, and returns
                 a batch with any number of rows. It must be deterministic and thread-safe.
             fingerprint: Your name for this version of the data. Change it when `prepare` changes,
@@ -1012,6 +1015,7 @@ class Client(_Wrapper[client.Client]):
                     name,
                     paths,
                     format=format,
+                    format_options=format_options,
                     columns=columns,
                     schema=schema,
                     prepare=prepare,
@@ -1031,6 +1035,7 @@ class Client(_Wrapper[client.Client]):
         *,
         window: int | str = "1GiB",
         format: str | None = None,
+        format_options: Mapping[str, Any] | None = None,
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
@@ -1050,6 +1055,7 @@ class Client(_Wrapper[client.Client]):
             window: About how many bytes of the files are shuffled together. The nodes hold up to
                 three windows at once.
             format: As for `dataset_from_files`.
+            format_options: As for `dataset_from_files`.
             columns: The columns to read, in this order. By default all.
             schema: As for `dataset_from_files`.
             prepare: As for `dataset_from_files`. It runs again in each epoch.
@@ -1074,6 +1080,7 @@ class Client(_Wrapper[client.Client]):
                     paths,
                     window=window,
                     format=format,
+                    format_options=format_options,
                     columns=columns,
                     schema=schema,
                     prepare=prepare,

@@ -352,6 +352,7 @@ class Client:
         paths: FilePath | Sequence[FilePath],
         *,
         format: str | None = None,
+        format_options: Mapping[str, Any] | None = None,
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
@@ -372,9 +373,11 @@ class Client:
             paths: A file, a folder, a glob or a URL such as `s3://bucket/web/`, or a list of them.
             format: "parquet", "arrow", "npy", "jsonl", "text", "csv", "tsv" or "webdataset", where
                 the files' names do not tell. With "files", each file is one row.
+            format_options: What the files leave open: `header`, `separator`, `quotes`, `decimal`,
+                `skip_lines`, `encoding`, `types` and `hive`, as for the flags of the file command.
             columns: The columns to read, in this order. By default all.
             schema: A `pyarrow.Schema` with the columns to read and their types. By default, JSON
-                Lines and CSV get the types that the start of the first file has.
+                Lines and CSV get the types that hold all their values.
             prepare: A function that is given each `pyarrow.Table` of consecutive rows, and returns
                 a batch with any number of rows. It must be deterministic and thread-safe.
             fingerprint: Your name for this version of the data. Change it when `prepare` changes,
@@ -395,7 +398,9 @@ class Client:
         """
         corpus = await find_corpus(
             paths,
+            is_stream=False,
             format=format,
+            format_options=format_options,
             columns=columns,
             schema=schema,
             prepare=prepare,
@@ -403,8 +408,7 @@ class Client:
         )
         origin, shards = corpus.origin(fingerprint, None), len(corpus.sizes)
         spec = DatasetSpec(outputs=shards, origin=origin, **_storage(replicas, ttl))
-        reference = await open_name(self._connector, name, spec, timeout)
-        return await load_dataset(reference, corpus, timeout)
+        return await load_dataset(self._connector, name, spec, corpus, timeout)
 
     async def stream_from_files(
         self,
@@ -413,6 +417,7 @@ class Client:
         *,
         window: int | str = "1GiB",
         format: str | None = None,
+        format_options: Mapping[str, Any] | None = None,
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
@@ -432,6 +437,7 @@ class Client:
             window: About how many bytes of the files are shuffled together. The nodes hold up to
                 three windows at once.
             format: As for `dataset_from_files`.
+            format_options: As for `dataset_from_files`.
             columns: The columns to read, in this order. By default all.
             schema: As for `dataset_from_files`.
             prepare: As for `dataset_from_files`. It runs again in each epoch.
@@ -452,7 +458,9 @@ class Client:
         window_bytes = check_int(parse_size(window, "window"), "window", 1, 1 << 62)
         corpus = await find_corpus(
             paths,
+            is_stream=True,
             format=format,
+            format_options=format_options,
             columns=columns,
             schema=schema,
             prepare=prepare,

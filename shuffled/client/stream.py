@@ -7,7 +7,8 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shuffled.base.errors import ReleasedError
+from shuffled.base.errors import MisfitError, ReleasedError
+from shuffled.base.tasks import in_thread
 from shuffled.base.units import format_size
 from shuffled.base.wording import counted
 from shuffled.client.core.handle import Handle
@@ -24,7 +25,7 @@ from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import LoaderInput, StreamSource
 from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec, WindowSpec
 from shuffled.rows.ranges import Ints
-from shuffled.rows.schemas.schema import column_list
+from shuffled.rows.schemas.schema import Schema, column_list
 from shuffled.rows.stored.shards import RowRequest, ShardIndex
 
 if TYPE_CHECKING:
@@ -101,8 +102,14 @@ class Stream(Handle[StreamSpec]):
         """Describe this stream to a loader. It needs no `recompute`, since it has the files."""
         origin = self._spec.origin
         identity = Identity(self.name, None, origin.fingerprint, checkpointed(origin))
-        source = StreamSource(identity, self._corpus.sizes, self._window_bytes, self._open_window)
+        identity = identity._replace(typing=f"{origin.schema} {origin.format_options}")
+        source = StreamSource(
+            identity, self._corpus.sizes, self._window_bytes, self._open_window, self._explain
+        )
         return LoaderInput([source])
+
+    async def _explain(self, shards: Ints, so_far: Schema | None) -> None:
+        await in_thread(self._corpus.explain_mismatch, shards.tolist(), so_far)
 
     async def _open_window(self, shards: Ints, windows_in_epoch: int) -> "_LoadedWindow":
         load = functools.partial(self._load, shards)
@@ -134,8 +141,10 @@ class Stream(Handle[StreamSpec]):
                 return window, await files.naming(RowReader.open(reading, None, None))
             except ReleasedError as error:  # if that is true of the stream, the next hold says so
                 freed = error
-            except BaseException:
+            except BaseException as error:
                 window.let_go()
+                if isinstance(error, MisfitError):
+                    await self._explain(shards, None)
                 raise
         raise freed
 

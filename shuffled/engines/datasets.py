@@ -19,6 +19,7 @@ from shuffled.base.errors import (
 from shuffled.client.admin import Admin, Lock
 from shuffled.client.blocking import Client, Dataset
 from shuffled.client.core.writer import IfExists
+from shuffled.rows.conversion.arrow_tables import flat_array
 
 Job = Callable[[Dataset, IfExists], object]
 
@@ -172,7 +173,7 @@ def _as_column(values: Any) -> pa.Array:
     if not isinstance(values, np.ndarray):  # a tensor, of a type that NumPy may lack
         is_narrow = values.is_floating_point() and values.element_size() < 4
         values = (values.float() if is_narrow else values).numpy()
-    flat = pa.array(values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False))
+    flat = flat_array(values)
     if values.ndim == 1:
         return flat
     kind = pa.fixed_shape_tensor(flat.type, values.shape[1:])

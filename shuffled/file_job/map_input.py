@@ -1,17 +1,19 @@
 """The rows of one map, as each pass over the input sees them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from shuffled.file_job import fragments
 from shuffled.file_job.exchange import Exchange
+from shuffled.file_job.reading import JobTypes
 from shuffled.rows.lanes import Lane, RowLayout
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.sources import workers
-from shuffled.sources.formats.format import Absent, Format, Split, Values, count_rows
+from shuffled.sources.cells.inference import Types
+from shuffled.sources.formats.format import Columns, Format, Split, Values, count_rows
 from shuffled.sources.storage import File
 
 # A position is a map's number above the number of a row in that map.
@@ -25,6 +27,8 @@ class InputBatch:
 
     file: File
     data: Any
+    columns: Columns
+    types: Types  # Its keys are read with these.
     count: int
     position: int  # This is the position of its first row.
     kept: Ints | None  # These rows are not duplicates. None means all of them.
@@ -37,16 +41,26 @@ class InputBatch:
     def of_kept(self, values: Any) -> Any:
         return values if self.kept is None else values[self.kept]
 
+    def keys(self, names: Sequence[str]) -> list[Values]:
+        return [self.columns.key(name, self.types) for name in names]
 
-@dataclass(frozen=True)
+
+@dataclass
 class MapInput:
-    """This reads the splits of one map, and marks the duplicates that `--unique` has found."""
+    """This reads the splits of one map, and marks the duplicates that `--unique` has found.
+
+    It also keeps track of the types in its rows. Each pass gets a copy of its own.
+    """
 
     format: Format
     map_id: int
     splits: list[Split]
+    key_names: Sequence[str]  # Their types are inferred, unless an earlier pass has settled them.
+    types: JobTypes
     duplicates: Exchange | None = None  # It has a bucket of positions for each map.
-    seen: set[str] = field(default_factory=set)  # Some row has had each of these columns.
+
+    def __post_init__(self) -> None:
+        self.used = [self.types]  # Its keys were read with each of these, and the last holds all.
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[InputBatch]:
         """Yield the map's batches. Some have no rows, and they may lack all but `columns`."""
@@ -55,21 +69,21 @@ class MapInput:
         for split in self.splits:
             for data in self.format.read(split, columns):
                 workers.check()
-                count = count_rows(data)
+                count, found = count_rows(data), self.format.columns(data, split.file)
+                if (
+                    count
+                    and (keys := found.scan(self.types.keys, self.key_names)) != self.types.keys
+                ):
+                    self.types = self.types._replace(keys=keys)
+                    self.used.append(self.types)
                 bits = np.unpackbits(dropped[done // 8 : (done + count) // 8 + 1])[done % 8 :]
                 kept = None
                 if bits[:count].any():
                     kept = np.flatnonzero(np.append(bits, np.zeros(count, np.uint8))[:count] == 0)
-                position = self.map_id << ROW_BITS | done
-                batch = InputBatch(split.file, data, count, position, kept, kept_before)
-                yield batch
+                place = self.map_id << ROW_BITS | done, kept, kept_before
+                yield (batch := InputBatch(split.file, data, found, self.types.keys, count, *place))
                 done, kept_before = done + count, kept_before + batch.kept_count
-
-    def values(self, batch: InputBatch, columns: Sequence[str]) -> list[Values]:
-        found = self.format.values(batch.data, columns, batch.file)
-        pairs = zip(columns, found, strict=True)
-        self.seen.update(name for name, values in pairs if not isinstance(values, Absent))
-        return found
+            split.file.check_unchanged()
 
     def _dropped(self) -> Bytes:
         """Return a bit for each row up to the last duplicate, which is set for a duplicate."""

@@ -12,12 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from shuffled.base.files import sync
-from shuffled.file_job.overlap import check_outside
 from shuffled.file_job.partial_folders import partial_folder
 from shuffled.sources import storage, workers
 from shuffled.sources.selection.names import SUCCESS, UNFINISHED
-
-__all__ = ["NewFile", "OutputTarget", "check_outside", "publishing"]
 
 T = TypeVar("T")
 
@@ -57,6 +54,13 @@ class OutputTarget(abc.ABC):
 
     @abc.abstractmethod
     def file(self, name: str) -> contextlib.AbstractContextManager[NewFile]: ...
+
+    def has_header(self, name: str) -> bool:
+        """Tell whether a file begins with a header, if its format has one."""
+        return True
+
+    def send(self, names: list[str]) -> None:  # noqa: B027
+        """Take note that these files, and all before them, are whole."""
 
 
 def publishing(

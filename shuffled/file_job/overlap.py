@@ -9,10 +9,8 @@ from pathlib import Path
 from shuffled.sources import storage, urls
 from shuffled.sources.selection import globs, names
 
-_USUAL_SIDES = ("train", "validation", "test")
 
-
-def check_outside(out: str, arguments: Sequence[str], sides: Sequence[str] = _USUAL_SIDES) -> None:
+def check_outside(out: str, arguments: Sequence[str], sides: Sequence[str]) -> None:
     """Refuse an `out` inside an input. `sides` names the subfolders that the output will have."""
     out = storage.without_file_scheme(out)
     for argument in map(storage.without_file_scheme, arguments):

@@ -34,9 +34,9 @@ class SortColumn(NamedTuple):
 
 @dataclass(frozen=True)
 class JobOptions:
-    """These are the command's options that decide which rows go to which file.
+    """These are the command's options that decide which rows go to which file, and as what.
 
-    Exactly one of `seed`, `by` and `sort` says where each row goes.
+    Each row goes where `seed` says, or else `by`, or else `sort`.
     """
 
     seed: int | None = None
@@ -47,17 +47,26 @@ class JobOptions:
     shares: dict[str, float] = field(default_factory=dict)
     split_by: Sequence[str] = ()
     partitions: int | None = None
+    columns: Sequence[str] = ()
+    to: str | None = None
+    compression: str | None = None
 
     @property
-    def columns(self) -> dict[str, Sequence[str]]:
+    def named_columns(self) -> dict[str, Sequence[str]]:
         """This maps each flag to the columns that it names."""
-        sort = [column.name for column in self.sort]
         return {
             "--by": self.by,
-            "--sort": sort,
+            "--sort": [column.name for column in self.sort],
             "--unique": self.unique,
             "--split-by": self.split_by,
+            "--columns": self.columns,
         }
+
+    @property
+    def keys(self) -> list[str]:
+        """These columns decide where a row goes."""
+        sort = (column.name for column in self.sort)
+        return list(dict.fromkeys([*self.by, *sort, *self.unique, *self.split_by]))
 
 
 class Side(NamedTuple):

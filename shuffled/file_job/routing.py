@@ -1,7 +1,7 @@
 """The bucket of each row: first its side of `--split`, and then its partition on that side."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,27 +26,18 @@ _SPLIT_SALT = np.uint64(0x5350_4C49_545F_4259)
 
 @dataclass(frozen=True)
 class Sorting:
-    """This turns the columns of `--sort` into sort keys, and reads CSV's cells as numbers."""
+    """This turns the columns of `--sort` into sort keys."""
 
+    format: Format
     columns: Sequence[SortColumn]
-    # These columns of CSV have another notation of numbers than the first. None stands for text.
-    notations: Mapping[str, int | None] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
-    def notation(self, name: str) -> int | None:
-        return self.notations.get(name, 0)
-
-    def typed(self, format: Format, found: list[Values]) -> list[Values]:
-        return [
-            each if (how := self.notation(name)) is None else format.as_numbers(each, name, how)
-            for name, each in zip(self.names, found, strict=True)
-        ]
-
-    def keys(self, typed: list[Values]) -> SortKeys:
-        return columns.sort_keys(typed, [column.is_descending for column in self.columns])
+    def keys(self, found: list[Values]) -> SortKeys:
+        ranks = list(map(self.format.ranks, self.names, found))
+        return columns.sort_keys(ranks, [column.is_descending for column in self.columns])
 
 
 class MapSurvey(NamedTuple):
@@ -54,30 +45,21 @@ class MapSurvey(NamedTuple):
 
     rows: int
     sample: list[tuple[bytes, float]]
-    clues: dict[str, dict[str, str]]  # These cells hint at the notation of each column's numbers.
-    seen: set[str]
 
 
-def survey(map_input: MapInput, sorting: Sorting, wanted: int) -> MapSurvey:
-    """Count a map's rows, and for `--sort` sample up to `wanted` of its keys."""
-    sample, rows = ordering.KeyReservoir(wanted, map_input.map_id << ROW_BITS), 0
-    size_bytes = max(1, sum(split.size_bytes for split in map_input.splits))
-    clues: dict[str, dict[str, str]] = {name: {} for name in sorting.names}
+def survey(map_input: MapInput, sorting: Sorting, keys: int, all_bytes: int) -> MapSurvey:
+    """Count a map's rows, and sample its share of so many keys from an input of that size."""
+    size_bytes = sum(split.size_bytes for split in map_input.splits)
+    sample = ordering.KeyReservoir(1 + keys * size_bytes // all_bytes, map_input.map_id << ROW_BITS)
+    rows = 0
     for batch in map_input.batches(sorting.names):
         rows += batch.kept_count
-        if not (sorting.columns and batch.kept_count):
-            continue
-        places = sample.choose(batch.kept_count)
-        chosen = places if batch.kept is None else batch.kept[places]
-        typed = sorting.typed(map_input.format, cells := map_input.values(batch, sorting.names))
-        for name, values in zip(sorting.names, cells, strict=True):
-            if (notation := sorting.notation(name)) is not None:
-                clues[name] = map_input.format.clues(values, notation) | clues[name]
-        if len(chosen):
-            found = sorting.keys([columns.take(values, chosen) for values in typed])
+        if keys and batch.kept_count and len(places := sample.choose(batch.kept_count)):
+            chosen = places if batch.kept is None else batch.kept[places]
+            found = sorting.keys([columns.take(each, chosen) for each in batch.keys(sorting.names)])
             starts = [found.at(number)[:_SAMPLED_KEY_BYTES] for number in range(len(chosen))]
             sample.add(starts, (batch.position + chosen).tolist())
-    return MapSurvey(rows, sample.weighted(size_bytes), clues, map_input.seen)
+    return MapSurvey(rows, sample.weighted(max(size_bytes, 1)))
 
 
 @dataclass(frozen=True)
@@ -98,15 +80,10 @@ class Router:
         """Return the bucket of each row that is kept."""
         options, counts = self.options, [len(side.buckets) for side in self.sides]
         if options.by:
-            words = [
-                batch.of_kept(columns.words(each)) for each in map_input.values(batch, options.by)
-            ]
+            words = [batch.of_kept(columns.words(each)) for each in batch.keys(options.by)]
             within = [hashing.partitions_of(words, count) for count in counts]
         elif options.sort:
-            values = self.sorting.typed(
-                map_input.format, map_input.values(batch, self.sorting.names)
-            )
-            found = self.sorting.keys(values)
+            found = self.sorting.keys(batch.keys(self.sorting.names))
             within = [
                 batch.of_kept(ordering.ranges_of(found, batch.position, b)) for b in self.bounds
             ]
@@ -127,9 +104,7 @@ class Router:
     def _sides(self, map_input: MapInput, batch: InputBatch) -> Any:
         ends = [side.share_before_next for side in self.sides[:-1]]
         if self.options.split_by:
-            words = hashing.combine(
-                [columns.words(v) for v in map_input.values(batch, self.options.split_by)]
-            )
+            words = hashing.combine([columns.words(v) for v in batch.keys(self.options.split_by)])
             draws = mix(mix(batch.of_kept(words) ^ _SPLIT_SALT)) >> np.uint64(11)
             return np.searchsorted(ends, draws / 2**53, "right")
         # The rows draw places in a random order of all rows, so the shares are exact.

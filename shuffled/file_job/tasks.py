@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,10 +17,12 @@ from shuffled.file_job.keys import SortKeys
 from shuffled.file_job.map_input import InputBatch, MapInput
 from shuffled.file_job.output import OutputTarget
 from shuffled.file_job.routing import Router, Sorting
+from shuffled.file_job.writing import FileWriter
 from shuffled.rows.lanes import Rows
 from shuffled.rows.schemas.batches import convert, unpack_schema
 from shuffled.rows.schemas.schema import MismatchError, Schema
-from shuffled.sources.formats.format import MAX_ROW_BYTES, Format, row_too_long
+from shuffled.sources.cells.inference import Types
+from shuffled.sources.formats.format import MAX_ROW_BYTES, row_too_long
 from shuffled.sources.storage import File
 
 
@@ -31,15 +33,20 @@ class MapResult(NamedTuple):
     # Each entry has a file's name, its packed schema, and whether it has rows.
     schemas: list[tuple[str, bytes, bool]]
     stored: dict[bytes, bytes]  # This maps each tag of fragments to their packed schema.
-    seen: set[str]
+    columns: Types  # If the rows are converted, their columns have these types.
 
 
-def read_map(map_input: MapInput, router: Router, exchange: Exchange) -> MapResult:
+def read_map(
+    map_input: MapInput, router: Router, exchange: Exchange, writer: FileWriter
+) -> MapResult:
+    columns: Types = {}
     schemas: dict[File, tuple[Schema, bool]] = {}
     stored: dict[bytes, bytes] = {}
 
     def routed() -> Iterator[RoutedRows]:
         for batch in map_input.batches():
+            if writer.uses_tables:
+                columns.update(batch.columns.scan(columns, writer.columns))
             ids, done = router.route(map_input, batch) if batch.kept_count else None, 0
             for schema, rows in _encoded(batch):
                 _note(schemas, batch.file, schema, rows.count > 0)
@@ -51,8 +58,8 @@ def read_map(map_input: MapInput, router: Router, exchange: Exchange) -> MapResu
 
     sizes = BucketSizes(router.buckets)
     exchange.write(map_input.map_id, sizes.counting(fragments.runs(routed(), router.buckets)))
-    listed = [(file.name, schema.pack(), has_rows) for file, (schema, has_rows) in schemas.items()]
-    return MapResult(sizes, listed, stored, map_input.seen)
+    listed = [(str(file), schema.pack(), has_rows) for file, (schema, has_rows) in schemas.items()]
+    return MapResult(sizes, listed, stored, columns)
 
 
 def _encoded(batch: InputBatch) -> Iterator[tuple[Schema, Rows]]:
@@ -91,13 +98,14 @@ def _note(
 class BucketWriter:
     """This puts a bucket's rows in order and writes its files. All such tasks share one."""
 
-    format: Format
+    writer: FileWriter
     exchange: Exchange
     output: OutputTarget
     packed_schema: bytes
     stored: dict[bytes, bytes]
     seed: int | None
     sorting: Sorting
+    key_types: Types
     limits: ordering.WorkerLimits
 
     def write(self, number: int, size: tuple[int, int], names: list[str]) -> None:
@@ -109,11 +117,14 @@ class BucketWriter:
         rest: list[Rows] = []
         for name, (start, stop) in zip(names, itertools.pairwise(ends), strict=True):
             parts = _next_rows(pieces, rest, stop - start)
-            if self.format.shows_batches and (self.seed is not None or self.sorting.columns):
+            if self.writer.target.shows_batches and (self.seed is not None or self.sorting.columns):
                 parts = ordering.recut(parts)
             batches = map(schema.decode, parts if stop > start else [Rows.empty(schema.layout)])
             with self.output.file(name) as file:
-                self.format.write(file.path, file.flushing(batches), stop - start)
+                has_header = self.output.has_header(name)
+                self.writer.write(
+                    file.path, file.flushing(batches), stop - start, has_header=has_header
+                )
         if rest or any(rows.count for rows in pieces):
             raise AssertionError(f"bucket {number} has more than its {size[0]} rows")
 
@@ -124,9 +135,8 @@ class BucketWriter:
 
     def _arranged(self, bucket: ordering.Bucket, number: int, schema: Schema) -> Iterator[Rows]:
         def key_of(rows: Rows) -> SortKeys:
-            batch: Any = schema.stored.decode(rows)
-            found = self.format.values(batch, self.sorting.names)
-            return self.sorting.keys(self.sorting.typed(self.format, found))
+            found = self.writer.source.columns(schema.stored.decode(rows))
+            return self.sorting.keys([found.key(n, self.key_types) for n in self.sorting.names])
 
         if self.seed is not None:
             return ordering.permuted(bucket, self.seed, number, self.limits)

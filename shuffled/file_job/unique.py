@@ -19,38 +19,35 @@ from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.lanes import LENGTH, Lane, RowLayout, Rows, lengths_lane
 
 _KEYED = RowLayout((Lane(0, 8), Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
-_HAS_NULL = 1 << 62  # This bit is set in the position that travels with a key that has a null.
 
 
 def send_keys(
-    map_input: MapInput,
-    names: Sequence[str],
-    sought: Sequence[str],
-    exchange: Exchange,
-    buckets: int,
-) -> tuple[BucketSizes, set[str]]:
+    map_input: MapInput, names: Sequence[str], exchange: Exchange, buckets: int
+) -> tuple[BucketSizes, int]:
     """Send the keys of a map's rows to their buckets, each with its position.
 
-    Also look out for the columns in `sought`, and return the buckets' sizes and the columns that
-    were seen.
+    A row whose key is all null is no duplicate of another, so it sends none. Return the buckets'
+    sizes and the number of all rows.
     """
+    count = 0
 
     def routed() -> Iterator[RoutedRows]:
+        nonlocal count
         for batch in (batch for batch in map_input.batches(names) if batch.count):
-            if unseen := [name for name in sought if name not in map_input.seen]:
-                map_input.values(batch, unseen)
-            parts = [columns.sort_keys([values]) for values in map_input.values(batch, names)]
+            count += batch.count
+            parts = [columns.sort_keys([values]) for values in batch.keys(names)]
             found, numbers = keys.side_by_side(parts), batch.position + np.arange(batch.count)
-            for part in parts:
-                numbers[part.nulls] |= _HAS_NULL
             positions = ranges.bytes_of(numbers).reshape(-1, 8)
             lanes = [positions, lengths_lane(found.lengths), found.data.reshape(-1, 1)]
+            rows = Rows(_KEYED, batch.count, lanes)
             ids = hashing.partitions_of([hashing.of_ranges(*found)], buckets)
-            yield RoutedRows(Rows(_KEYED, batch.count, lanes), ids)
+            if (is_null := np.logical_and.reduce([part.nulls for part in parts])).any():
+                rows, ids = rows.take(np.flatnonzero(~is_null)), ids[~is_null]
+            yield RoutedRows(rows, ids)
 
     sizes = BucketSizes(buckets)
     exchange.write(map_input.map_id, sizes.counting(fragments.runs(routed(), buckets)))
-    return sizes, map_input.seen
+    return sizes, count
 
 
 def _keys(rows: Rows) -> SortKeys:
@@ -64,32 +61,25 @@ def send_duplicates(
     duplicates: Exchange,
     maps: int,
     limits: ordering.WorkerLimits,
-) -> tuple[int, int]:
-    """Send the positions of a bucket's duplicates to their maps.
-
-    Return how many there are, and how many of them have a null in their key.
-    """
-    with_nulls = 0
+) -> int:
+    """Send the positions of a bucket's duplicates to their maps, and return how many there are."""
 
     def read(size_bytes: float) -> Iterator[Rows]:
         return fragments.rows_of(exchange.read(number), _KEYED, size_bytes)
 
     def routed() -> Iterator[RoutedRows]:
-        nonlocal with_nulls
         last = None
         for rows in ordering.in_order(ordering.Bucket(read, _KEYED, *size), _keys, limits):
             found = _keys(rows)
             positions = rows.lanes[0][np.append(found.at(0) == last, _repeats(found))]
             numbers = positions.reshape(-1).view(np.int64)
-            with_nulls += int(np.count_nonzero(numbers & _HAS_NULL))
-            numbers &= ~_HAS_NULL
             ids = (numbers >> ROW_BITS).astype(hashing.id_type(maps))
             yield RoutedRows(Rows(POSITIONS, len(positions), [positions]), ids)
             last = found.at(rows.count - 1)
 
     sizes = BucketSizes(maps)
     duplicates.write(number, sizes.counting(fragments.runs(routed(), maps)))
-    return int(sizes.rows.sum()), with_nulls
+    return int(sizes.rows.sum())
 
 
 def _repeats(found: SortKeys) -> NDArray[np.bool_]:

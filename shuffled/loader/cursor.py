@@ -27,6 +27,8 @@ class Bookmark(NamedTuple):
 
     positions: tuple[Position, ...]  # There is one for each source.
     total: int = 0  # A mixture has given so many rows.
+    # For each source, these are the types so far if it is a stream that infers them, and else "".
+    types: tuple[str, ...] = ()
 
     @property
     def epoch(self) -> int:
@@ -40,6 +42,7 @@ class Identity(NamedTuple):
     rows: int | None  # It is None for a stream.
     fingerprint: str | None
     origin: dict[str, Any] | None = None  # It names the files, and says how they are read.
+    typing: str = ""  # A stream's types so far hold only while this stays the same.
 
     @property
     def kind(self) -> str:
@@ -49,7 +52,7 @@ class Identity(NamedTuple):
     def label(self) -> str:
         return f"{self.kind} {self.name!r}"
 
-    def save(self, position: Position, seed: int | None) -> dict[str, Any]:
+    def save(self, position: Position, seed: int | None, types: str = "") -> dict[str, Any]:
         state: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "seed": seed, "rows": self.rows}
         state |= {
             "fingerprint": self.fingerprint,
@@ -59,7 +62,12 @@ class Identity(NamedTuple):
         state |= {"origin": copy.deepcopy(self.origin)} if self.origin else {}
         if self.rows is None:
             state |= {"kind": "stream", "window": position.window, "window_rows": position.rows}
-        return state
+        return state | ({"types": {"given": self.typing, "so_far": types}} if types else {})
+
+    def load_types(self, state: Any) -> str:
+        """After an error, a user may resume with another `schema` or other `format_options`."""
+        types = (state or {}).get("types")
+        return str(types["so_far"]) if types and types["given"] == self.typing else ""
 
     def load(self, state: Any, seed: int | None) -> Position:
         _check_form(state, self.kind, mine := self.save(Position(), seed))
@@ -128,7 +136,7 @@ class Cursor:
     def __init__(self, sources: Sequence[Identity], seed: int | None, is_mixture: bool) -> None:
         self.sources = sources
         self.is_mixture = is_mixture
-        self.bookmark = self._start = self.first_bookmark(0)
+        self.bookmark = self._start = Bookmark((Position(),) * len(sources))
         self.jumps = 0
         self._seed = seed
 
@@ -154,7 +162,7 @@ class Cursor:
 
     def first_bookmark(self, epoch: int) -> Bookmark:
         epoch = check_int(epoch, "epoch", 0, 2**63 - 1)
-        return Bookmark((Position(epoch),) * len(self.sources))
+        return Bookmark((Position(epoch),) * len(self.sources), 0, self.bookmark.types)
 
     def start_of(self, epoch: int) -> Bookmark:
         """Return where an epoch begins. The current one begins at its checkpoint, if it had one."""
@@ -162,9 +170,9 @@ class Cursor:
         return self._start if epoch == self.bookmark.epoch == self._start.epoch else first
 
     def move_to(self, bookmark: Bookmark) -> None:
+        self.bookmark = bookmark
         if bookmark.positions[0].epoch != self._start.positions[0].epoch:
             self._start = self.first_bookmark(bookmark.epoch)
-        self.bookmark = bookmark
 
     def jump_to(self, bookmark: Bookmark) -> None:
         self.bookmark = self._start = bookmark
@@ -176,8 +184,9 @@ class Cursor:
             self.jump_to(first)
 
     def state_dict(self) -> dict[str, Any]:
-        pairs = zip(self.sources, self.bookmark.positions, strict=True)
-        states = {source.name: source.save(position, self._seed) for source, position in pairs}
+        types = self.bookmark.types or [""] * len(self.sources)
+        saved = zip(self.sources, self.bookmark.positions, types, strict=True)
+        states = {source.name: source.save(at, self._seed, kinds) for source, at, kinds in saved}
         if not self.is_mixture:
             return states.popitem()[1]
         head = {"format": CHECKPOINT_FORMAT, "kind": "mixture", "seed": self._seed}
@@ -185,7 +194,8 @@ class Cursor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self.is_mixture:
-            return self.jump_to(Bookmark((self.sources[0].load(state, self._seed),)))
+            position = self.sources[0].load(state, self._seed)
+            return self.jump_to(Bookmark((position,), 0, (self.sources[0].load_types(state),)))
         _check_form(state, "mixture", self.state_dict())
         _check_same("seed", state["seed"], self._seed)
         positions = []
@@ -195,7 +205,8 @@ class Cursor:
                 positions.append(Position() if saved is None else source.load(saved, self._seed))
             except ValueError as error:
                 raise ValueError(f"for {source.label}, {error}") from None
-        self.jump_to(Bookmark(tuple(positions), _number(state, "position")))
+        types = tuple(each.load_types(state["sources"].get(each.name)) for each in self.sources)
+        self.jump_to(Bookmark(tuple(positions), _number(state, "position"), types))
         return _log_changes(list(state["sources"]), [source.name for source in self.sources])
 
 

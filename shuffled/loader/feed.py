@@ -5,21 +5,20 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
-from shuffled.base.errors import SchemaError
 from shuffled.base.tasks import abandon, in_thread, together
 from shuffled.loader.batching import Batching
-from shuffled.loader.cursor import Bookmark, Position
-from shuffled.loader.order import Order, SourceOrder, StepPlan, WindowOrder
+from shuffled.loader.cursor import Bookmark
+from shuffled.loader.held_windows import HeldWindows
+from shuffled.loader.order import Order, StepPlan, WindowOrder
 from shuffled.loader.sources import (
     DatasetSource,
     DatasetWindow,
     LoaderInput,
     StreamSource,
-    StreamWindow,
     Window,
 )
 from shuffled.loader.step_rows import BatchColumns, StepRows, WindowRequest, joint_schema
-from shuffled.rows.schemas.schema import MismatchError, Schema
+from shuffled.rows.schemas.schema import Schema
 from shuffled.transfer.prefetch import READ_AHEAD_BYTES, READ_STEP_BYTES, READ_STEP_ROWS
 
 _GROWTH = 4  # Each fetch has so many times the steps of the last, until they have their full size.
@@ -62,8 +61,9 @@ class Feed:
         self._repeats = repeats
         self._order = Order(data.identities, data.weights, batching, start)
         self._datasets: dict[int, DatasetWindow] = {}
+        self._types = list(start.types or [""] * len(data.sources))
         self._streams = {
-            number: _HeldWindows(source, batching.seed, repeats)
+            number: HeldWindows(source, batching.seed, repeats, self._types[number])
             for number, source in enumerate(data.sources)
             if number in self._order.sources and isinstance(source, StreamSource)
         }
@@ -152,11 +152,17 @@ class Feed:
     def _start_fetch(self, steps: int) -> None:
         fitting = self._count_fitting_steps()
         plan = self._order.plan(steps)
-        task = asyncio.create_task(self._fetch(plan, self._requests(plan)))
+        so_far = {number: each.so_far for number, each in self._streams.items() if each.so_far}
+        task = asyncio.create_task(self._fetch(plan, self._requests(plan), so_far))
+        bookmarks = plan.bookmarks
+        for number in so_far:
+            self._types[number] = self._streams[number].saved_types
+        if any(types := tuple(self._types)):
+            bookmarks = (Bookmark(positions, total, types) for positions, total, _ in bookmarks)
         size_bytes = int(READ_STEP_BYTES * max(steps / fitting, 1))
         if self._is_first:  # It takes the whole budget, so that no other fetch delays it.
             size_bytes, self._is_first = READ_AHEAD_BYTES, False
-        self._pending.append(_PendingFetch(task, size_bytes, plan.bookmarks, plan.end))
+        self._pending.append(_PendingFetch(task, size_bytes, bookmarks, plan.end))
         self._most_steps = max(1, min(self._most_steps * _GROWTH, int(fitting)))
 
     def _count_fitting_steps(self) -> float:
@@ -178,11 +184,14 @@ class Feed:
             requests[window].picks.append(pick)
         return requests
 
-    async def _fetch(self, plan: StepPlan, requests: dict[Window, WindowRequest]) -> list[Any]:
+    async def _fetch(
+        self, plan: StepPlan, requests: dict[Window, WindowRequest], so_far: dict[int, Schema]
+    ) -> list[Any]:
         rows = await together(window.gather(request) for window, request in requests.items())
 
         def decode() -> list[Any]:
-            schemas = [(request.identity, request.schema) for request in requests.values()]
+            schemas = [(self._data.sources[n].identity, schema) for n, schema in so_far.items()]
+            schemas += [(request.identity, request.schema) for request in requests.values()]
             if self._mixture_schema is not None:
                 schemas.insert(0, (schemas[0][0], self._mixture_schema))
             schema = joint_schema(schemas)
@@ -190,77 +199,3 @@ class Feed:
             return self._decode(StepRows(plan, [*requests.values()], rows, schema, self._columns))
 
         return await in_thread(decode)
-
-
-class _HeldWindows:
-    """This holds the windows of one stream that a feed is reading, and loads the next meanwhile.
-
-    It reports each loaded window to the stream's order. If the feed `repeats`, it also loads the
-    first window of the next epoch ahead.
-    """
-
-    def __init__(self, source: StreamSource, seed: int | None, repeats: bool) -> None:
-        self._source = source
-        self._seed = seed
-        self._repeats = repeats
-        self._held: dict[tuple[int, int], StreamWindow] = {}  # The keys are epoch and window.
-        self._loading: asyncio.Task[StreamWindow] | None = None
-        # All windows must fit the columns of the first, and a message names a row that has those.
-        self._first: tuple[Schema, str] | None = None
-
-    def window_at(self, position: Position) -> StreamWindow:
-        return self._held[position[:2]]
-
-    def poll(self, order: SourceOrder) -> None:
-        """Add the next window if it has loaded, and begin to load another if there is room."""
-        if (task := self._loading) and task.done() and not (order.has_ended or task.exception()):
-            self._loading = None
-            self._add(task.result(), order)
-        if len(self._held) < 2 and (self._repeats or not order.has_ended):
-            self._load_next(order)
-
-    async def add_next(self, order: SourceOrder) -> None:
-        """Wait for the next window. Only this raises an error of loading, as the window is due."""
-        await self._load_next(order)
-        self.poll(order)
-
-    def _load_next(self, order: SourceOrder) -> asyncio.Task[StreamWindow]:
-        if self._loading is None:
-            self._loading = asyncio.create_task(self._source.open(self._seed, *order.following[:2]))
-        return self._loading
-
-    def _add(self, window: StreamWindow, order: SourceOrder) -> None:
-        (epoch, number, skipped, _), rows = order.following, window.shards.count
-        self._held[epoch, number] = window
-        order.add_window(rows, number + 1 == self._source.count_windows(self._seed, epoch))
-        if rows:
-            self._check_columns(window)
-        if rows == skipped:
-            self._held.pop((epoch, number)).close()
-
-    def _check_columns(self, window: Window) -> None:
-        schema, row = self._first = self._first or (window.schema, window.name_row(0))
-        try:
-            schema.merge(window.schema)
-        except MismatchError as mismatch:
-            raise SchemaError(
-                f"{mismatch.between(row, window.name_row(0)).difference()}: pass schema or "
-                "columns, or make prepare return the same types for all tables"
-            ) from None
-
-    def close_before(self, position: Position) -> None:
-        for key in [key for key in self._held if key < position[:2]]:
-            self._held.pop(key).close()
-
-    def close(self) -> None:
-        while self._held:
-            self._held.popitem()[1].close()
-        if loading := self._loading:
-            loading.cancel()
-            loading.add_done_callback(_close_if_loaded)
-            self._loading = None
-
-
-def _close_if_loaded(loading: asyncio.Task[StreamWindow]) -> None:
-    if not (loading.cancelled() or loading.exception()):
-        loading.result().close()

@@ -50,7 +50,8 @@ class StreamSource:
     """This is a stream, as a loader sees it.
 
     `load(shards, windows)` loads those shards, and returns once all their rows can be read. Its
-    second argument is the number of windows in the epoch.
+    second argument is the number of windows in the epoch. `explain(shards, schema)` raises an
+    error that names the line in which those shards do not fit a schema, if it finds one.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class StreamSource:
         shard_sizes: Ints,
         window_bytes: int,
         load: Callable[[Ints, int], Awaitable[StreamWindow]],
+        explain: Callable[[Ints, Schema], Awaitable[None]],
     ) -> None:
+        self._explain = explain
         self.identity = identity
         self._load = load
         self._cut = functools.lru_cache(2)(functools.partial(cut_epoch, shard_sizes, window_bytes))
@@ -71,6 +74,9 @@ class StreamSource:
         if number >= len(windows := self._cut(seed, epoch)):
             raise ValueError(f"the checkpoint is at window {number}, and there are {len(windows)}")
         return await self._load(windows[number], len(windows))
+
+    async def explain(self, seed: int | None, epoch: int, number: int, so_far: Schema) -> None:
+        await self._explain(self._cut(seed, epoch)[number], so_far)
 
 
 class LoaderInput(NamedTuple):

@@ -57,14 +57,14 @@ class Writer:
         self._partitioner = partitioner
         self._thread = thread
         self._deadline = operation.deadline()
-        self._report_progress: Callable[[], None] = lambda: None
+        self.report_progress: Callable[[], None] = lambda: None
 
     async def write(self, *, keep_existing: bool) -> None:
         """Returns once the output is committed and has its replicas."""
         collection = self._operation.collection
         destination = m.Destination(collection, self._number, keep_existing)
         upload = self._operation.session.upload(destination, self._number, self._deadline)
-        self._report_progress = upload.report_progress
+        self.report_progress = upload.report_progress
         if keep_existing and (await self._preview()).live_digest:
             with contextlib.suppress(UploadLostError):
                 return await upload.wait_for_replicas(collection)
@@ -82,7 +82,7 @@ class Writer:
 
     def _reporting(self, batches: Iterable[Typed]) -> Iterator[Typed]:
         for batch in batches:
-            self._report_progress()
+            self.report_progress()
             yield batch
 
     async def pieces(self) -> AsyncGenerator[OutputBuffers]:

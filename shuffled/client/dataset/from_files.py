@@ -2,21 +2,30 @@
 
 import contextlib
 import functools
+import logging
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shuffled.base.errors import AbortedError, ReleasedError, SchemaError, ShuffledError
+from shuffled.base.errors import (
+    AbortedError,
+    MisfitError,
+    ReleasedError,
+    RetypeError,
+    SchemaError,
+    ShuffledError,
+)
 from shuffled.base.extras import need_arrow
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.reading import Reading
-from shuffled.client.core.reference import Reference
+from shuffled.client.core.reference import Reference, open_name
+from shuffled.client.core.session import Connector
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.dataset.loading import ShardLoading, TypeInference
 from shuffled.client.dataset.reader import RowReader
 from shuffled.protocol.claims import Claim, MissingOutputs
-from shuffled.protocol.codec import Failure
+from shuffled.protocol.codec import Failure, replace
 from shuffled.protocol.kinds.dataset import DatasetSpec
 from shuffled.protocol.kinds.stream import StreamSpec, WindowSpec
 from shuffled.protocol.registry import MAX_REASON_CHARS, Abort, Release
@@ -27,6 +36,8 @@ from shuffled.transfer.locations import Repair
 if TYPE_CHECKING:
     from shuffled.sources.loading.corpus import Corpus
 
+log = logging.getLogger("shuffled")
+
 
 async def find_corpus(paths: Any, **options: Any) -> "Corpus":
     need_arrow("loading files")
@@ -36,14 +47,29 @@ async def find_corpus(paths: Any, **options: Any) -> "Corpus":
 
 
 async def load_dataset(
-    reference: Reference[DatasetSpec], corpus: "Corpus", timeout: float | None
+    connector: Connector, name: str, spec: DatasetSpec, corpus: "Corpus", timeout: float | None
 ) -> Dataset:
-    files = FileShards(reference, corpus, range(reference.spec.outputs), reference.id)
-    dataset = LoadedDataset(reference, files)
-    async with releasing_if_unloadable(reference):
-        await files.load(timeout)
-        await dataset.count(timeout=timeout)  # which checks that the shards' types agree
-    return dataset
+    """Load a dataset with the types of its first rows, and again if later rows need others.
+
+    The process that finds out aborts the dataset, so all who wait for it begin again.
+    """
+    while True:
+        reference = await open_name(connector, name, spec, timeout)
+        corpus.inferred = None
+        files = FileShards(reference, corpus, range(reference.spec.outputs), reference.id)
+        dataset = LoadedDataset(reference, files)
+        try:
+            async with releasing_if_unloadable(reference):
+                await files.load(timeout)
+                await dataset.count(timeout=timeout)  # which checks that the shards' types agree
+                if corpus.may_lack_columns:
+                    await in_thread(corpus.check_loaded, await dataset.take([], timeout=timeout))
+            return dataset
+        except RetypeError as error:
+            log.info("inferring the types of %s from all rows, as %s", reference.label, error)
+            with contextlib.suppress(ShuffledError):  # The process that aborted it may have died.
+                await reference.end("releasing", Release(reference.id))
+            spec = replace(spec, surveys=True)
 
 
 @contextlib.asynccontextmanager
@@ -85,13 +111,18 @@ class FileShards:
     numbers: Sequence[int]  # of its shards, in the corpus
     owner: bytes  # the id of the dataset or the stream, which has the inferred types
 
+    @property
+    def _surveys(self) -> bool:
+        return isinstance(spec := self.reference.spec, DatasetSpec) and bool(spec.surveys)
+
     async def load(self, timeout: float | None) -> None:
         """Return once all shards are there, and meanwhile share in the loading."""
         operation = await self.reference.begin("loading", timeout)
         if not (await operation.call(Claim(MissingOutputs(operation.collection)))).left:
             return
-        if self.corpus.needs_types:
-            self.corpus.types = await TypeInference(operation, self.corpus, self.owner).types()
+        if self.corpus.needs_types(of_all_rows=self._surveys):
+            inference = TypeInference(operation, self.corpus, self.owner, self._surveys)
+            self.corpus.inferred = await inference.types()
         with self._naming_files():
             await ShardLoading(operation, self.corpus, self.numbers).run()
 
@@ -123,7 +154,9 @@ class FileShards:
             difference = mismatch.difference(
                 lambda at: self._name_shard(at.number) if isinstance(at, OutputName) else at
             )
-            raise SchemaError(
+            if self.corpus.may_retype and not self._surveys:
+                raise RetypeError(difference) from None
+            raise MisfitError(
                 f"{difference}: pass schema or columns, or make prepare return the same types for "
                 "all tables"
             ) from None

@@ -4,13 +4,17 @@ A process claims a shard when one of its threads is free to start on it. All of 
 library's own threads, so it goes on while the user's thread is elsewhere.
 """
 
+import asyncio
 import atexit
 import contextlib
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from shuffled.base.deadline import MAX_PEER_TIMEOUT_S
 from shuffled.base.errors import ConflictError, DataLostError, DeadlineError, ShuffledError
@@ -20,12 +24,12 @@ from shuffled.client.core.user_thread import UserThread
 from shuffled.client.core.writer import WriteContext, Writer
 from shuffled.protocol.claims import Claimed, MissingOutputs, MissingTypes
 from shuffled.protocol.kinds.dataset import GetTypes, ShareTypes
+from shuffled.protocol.registry import HEARTBEAT_S
 from shuffled.rows.partitioners import SinglePartitioner
-from shuffled.rows.schemas.batches import convert, unpack_schema
 from shuffled.rows.stored.formats import ShardFormat
 
 if TYPE_CHECKING:
-    from shuffled.sources.loading.corpus import Corpus
+    from shuffled.sources.loading.corpus import Corpus, InferredTypes
 
 MAX_LOADS = 4  # of one shard by one wait, if it is lost again and again
 
@@ -48,7 +52,12 @@ class ShardLoading(Producer):
 
     async def produce(self, item: int) -> None:
         with _loading_thread() as (thread, stopping):
-            batches = _until(stopping, self._corpus.batches(self._numbers[item]))
+
+            def progress() -> None:
+                _check_running(stopping)
+                writer.report_progress()
+
+            batches = _until(stopping, self._corpus.batches(self._numbers[item], progress))
             partitioner = SinglePartitioner()
             writer = Writer(self._operation, self._context, item, batches, partitioner, thread)
             try:
@@ -78,28 +87,52 @@ class ShardLoading(Producer):
 
 
 class TypeInference(Producer):
-    """This class has one process infer the types from the first rows of the files, for all
-    processes.
-    """
+    """This class has one process infer the types from the rows of the files, for all processes."""
 
     max_attempts = MAX_LOADS
 
-    def __init__(self, operation: Operation, corpus: "Corpus", owner: bytes) -> None:
+    def __init__(
+        self, operation: Operation, corpus: "Corpus", owner: bytes, of_all_rows: bool
+    ) -> None:
         """`owner` is the id of the dataset or the stream."""
         super().__init__(operation, MissingTypes(owner), operation.session.loading_threads)
         self._corpus = corpus
         self._owner = owner
+        self._of_all_rows = of_all_rows
 
-    async def types(self) -> Any:
-        """Return the types as a `pyarrow.Schema`, once some process has inferred them."""
+    async def types(self) -> "InferredTypes":
+        """Return the types, once some process has inferred them."""
+        from shuffled.sources.loading.corpus import InferredTypes
+
         while (packed := await self._operation.call(GetTypes(self._owner))) is None:
             await self.run()
-        return unpack_schema(packed).public
+        return msgspec.msgpack.decode(packed, type=InferredTypes)
 
     async def produce(self, item: int) -> None:
-        with _loading_thread() as (thread, _):
-            schema, _ = await thread.run(lambda: next(convert(self._corpus.sample())))
-        await self._operation.call(ShareTypes(self._owner, schema.pack()))
+        has_moved = threading.Event()
+
+        def progress() -> None:
+            _check_running(stopping)
+            has_moved.set()
+
+        async def report() -> None:
+            while True:
+                await asyncio.sleep(HEARTBEAT_S)
+                if has_moved.is_set():
+                    has_moved.clear()
+                    with contextlib.suppress(
+                        ShuffledError
+                    ):  # The result will meet the same trouble.
+                        await self._operation.call(ShareTypes(self._owner, None))
+
+        reporting = asyncio.create_task(report())
+        try:
+            with _loading_thread() as (thread, stopping):
+                infer = functools.partial(self._corpus.infer, of_all_rows=self._of_all_rows)
+                inferred = await thread.run(lambda: infer(progress))
+        finally:
+            reporting.cancel()
+        await self._operation.call(ShareTypes(self._owner, msgspec.msgpack.encode(inferred)))
 
     def describe(self, claimed: Claimed) -> str:
         return f"the types are being inferred from {self._corpus.name_shard(0)}"
@@ -112,10 +145,14 @@ class TypeInference(Producer):
         return DataLostError(f"gave up {self._operation.doing}: {what}")
 
 
+def _check_running(stopping: threading.Event) -> None:
+    if stopping.is_set() or _exiting.is_set():
+        raise ShuffledError("the loading was stopped")
+
+
 def _until(stopping: threading.Event, batches: Iterable[Any]) -> Iterator[Any]:
     for batch in batches:
-        if stopping.is_set() or _exiting.is_set():
-            raise ShuffledError("the loading was stopped")
+        _check_running(stopping)
         yield batch
 
 

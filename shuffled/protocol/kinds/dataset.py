@@ -15,6 +15,7 @@ class Origin(Struct):
     cutting: int  # the version of the rules that cut files into shards and tables
     schema: str | None = None  # a digest of the types that were given
     is_prepared: bool = False
+    format_options: str | None = None  # as JSON
 
 
 class DatasetSpec(Spec, kw_only=True):
@@ -26,6 +27,8 @@ class DatasetSpec(Spec, kw_only=True):
     schema: bytes | None = None
     fingerprint: str | None = None
     origin: Origin | None = None
+    # Its types are inferred from all rows before any is loaded. Only its creator has a say in that.
+    surveys: bool | None = None
 
 
 class ShareTypes(Request[None]):
@@ -35,7 +38,7 @@ class ShareTypes(Request[None]):
 
     shows_journal = False
     collection: bytes  # a dataset or a stream
-    schema: bytes
+    schema: bytes | None  # None only says that the process is making progress.
 
 
 class GetTypes(Request[bytes | None]):

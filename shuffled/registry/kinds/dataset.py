@@ -21,6 +21,7 @@ class StoredOrigin(Struct):
     cutting: int
     schema: str | None = None
     is_prepared: bool = False
+    format_options: str | None = None
 
 
 class DatasetRecord(CollectionRecord, tag="dataset", kw_only=True):
@@ -29,6 +30,7 @@ class DatasetRecord(CollectionRecord, tag="dataset", kw_only=True):
     schema: bytes | None = None
     fingerprint: str | None = None
     origin: StoredOrigin | None = None
+    surveys: bool | None = None
 
 
 class LoadableState(Collection):
@@ -63,7 +65,7 @@ class DatasetState(LoadableState):
         if origin and spec.fingerprint is not None:
             self.check_argument("fingerprint", origin.fingerprint, spec.fingerprint)
             spec = replace(spec, fingerprint=None)
-        super().reopen(spec)
+        super().reopen(replace(spec, surveys=None))
 
 
 class DatasetHandlers:

@@ -62,7 +62,7 @@ def encode(array: pa.Array) -> Iterator[Bytes]:
         yield lengths_lane(pc.list_value_length(array).fill_null(0).to_numpy())
         yield from encode(array.flatten())
     elif kinds.is_bytes(kind):
-        data, offsets = _strings(array)
+        data, offsets = strings_of(array)
         yield lengths_lane(np.diff(offsets))
         yield data.reshape(-1, 1)
     else:
@@ -79,7 +79,7 @@ def words_of(array: pa.Array) -> Words | None:
     if pa.types.is_decimal(kind):
         return keys.of_objects(array.to_pylist())
     if kinds.is_bytes(kind):
-        words = keys.of_ranges(*_strings(array))
+        words = keys.of_ranges(*strings_of(array))
     elif pa.types.is_fixed_size_binary(kind):
         words = keys.of_ranges(_fixed(array), np.arange(len(array) + 1) * kind.byte_width)
     elif dtypes := kinds.numpy_types(kind):
@@ -123,7 +123,7 @@ def _fixed(array: pa.Array) -> Bytes:
     return data.reshape(count, width)
 
 
-def _strings(array: pa.Array) -> tuple[Bytes, Ints]:
+def strings_of(array: pa.Array) -> tuple[Bytes, Ints]:
     if len(array) == 0:
         return np.empty(0, np.uint8), np.zeros(1, np.int64)
     _, offsets, data = array.buffers()

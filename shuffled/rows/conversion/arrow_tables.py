@@ -4,8 +4,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shuffled.base.errors import SchemaError
 from shuffled.rows.conversion import arrow_lanes, columns, pandas_metadata
@@ -120,6 +122,14 @@ def _is_kept(before: pa.Array, after: pa.Array) -> bool:
         # Arrow takes a time without a zone for UTC, which would move the clock of any other zone.
         before, after = pc.local_timestamp(before), pc.local_timestamp(after)
     return bool(after.cast(before.type).equals(before))
+
+
+def flat_array(values: NDArray[Any]) -> pa.Array:
+    """Convert all items of a NumPy array. pyarrow by itself would end a string at its first NUL."""
+    flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
+    if flat.dtype.kind in "SU":
+        return pa.array(flat.astype(object), pa.binary() if flat.dtype.kind == "S" else pa.string())
+    return pa.array(flat)
 
 
 def write_table(table: pa.Table) -> pa.Buffer:

@@ -24,9 +24,10 @@ from shuffled.rows.conversion.arrow_tables import (
     write_table,
 )
 from shuffled.rows.conversion.arrow_types import Path
+from shuffled.rows.conversion.json_text import JSON
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, RowLayout, Rows
-from shuffled.rows.schemas import metadata, schema
+from shuffled.rows.schemas import metadata, schema, widening
 from shuffled.rows.schemas.categories import MAX_CATEGORY_BYTES, Categories
 from shuffled.rows.schemas.schema import (
     MAX_SCHEMA_BYTES,
@@ -35,6 +36,7 @@ from shuffled.rows.schemas.schema import (
     check_key,
     check_same_columns,
 )
+from shuffled.rows.schemas.widening import Hint, Hints
 
 MAX_ARROW_OFFSET = (1 << 31) - 1
 
@@ -52,9 +54,11 @@ class ArrowSchema(Schema):
         fields: pa.Schema,
         categories: dict[Path, Categories] | None = None,
         blank: frozenset[str] = frozenset(),
+        hints: Hints | None = None,
     ) -> None:
         """`blank` names the columns that hold nothing but nulls."""
         self.blank = blank
+        self.hints = hints or {}  # Only the columns whose types were inferred have an entry.
         self.fields = fields
         self._gathered = categories or {}
         self._stored_fields, self.layout = _storage(fields.serialize().to_pybytes())
@@ -62,30 +66,32 @@ class ArrowSchema(Schema):
     @classmethod
     def of(cls, batch: pa.RecordBatch) -> Self:
         categories: dict[Path, Categories] = {}
-        blank = set()
+        fields, hints = widening.take_hints(batch.schema)
+        blank = {name for name, hint in hints.items() if hint & Hint.BLANK}
         for field, column in zip(batch.schema, batch.columns, strict=True):
             kinds.stored_field(field)  # This refuses what `_dictionaries` could not read.
             categories.update(_dictionaries(column, (field.name,)))
             if column.null_count == len(column):
                 blank.add(field.name)
-        fields = kinds.with_plain_values(metadata.for_any_rows(batch.schema))
-        return cls(fields, categories, frozenset(blank))
+        fields = kinds.with_plain_values(metadata.for_any_rows(fields))
+        return cls(fields, categories, frozenset(blank), hints)
 
     @classmethod
     def build(cls, described: Any) -> Self:
-        fields, listed, blank = described
+        fields, listed, blank, *hints = described
         categories = {
             tuple(path): Categories(None if data is None else read_table(data)[0].combine_chunks())
             for path, data in listed
         }
-        return cls(pa.ipc.read_schema(pa.py_buffer(fields)), categories, frozenset(blank))
+        return cls(pa.ipc.read_schema(pa.py_buffer(fields)), categories, frozenset(blank), *hints)
 
     def describe(self) -> Any:
         listed = [
             [path, None if values is None else write_table(pa.table({"": values})).to_pybytes()]
             for path, values in self.categories.items()
         ]
-        return [self._settled_fields.serialize().to_pybytes(), listed, sorted(self.blank)]
+        described = [self._settled_fields.serialize().to_pybytes(), listed, sorted(self.blank)]
+        return [*described, self.hints] if self.hints else described
 
     @functools.cached_property
     def categories(self) -> dict[Path, pa.Array | None]:
@@ -121,6 +127,10 @@ class ArrowSchema(Schema):
         return list(self.fields.names)
 
     @property
+    def is_inferred(self) -> bool:
+        return bool(self.hints)
+
+    @property
     def public(self) -> pa.Schema:
         return self._result_fields
 
@@ -130,12 +140,18 @@ class ArrowSchema(Schema):
     def with_less(self, category_bytes: int) -> "ArrowSchema":
         kept = _bounded(self.categories, category_bytes)
         categories = {path: Categories(values) for path, values in kept.items()}
-        return ArrowSchema(self._settled_fields, categories, self.blank)
+        return ArrowSchema(self._settled_fields, categories, self.blank, self.hints)
 
     def _merge(self, other: Self) -> Self:
         is_alike = self.fields.equals(other.fields, check_metadata=True)
-        if is_alike and self.blank <= other.blank and not (self._gathered or other._gathered):
+        has_news = self._gathered or other._gathered or other.hints != self.hints
+        if is_alike and self.blank <= other.blank and not has_news:
             return self
+        if not is_alike and (pair := (self._with_late(other), other._with_late(self))) != (
+            self,
+            other,
+        ):
+            return pair[0]._merge(pair[1])
         meanings = metadata.join_meanings(self._meanings, other._meanings)
         fields, silent = self.fields, dict[str, ArrowSchema]()
         if not is_alike:
@@ -149,10 +165,21 @@ class ArrowSchema(Schema):
                     categories[path] = (
                         categories[path].union(listed) if path in categories else listed
                     )
-        joint = type(self)(fields, categories, self.blank & other.blank)
+        hints = {n: self.hints.get(n, 0) | other.hints.get(n, 0) for n in self.hints | other.hints}
+        joint = type(self)(fields, categories, self.blank & other.blank, hints)
         # They include those that were dropped, which a third schema may contradict.
         joint._meanings = meanings
         return joint
+
+    def _with_late(self, other: Self) -> Self:
+        """Add a column of nulls for each late column that only the other schema has."""
+        absent = set(other.names).difference(self.names)
+        if not (
+            late := [n for n in other.names if n in absent and other.hints.get(n, 0) & Hint.LATE]
+        ):
+            return self
+        fields = pa.schema([*self.fields, *((n, pa.null()) for n in late)], self.fields.metadata)
+        return type(self)(fields, self._gathered, self.blank.union(late), self.hints)
 
     def _merge_column(self, other: Self, name: str, silent: dict[str, "ArrowSchema"]) -> pa.Field:
         """Return a field for one column of both schemas.
@@ -164,7 +191,11 @@ class ArrowSchema(Schema):
         if mine.type != theirs.type and (name in self.blank) != (name in other.blank):
             silent[name], field = (self, theirs) if name in self.blank else (other, mine)
             return field.with_nullable(True)
-        if (field := kinds.common_field(mine, theirs)) is not None:
+        if name in self.hints and name in other.hints:
+            field = widening.common_field(mine, theirs, self.hints[name], other.hints[name])
+        else:
+            field = kinds.common_field(mine, theirs)
+        if field is not None:
             return metadata.merge_field(field, [mine, theirs])
         if name not in self.blank:
             raise MismatchError(f"column {name!r} is", *map(kinds.shown, (mine.type, theirs.type)))
@@ -173,13 +204,17 @@ class ArrowSchema(Schema):
 
     def convert(self, rows: Rows, source: Schema) -> Rows:
         try:
-            table = self.cast(source.decode(rows))
+            table = self.widen(source.decode(rows))
         except SchemaError as error:
             raise SchemaError(
                 f"{error}; give the column one type that holds all its values, in Python with "
                 "schema="
             ) from None
         return Rows.concat([self.encode(batch) for batch in record_batches(table)])
+
+    def widen(self, table: Any) -> pa.Table:
+        """Give this schema to a table whose own was merged into it."""
+        return self.cast(widening.prepared_for(table, self.fields))
 
     def cast(self, batch: Any) -> pa.Table:
         table = pa.table(batch)
@@ -274,7 +309,9 @@ def _storage(serialized: bytes) -> tuple[pa.Schema, RowLayout]:
             f"a schema has {len(serialized)} bytes, and the limit is {MAX_SCHEMA_BYTES}"
         )
     stored = pa.schema(map(kinds.stored_field, fields))
-    return stored, arrow_lanes.layout_of(stored)
+    # JSON has the lanes of text, but text must be converted to become it.
+    marked = (old if old.type == JSON else new for old, new in zip(fields, stored, strict=True))
+    return pa.schema(marked), arrow_lanes.layout_of(stored)
 
 
 def _has_decimals(kind: pa.DataType) -> bool:

@@ -87,6 +87,11 @@ class Schema(abc.ABC):
         """These are the names of its columns."""
         return []
 
+    @property
+    def is_inferred(self) -> bool:
+        """Whether its types were inferred from some rows, so that other rows may widen them."""
+        return False
+
     @abc.abstractmethod
     def describe(self) -> Any:
         """Return plain data from which `batches.unpack_schema` builds this schema again."""

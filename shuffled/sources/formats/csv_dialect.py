@@ -1,95 +1,98 @@
-"""What the start of a CSV file says: its separator, its header and where its records begin."""
+"""What the start of a CSV file says: its separator, its quotes, its header and its decimal mark.
+
+Convention holds unless the records speak against it. If two readings fit, the file is refused.
+"""
 
 import codecs
 import csv
+import io
 import itertools
 import re
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from shuffled.base.errors import LimitError
 from shuffled.base.units import format_size
+from shuffled.base.wording import counted
+from shuffled.rows.kernels import codes
+from shuffled.sources.cells import cells
+from shuffled.sources.formats import csv_records
+from shuffled.sources.formats.csv_records import Dialect
+from shuffled.sources.formats.format import ContentError
 from shuffled.sources.formats.streams import HEAD_BYTES
+from shuffled.sources.options import FormatOptions, advice
 
 SEPARATORS = ",;\t|"
+UNNAMED = "Unnamed: "  # As in pandas, this and its position name a column without a name.
 
 _SAMPLE_RECORDS = 100
 # Excel writes this into a file's first line.
 _HINT = re.compile(rb"sep=([^\r\n\"\x80-\xff])(?:\r\n?|\n)")
-
-
-class Dialect(NamedTuple):
-    """A dialect says how one CSV file is written, as far as its start shows."""
-
-    separator: str
-    names: list[str]  # Without a header they are "1", "2" and so on. An empty file has none.
-    header: bytes = b""  # It is as it was typed, without its line end.
-    hint: bytes = b""
-    start_byte: int = 0  # The first record begins here.
-    start_line: int = 1
-    rival: str = ""  # This separator fits as well.
-    is_utf8: bool | None = None  # This goes by the file's head, and is None if that is ASCII.
+_YEAR = re.compile(r"\s*(1[89]|20)\d\d\s*")
 
 
 class _Record(NamedTuple):
-    """This is one of a file's first records, with the lines that it takes up."""
+    """This is one of a file's first records, with the lines and the bytes that it takes up."""
 
     cells: list[str]
     lines: range
+    span: slice
 
 
-def find_dialect(name: object, head: bytes, separators: str, has_header: bool) -> Dialect:
+def find_dialect(name: object, head: bytes, separators: str, options: FormatOptions) -> Dialect:
     """Find a file's dialect. `head` is the whole file if it is shorter than `HEAD_BYTES`."""
-    text = head.removeprefix(codecs.BOM_UTF8)
-    lines = text.splitlines(keepends=True)
-    if hint := _HINT.match(text):
-        separators = hint[1].decode()
-    is_whole = len(head) < HEAD_BYTES
-    samples = {each: _sample(lines, bool(hint), each, is_whole) for each in separators}
-    if any(not sample for sample in samples.values()):
-        if is_whole:
+    hint = _HINT.match(head.removeprefix(codecs.BOM_UTF8))
+    separators = options.separator or (hint[1].decode() if hint else separators)
+    skip, quotes = max(options.skip_lines, bool(hint)), options.quotes is not False
+    present = [each for each in separators if each.encode() in head] or [separators[0]]
+    samples = {each: _sample(head, skip, each, quotes) for each in present}
+    if not (samples := {each: sample for each, sample in samples.items() if sample}):
+        if len(head) < HEAD_BYTES:
             return Dialect(separators[0], [])
-        if has_header or not any(samples.values()):
-            raise LimitError(
-                f"the first record of {name} does not end within {format_size(HEAD_BYTES)}, "
-                "which is the limit; it may have a quote that is never closed"
-            )
-        samples = {each: sample for each, sample in samples.items() if sample}
-    separator = _choose(name, samples)
-    first, *others = samples[separator]
-    start = first.lines.stop if has_header else first.lines.start
-    start_byte = len(head) - len(text) + sum(map(len, lines[:start]))
-    names, header = [str(number + 1) for number in range(len(first.cells))], b""
-    if has_header:
-        _refuse_title(name, first, others)
-        names = [cell.encode("latin-1").decode(errors="surrogateescape") for cell in first.cells]
-        header = b"".join(lines[first.lines.start : start]).rstrip(b"\r\n")
-    said = hint[0].rstrip(b"\r\n") + b"\n" if hint else b""
-    rivals = (each for each in samples if each != separator and _fit(samples[each])[0] == 1)
-    rival = next(rivals, "")
-    return Dialect(separator, names, header, said, start_byte, start + 1, rival, _is_utf8(head))
+        raise LimitError(
+            f"the first record of {name} does not end within {format_size(HEAD_BYTES)}, "
+            "which is the limit; it may have a quote that is never closed"
+        )
+    separator = _choose(name, samples, separators[0])
+    sample = samples.get(separator) or _sample(head, skip, separator, quotes)
+    if options.quotes is None and _has_plain_quotes(head, separator, sample):
+        sample, quotes = _sample(head, skip, separator, False), False
+    first, *others = sample
+    dialect = Dialect(separator, [str(n + 1) for n in range(len(first.cells))], quotes)
+    dialect = dialect._replace(hint=hint[0].rstrip(b"\r\n") + b"\n" if hint else b"")
+    if options.header is False:
+        dialect = dialect._replace(start_byte=first.span.start, lines_before=first.lines.start)
+    else:
+        if options.header is None:
+            _check_header(name, first, others)
+        header, names = head[first.span].rstrip(b"\r\n"), _names(first.cells)
+        dialect = dialect._replace(
+            names=names, header=header, start_byte=first.span.stop, lines_before=first.lines.stop
+        )
+    return dialect._replace(decimal=_decimal_mark(others)) if separator == ";" else dialect
 
 
-def _is_utf8(head: bytes) -> bool | None:
-    try:
-        codecs.utf_8_decode(head, "strict", len(head) < HEAD_BYTES)
-    except UnicodeDecodeError:
-        return False
-    return None if head.isascii() else True
-
-
-def _sample(lines: list[bytes], skip: int, separator: str, is_whole: bool) -> list[_Record]:
+def _sample(head: bytes, skip: int, separator: str, quotes: bool) -> list[_Record]:
     """Return the first records that are not empty."""
-    reader = csv.reader((line.decode("latin-1") for line in lines[skip:]), delimiter=separator)
+    at = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+    lines = io.TextIOWrapper(io.BytesIO(head[at:]), "latin-1", newline="")
+    at += sum(map(len, itertools.islice(lines, skip)))
+    sizes: list[int] = []
+    counting = (sizes.append(len(line)) or line for line in lines)  # type: ignore[func-returns-value]
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
-    records, start = [], skip
-    for cells in reader:
-        span = range(start, start := skip + reader.line_num)
-        if lines[span.start].strip(b" \t\r\n" + separator.encode()):
-            records.append(_Record(cells, span))
-        if len(records) == _SAMPLE_RECORDS:
+    records, line = list[_Record](), 0
+    for found in csv.reader(counting, delimiter=separator, quoting=quoting):
+        span = slice(at, at := at + sum(sizes[line:]))
+        if at == HEAD_BYTES or len(records) == _SAMPLE_RECORDS:
             break
-    return [record for record in records if is_whole or record.lines.stop < len(lines)]
+        if head[span].strip(b" \t\r\n" + separator.encode()):
+            records.append(_Record(found, range(skip + line, skip + len(sizes)), span))
+        line = len(sizes)
+    return records
 
 
 def _fit(sample: list[_Record]) -> tuple[float, int]:
@@ -98,35 +101,110 @@ def _fit(sample: list[_Record]) -> tuple[float, int]:
     return (widths.count(widths[0]) / len(widths), widths[0]) if widths[0] > 1 else (0, 1)
 
 
-def _choose(name: object, samples: dict[str, list[_Record]]) -> str:
-    """Choose the separator that gives most records the first one's width, and then most columns."""
+def _choose(name: object, samples: dict[str, list[_Record]], usual: str) -> str:
+    """Choose the separator that gives most records the first one's width."""
     best = max(samples, key=lambda separator: _fit(samples[separator]))
+    if len(rivals := [each for each in samples if _fit(samples[each])[0] == 1]) > 1:
+        raise ContentError(
+            f"both {rivals[0]!r} and {rivals[1]!r} fit as the separator of {name}: pass "
+            f"{advice('separator', rivals[0])} or {advice('separator', rivals[1])}"
+        )
     for separator, (first, *others) in samples.items():
         # A title may hold any sign, so the records below it have the say.
-        widths = Counter(len(record.cells) for record in others).most_common(1)
-        for width, count in widths:
+        for width, count in Counter(len(record.cells) for record in others).most_common(1):
             is_table = width > len(first.cells) and count > max(1, len(others) / 2)
             if is_table and _fit(samples[best])[0] <= 0.5:
-                line = next(each for each in others if len(each.cells) == width).lines.start + 1
-                raise ValueError(
-                    f"line {first.lines.start + 1} of {name} has {_cells(len(first.cells))}, but "
-                    f"line {line} has {width}, with {separator!r} between them: if there is a "
-                    "title above the header, remove it, and else pass --separator"
+                above = next(each for each in others if len(each.cells) == width).lines.start
+                other = advice("separator", usual if usual != separator else ";")
+                raise ContentError(
+                    f"line {first.lines.start + 1} of {name} has "
+                    f"{counted(len(first.cells), 'cell')}, but line {above + 1} has {width}, with "
+                    f"{separator!r} between them: if there is a title above the header, pass "
+                    f"{advice('skip_lines', above)}, and else name the separator, as in {other}"
                 )
-    return best
+    return best if _fit(samples[best])[0] else usual
 
 
-def _cells(count: int) -> str:
-    return f"{count} cell{'s' * (count != 1)}"
+def _has_plain_quotes(head: bytes, separator: str, sample: list[_Record]) -> bool:
+    """Tell whether the head fits only if a quote is a character like any other.
+
+    Between tabs that is common. Elsewhere one cell in quotes shows a damaged file instead.
+    """
+    first, rest = sample[0], head[sample[0].span.start :]
+    if b'"' not in rest:
+        return False
+    is_whole = len(head) < HEAD_BYTES
+
+    def fault(quotes: bool) -> int:
+        block = np.frombuffer(bytearray(rest + b"\n" * is_whole), np.uint8)
+        found = csv_records.tidy(block, Dialect(separator, first.cells, quotes))
+        return found.fault or (is_whole and found.used_bytes < len(block) and -1)
+
+    sign = re.escape(separator.encode())
+    is_enclosed = re.search(rb'(?m)(^|%s)"[^\n]*" *(%s|\r?$)' % (sign, sign), rest)
+    if separator == "\t":
+        return bool(fault(True)) and not fault(False) and not head[first.span].startswith(b'"')
+    return fault(True) == codes.STRAY_QUOTE and not is_enclosed and not fault(False)
 
 
-def _refuse_title(name: object, first: _Record, others: list[_Record]) -> None:
-    """Refuse a title above the header, which a spreadsheet has filled up with separators."""
-    title, *rest = first.cells
-    below = (record.cells[1:] for record in itertools.islice(others, 10))
-    if title and rest and not any(rest) and any(map(any, below)):
-        raise ValueError(
-            f"line {first.lines.start + 1} of {name} names only the first of its "
-            f"{len(first.cells)} columns: if it is a title above the header, remove it, and if "
-            "the file has no header, pass --no-header"
+def _names(typed: list[str]) -> list[str]:
+    """Name the columns. Of those without a name, only the first keeps the empty one."""
+    names = [cell.encode("latin-1").decode().strip() for cell in typed]
+    return [name or f"{UNNAMED}{n}" * (n > names.index("")) for n, name in enumerate(names)]
+
+
+def _kinds(texts: Sequence[str]) -> tuple[int, int]:
+    return cells.of_texts([text.encode("latin-1") for text in texts]).kinds()
+
+
+def _is_value(cell: str) -> bool:
+    return any(kinds & ~codes.NA and not kinds & codes.TEXT for kinds in _kinds([cell]))
+
+
+def _check_header(name: object, first: _Record, others: list[_Record]) -> None:
+    """Refuse a first record that is more like a title, or more like data, than like a header."""
+    place = f"line {first.lines.start + 1} of {name}"
+    header, no_header = advice("header", True), advice("header", False)
+    named = [number for number, cell in enumerate(first.cells) if cell.strip()]
+    filled = {n for record in others[:10] for n, cell in enumerate(record.cells) if cell.strip()}
+    if _is_like_data(first, others):
+        raise ContentError(
+            f"{place} has values like those below it, and may be a row: pass {no_header} if it "
+            f"is, and {header} if it holds the names of the columns"
         )
+    if named and max(filled.difference(named), default=-1) > named[0]:
+        below = (each for each in others if sum(map(bool, each.cells)) > len(named))
+        above = next(below, others[0]).lines.start
+        raise ContentError(
+            f"{place} names only {len(named)} of its {len(first.cells)} columns: pass "
+            f"{advice('skip_lines', above)} if it is a title above the header, {header} if it is "
+            f"the header, and {no_header} if it is a row"
+        )
+
+
+def _is_like_data(first: _Record, others: list[_Record]) -> bool:
+    if not (values := [n for n, cell in enumerate(first.cells) if _is_value(cell)]):
+        return False
+    rows = [record.cells for record in others[:20] if len(record.cells) == len(first.cells)]
+    columns = ([row[n] for row in rows if row[n].strip()] for n in range(len(first.cells)))
+    typed = [
+        n for n, each in enumerate(columns) if each and 2 * sum(map(_is_value, each)) >= len(each)
+    ]
+    names = [n for n in typed if n not in values and _kinds([first.cells[n]])[0] & codes.TEXT]
+    # Wide tables have a column for each year.
+    years = [int(cell) for cell in first.cells if _YEAR.fullmatch(cell)]
+    is_wide = len(years) == len(values) > 1 and years == sorted(set(years))
+    if is_wide and not any(_YEAR.fullmatch(row[values[0]]) for row in rows[:1]):
+        return False
+    return not rows or len({*typed} & {*values}) > len(names)
+
+
+def _decimal_mark(records: list[_Record]) -> str | None:
+    """Return the decimal mark of a file with semicolons, if its first numbers allow only one."""
+    marks = set()
+    for column in itertools.zip_longest(*(record.cells for record in records), fillvalue=""):
+        kinds = _kinds(column)
+        for mark, mine, other in zip(".,", kinds, kinds[::-1], strict=True):
+            if mine & codes.FLOAT and not mine & codes.TEXT and other & codes.TEXT:
+                marks.add(mark)
+    return marks.pop() if len(marks) == 1 else None

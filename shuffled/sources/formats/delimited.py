@@ -1,156 +1,128 @@
-"""CSV and TSV. A row is a record, which is stored as it was typed, and with an LF.
+"""CSV and TSV. A row is a record, which is stored as it was typed, and with an LF."""
 
-pyarrow's parser says where each record ends, and what its cells are.
-"""
-
-import csv
-import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from shuffled.rows import ranges
+from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.strings import Strings
-from shuffled.sources import compression
-from shuffled.sources.formats import csv_numbers, csv_records, streams
-from shuffled.sources.formats.csv_dialect import SEPARATORS, Dialect, find_dialect
-from shuffled.sources.formats.format import Format, Split, Values, no_column
+from shuffled.sources import naming
+from shuffled.sources.cells import arrays
+from shuffled.sources.cells.cells import Cells
+from shuffled.sources.cells.inference import Seen, Types
+from shuffled.sources.formats import csv_records, streams, table_text, untyped
+from shuffled.sources.formats.csv_dialect import SEPARATORS, UNNAMED, find_dialect
+from shuffled.sources.formats.csv_records import Dialect
+from shuffled.sources.formats.format import Columns, ContentError, Context, Format, Split, no_column
+from shuffled.sources.options import advice
 from shuffled.sources.storage import File
-
-_CONVERT = "convert it first, as with `iconv -f WINDOWS-1252 -t UTF-8` if that is its encoding"
 
 
 class Csv(Format):
     """This format reads and writes CSV, and keeps each record as it was typed."""
 
-    takes_keys = True
-    _separators = SEPARATORS  # These are considered, and the first wins a tie.
+    infers = takes_keys = writes_tables = True
+    _separators = SEPARATORS  # These are considered, and the first is the usual one.
 
-    def __init__(
-        self,
-        suffix: str,
-        *,
-        is_forced: bool = False,
-        has_header: bool = True,
-        separator: str | None = None,
-    ) -> None:
-        super().__init__(suffix, is_forced=is_forced)
-        self._has_header = has_header
-        self._separators = separator or self._separators
-        self.dialect = Dialect(self._separators[0], [])  # The output gets this dialect.
-        self._keys: list[str] = []
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.own = Dialect(self._separators[0], [])  # `read` brings each file to this dialect.
+        self.keys: list[str] = []  # It then adds these Hive keys.
 
     @property
-    def _names(self) -> list[str]:
-        return self.dialect.names + self._keys
+    def dialect(self) -> Dialect:
+        """The batches have this dialect."""
+        return self.own._replace(names=self.own.names + self.keys)
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
-        head, is_compressed = streams.read_head(file)
+        options = self.context.options
+        head, is_compressed = streams.read_head(file, options.encoding)
         streams.check_text(file, head)
-        dialect = find_dialect(file, head, self._separators, self._has_header)
+        streams.check_utf8(file, np.frombuffer(head, np.uint8), is_whole=False)
+        dialect = find_dialect(file, head, self._separators, options)
         return [streams.whole_file(file, head, is_compressed, dialect)]
 
-    def agree(self, splits: Sequence[Split]) -> list[str]:
+    def agree(self, splits: Sequence[Split]) -> None:
         if not (splits := [split for split in splits if split.details.names]):
-            return []
-        first, self.dialect = splits[0].file, splits[0].details
-        expected = self.dialect.names
-        for split in splits[1:]:
-            names = split.details.names
-            if names != expected and not sorted(names) == sorted(expected) == sorted(set(names)):
-                if not self._has_header:
-                    raise ValueError(
-                        f"{first} has {len(expected)} columns, but {split.file} has {len(names)}"
-                    )
-                _check_names(splits[0], f"its columns differ from those of {split.file}", names)
-                _check_names(split, f"its columns differ from those of {first}", expected)
-                raise ValueError(
-                    f"line 1 of {first} names the columns {expected}, but line 1 of {split.file} "
-                    f"names {names}; if the files have no header, pass --no-header"
-                )
-        self._keys = [name for name, _ in first.keys if name not in expected]
-        return [*self._guess_warnings(first), *_mixed_encodings(splits)]
+            return
+        first, own = splits[0].file, splits[0].details
+        keys = [name for name, _ in first.keys if naming.find(own.names, name) is None]
+        if any(split.details.names != own.names for split in splits):
+            if (needed := self.context.needed) is not None:
+                own = own._replace(names=naming.needed(own.names, needed) or own.names[:1])
+            for split in splits:
+                check_header(split.file, split.details.names, own.names, is_all=needed is None)
+        # Files with semicolons that show no decimal mark follow the others.
+        marks = {split.details.decimal for split in splits}
+        if all(split.details.separator == ";" for split in splits):
+            marks.discard(None)
+        decimal = marks.pop() if len(marks) == 1 else None
+        quotes = any(split.details.quotes for split in splits)
+        self.own, self.keys = own._replace(quotes=quotes, decimal=decimal), keys
+        for column in self.context.options.types:
+            self.check_column(splits[0], column)
 
-    def _guess_warnings(self, first: File) -> Iterator[str]:
-        separator, names = self.dialect[:2]
-        if rival := self.dialect.rival:
-            yield f"took {separator!r} for the separator of {first}, not {rival!r}; see --separator"
-        if self._has_header and all(name.replace(".", "", 1).isdigit() for name in names):
-            yield f"took the numbers in line 1 of {first} for a header; see --no-header"
-        named = [number for number, name in enumerate(names) if name]
-        if named and not all(names[named[0] : named[-1]]):
-            yield (
-                f"the header of {first} has gaps: if it goes on in a second line, that line is "
-                "shuffled as a row"
-            )
-
-    def _numbers_of(self, column: str) -> list[int]:
-        """Find a column in the header. In one such as `a, b`, the spaces are no part of a name."""
-        names = self._names if column in self._names else map(str.strip, self._names)
-        return [number for number, name in enumerate(names) if name == column]
-
-    def check_column(self, split: Split, column: str, flag: str) -> None:
-        if len(numbers := self._numbers_of(column)) > 1:
-            raise ValueError(f"{split.file} has several columns that are named {column!r}")
-        if self._names and not numbers:
-            _check_names(split, f"it has no column {column!r} for {flag}", [])
-            raise no_column(split.file, column, flag, self._names)
+    def check_column(self, split: Split, column: str) -> None:
+        if self.own.names:
+            number_of(self.dialect.names, column, split.file)
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Strings]:
         yield streams.joined([])
-        file, dialect = split.file, split.details
+        file, dialect, keys = split.file, split.details, dict(split.file.keys)
         if not dialect.names:
             return
-        keys = dict(file.keys)
-        ending = self._more_cells([keys[name] for name in self._keys])
-        with compression.reader(file) as (stream, _):
-            stream.read(dialect.start_byte)
-            for records in csv_records.read(stream, dialect, file):
-                if dialect[:2] != self.dialect[:2]:
-                    records = self._rewritten(records, dialect)
-                records = _extended(records, ending) if ending else records
-                yield from streams.bounded(records.data, records.lengths)
+        ending = self._more_cells([keys[name] for name in self.keys])
+        for records in csv_records.read(file, dialect, self.context.options.encoding):
+            if dialect[:3] != self.own[:3]:
+                records = self._rewritten(records, dialect, file)
+            yield streams.inserted(records, 1, ending, len(ending)) if ending else records
 
-    def _line(self, cells: Iterable[object]) -> str:
-        csv.writer(line := io.StringIO(), delimiter=self.dialect.separator).writerow(cells)
-        return line.getvalue().removesuffix("\r\n")
+    def _line(self, cells: Sequence[object]) -> bytes:
+        texts = [pa.array([None if cell is None else str(cell)], pa.string()) for cell in cells]
+        return table_text.records_of(texts, self.own.separator, self.own.quotes).data.tobytes()
 
     def _more_cells(self, cells: Sequence[object]) -> bytes:
-        return self._line(["", *cells]).encode(errors="surrogateescape") if cells else b""
+        return self._line(["x", *cells])[1:-1] if cells else b""
 
-    def _rewritten(self, records: Strings, dialect: Dialect) -> Strings:
-        """Rewrite records with the separator and the order of columns that the first file has."""
-        is_in_order = dialect.names == self.dialect.names
-        order = [n if is_in_order else dialect.names.index(name)
-                 for n, name in enumerate(self.dialect.names)]  # fmt: skip
-        cells = csv_records.cells(records, dialect.separator, len(order), order)
-        rows = zip(*(column.fill_null(b"").to_pylist() for column in cells), strict=True)
-        lines = (self._line(cell.decode("latin-1") for cell in row) + "\n" for row in rows)
-        return streams.joined([line.encode("latin-1") for line in lines])
+    def _rewritten(self, records: Strings, dialect: Dialect, file: File) -> Strings:
+        """Give records the separator, the quotes and the order of columns that all files get."""
+        names, starts = self.own.names, csv_records.find_cells(records, dialect)
+        is_in_order = names == dialect.names
+        order = [
+            n if is_in_order else number_of(dialect.names, name, file)
+            for n, name in enumerate(names)
+        ]
+        columns = (csv_records.cells_of(records, dialect, starts, number) for number in order)
+        texts = [arrays.of_cells(cells, Seen(), pa.string()) for cells in columns]
+        return table_text.records_of(texts, self.own.separator, self.own.quotes)
 
-    def values(self, batch: Any, columns: Sequence[str], file: File | None = None) -> list[Values]:
-        numbers = [self._numbers_of(name)[0] for name in columns]
-        return csv_records.cells(batch, self.dialect.separator, len(self._names), numbers)
+    def columns(self, batch: Any, file: File | None = None) -> Columns:
+        return _CsvColumns(self, batch, file)
 
-    @property
-    def _notations(self) -> list[csv_numbers.Notation]:
-        return csv_numbers.notations(self.dialect.separator)
+    def settle_order(self, column: str, types: Types, splits: Sequence[Split]) -> None:
+        untyped.refuse_doubtful_order(self, column, types.get(column, Seen()), splits)
 
-    def as_numbers(self, values: Values, column: str, notation: int = 0) -> Values:
-        return csv_numbers.parse(values, column, self._notations, notation)
+    def write(
+        self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool = True
+    ) -> None:
+        if header := self.own.header:
+            header += self._more_cells(self.keys) + b"\n"
+        streams.write(path, batches, (self.own.hint + header) * has_header)
 
-    def clues(self, values: Values, notation: int) -> dict[str, str]:
-        return csv_numbers.clues(values, self._notations[notation])
-
-    def ambiguity_warning(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
-        return csv_numbers.ambiguity_warning(column, self._notations[notation], clues)
-
-    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
-        if header := self.dialect.header:
-            header += self._more_cells(self._keys) + b"\n"
-        streams.write(path, batches, self.dialect.hint + header)
+    def write_tables(self, path: Path, batches: Iterable[Any], *, has_header: bool = True) -> None:
+        first = next(rest := iter(batches))
+        is_named = first.num_columns and (self.own.header or not self.own.names)
+        header = self._line(first.column_names) if is_named else b""
+        layout = self.own.separator, self.own.quotes
+        batches = (
+            b for t in itertools.chain([first], rest) for b in table_text.records(t, *layout)
+        )
+        streams.write(path, batches, (self.own.hint + header) * has_header)
 
 
 class Tsv(Csv):
@@ -159,31 +131,72 @@ class Tsv(Csv):
     _separators = "\t"
 
 
-def _check_names(split: Split, problem: str, matched: Sequence[str]) -> None:
-    """Blame the encoding if a name in the header is not UTF-8, and is not among `matched`."""
-    names = [name.encode(errors="surrogateescape").decode(errors="replace")
-             for name in split.details.names]  # fmt: skip
-    pairs = zip(split.details.names, names, strict=True)
-    if any(name != shown and name not in matched for name, shown in pairs):
-        raise ValueError(
-            f"{split.file} is not UTF-8, and {problem}; its header reads {names}: {_CONVERT}"
+def number_of(names: list[str], column: str, file: File | None) -> int:
+    if (name := naming.find(names, column)) is None:
+        raise no_column(file, column, names)
+    if names.count(name) > 1:
+        raise ContentError(f"{file} has several columns that are named {name!r}")
+    return names.index(name)
+
+
+def check_header(file: File | None, names: list[str], expected: list[str], *, is_all: bool) -> None:
+    """Refuse a header that lacks a column of the first file or, if that `is_all`, has another."""
+    lacking = [name for name in expected if not naming.matches(names, name)]
+    extra = [name for name in names if is_all and not naming.matches(expected, name)]
+    if lacking or extra:
+        shared = [name for name in expected if name not in lacking]
+        ways = f"name the columns that all files have, as in --columns {','.join(shared)} "
+        ways = (
+            f"{ways}(columns={shared})"
+            if shared
+            else f"pass {advice('header', False)} if they have no header"
         )
+        problem = f"no column {lacking[0]!r}" if lacking else f"a column {extra[0]!r}"
+        raise ContentError(f"{file} has {problem}, unlike the first file; it has {names}: {ways}")
 
 
-def _mixed_encodings(splits: Sequence[Split]) -> Iterator[str]:
-    files = {split.details.is_utf8: split.file for split in reversed(splits)}
-    if True in files and False in files:
-        yield (
-            f"{files[False]} is not UTF-8, but {files[True]} is, so the output mixes encodings, "
-            f"and equal words may count as different: {_CONVERT}"
-        )
+class _CsvColumns(untyped.CellColumns):
+    """These are the columns of a batch of records."""
 
+    _format: Csv
 
-def _extended(records: Strings, ending: bytes) -> Strings:
-    """Put `ending` before the LF of each record."""
-    count, size_bytes = len(records.lengths), len(records.data)
-    source = np.concatenate([records.data, np.frombuffer(ending + b"\n", np.uint8)])
-    starts = np.stack([ranges.offsets_of(records.lengths)[:-1], np.full(count, size_bytes)], 1)
-    lengths = np.stack([records.lengths - 1, np.full(count, len(ending) + 1)], 1)
-    data = ranges.gather(source, starts.reshape(-1), lengths.reshape(-1))
-    return Strings(data, records.lengths + len(ending))
+    @functools.cached_property
+    def _dialect(self) -> Dialect:
+        return self._format.dialect
+
+    @functools.cached_property
+    def _starts(self) -> Ints:
+        return csv_records.find_cells(self._batch, self._dialect)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        names = self._dialect.names
+        return {name: n for n, name in enumerate(names)} if len({*names}) == len(names) else {}
+
+    @property
+    def _text_keys(self) -> frozenset[str]:
+        return self._context.text_keys.intersection(self._format.keys)
+
+    def _is_unnamed(self, name: str) -> bool:
+        return not name or name.startswith(UNNAMED)
+
+    def names(self, known: Types) -> list[str]:
+        """A column without a name counts only once it has a value."""
+        names = [name for name in self._dialect.names if not self._is_unnamed(name)]
+        expected = [name for name in known if not self._is_unnamed(name)]
+        if names and expected and names != expected:
+            check_header(self._file, names, expected, is_all=True)
+        return [
+            naming.find(known, name) or name
+            for name in self._dialect.names
+            if not self._is_unnamed(name) or self.cells(name, is_asked=False)[0].kinds()[0]
+        ]
+
+    def cells(self, name: str, *, is_asked: bool) -> tuple[Cells, bool]:
+        dialect = self._dialect
+        if not dialect.names or (self._is_unnamed(name) and name not in dialect.names):
+            nowhere = np.zeros(len(self._batch.lengths), np.int64)
+            return Cells(self._batch.data, nowhere, nowhere, 0), False
+        number = self._numbers.get(name)
+        number = number_of(dialect.names, name, self._file) if number is None else number
+        return csv_records.cells_of(self._batch, dialect, self._starts, number), True

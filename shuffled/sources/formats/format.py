@@ -1,21 +1,29 @@
-"""What every file format does: split a file, read a split, find columns, and write a file."""
+"""What every file format does: split a file, read its rows, find their columns, and write them."""
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from shuffled.base.errors import LimitError
+from shuffled.base.errors import LimitError, SchemaError
 from shuffled.base.units import MIB, format_size
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.rows.schemas.strings import Strings
+from shuffled.sources.cells.inference import Types
+from shuffled.sources.options import FormatOptions
 from shuffled.sources.storage import File, StorageError
 
 BATCH_BYTES = 8 * MIB
 BATCH_ROWS = 1 << 18
 MAX_ROW_BYTES = 256 * MIB
+WHOLE_FILE = 2**63
+
+
+class ContentError(SchemaError, ValueError):
+    """A file has something that cannot be read as a row, or as a value of its column."""
 
 
 @dataclass(frozen=True)
@@ -38,30 +46,66 @@ class Texts(NamedTuple):
     lengths: Ints
 
 
-class Absent(list[Any]):
-    """This list of nulls stands for a column that none of a batch's rows has."""
-
-
-# One column of a batch is a NumPy array, a pyarrow array, `Texts`, or a list of JSON values.
+# The values of a key are a NumPy array, a pyarrow array, `Texts`, or a list of JSON values.
 Values = Any
+Numbered = tuple[int, Any]  # A batch comes with the number of its first row in the file.
+
+
+@dataclass(frozen=True)
+class Context:
+    """This is what a format is told about all files of an input, and about their reader."""
+
+    options: FormatOptions = dataclasses.field(default_factory=FormatOptions)
+    text_keys: frozenset[str] = frozenset()  # These Hive keys are text, and the others integers.
+    is_guessed: bool = False  # The user has not named the format.
+    is_alone: bool = False  # There is only one file.
+    needed: Sequence[str] | None = None  # The reader uses no other columns.
+    is_sorted: bool = False  # The rows that are written must keep their order.
+    schema: Any = None  # The user has given this `pyarrow.Schema`.
+    scratch: str | None = None  # This folder is used in place of the temporary one.
+
+
+class Columns(abc.ABC):
+    """These are the columns of one batch. What several calls need of it is parsed only once.
+
+    A column is asked for by any name that `naming` accepts. In a format that `infers`, the `types`
+    must include what `scan` has found in this batch.
+    """
+
+    def scan(self, known: Types, wanted: Sequence[str] | None) -> Types:
+        """Join what the columns hold with what is known. None stands for all columns.
+
+        A column gets an entry once a row has it.
+        """
+        return known
+
+    @abc.abstractmethod
+    def key(self, name: str, types: Types) -> Values:
+        """Return a column as values that are equal in every format. The batch must have rows."""
+
+    @abc.abstractmethod
+    def table(self, wanted: Sequence[str] | None, types: Types) -> Any:
+        """Return a `pyarrow.Table`, which lacks the columns that the file is known to lack."""
 
 
 class Format(abc.ABC):
     """A format splits, reads and writes the files of one type.
 
-    One object serves all files of an input. After `agree`, it is shared and can be pickled.
-
-    A batch is what a shuffle can write: a pyarrow table or record batch, a dict of NumPy arrays, or
-    `Strings` with the bytes that each row has in a file.
+    One object serves all files that it was given in `agree`. After that, it is shared and can be
+    pickled. A batch is what a shuffle can write: a pyarrow table or record batch, a dict of NumPy
+    arrays, or `Strings` with the bytes that each row has in a file.
     """
 
+    infers: ClassVar[bool] = False  # Its columns or their types show only in the rows.
     takes_keys: ClassVar[bool] = False  # `read` adds a file's Hive keys as columns.
     shows_batches: ClassVar[bool] = False  # A written file's bytes depend on where its batches end.
+    writes_tables: ClassVar[bool] = False  # It has `write_tables`, and else it has `select`.
+    # These codecs work inside a file. With None, a whole file is compressed as its suffix says.
+    codecs: ClassVar[Sequence[str] | None] = None
 
-    def __init__(self, suffix: str, *, is_forced: bool = False) -> None:
-        self.suffix = suffix  # The files that are written get this suffix.
-        self._is_forced = is_forced  # the user has named the format
-        self.scratch: str | None = None  # `read` uses this folder in place of the temporary one.
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.codec: str | None = None  # This is one of `codecs`, for the files that are written.
 
     @abc.abstractmethod
     def splits(self, file: File, size_bytes: int) -> list[Split]:
@@ -70,51 +114,62 @@ class Format(abc.ABC):
         Several threads may call this at once.
         """
 
-    def agree(self, splits: Sequence[Split]) -> list[str]:
-        """Check that the files go together, settle how to write, and return notes for the user."""
-        return []
+    def agree(self, splits: Sequence[Split]) -> None:  # noqa: B027
+        """Check that the files go together, and settle how to write their rows."""
 
-    def check_column(self, split: Split, column: str, flag: str) -> None:  # noqa: B027
-        """Refuse a column that the file is known to lack. `flag` has asked for it."""
+    def check_column(self, split: Split, column: str) -> None:  # noqa: B027
+        """Refuse a column that the file is known to lack."""
 
-    def first_columns(self, file: File) -> list[str] | None:
-        """List the columns of a file's first rows, if `check_column` cannot know them all."""
-        return None
-
-    def absence(self, column: str, flag: str, file: File) -> str:
-        """Word the error for a column that was `Absent` throughout. `file` is the first file."""
-        return f"no row has a column {column!r}, for {flag}"
+    def absence(self, column: str, file: File, first: Sequence[str]) -> str:
+        """Word the error for a column that no row has. The first rows have `first`."""
+        return f"the first rows of {file} have no column {column!r}; they have {list(first)[:50]}"
 
     @abc.abstractmethod
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Any]:
         """Yield at least one batch, each of bounded size. They may lack all but `columns`."""
 
-    @abc.abstractmethod
-    def values(self, batch: Any, columns: Sequence[str], file: File | None = None) -> list[Values]:
-        """Return some columns of a batch that has rows. Errors name `file`, which it came from."""
+    def can_enter(self, file: File) -> bool:
+        """Tell whether `read_range` can begin in the middle of this large file."""
+        return False
 
-    def as_numbers(self, values: Values, column: str, notation: int = 0) -> Values:
-        """In a format that has only text, read cells as numbers or raise `NotNumbersError`."""
+    def read_range(self, file: File, start: int, stop: int) -> Iterator[Numbered]:
+        """Yield the batches that belong to a range of a file's bytes, and agree on that file.
+
+        A file that cannot be entered belongs to its first range.
+        """
+        if start == 0:
+            self.agree(splits := self.splits(file, WHOLE_FILE))
+            yield from numbered(self.read(splits[0], self.context.needed))
+
+    @abc.abstractmethod
+    def columns(self, batch: Any, file: File | None = None) -> Columns:
+        """Return the columns of a batch. Errors name `file`, which it came from."""
+
+    def settle_order(  # noqa: B027
+        self, column: str, types: Types, splits: Sequence[Split]
+    ) -> None:
+        """Learn what `ranks` needs for sorting by a column, or refuse if its order is in doubt."""
+
+    def ranks(self, column: str, values: Values) -> Values:
+        """Return values that sort as those of a key should."""
         return values
 
-    def clues(self, values: Values, notation: int) -> dict[str, str]:
-        """Find cells that speak for or against a notation that `as_numbers` has accepted."""
-        return {}
-
-    def ambiguity_warning(self, column: str, notation: int, clues: Mapping[str, str]) -> str:
-        """Return a warning if the clues of all batches leave the notation open."""
-        return ""
-
     @abc.abstractmethod
-    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
-        """Write a local file from at least one batch, with so many rows in all."""
+    def write(
+        self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool = True
+    ) -> None:
+        """Write a local file from at least one batch, with so many rows in all.
 
+        A file that follows another in a pipe must not begin with a header.
+        """
 
-class NotNumbersError(ValueError):
-    """A column's cells are not numbers in the notation that was tried.
+    def write_tables(self, path: Path, batches: Iterable[Any], *, has_header: bool = True) -> None:
+        """Write a local file from at least one `pyarrow.Table`."""
+        raise NotImplementedError
 
-    The arguments are the column, the next notation to try or None, and any warning.
-    """
+    def select(self, batch: Any, columns: Sequence[str]) -> Any:
+        """Leave all other columns out of a batch."""
+        return batch
 
 
 def count_rows(batch: Any) -> int:
@@ -123,12 +178,18 @@ def count_rows(batch: Any) -> int:
     return len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch)
 
 
+def numbered(batches: Iterable[Any], first_row: int = 0) -> Iterator[Numbered]:
+    for batch in batches:
+        yield first_row, batch
+        first_row += count_rows(batch)
+
+
 def row_too_long(place: object) -> LimitError:
     return LimitError(f"{place} is longer than {format_size(MAX_ROW_BYTES)}, the limit for one row")
 
 
-def no_column(file: File, column: str, flag: str, names: Sequence[str]) -> ValueError:
-    return ValueError(f"{file} has no column {column!r} for {flag}; it has {list(names)}")
+def no_column(file: object, column: str, names: Sequence[str]) -> ContentError:
+    return ContentError(f"{file} has no column {column!r}; it has {list(names)}")
 
 
 @contextlib.contextmanager
@@ -137,7 +198,9 @@ def reading(file: File, noun: str, *errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        if isinstance(error, StorageError | MemoryError) or getattr(error, "errno", None):
+        if isinstance(error, StorageError | MemoryError | ContentError) or getattr(
+            error, "errno", None
+        ):
             raise
         if "LogicalType that is not recognized" in str(error):
             raise ValueError(f"{file} has a type that needs a newer pyarrow: upgrade it") from None

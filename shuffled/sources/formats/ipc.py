@@ -13,8 +13,15 @@ import pyarrow as pa
 
 from shuffled.rows.conversion import arrow_types
 from shuffled.rows.conversion.pandas_metadata import named_range
-from shuffled.sources.formats import tables
-from shuffled.sources.formats.format import BATCH_BYTES, BATCH_ROWS, Split, reading
+from shuffled.sources.formats import streams, tables
+from shuffled.sources.formats.format import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Numbered,
+    Split,
+    numbered,
+    reading,
+)
 from shuffled.sources.storage import File
 
 _FILE_MAGIC = b"ARROW1"
@@ -33,7 +40,12 @@ class _IpcFacts:
 
 @contextlib.contextmanager
 def open_file(file: File) -> Iterator[tuple[Any, Any]]:
-    with reading(file, "Arrow IPC", pa.ArrowException, OSError), tables.source(file) as source:
+    errors = pa.ArrowException, OSError
+    with (
+        streams.explaining(file),
+        reading(file, "Arrow IPC", *errors),
+        tables.source(file) as source,
+    ):
         is_file = source.read(len(_FILE_MAGIC)) == _FILE_MAGIC
         source.seek(0)
         options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -43,8 +55,8 @@ def open_file(file: File) -> Iterator[tuple[Any, Any]]:
 class ArrowIpc(tables.Tables):
     """This format reads and writes Arrow IPC, and keeps the input's variant and codec."""
 
+    codecs = ("none", *_CODECS)
     _as_stream = False
-    _codec: str | None = None
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         with open_file(file) as (reader, source):
@@ -64,32 +76,56 @@ class ArrowIpc(tables.Tables):
         each = max(first[0].nbytes, file.size_bytes // count) if count else 0
         return tables.grouped(file, [each] * count, size_bytes, facts)
 
-    def agree(self, splits: Sequence[Split]) -> list[str]:
+    def agree(self, splits: Sequence[Split]) -> None:
         files: dict[File, _IpcFacts] = {split.file: split.details for split in splits}
         self._as_stream = splits[0].details.is_stream
         sizes = {c: sum(f.size_bytes for f in files if files[f].codec == c) for c in _CODECS}
-        self._codec = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
-        return self._agree_on_columns([(file, facts.table) for file, facts in files.items()])
+        self.codec = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
+        self._agree_on_columns([(file, facts.table) for file, facts in files.items()])
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Any]:
         with open_file(split.file) as (reader, source):
-            is_stream = split.details.is_stream
-            batches = reader if is_stream else map(reader.get_batch, range(split.start, split.stop))
-            earlier = range(split.start if named_range(reader.schema) else 0)
-            before = sum(reader.get_batch(number).num_rows for number in earlier)
-            pieces = (piece for batch in batches for piece in checked_pieces(batch))
-            yield from self._completed(split.file, reader.schema, pieces, before)
-            if is_stream:
-                check_end(split.file, source)
+            numbers = range(split.start, split.stop)
+            yield from (b for _, b in self._read(split.file, reader, source, numbers, columns))
 
-    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
+    def can_enter(self, file: File) -> bool:
+        """A stream cannot be entered, and it has the same suffix as a file."""
+        return streams.first_bytes(file).startswith(_FILE_MAGIC)
+
+    def read_range(self, file: File, start: int, stop: int) -> Iterator[Numbered]:
+        with open_file(file) as (reader, source):
+            self._facts(file, reader.schema, False)
+            if not isinstance(reader, pa.RecordBatchReader):
+                numbers = tables.share(file, start, stop, [1] * reader.num_record_batches)
+                yield from self._read(file, reader, source, numbers, None)
+            elif start == 0:
+                yield from self._read(file, reader, source, range(0), None)
+
+    def _read(
+        self, file: File, reader: Any, source: Any, numbers: range, columns: Sequence[str] | None
+    ) -> Iterator[Numbered]:
+        """Read some batches of a file, or all of a stream."""
+        is_stream = isinstance(reader, pa.RecordBatchReader)
+        batches = reader if is_stream else map(reader.get_batch, numbers)
+        if (used := self._used(reader.schema, columns)) is not None:
+            batches = (batch.select(used) for batch in batches)
+        earlier = range(numbers.start if named_range(reader.schema) else 0)
+        before = sum(reader.get_batch(number).num_rows for number in earlier)
+        pieces = (piece for batch in batches for piece in checked_pieces(batch))
+        yield from numbered(self._completed(file, reader.schema, pieces, before, used), before)
+        if is_stream:
+            check_end(file, source)
+
+    def write_tables(self, path: Path, batches: Iterable[Any], *, has_header: bool = True) -> None:
         rest = iter(batches)
         first = next(rest)
         if not self._as_stream and "dictionary<" in str(first.schema.types):
             rest = _with_one_dictionary(first, rest, path)
             first = next(rest)
         new_writer = pa.ipc.new_stream if self._as_stream else pa.ipc.new_file
-        options = pa.ipc.IpcWriteOptions(compression=self._codec, use_threads=False)
+        options = pa.ipc.IpcWriteOptions(
+            compression=None if self.codec == "none" else self.codec, use_threads=False
+        )
         with tables.sink(path) as sink, new_writer(sink, first.schema, options=options) as writer:
             for table in itertools.chain([first], rest):
                 writer.write_table(table)

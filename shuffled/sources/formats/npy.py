@@ -1,5 +1,6 @@
 """NumPy's .npy files: the rows are the slices along the first axis."""
 
+import dataclasses
 import io
 import itertools
 import math
@@ -13,13 +14,21 @@ from numpy.typing import NDArray
 
 from shuffled.base.units import MIB
 from shuffled.rows.ranges import bytes_of
+from shuffled.sources import naming
+from shuffled.sources.cells.inference import Types
+from shuffled.sources.formats import streams
 from shuffled.sources.formats.format import (
     BATCH_BYTES,
     BATCH_ROWS,
     MAX_ROW_BYTES,
+    WHOLE_FILE,
+    Columns,
     Format,
+    Numbered,
     Split,
     Values,
+    no_column,
+    numbered,
     reading,
     row_too_long,
 )
@@ -65,9 +74,11 @@ def _read_header(stream: Any) -> _Header:
 class Npy(Format):
     """This format reads and writes .npy files, whose rows lie along the first axis."""
 
+    codecs = ("none",)
+
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         errors = ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError
-        with file.open() as stream, reading(file, _NOUN, *errors):
+        with streams.explaining(file), file.open() as stream, reading(file, _NOUN, *errors):
             header = _read_header(stream)
             end = header.offset + math.prod(header.shape) * header.dtype.itemsize
             if end > file.size_bytes:
@@ -88,11 +99,9 @@ class Npy(Format):
             for start, stop in itertools.pairwise(bounds)
         ]
 
-    def check_column(self, split: Split, column: str, flag: str) -> None:
-        if column not in (fields := list(split.details.dtype.names or ["value"])):
-            raise ValueError(
-                f"{split.file} has no field {column!r} for {flag}; its fields are {fields}"
-            )
+    def check_column(self, split: Split, column: str) -> None:
+        if naming.find(fields := split.details.dtype.names or ["value"], column) is None:
+            raise no_column(split.file, column, fields)
 
     def read(
         self, split: Split, columns: Sequence[str] | None = None
@@ -103,11 +112,26 @@ class Npy(Format):
             for start in range(split.start, max(split.stop, 1), step):
                 yield {_ROWS: _read_rows(stream, header, start, min(step, split.stop - start))}
 
-    def values(self, batch: Any, columns: Sequence[str], file: File | None = None) -> list[Values]:
-        rows = batch[_ROWS]
-        return [rows[name] if rows.dtype.names else rows for name in columns]
+    def can_enter(self, file: File) -> bool:
+        return True
 
-    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
+    def read_range(self, file: File, start: int, stop: int) -> Iterator[Numbered]:
+        [split] = self.splits(file, WHOLE_FILE)
+        start, stop = (split.stop * at // file.size_bytes for at in (start, stop))
+        return numbered(self.read(dataclasses.replace(split, start=start, stop=stop)), start)
+
+    def columns(self, batch: Any, file: File | None = None) -> Columns:
+        return _ArrayColumns(batch[_ROWS])
+
+    def select(self, batch: Any, columns: Sequence[str]) -> Any:
+        if not (names := (rows := batch[_ROWS]).dtype.names):
+            return batch
+        kept = [naming.find(names, column) for column in columns]
+        return {_ROWS: rows[kept].astype([(name, rows.dtype[name]) for name in kept])}
+
+    def write(
+        self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool = True
+    ) -> None:
         arrays = (batch[_ROWS] for batch in batches)
         first = next(arrays)
         # NumPy picks the header's version, and the data starts where the header ends.
@@ -117,6 +141,30 @@ class Npy(Format):
             file.seek(offset)
             for array in itertools.chain([first], arrays):
                 file.write(bytes_of(array).data)
+
+
+class _ArrayColumns(Columns):
+    """These are the fields of a structured array, or else the one column `value`."""
+
+    def __init__(self, rows: NDArray[Any]) -> None:
+        self._fields = {name: rows[name] for name in rows.dtype.names or ()} or {"value": rows}
+
+    def key(self, name: str, types: Types) -> Values:
+        return self._fields[naming.find(self._fields, name) or name]
+
+    def table(self, wanted: Sequence[str] | None, types: Types) -> Any:
+        """Each further axis becomes a level of fixed-size lists."""
+        import pyarrow as pa
+
+        from shuffled.rows.conversion.arrow_tables import flat_array
+        from shuffled.sources.formats import tables
+
+        columns = {}
+        for name, values in self._fields.items():
+            columns[name] = flat_array(values)
+            for size in reversed(values.shape[1:]):
+                columns[name] = pa.FixedSizeListArray.from_arrays(columns[name], size)
+        return tables.selected(pa.table(columns), wanted)
 
 
 def _read_rows(stream: Any, header: _Header, start: int, count: int) -> NDArray[Any]:

@@ -15,16 +15,27 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from shuffled.base.units import KIB, MIB
-from shuffled.rows.conversion import arrow_lanes, arrow_types
+from shuffled.rows.conversion import arrow_lanes, arrow_types, json_text
 from shuffled.rows.kernels import mix
-from shuffled.sources.formats import parquet_footer, tables
-from shuffled.sources.formats.format import BATCH_BYTES, BATCH_ROWS, Split, reading
+from shuffled.sources import downloads, naming
+from shuffled.sources.formats import parquet_footer, streams, tables
+from shuffled.sources.formats.format import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Context,
+    Numbered,
+    Split,
+    numbered,
+    reading,
+)
 from shuffled.sources.formats.parquet_footer import Annotations
 from shuffled.sources.storage import File
 
 _SAMPLE_ROWS = 256  # The size of a row is measured on this many.
 _SAMPLE_BYTES = 64 * MIB  # One batch of those rows has at most this size.
 _SAMPLE_VALUES = 4096  # This many values decide whether a column gets a dictionary.
+# So much of a remote file's row groups is downloaded ahead. Spark's have about 128 MiB.
+_GROUPS_AHEAD_BYTES = 160 * MIB
 # The writer has other names for these codecs, and none for Hadoop's LZ4, which Spark writes.
 _CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4", "UNKNOWN": "LZ4", "LZ4_HADOOP": "LZ4"}
 # pyarrow 18 can crash on a column that is little larger than its buffer, so it reads columns whole.
@@ -42,13 +53,15 @@ class _ParquetFacts:
 
 
 @contextlib.contextmanager
-def open_file(file: File, int96: str) -> Iterator[pq.ParquetFile]:
+def open_file(file: File, int96: str, metadata: Any = None) -> Iterator[pq.ParquetFile]:
     buffer_bytes = 16 * KIB if file.is_local else 4 * MIB  # a larger page is not copied twice
     with (
+        streams.explaining(file),
         reading(file, "Parquet", pa.ArrowException, OSError),
         tables.source(file) as source,
         pq.ParquetFile(
             source,
+            metadata=metadata,
             buffer_size=buffer_bytes if _CAN_BUFFER else 0,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -61,8 +74,11 @@ def open_file(file: File, int96: str) -> Iterator[pq.ParquetFile]:
 class Parquet(tables.Tables):
     """This format reads and writes Parquet, and keeps the input's codec and logical types."""
 
-    _codec = "SNAPPY"
-    _annotations: Annotations
+    codecs = ("none", "snappy", "zstd", "gzip", "brotli", "lz4")
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._annotations: Annotations = {}
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         with open_file(file, "us") as parquet:
@@ -74,7 +90,7 @@ class Parquet(tables.Tables):
                 for column in map(group.column, range(group.num_columns)):
                     codec = _CODECS.get(column.compression, column.compression)
                     codecs[codec] += column.total_uncompressed_size
-            int96 = "ns" if needs_nanoseconds(file, parquet) else "us"
+            int96 = _int96_unit(file, parquet, range(len(groups)), self._used(parquet.schema_arrow))
             row_bytes = _row_bytes(parquet) if groups else 0
             sizes = [group.num_rows * row_bytes for group in groups]
         with file.open() as stream, reading(file, "Parquet", ValueError):
@@ -83,35 +99,71 @@ class Parquet(tables.Tables):
             file, sizes, size_bytes, _ParquetFacts(table, int96, codecs, annotations)
         )
 
-    def agree(self, splits: Sequence[Split]) -> list[str]:
+    def agree(self, splits: Sequence[Split]) -> None:
         files: dict[File, _ParquetFacts] = {split.file: split.details for split in splits}
-        notes = self._agree_on_columns([(file, facts.table) for file, facts in files.items()])
+        self._agree_on_columns([(file, facts.table) for file, facts in files.items()])
         codecs = sum((facts.codecs for facts in files.values()), Counter[str]())
-        self._codec = max(codecs, key=lambda c: (c != "NONE", codecs[c]), default="SNAPPY")
+        self.codec = max(codecs, key=lambda c: (c != "NONE", codecs[c]), default=None)
         voters = [pair for pair in files.items() if pair[1].table.has_rows] or [*files.items()][:1]
-        self._annotations = parquet_footer.common([(f, facts.annotations) for f, facts in voters])
-        return notes
+        self._annotations = parquet_footer.common([(f, self._kept(facts)) for f, facts in voters])
+
+    def _kept(self, facts: _ParquetFacts) -> Annotations:
+        """Return the annotations of the needed columns, under the names that were asked for."""
+        if (needed := self.context.needed) is None:
+            return facts.annotations
+        asked = {naming.find(facts.table.schema.names, name): name for name in needed}
+        found = facts.annotations.items()
+        return {(asked[name], a, b): each for (name, a, b), each in found if name in asked}
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Any]:
-        with open_file(split.file, split.details.int96) as parquet:
-            schema, metadata = parquet.schema_arrow, parquet.metadata
-            before = sum(metadata.row_group(group).num_rows for group in range(split.start))
-            if columns is not None:  # One column is always read, to count the rows.
-                columns = [name for name in schema.names if name in columns] or schema.names[:1]
-            batches = read_groups(parquet, range(split.start, split.stop), columns)
-            yield from self._completed(split.file, schema, batches, before)
+        file = downloads.prefetching(split.file)
+        with open_file(file, split.details.int96) as parquet:
+            groups = range(split.start, split.stop)
+            yield from (batch for _, batch in self._read(file, parquet, groups, columns, False))
 
-    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
+    def can_enter(self, file: File) -> bool:
+        return True
+
+    def read_range(self, file: File, start: int, stop: int) -> Iterator[Numbered]:
+        with open_file(file, "us") as parquet:
+            self._facts(file, parquet.schema_arrow, False)
+            rows = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
+            yield from self._read(file, parquet, tables.share(file, start, stop, rows), None, True)
+
+    def _read(
+        self, file: File, parquet: Any, groups: range, columns: Sequence[str] | None, probes: bool
+    ) -> Iterator[Numbered]:
+        """Read some row groups. If it `probes`, their own INT96 times decide the unit."""
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for some in _downloaded(file, parquet, groups, used):
+                if probes and _int96_unit(file, parquet, some, used) == "ns":
+                    with open_file(file, "ns", parquet.metadata) as fine:
+                        yield from read_groups(fine, some, used)
+                else:
+                    yield from read_groups(parquet, some, used)
+
+        schema = parquet.schema_arrow
+        used = self._used(schema, columns)
+        before = sum(parquet.metadata.row_group(group).num_rows for group in range(groups.start))
+        return numbered(self._completed(file, schema, batches(), before, used), before)
+
+    def write_tables(self, path: Path, batches: Iterable[Any], *, has_header: bool = True) -> None:
         rest = iter(batches)
         first = next(rest)
         leaves = list(zip(_leaf_paths(first.schema), _leaves(first), strict=True))
-        without_order = parquet_footer.without_order(self._annotations)
+        annotations = self._annotations | {
+            (field.name, 0, 0): parquet_footer.JSON
+            for field in first.schema
+            if field.type == json_text.JSON
+        }
+        without_order = parquet_footer.without_order(annotations)
         with (
             tables.sink(path) as sink,
             pq.ParquetWriter(
                 sink,
                 first.schema,
-                compression=self._codec,
+                compression=self.codec or "snappy",
                 use_dictionary=[path for path, (_, values) in leaves if _repeats(values)],
                 write_statistics=[path for path, (name, _) in leaves if name not in without_order],
             ) as writer,
@@ -119,7 +171,7 @@ class Parquet(tables.Tables):
             del leaves
             for table in itertools.chain([first], rest):
                 writer.write_table(table)
-        parquet_footer.annotate(path, self._annotations)
+        parquet_footer.annotate(path, annotations)
 
 
 def _encoded_row_bytes(parquet: pq.ParquetFile, group: int) -> int:
@@ -169,22 +221,54 @@ def read_groups(
             yield batch
 
 
+def _downloaded(
+    file: File, parquet: pq.ParquetFile, groups: range, columns: list[str] | None
+) -> Iterator[range]:
+    """Yield row groups some at a time. Those of a remote file are downloaded side by side first."""
+    if not isinstance(file, downloads.PrefetchedFile) or file.is_complete:
+        yield groups
+        return
+    chunks = [_chunks(parquet.metadata.row_group(group), columns) for group in groups]
+    sizes = [sum(stop - start for start, stop in each) for each in chunks]
+    while groups:
+        count = int(np.cumsum(sizes).searchsorted(_GROUPS_AHEAD_BYTES, "right"))
+        file.download(chunk for each in chunks[:count] for chunk in each)
+        count = max(count, 1)  # a larger group is read as it is downloaded
+        yield groups[:count]
+        groups, chunks, sizes = groups[count:], chunks[count:], sizes[count:]
+
+
+def _is_in(path: str, columns: list[str] | None) -> bool:
+    return columns is None or f"{path}.".startswith(tuple(f"{name}." for name in columns))
+
+
+def _chunks(group: Any, columns: list[str] | None) -> list[tuple[int, int]]:
+    """Return the ranges of bytes in which a row group has these columns."""
+    found = []
+    for chunk in map(group.column, range(group.num_columns)):
+        if _is_in(chunk.path_in_schema, columns):
+            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or 2**63)
+            found.append((start, start + chunk.total_compressed_size))
+    return found
+
+
 def _times(column: pa.Array) -> Iterator[NDArray[np.int64]]:
     for array in map(arrow_lanes.plain, _flattened(column)):
         if pa.types.is_timestamp(array.type):
             yield array.drop_null().view(pa.int64()).to_numpy()
 
 
-def needs_nanoseconds(file: File, coarse: pq.ParquetFile) -> bool:
-    """Return whether a file's INT96 times must be read as nanoseconds.
+def _int96_unit(file: File, coarse: pq.ParquetFile, groups: range, used: list[str] | None) -> str:
+    """Return the unit in which the INT96 times of some row groups must be read.
 
     No unit fits all such times of Spark and Hive, and pyarrow would wrap or round them.
     """
-    if not (columns := [each.path for each in coarse.schema if each.physical_type == "INT96"]):
-        return False
+    times = (each.path for each in coarse.schema if each.physical_type == "INT96")
+    if not (groups and (columns := [path for path in times if _is_in(path, used)])):
+        return "us"
     finer, wider = set(), set()
-    with open_file(file, "ns") as fine:
-        batches = [each.iter_batches(columns=columns) for each in (coarse, fine)]
+    with open_file(file, "ns", coarse.metadata) as fine:
+        batches = [each.iter_batches(row_groups=groups, columns=columns) for each in (coarse, fine)]
         for pair in zip(*batches, strict=True):
             for name, *both in zip(pair[0].schema.names, *(b.columns for b in pair), strict=True):
                 for micros, nanos in zip(*map(_times, both), strict=True):
@@ -198,7 +282,7 @@ def needs_nanoseconds(file: File, coarse: pq.ParquetFile) -> bool:
             f"the years 1678 to 2261 in column {min(wider)!r}: no Arrow type holds both, so round "
             "them to microseconds first"
         )
-    return bool(finer)
+    return "ns" if finer else "us"
 
 
 def _flattened(array: pa.Array) -> Iterator[pa.Array]:

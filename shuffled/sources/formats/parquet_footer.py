@@ -42,6 +42,11 @@ class Annotation(NamedTuple):
 
 Annotations = dict[ElementPosition, Annotation]
 
+# This marks a BYTE_ARRAY as JSON, with the converted type 19 and the logical type 12.
+JSON = Annotation(
+    "JSON", (6, None), {_CONVERTED: (_I32, b"\x26"), _LOGICAL: (_STRUCT, b"\xcc\0\0")}
+)
+
 
 class _ThriftReader:
     """This reads values in Thrift's compact encoding from some bytes."""

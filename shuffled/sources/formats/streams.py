@@ -1,6 +1,10 @@
 """What the formats share whose files are a stream of bytes, which may be compressed."""
 
 import codecs
+import contextlib
+import functools
+import io
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,29 +13,140 @@ from typing import Any
 import numpy as np
 
 from shuffled.base.units import KIB, MIB
+from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, workers
-from shuffled.sources.formats.format import BATCH_ROWS, Split
+from shuffled.sources.formats.format import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    MAX_ROW_BYTES,
+    WHOLE_FILE,
+    ContentError,
+    Split,
+)
+from shuffled.sources.options import advice
 from shuffled.sources.storage import File
 
 HEAD_BYTES = 1 * MIB
-WHOLE_FILE = 2**63
 
-_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_NO_DATA = {
+    rb"PK\x03\x04.{26}[^\x00]*?\.npy": "is an .npz of several arrays: save one with numpy.save",
+    rb"PK\x03\x04": "is packed with zip: unpack it first",
+    rb"FEA1": "is Feather V1: save it again as V2, which is Arrow IPC",
+    rb"version https://git-lfs": "is a Git LFS pointer, and not the data: run `git lfs pull`",
+}
+_NAME_ENCODING = (
+    f"name its encoding, as in {advice('encoding', 'cp1252')} for a file from Windows, or utf-16"
+)
 
 
-def read_head(file: File) -> tuple[bytes, bool]:
+def _refuse_other_files(file: File, head: bytes) -> None:
+    for pattern, problem in _NO_DATA.items():
+        if re.match(pattern, head[:256], re.DOTALL):
+            raise ValueError(f"{file} {problem}")
+
+
+def first_bytes(file: File) -> bytes:
+    """Return the start of a file as it is stored. Refuse a file that only stands for data."""
+    with file.open(256) as stream:
+        _refuse_other_files(file, head := stream.read(256))
+    return head
+
+
+@contextlib.contextmanager
+def explaining(file: File) -> Iterator[None]:
+    """Say what a file is instead, if a format that compresses only inside cannot open it."""
+    try:
+        yield
+    except ValueError:
+        if packed := compression.of_bytes(first_bytes(file)):
+            raise ValueError(
+                f"{file} is compressed with {packed.name}, which only line files, CSV and tar may "
+                "be: unpack it first"
+            ) from None
+        raise
+
+
+class BlockStream(io.RawIOBase):
+    """This is a stream of the blocks that an iterator yields."""
+
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        self._blocks = filter(None, blocks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def blocks_of(stream: Any) -> Iterator[bytes]:
+    return iter(functools.partial(stream.read, MIB), b"")
+
+
+@contextlib.contextmanager
+def content(
+    file: File, encoding: str | None, buffer_bytes: int = BATCH_BYTES
+) -> Iterator[tuple[Any, bool]]:
+    """Open a file's content, as UTF-8 if it has an encoding. Also tell whether it is compressed."""
+    with compression.reader(file, buffer_bytes) as (stream, packed):
+        if encoding is not None:
+            blocks = map(str.encode, codecs.iterdecode(blocks_of(stream), encoding))
+            stream = io.BufferedReader(BlockStream(blocks))
+        try:
+            yield stream, packed is not None
+        except UnicodeError as error:
+            raise ContentError(f"{file} does not have the encoding {encoding}: {error}") from None
+
+
+def read_head(file: File, encoding: str | None = None) -> tuple[bytes, bool]:
     """Return the start of the content, and whether the file is compressed."""
-    with compression.reader(file, HEAD_BYTES) as (stream, packed):
-        return stream.read(HEAD_BYTES), packed is not None
+    with content(file, encoding, HEAD_BYTES) as (stream, is_compressed):
+        _refuse_other_files(file, head := stream.read(HEAD_BYTES))
+    return head, is_compressed
 
 
 def check_text(file: File, head: bytes) -> None:
-    if head.startswith(_WIDE_BOMS):
-        raise ValueError(f"{file} is UTF-16 or UTF-32: convert it to UTF-8 first, with iconv")
     if b"\0" in head[: 8 * KIB]:
-        raise ValueError(f"{file} is not text in UTF-8 or the like: it has NUL bytes")
+        raise ContentError(f"{file} has NUL bytes. If it is text, {_NAME_ENCODING}")
+
+
+def check_utf8(file: File, data: Bytes, *, is_whole: bool = True) -> None:
+    try:
+        if data.max(initial=0) > 127:
+            codecs.utf_8_decode(data.data, "strict", is_whole)
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start + 1].splitlines()[-1]
+        place = place_of(file, None, before, is_whole=False)
+        raise ContentError(f"{place} is not UTF-8: {_NAME_ENCODING}") from None
+
+
+def place_of(
+    file: File | None, encoding: str | None, row: bytes, *, is_whole: bool = True, after: int = 0
+) -> str:
+    """Name the first line that a row begins with, below the line `after`.
+
+    Batches do not know their line numbers, so this searches the file.
+    """
+    if file is None:
+        return "a row"
+
+    def bare(line: bytes) -> bytes:
+        return line.removeprefix(codecs.BOM_UTF8).strip()
+
+    wanted = bare(row.splitlines()[0])
+    with content(file, encoding) as (stream, _):
+        text = io.TextIOWrapper(io.BufferedReader(BlockStream(blocks_of(stream))), "latin-1")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES), ""), 1):
+            found = bare(line.encode("latin-1"))
+            if number > after and (found == wanted if is_whole else found.startswith(wanted)):
+                return f"line {number} of {file}"
+    return f"a line of {file}"
 
 
 def whole_file(file: File, head: bytes, is_compressed: bool, details: Any = None) -> Split:
@@ -48,6 +163,15 @@ def joined(rows: list[bytes]) -> Strings:
 def separate(batch: Strings) -> list[bytes]:
     data, ends = batch.data.tobytes(), batch.lengths.cumsum().tolist()
     return [data[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
+
+
+def inserted(rows: Strings, before_end: Any, text: bytes, lengths: Any) -> Strings:
+    """Put the last `lengths` bytes of a text into each row, so many bytes before the row's end."""
+    offsets, source = ranges.offsets_of(rows.lengths), np.append(rows.data, joined([text]).data)
+    starts = np.broadcast_arrays(offsets[:-1], len(source) - lengths, offsets[1:] - before_end)
+    sizes = np.broadcast_arrays(rows.lengths - before_end, lengths, before_end)
+    data = ranges.gather(source, *(np.stack(each, 1).reshape(-1) for each in (starts, sizes)))
+    return Strings(data, rows.lengths + lengths)
 
 
 def bounded(data: Bytes, lengths: Ints) -> Iterator[Strings]:

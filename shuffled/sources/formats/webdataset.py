@@ -5,80 +5,77 @@ A row is stored as the part of a tar file that holds its members.
 """
 
 import contextlib
+import functools
 import io
 import re
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, storage, workers
+from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats import streams
 from shuffled.sources.formats.format import (
     BATCH_BYTES,
     MAX_ROW_BYTES,
-    Absent,
+    Columns,
+    ContentError,
     Format,
     Split,
     Values,
     reading,
     row_too_long,
 )
+from shuffled.sources.naming import folded
 from shuffled.sources.storage import File
 
 KEY = "__key__"
-_NAME = re.compile(r"((?:.*/)?[^.]*)\.?(.*)", re.DOTALL)
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+_META = re.compile(r"__[^/]*__($|/)")
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _ERRORS = tarfile.TarError, ValueError, OverflowError, KeyError, IndexError, RecursionError
 
 
-def _key_and_column(name: str) -> tuple[str, str]:
+class _Member(NamedTuple):
+    """This is a member of a stored row."""
+
+    key: str
+    suffix: str
+    span: slice  # This includes its header and its padding.
+    content: slice
+
+
+def _key_and_suffix(name: str) -> tuple[str, str]:
     match = _NAME.fullmatch(name)
     assert match
     return match[1], match[2]
 
 
 def _is_data(member: tarfile.TarInfo) -> bool:
-    return not (member.isdir() or member.name.rpartition("/")[2].startswith("."))
-
-
-def _first_key(head: bytes) -> str | None:
-    with (
-        contextlib.suppress(*_ERRORS),  # the head may end anywhere, and `read` reports damage
-        tarfile.open(fileobj=io.BytesIO(head), mode="r:", encoding="utf-8") as archive,
-    ):
-        return next((_key_and_column(each.name)[0] for each in archive if _is_data(each)), None)
-    return None
+    """As in WebDataset's own reader, a name without a suffix and `__meta__` are not samples."""
+    return bool(_NAME.fullmatch(member.name)) and not (member.isdir() or _META.match(member.name))
 
 
 class WebDataset(Format):
     """This format reads and writes WebDataset's tar files, in which each sample is a row."""
+
+    infers = True
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         head, is_compressed = streams.read_head(file)
         with reading(file, "a tar file", tarfile.TarError):
             if head[: tarfile.BLOCKSIZE] != _END[: tarfile.BLOCKSIZE]:
                 tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
-        return [streams.whole_file(file, head, is_compressed, _first_key(head))]
-
-    def agree(self, splits: Sequence[Split]) -> list[str]:
-        """Warn of a key that two files have, usually because each of them counts from 0."""
-        files: dict[str, File] = {}
-        for split in (split for split in splits if split.details is not None):
-            if (other := files.setdefault(split.details, split.file)) != split.file:
-                return [
-                    f"{other} and {split.file} both have the key {split.details!r}: samples with "
-                    "one key may become neighbours, which readers of WebDataset cannot tell apart"
-                ]
-        return []
+        return [streams.whole_file(file, head, is_compressed)]
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Strings]:
         rows: list[bytes] = []
         size_bytes = 0
         with (
-            _seekable(split.file, self.scratch) as stream,
+            _seekable(split.file, self.context.scratch) as stream,
             reading(split.file, "a tar file", *_ERRORS),
         ):
             for row in read_rows(stream, split.file):
@@ -88,13 +85,95 @@ class WebDataset(Format):
                     rows, size_bytes = [], 0
         yield streams.joined(rows)
 
-    def values(self, batch: Any, columns: Sequence[str], file: File | None = None) -> list[Values]:
-        samples = [sample_of(row) for row in streams.separate(batch)]
-        found = [[sample.get(name) for sample in samples] for name in columns]
-        return [Absent(each) if each.count(None) == len(each) else each for each in found]
+    def columns(self, batch: Any, file: File | None = None) -> Columns:
+        return _SampleColumns(batch)
 
-    def write(self, path: Path, batches: Iterable[Any], rows: int) -> None:
-        streams.write(path, batches, last=_END)
+    def select(self, batch: Any, columns: Sequence[str]) -> Any:
+        kept, rows = {*map(folded, columns)}, []
+        for row in streams.separate(batch):
+            members = _members(row)
+            rows.append(b"".join(row[each.span] for each in members if folded(each.suffix) in kept))
+            if not rows[-1]:
+                raise ContentError(
+                    f"the sample {members[0].key!r} has none of the suffixes {list(columns)}, and "
+                    "a tar file cannot hold an empty sample: keep more columns, or convert it"
+                )
+        return streams.joined(rows)
+
+    def write(
+        self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool = True
+    ) -> None:
+        streams.write(path, self._kept_apart(batches), last=_END)
+
+    def _kept_apart(self, batches: Iterable[Strings]) -> Iterator[Strings]:
+        """Hold a sample back while it would follow one with its key, as a reader would join them.
+
+        That happens if each input file numbers its samples from 0.
+        """
+        last, waiting = None, list[bytes]()
+        for batch in batches:
+            rows = []
+            for row in streams.separate(batch):
+                if (key := _key_of(row)) == last:
+                    waiting.append(row)
+                elif waiting and self.context.is_sorted:
+                    raise _joined_samples(last)
+                elif waiting:
+                    rows += [row, waiting.pop(0)]
+                else:
+                    rows.append(row)
+                    last = key
+            yield streams.joined(rows)
+        if waiting:
+            raise _joined_samples(last)
+
+
+def _joined_samples(key: str | None) -> ContentError:
+    return ContentError(
+        f"several samples have the key {key!r}, and would be neighbours in a tar file, where a "
+        "reader takes them for one: give each input's samples keys of their own, or pass "
+        "--to parquet"
+    )
+
+
+class _SampleColumns(Columns):
+    """These are `__key__`, and a column of bytes for each suffix, whatever its case."""
+
+    def __init__(self, batch: Strings) -> None:
+        self._batch = batch
+        self._spellings = {KEY: KEY}  # A suffix is in lower case if it is ever spelled so.
+
+    @functools.cached_property
+    def _samples(self) -> list[dict[str, bytes]]:
+        samples = []
+        for row in streams.separate(self._batch):
+            members = _members(row)
+            samples.append({folded(each.suffix): row[each.content] for each in members})
+            samples[-1][KEY] = members[0].key.encode(errors="backslashreplace")
+            for each in members:
+                first = self._spellings.setdefault(name := folded(each.suffix), each.suffix)
+                self._spellings[name] = first if first == each.suffix else name
+        return samples
+
+    def scan(self, known: Types, wanted: Sequence[str] | None) -> Types:
+        present = self._spellings if self._samples else {}
+        if wanted is not None:
+            return known | {name: Seen() for name in wanted if folded(name) in present}
+        # Later batches must agree on a new suffix's name without knowing each other.
+        new = {name: name if known else spelling for name, spelling in present.items()}
+        return known | {new[name]: Seen() for name in new if name not in map(folded, known)}
+
+    def key(self, name: str, types: Types) -> Values:
+        return [sample.get(folded(name)) for sample in self._samples]
+
+    def table(self, wanted: Sequence[str] | None, types: Types) -> Any:
+        import pyarrow as pa
+
+        columns = {}
+        for name in types or [KEY] if wanted is None else wanted:
+            kind = pa.string() if folded(name) == KEY else pa.binary() if name in types else None
+            columns[name] = pa.array(self.key(name, types), kind)
+        return pa.table(columns)
 
 
 @contextlib.contextmanager
@@ -117,25 +196,34 @@ def _seekable(file: File, scratch: str | None) -> Iterator[Any]:
 
 
 def read_rows(stream: Any, name: object) -> Iterator[bytes]:
-    """Yield the rows in the order of their first members. A repeated name begins another row."""
+    """Yield the rows in the order of their first members."""
     with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
-        samples: list[dict[str, tarfile.TarInfo]] = []
-        latest: dict[str, dict[str, tarfile.TarInfo]] = {}
+        members = []
         for member in filter(_is_data, archive):
             workers.check()
-            key, column = _key_and_column(member.name)
             if not (member.isreg() or member.islnk()):
                 raise ValueError(f"its member {member.name} is not a regular file")
-            if key not in latest or column in latest[key]:
-                samples.append({})
-                latest[key] = samples[-1]
-            latest[key][column] = member
+            members.append(member)
         _check_end(stream, archive.offset)
-        for sample in samples:
+        for sample in _samples_of(members):
             parts: list[bytes] = []
             for member in sample.values():
                 parts += _stored(archive, member, MAX_ROW_BYTES - sum(map(len, parts)), name)
             yield b"".join(parts)
+
+
+def _samples_of(members: list[tarfile.TarInfo]) -> list[dict[str, tarfile.TarInfo]]:
+    """Group members by their keys. If a name comes twice, only neighbours can belong together."""
+    names = [(key, folded(suffix)) for key, suffix in (_key_and_suffix(m.name) for m in members)]
+    may_lie_apart = len(set(names)) == len(names)
+    samples: list[dict[str, tarfile.TarInfo]] = []
+    latest: dict[str, dict[str, tarfile.TarInfo]] = {}
+    for member, (key, suffix) in zip(members, names, strict=True):
+        if key not in latest or suffix in latest[key]:
+            latest = latest if may_lie_apart else {}
+            samples.append(latest.setdefault(key, {}))
+        latest[key][suffix] = member
+    return samples
 
 
 def _check_end(stream: Any, offset: int) -> None:
@@ -171,11 +259,24 @@ def _stored(archive: Any, member: tarfile.TarInfo, room: int, name: object) -> l
     return [header, data, bytes(-size_bytes % tarfile.BLOCKSIZE)]
 
 
-def sample_of(row: bytes) -> dict[str, bytes]:
-    sample = {}
+def _infos(row: bytes) -> Iterator[tarfile.TarInfo]:
     with tarfile.open(fileobj=io.BytesIO(row + _END), mode="r:", encoding="utf-8") as archive:
-        for member in archive:
-            key, column = _key_and_column(member.name)
-            sample[KEY] = key.encode(errors="surrogateescape")
-            sample[column] = row[member.offset_data : member.offset_data + member.size]
-    return sample
+        yield from archive
+
+
+def _members(row: bytes) -> list[_Member]:
+    members = []
+    for info in _infos(row):
+        stop = info.offset_data + info.size
+        span = slice(info.offset, stop + -stop % tarfile.BLOCKSIZE)
+        members.append(_Member(*_key_and_suffix(info.name), span, slice(info.offset_data, stop)))
+    return members
+
+
+def _key_of(row: bytes) -> str:
+    """A plain header without a prefix has the whole name at its start, which is quick to read."""
+    if row[156:157] == tarfile.REGTYPE and not row[345]:
+        name = row[:100].partition(b"\0")[0].decode(errors="surrogateescape")
+    else:
+        name = next(_infos(row)).name
+    return _key_and_suffix(name)[0]

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shuffled.base.errors import SchemaError
 from shuffled.base.units import MIB
+from shuffled.rows.schemas import widening
 from shuffled.rows.schemas.arrow import ArrowSchema
 from shuffled.rows.schemas.schema import MismatchError
 
@@ -53,7 +54,8 @@ def joined(slices: list[TableSlice]) -> pa.Table:
     for table_slice in slices:
         joint.add(table_slice)
     assert joint.schema is not None
-    return pa.concat_tables(map(joint.schema.cast, tables)).combine_chunks()
+    table = pa.concat_tables(map(joint.schema.widen, tables)).combine_chunks()
+    return widening.with_hints(table, joint.schema.hints) if joint.schema.hints else table
 
 
 def describe(slices: list[TableSlice]) -> str:

@@ -1,0 +1,96 @@
+"""The input of a job: its format, its splits, and the types of the columns that it uses."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from shuffled.base.units import MIB
+from shuffled.file_job.plan import JobOptions
+from shuffled.sources import storage, workers
+from shuffled.sources.cells import inference
+from shuffled.sources.cells.inference import Types
+from shuffled.sources.formats import untyped
+from shuffled.sources.formats.format import Columns, Format, Split, count_rows
+from shuffled.sources.inputs import Inputs
+
+SPLIT_BYTES = 32 * MIB  # the order of a seeded shuffle depends on this
+
+
+class JobTypes(NamedTuple):
+    """These are the types of the keys, and of the columns that are converted, as far as known."""
+
+    keys: Types
+    columns: Types
+
+    def join(self, other: Self) -> Self:
+        return type(self)(*map(inference.join, self, other))
+
+    def misread_keys(self, final: Self) -> bool:
+        """Tell whether keys that were read with these types differ from the final ones."""
+        pairs = ((seen.as_key, final.keys[name].as_key) for name, seen in self.keys.items())
+        return not all(old.reads_like(new) for old, new in pairs)
+
+
+@dataclass(frozen=True)
+class JobInput:
+    """This is what a job reads. Its splits are in order, and each file has at least one."""
+
+    format: Format
+    splits: list[Split]
+    options: JobOptions
+
+    def batches(self) -> Iterator[Columns]:
+        """Read the input from its start in this thread, and leave out batches without rows."""
+        for split in self.splits:
+            for batch in filter(count_rows, self.format.read(split)):
+                yield self.format.columns(batch, split.file)
+
+    def sample(self) -> JobTypes:
+        """Return the types of the keys in the first rows, with which every map begins."""
+        names = self.options.keys if self.format.infers else ()
+        first = next(self.batches(), None) if names else None
+        return JobTypes(first.scan({}, names) if first else {}, {})
+
+    def check(self, types: JobTypes, columns: Sequence[str] = ()) -> None:
+        """Refuse keys and `columns` that no row has, or that are ambiguous, after a whole pass."""
+        if not self.format.infers:
+            return
+        for name in [*self.options.keys, *columns]:
+            if name not in types.keys | types.columns and (first := next(self.batches(), None)):
+                raise ValueError(
+                    self.format.absence(name, self.splits[0].file, [*first.scan({}, None)])
+                )
+        untyped.refuse_ambiguity(types.keys, self.batches, is_asked=True, as_keys=True)
+        untyped.refuse_ambiguity(types.columns, self.batches, is_asked=bool(self.options.columns))
+
+
+def open_input(
+    inputs: Inputs, options: JobOptions, threads: int, scratch: str | None, *, converts: bool
+) -> JobInput:
+    """Check each file as far as is quick, and cut it into splits."""
+    needed = [*dict.fromkeys([*options.columns, *options.keys])] if options.columns else None
+    format = inputs.new_format(needed=needed, scratch=scratch, is_sorted=bool(options.sort))
+    if converts and not format.takes_keys:
+        from shuffled.sources.formats.as_tables import AsTables
+
+        format = AsTables(format)
+    if not format.takes_keys and (keys := [name for name, _ in inputs.files[0].keys]):
+        raise ValueError(
+            f"the folders of {inputs.files[0]} stand for the columns {keys}, which a "
+            f"{inputs.format_name} file cannot take: convert the rows with --to parquet, or drop "
+            "those columns with --no-hive"
+        )
+    is_local = all(file.is_local for file in inputs.files)
+    with workers.pool(threads if is_local else storage.REQUESTS_AT_ONCE) as pool:
+        cuts = [functools.partial(format.splits, file, SPLIT_BYTES) for file in inputs.files]
+        splits = list(itertools.chain.from_iterable(workers.results(pool, cuts)))
+    format.agree(splits)
+    for flag, columns in options.named_columns.items():
+        try:
+            for column, split in itertools.product(columns, splits):
+                format.check_column(split, column)
+        except ValueError as error:
+            raise ValueError(f"for {flag}, {error}") from None
+    return JobInput(format, splits, options)

@@ -1,0 +1,232 @@
+"""What CSV and JSON Lines share: their rows are text, whose cells get their types by inference."""
+
+import abc
+import bisect
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from shuffled.base.errors import SchemaError
+from shuffled.rows.kernels import codes
+from shuffled.rows.schemas.strings import Strings
+from shuffled.sources import naming
+from shuffled.sources.cells import inference, keys
+from shuffled.sources.cells.cells import Cells
+from shuffled.sources.cells.inference import Seen, Types
+from shuffled.sources.formats import streams
+from shuffled.sources.formats.format import Columns, ContentError, Format, Split, Values
+from shuffled.sources.options import advice
+from shuffled.sources.storage import File
+
+_SAMPLED_CELLS = 1000
+# A person would expect such cells to be sorted by value: amounts, and dates in other spellings.
+_LIKE_A_NUMBER = re.compile(
+    r"\s*([-+(]?[$€£¥]? ?[-+]?(0|[1-9]\d{0,2}([ .,']\d{3})+|[1-9]\d*)([.,]\d+)?"
+    r"(\)| ?[%$€£¥]| [A-Za-z]{1,3})?"
+    r"|\d\d?([-/.])\d\d?\6\d\d(\d\d)?( .*)?|\d{4}-\d\d-\d\d.*|\d\d?[- ][A-Za-z]{3}[- ]\d\d)\s*"
+)
+
+
+class CellColumns(Columns):
+    """These are the columns of a batch of CSV or JSON Lines."""
+
+    def __init__(self, format: Format, batch: Strings, file: File | None) -> None:
+        self._format = format
+        self._context = format.context
+        self._batch = batch
+        self._file = file
+
+    @abc.abstractmethod
+    def names(self, known: Types) -> list[str]:
+        """List the columns that the rows have. One of `known` keeps the name that it has there."""
+
+    @abc.abstractmethod
+    def cells(self, name: str, *, is_asked: bool) -> tuple[Cells, bool]:
+        """Return a column, and whether a row has it. A name that `is_asked` is a user's."""
+
+    @property
+    def _text_keys(self) -> frozenset[str]:
+        return self._context.text_keys
+
+    def _unseen(self, name: str) -> Seen:
+        """Return what is known of a column before its first cell."""
+        if (schema := self._context.schema) is not None:
+            from shuffled.sources.cells import arrays
+
+            forced = arrays.forced_by(schema.field(name).type)
+        else:
+            forced = "text" * (name in self._text_keys)
+        given = self._context.options.types
+        return Seen(
+            forced=given[found] if (found := naming.find(given, name)) is not None else forced
+        )
+
+    def scan(self, known: Types, wanted: Sequence[str] | None) -> Types:
+        types = dict(known)
+        for name in self.names(known) if wanted is None else wanted:
+            cells, is_there = self.cells(name, is_asked=wanted is not None)
+            if is_there:
+                before = known.get(name) or self._unseen(name)
+                types[name] = inference.scan(cells, before, self._context.options.decimal)
+                if before.forced not in ("", "text", "json", "scalar"):
+                    check = functools.partial(_check_forced, name, before, wanted is not None)
+                    self._naming_the_line(check)
+        return types
+
+    def key(self, name: str, types: Types) -> Values:
+        return keys.of_cells(
+            self.cells(name, is_asked=True)[0], types.get(name, Seen(is_json=True))
+        )
+
+    def table(self, wanted: Sequence[str] | None, types: Types) -> Any:
+        return self._naming_the_line(lambda columns: columns._table(wanted, types))
+
+    def _table(self, wanted: Sequence[str] | None, types: Types) -> Any:
+        import pyarrow as pa
+
+        from shuffled.sources.cells import arrays
+
+        schema, columns = self._context.schema, {}
+        for name in types if wanted is None else wanted:
+            cells, _ = self.cells(name, is_asked=wanted is not None)
+            seen = types.get(name) or Seen(is_json=True)
+            if schema is None:
+                columns[name] = arrays.of_cells(cells, seen, arrays.type_of(seen))
+            else:
+                columns[name] = arrays.as_given(cells, seen, schema.field(name))
+        if len(self._batch.lengths) and not columns:
+            raise ContentError(f"the rows of {self._file or 'the input'} have no columns")
+        return pa.table(columns)
+
+    def _first(self, count: int) -> "CellColumns":
+        lengths = self._batch.lengths[:count]
+        rows = Strings(self._batch.data[: lengths.sum()], lengths)
+        return type(self)(self._format, rows, self._file)
+
+    def _first_row(self, holds: Callable[["CellColumns"], bool]) -> int:
+        """Find the row from which on something holds for the rows so far."""
+        counts = range(1, len(self._batch.lengths))
+        return bisect.bisect_left(counts, True, key=lambda count: holds(self._first(count)))
+
+    def _place(self, row: int) -> str:
+        start = self._batch.lengths[:row].sum()
+        text = self._batch.data[start : start + self._batch.lengths[row]].tobytes()
+        encoding, keys = self._context.options.encoding, self._file.keys if self._file else ()
+        if keys:  # They have changed the row's end.
+            text = text[: max(1, len(text) - len(json.dumps(dict(keys))) - 3)]
+        return streams.place_of(self._file, encoding, text, is_whole=not keys)
+
+    def _naming_the_line(self, call: Callable[["CellColumns"], Any]) -> Any:
+        def error_of(columns: CellColumns) -> SchemaError | None:
+            try:
+                call(columns)
+            except SchemaError as error:
+                return error
+            return None
+
+        try:
+            return call(self)
+        except SchemaError as error:
+            if isinstance(error, ContentError) or not len(self._batch.lengths):
+                raise
+        row = self._first_row(lambda columns: error_of(columns) is not None)
+        raise ContentError(f"in {self._place(row)}, {error_of(self._first(row + 1))}")
+
+    def find_cell(
+        self, name: str, is_asked: bool, known: Seen, holds: Callable[[Seen], bool]
+    ) -> tuple[str, str] | None:
+        """Return the first cell after which something holds for a column, with its place."""
+
+        def has_it(columns: CellColumns) -> bool:
+            cells, _ = columns.cells(name, is_asked=is_asked)
+            return holds(inference.scan(cells, known, self._context.options.decimal))
+
+        if not (len(self._batch.lengths) and has_it(self)):
+            return None
+        row = self._first_row(has_it)
+        return self.cells(name, is_asked=is_asked)[0].text_at(row)[:80], self._place(row)
+
+
+def _check_forced(name: str, seen: Seen, is_asked: bool, columns: CellColumns) -> None:
+    cells, _ = columns.cells(name, is_asked=is_asked)
+    try:
+        if seen.forced != "number":
+            keys.of_cells(cells, seen)
+        elif (seen := inference.scan(cells, seen, columns._context.options.decimal)).type not in (
+            "null",
+            "blank",
+        ) and not seen.is_number:
+            raise SchemaError(f"{cells.text_at(len(cells) - 1)[:80]!r} is no number")
+    except SchemaError as error:
+        raise SchemaError(
+            f"column {name!r} does not have the type that was given: {error}"
+        ) from None
+
+
+def find_cell(
+    batches: Iterable[Columns],
+    name: str,
+    is_asked: bool,
+    known: Seen,
+    holds: Callable[[Seen], bool],
+) -> tuple[str, str]:
+    """Search batches for a cell to name in a message, and return it with its place."""
+    untyped = (columns for columns in batches if isinstance(columns, CellColumns))
+    found = (columns.find_cell(name, is_asked, known, holds) for columns in untyped)
+    return next(filter(None, found), ("", "the files"))
+
+
+def refuse_ambiguity(
+    types: Types, batches: Callable[[], Iterable[Columns]], *, is_asked: bool, as_keys: bool = False
+) -> None:
+    """Refuse a column that has two readings. `batches` reads the files again, for the message."""
+    for name, column in types.items():
+        if not (seen := column.as_key if as_keys else column).is_ambiguous:
+            continue
+
+        def differs(each: Seen) -> bool:
+            return bool((each.spelled or each).kinds[0] & codes.DIFFERS)
+
+        cell, place = find_cell(batches(), name, is_asked, Seen(), differs)
+        if seen.is_number:
+            ways = f"{advice('decimal', '.')} or {advice('decimal', ',')}"
+            doubt = "its mark may stand before decimals or between thousands"
+        else:
+            gap = next((sign for sign in cell if sign in "-/."), "/")
+            time = re.sub(r"^\s*[\d/.-]+", "", cell).strip()
+            clock = " %H:%M" + ":%S" * (time.count(":") > 1) + ".%f" * ("." in time) if time else ""
+            clock = f"{clock.replace('H', 'I')} %p" if time[-1:] in ("M", "m") else clock
+            formats = (f"%{a}{gap}%{b}{gap}%Y{clock}" for a, b in ("dm", "md"))
+            ways = " or ".join(advice("types", {name: format}) for format in formats)
+            doubt = "it may begin with the day or with the month"
+        raise ContentError(
+            f"column {name!r} is ambiguous: {place} has {cell!r}, and {doubt}. Pass {ways}, or "
+            f"keep the cells as they are with {advice('types', {name: 'text'})}"
+        )
+
+
+def refuse_doubtful_order(format: Format, name: str, seen: Seen, splits: Sequence[Split]) -> None:
+    """Refuse to sort a column of CSV as text if most of its first cells look like values."""
+
+    def batches() -> Iterator[CellColumns]:
+        found = (format.columns(b, split.file) for split in splits for b in format.read(split))
+        return (each for each in found if isinstance(each, CellColumns))
+
+    is_signed = seen.bits & (codes.NEGATIVE | codes.FLOAT)
+    is_code = seen.bits & codes.CODE and not is_signed
+    if seen.type != "string" or seen.forced or is_code:
+        return
+    columns = (each.cells(name, is_asked=True)[0] for each in batches())
+    texts = (cells.text_at(row) for cells in columns for row in range(len(cells)))
+    sample = list(itertools.islice(filter(None, texts), _SAMPLED_CELLS))
+    if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in sample) > len(sample):
+        cell, place = find_cell(batches(), name, True, Seen(), lambda each: each.type == "string")
+        odd = f"{place} has {cell!r}" if cell else "its cells are spelled in different ways"
+        raise ContentError(
+            f"column {name!r} looks like numbers or times, but is text, since {odd}. Fix the "
+            f"cells, or say what they are with --type {name}=number or a time format such as "
+            f"--type {name}=%d/%m/%y, or sort them as text with --type {name}=text"
+        )
