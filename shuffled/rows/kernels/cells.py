@@ -36,13 +36,23 @@ from shuffled.rows.kernels.codes import (
     TEXT,
 )
 from shuffled.rows.kernels.json_syntax import read_hex
-from shuffled.rows.kernels.scanning import after_spaces, digits_value, find_any, is_among, peek
+from shuffled.rows.kernels.scanning import (
+    after_many_digits,
+    after_spaces,
+    digits_value,
+    few_digits_value,
+    find_any,
+    is_among,
+    peek,
+)
 from shuffled.rows.kernels.spelling import number_kinds, time_kinds
 from shuffled.rows.kernels.types import Bytes, Ints
 
 Column: Any = cython.struct(data=Array, starts=Array, stops=Array, style=cython.int)
-# A cell that lies outside its data has NULL for its start.
-Cell: Any = cython.struct(start=cython.p_uchar, end=cython.p_uchar, is_quoted=cython.bint)
+# A cell that lies outside its data has NULL for its start. Bytes up to `limit` may be read.
+Cell: Any = cython.struct(
+    start=cython.p_uchar, end=cython.p_uchar, limit=cython.p_uchar, is_quoted=cython.bint
+)
 
 
 @cython.cfunc
@@ -62,10 +72,15 @@ def _as_column(data: object, starts: object, stops: object, style: cython.int) -
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _cell_at(column: Column, row: uint64_t, is_trimmed: cython.bint) -> Cell:
-    """Return a cell without the quotes around it, and perhaps without the spaces inside those."""
+def _cell_at(column: Column, row: uint64_t) -> Cell:
+    """Return a cell without the quotes around it."""
     start, stop = word_at(column.starts, row), word_at(column.stops, row)
-    cell = Cell(start=cython.NULL, end=cython.NULL, is_quoted=False)
+    cell = Cell(
+        start=cython.NULL,
+        end=cython.NULL,
+        limit=column.data.data + column.data.rows,
+        is_quoted=False,
+    )
     if not holds(column.data, start, stop - start):
         return cell
     cell.start, cell.end = column.data.data + start, column.data.data + stop
@@ -73,10 +88,17 @@ def _cell_at(column: Column, row: uint64_t, is_trimmed: cython.bint) -> Cell:
         cell.start, cell.end, cell.is_quoted = cell.start + 1, cell.end - 1, True
         while cell.end > cell.start and cell.end[0] == ord(" "):
             cell.end -= 1
-    if is_trimmed:
-        cell.start = after_spaces(cell.start, cell.end)
-        while cell.end > cell.start and cell.end[-1] in b" \t\r":
-            cell.end -= 1
+    return cell
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _trimmed(cell: Cell) -> Cell:
+    cell.start = after_spaces(cell.start, cell.end)
+    while cell.end > cell.start and cell.end[-1] <= ord(" ") and cell.end[-1] in b" \t\r":
+        cell.end -= 1
     return cell
 
 
@@ -97,14 +119,14 @@ def classify_cells(kinds: Ints, data: Bytes, starts: Ints, stops: Ints, style: c
 def _classify_cells(results: Array, column: Column) -> cython.bint:
     kinds: uint64_t = 0  # The high half is for the second reading.
     for row in range(column.starts.rows):
-        cell = _cell_at(column, row, False)
+        cell = _cell_at(column, row)
         if not cell.start:
             return False
         if column.style == JSON:
             found = _json_kinds(cell)
             kinds |= found | found << 32
         elif cell.start < cell.end:
-            kinds |= _spelled_kinds(_cell_at(column, row, True))
+            kinds |= _spelled_kinds(_trimmed(cell), not kinds >> 32 & TEXT)
             if kinds & kinds >> 32 & TEXT:
                 break
     set_word(results, 0, kinds << 32 >> 32)
@@ -116,16 +138,24 @@ def _classify_cells(results: Array, column: Column) -> cython.bint:
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _spelled_kinds(cell: Cell) -> uint64_t:
-    first = second = number_kinds(cell.start, cell.end, ord("."))
-    differs: cython.bint = find_any(cell.start, cell.end, ord("."), ord(","), ord(",")) < cell.end
-    if differs:
-        second = number_kinds(cell.start, cell.end, ord(","))
+def _spelled_kinds(cell: Cell, wants_second: cython.bint) -> uint64_t:
+    first: uint64_t = 0
+    second: uint64_t = 0
+    differs: cython.bint = False
+    is_year_first: cython.bint = cell.end - cell.start >= 10 and cell.start[4] == cell.start[
+        7
+    ] == ord("-")
+    if not is_year_first:
+        first = second = number_kinds(cell.start, cell.end, cell.limit, ord("."))
+        if (
+            wants_second
+            and find_any(cell.start, cell.limit, ord("."), ord(","), ord("\n")) < cell.end
+        ):
+            second, differs = number_kinds(cell.start, cell.end, cell.limit, ord(",")), True
     if not (first or second):
         times = cython.declare(cython.longlong[4])
         first = second = time_kinds(cell.start, cell.end, False, times)
-        differs = False
-        if cell.end - cell.start > 4 and cell.start[4] != ord("-"):
+        if wants_second and not is_year_first:
             second = time_kinds(cell.start, cell.end, True, cython.address(times[2]))
             differs = times[0] != times[2]
     if not (first or second):
@@ -157,7 +187,7 @@ def _json_kinds(cell: Cell) -> uint64_t:
         return 0
     if first in b"tf{[":
         return OBJECT if first == ord("{") else LIST if first == ord("[") else BOOLEAN
-    return number_kinds(cell.start, cell.end, ord(".")) & ~CODE
+    return number_kinds(cell.start, cell.end, cell.limit, ord(".")) & ~CODE
 
 
 @cython.cfunc
@@ -168,7 +198,7 @@ def _unescape(cell: Cell, target: cython.p_uchar) -> int64_t:
     at, end = cell.start, cell.end
     length: int64_t = 0
     while True:
-        stop = find_any(at, end, ord("\\"), ord("\\"), ord("\\"))
+        stop = min(find_any(at, cell.limit, ord("\\"), ord('"'), ord('"')), end)
         if target:
             memcpy(target + length, at, stop - at)
         length += stop - at
@@ -217,7 +247,7 @@ def _copy_texts(target: Array, offsets: Array, column: Column) -> cython.bint:
     used: uint64_t = 0
     set_word(offsets, 0, 0)
     for row in range(column.starts.rows):
-        cell = _cell_at(column, row, False)
+        cell = _cell_at(column, row)
         if not (cell.start and holds(target, used, cell.end - cell.start)):
             return False
         if cell.is_quoted and column.style == JSON:
@@ -263,11 +293,19 @@ def _copy_numbers(target: Array, offsets: Array, column: Column, mark: cython.uc
     used: uint64_t = 0
     set_word(offsets, 0, 0)
     for row in range(column.starts.rows):
-        cell = _cell_at(column, row, True)
+        cell = _trimmed(_cell_at(column, row))
         if not (cell.start and holds(target, used, cell.end - cell.start)):
             return False
         at: cython.p_uchar = cell.start + (peek(cell.start, cell.end) == ord("+"))
-        if ord("+") <= peek(at, cell.end) <= ord("9") or number_kinds(at, cell.end, mark):
+        if ord("+") <= peek(at, cell.end) <= ord("9") or number_kinds(
+            at, cell.end, cell.limit, mark
+        ):
+            if (
+                mark == ord(".")
+                and find_any(at, cell.limit, ord(","), ord("\n"), ord("\n")) >= cell.end
+            ):
+                memcpy(target.data + used, at, cell.end - at)
+                used, at = used + (cell.end - at), cell.end
             while at < cell.end:
                 target.data[used] = ord(".") if at[0] == mark else at[0]
                 used += at[0] != ord(".") + ord(",") - mark
@@ -307,7 +345,7 @@ def _read_ticks(
         return False
     time = cython.declare(cython.longlong[2])
     for row in range(values.rows):
-        cell = _cell_at(column, row, True)
+        cell = _trimmed(_cell_at(column, row))
         if not cell.start:
             return False
         if per_second:
@@ -315,7 +353,12 @@ def _read_ticks(
             value: uint64_t = time[0] * per_second + time[1] * per_second // 1_000_000_000
         else:
             valid.data[row] = cell.start < cell.end and ord("0") <= cell.end[-1] <= ord("9")
-            value = digits_value(cell.start, cell.end)
+            first: cython.p_uchar = cell.start + (peek(cell.start, cell.end) == ord("-"))
+            is_plain: cython.bint = after_many_digits(first, cell.end, cell.limit) == cell.end
+            if is_plain and 0 < cell.end - first <= 8 <= cell.limit - first:
+                value = few_digits_value(first, cell.end - first)
+            else:
+                value = digits_value(cell.start, cell.end)
             value = -value if peek(cell.start, cell.end) == ord("-") else value
         set_word(values, row, value if valid.data[row] else 0)
     return True

@@ -1,4 +1,7 @@
-"""Checking JSON, and finding the values in its objects and arrays."""
+"""Checking JSON, and finding the values in its objects and arrays.
+
+A step ends before `end`, but may read up to `limit`, so that it can take many bytes at once.
+"""
 
 import cython
 from cython.cimports.libc.stdint import uint64_t
@@ -12,18 +15,21 @@ from shuffled.rows.kernels.arrays import (
     begin_loop,
     end_loop,
     holds,
+    load_bytes,
     set_word,
     word_at,
 )
-from shuffled.rows.kernels.hashing import hash_string
+from shuffled.rows.kernels.hashing import GAMMA, hash_string
 from shuffled.rows.kernels.scanning import (
     after_digits,
     after_letters,
+    after_many_digits,
     after_spaces,
     find_any,
     is_among,
     peek,
 )
+from shuffled.rows.kernels.spelling import number_kinds
 from shuffled.rows.kernels.types import Bytes, Ints, Words
 
 
@@ -50,13 +56,13 @@ def read_hex(at: cython.p_uchar, end: cython.p_uchar) -> cython.int:
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _after_string(at: cython.p_uchar, end: cython.p_uchar) -> cython.p_uchar:
+def _after_string(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar) -> cython.p_uchar:
     """Step over a string, or return NULL if none is there."""
     if peek(at, end) != ord('"'):
         return cython.NULL
     while True:
-        at = find_any(at + 1, end, ord('"'), ord("\\"), ord("\\"))
-        if at == end:
+        at = find_any(at + 1, limit, ord('"'), ord("\\"), ord("\\"))
+        if at >= end:
             return cython.NULL
         at += 1
         if at[-1] == ord('"'):
@@ -70,12 +76,12 @@ def _after_string(at: cython.p_uchar, end: cython.p_uchar) -> cython.p_uchar:
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _after_scalar(at: cython.p_uchar, end: cython.p_uchar) -> cython.p_uchar:
+def _after_scalar(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar) -> cython.p_uchar:
     """Step over a string, a number or a word, or return NULL if none is there."""
     if peek(at, end) == ord('"'):
-        return _after_string(at, end)
+        return _after_string(at, end, limit)
     first: cython.p_uchar = at + (peek(at, end) == ord("-"))
-    stop = after_digits(first, end)
+    stop = after_many_digits(first, end, limit)
     if stop == first:
         stop = after_letters(first, end)
         is_word = is_among(at, stop, b"null true false NaN Infinity -Infinity ")
@@ -84,38 +90,61 @@ def _after_scalar(at: cython.p_uchar, end: cython.p_uchar) -> cython.p_uchar:
         return cython.NULL
     if peek(stop, end) == ord("."):
         first = stop + 1
-        stop = after_digits(first, end)
+        stop = after_many_digits(first, end, limit)
     if stop > first and peek(stop, end) in b"eE":
         first = stop + 1 + (peek(stop + 1, end) in b"+-")
         stop = after_digits(first, end)
     return stop if stop > first else cython.NULL
 
 
-def check_json(sound: Bytes, data: Bytes, lengths: Ints, stack: Words) -> None:
-    """Mark the lines that are sure to be one JSON value, in which no object has a key twice.
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _kind_of(data: Array, at: cython.p_uchar, end: cython.p_uchar) -> uint64_t:
+    """Return a word that two scalars share only if they are of the same kinds."""
+    limit = data.data + data.rows
+    if at[0] == ord('"'):
+        stop = find_any(at + 1, limit, ord("\\"), ord('"'), ord('"'))
+        while stop < end - 2 and not (stop[1] == ord("u") and stop[2] in b"dD"):
+            stop = find_any(stop + 2, limit, ord("\\"), ord('"'), ord('"'))
+        return 1 if stop >= end - 2 else at - data.data + 512  # It may have half of a pair.
+    first: cython.p_uchar = at + (at[0] == ord("-"))
+    if first[0] > ord("9"):
+        return 256 + first[0]
+    if after_many_digits(first, end, limit) < end:
+        return 2
+    return 3 + (first - at) if end - first < 16 else number_kinds(at, end, limit, ord(".")) << 40
 
-    The lengths include each line's LF. A line also stays unmarked if its open objects and their
-    keys do not fit into `stack`.
+
+def check_json(shapes: Words, data: Bytes, lengths: Ints, stack: Words) -> None:
+    """Check that each line is one JSON value, in which no object has a key twice.
+
+    `shapes` gets 0 for any other line, and for one whose open objects and their keys do not fit
+    into `stack`. Sound lines get the same word only if they have the same keys and kinds of values.
+    The lengths include each line's LF.
     """
-    marks, text = as_bytes(sound, WRITE), as_bytes(data, READ)
+    words, text = as_words(shapes, WRITE), as_bytes(data, READ)
     sizes, room = as_words(lengths, READ), as_words(stack, WRITE)
     thread = begin_loop(text)
-    is_sound = _check_json(marks, text, sizes, room)
+    is_sound = _check_json(words, text, sizes, room)
     end_loop(thread, is_sound)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _check_json(sound: Array, data: Array, lengths: Array, stack: Array) -> cython.bint:
-    if sound.rows != lengths.rows:
+def _check_json(shapes: Array, data: Array, lengths: Array, stack: Array) -> cython.bint:
+    if shapes.rows != lengths.rows:
         return False
     start: uint64_t = 0
+    last_keys: uint64_t = 0
     for i in range(lengths.rows):
         length = word_at(lengths, i)
         if length == 0 or not holds(data, start, length):
             return False
-        sound.data[i] = _is_json(data, data.data + start, data.data + start + length - 1, stack)
+        at, end = data.data + start, data.data + start + length - 1
+        set_word(shapes, i, _shape_of(data, at, end, stack, cython.address(last_keys)))
         start += length
     return True
 
@@ -123,55 +152,84 @@ def _check_json(sound: Array, data: Array, lengths: Array, stack: Array) -> cyth
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _is_json(data: Array, at: cython.p_uchar, end: cython.p_uchar, stack: Array) -> cython.bint:
+def _shape_of(
+    data: Array,
+    at: cython.p_uchar,
+    end: cython.p_uchar,
+    stack: Array,
+    last_keys: cython.pointer[uint64_t],
+) -> uint64_t:
     # For each open object or array, the stack has a word that leads back to the one around it, and
     # then the hashes of its keys from `base` on.
+    limit = data.data + data.rows
     top: uint64_t = 0
     base: uint64_t = 0
     closer: cython.uchar = 0
+    shape: uint64_t = 0
+    last_kind: uint64_t = 0  # Items that repeat the kind before them leave the shape as it is.
     while top + 2 < stack.rows:
         at = after_spaces(at, end)
         if closer == ord("}"):
-            stop = _after_string(at, end)
+            stop = _after_string(at, end, limit)
             if not stop:
-                return False
-            set_word(stack, top, hash_string(data, at - data.data, stop - data.data))
-            top += 1
+                return 0
+            key = hash_string(data, at - data.data, stop - data.data)
+            set_word(stack, top, key)
+            top, shape, last_kind = top + 1, _extended(shape, key), 0
             at = after_spaces(stop, end)
             if peek(at, end) != ord(":"):
-                return False
+                return 0
             at = after_spaces(at + 1, end)
         if peek(at, end) in b"{[":
             set_word(stack, top, base << 8 | closer)
-            top += 1
+            top, shape, last_kind = top + 1, _extended(shape, at[0]), 0
             base, closer = top, at[0] + 2
             at = after_spaces(at + 1, end)
             if peek(at, end) != closer:
                 continue
         else:
-            at = _after_scalar(at, end)
-            if not at:
-                return False
-            at = after_spaces(at, end)
+            stop = _after_scalar(at, end, limit)
+            if not stop:
+                return 0
+            kind = _kind_of(data, at, stop)
+            if kind != last_kind:
+                shape, last_kind = _extended(shape, kind), kind
+            at = after_spaces(stop, end)
         while closer and peek(at, end) == closer:
-            if not _are_distinct(stack, base, top):
-                return False
-            top = base - 1
+            if not _are_distinct(stack, base, top, last_keys):
+                return 0
+            top, shape, last_kind = base - 1, _extended(shape, closer), 0
             base, closer = word_at(stack, top) >> 8, word_at(stack, top) & 255
             at = after_spaces(at + 1, end)
         if not closer or peek(at, end) != ord(","):
-            return not closer and at == end
+            return shape | 1 if not closer and at == end else 0
         at += 1
-    return False
+    return 0
 
 
 @cython.cfunc
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _are_distinct(stack: Array, base: uint64_t, top: uint64_t) -> cython.bint:
-    """Compare the hashes from `base` to `top`, in a hash table above them."""
-    if top - base < 2:
+def _extended(shape: uint64_t, word: uint64_t) -> uint64_t:
+    return (shape ^ shape >> 29 ^ word) * GAMMA
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _are_distinct(
+    stack: Array, base: uint64_t, top: uint64_t, last_keys: cython.pointer[uint64_t]
+) -> cython.bint:
+    """Compare the hashes from `base` to `top`, in a hash table above them.
+
+    `last_keys` has the sum of the last hashes that were distinct, as they often come again.
+    """
+    total: uint64_t = 0
+    for i in range(base, top):
+        total += word_at(stack, i)
+    if top - base < 2 or total == last_keys[0]:
         return True
     size: uint64_t = 4
     while size < 2 * (top - base):
@@ -188,6 +246,7 @@ def _are_distinct(stack: Array, base: uint64_t, top: uint64_t) -> cython.bint:
                 return False
             slot = slot + 1 & size - 1
         set_word(stack, top + slot, key)
+    last_keys[0] = total
     return True
 
 
@@ -195,22 +254,42 @@ def _are_distinct(stack: Array, base: uint64_t, top: uint64_t) -> cython.bint:
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _after_value(at: cython.p_uchar, end: cython.p_uchar) -> cython.p_uchar:
+def _after_value(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar) -> cython.p_uchar:
     """Step over a value that was checked before. Other bytes may give NULL."""
+    opener = peek(at, end)
+    if opener == ord('"'):
+        return _after_string(at, end, limit)
+    if opener not in b"{[":
+        stop = min(find_any(at, limit, ord(","), ord("]"), ord("}")), end)
+        while stop > at and stop[-1] <= ord(" "):
+            stop -= 1
+        return stop
     depth: uint64_t = 0
-    if peek(at, end) not in b'"{[':
-        while at < end and at[0] > ord(" ") and at[0] not in b",]}":
-            at += 1
-        return at
     while at and at < end:
         if at[0] == ord('"'):
-            at = _after_string(at, end)
+            at = _after_string(at, end, limit)
         else:
-            depth += (at[0] | 32 == ord("{")) - (at[0] | 32 == ord("}"))
-            at += 1
-        if depth == 0:
-            return at
+            depth, at = depth + 1 if at[0] == opener else depth - 1, at + 1
+            if depth == 0:
+                return at
+        if at:
+            at = find_any(at, limit, ord('"'), opener, opener + 2)
     return cython.NULL
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _are_equal(
+    a: cython.p_uchar, b: cython.p_uchar, size: uint64_t, limit: cython.p_uchar
+) -> cython.bint:
+    for at in range(0, size, 8):
+        if load_bytes(a + at, size - at, limit - a - at) != load_bytes(
+            b + at, size - at, limit - b - at
+        ):
+            return False
+    return True
 
 
 def find_members(
@@ -237,7 +316,9 @@ def _find_members(
 ) -> cython.bint:
     if counts.rows != starts.rows or counts.rows != stops.rows:
         return False
+    limit = data.data + data.rows
     used: uint64_t = 0
+    before: uint64_t = 0
     step: uint64_t = 4 if opener == ord("{") else 2
     for i in range(counts.rows):
         start, length = word_at(starts, i), word_at(stops, i) - word_at(starts, i)
@@ -248,7 +329,8 @@ def _find_members(
         if at == end or at[0] != opener:
             set_word(counts, i, -1)
             continue
-        before = used
+        # Most objects have the keys of the one before them, so a key is first compared with that.
+        model, before = before, used
         while peek(at, end) == ord(",") or used == before:
             at = after_spaces(at + 1, end)
             if peek(at, end) == opener + 2:
@@ -256,13 +338,24 @@ def _find_members(
             if not holds(members, used, step):
                 return False
             if step == 4:
-                stop = _after_string(at, end)
-                if not stop or after_spaces(stop, end) == end:
-                    return False
-                set_word(members, used + 2, hash_string(data, at - data.data, stop - data.data))
                 set_word(members, used + 3, at - data.data)
-                at = after_spaces(after_spaces(stop, end) + 1, end)
-            stop = _after_value(at, end)
+                key = data.data + word_at(members, model + 3)
+                size = word_at(members, model) - word_at(members, model + 3)
+                if (
+                    model < before
+                    and size < cython.cast(uint64_t, end - at)
+                    and _are_equal(at, key, size, limit)
+                ):
+                    set_word(members, used + 2, word_at(members, model + 2))
+                    at = after_spaces(at + size, end)
+                else:
+                    stop = _after_string(at, end, limit)
+                    if not stop or after_spaces(stop, end) == end:
+                        return False
+                    set_word(members, used + 2, hash_string(data, at - data.data, stop - data.data))
+                    at = after_spaces(after_spaces(stop, end) + 1, end)
+                model += 4
+            stop = _after_value(at, end, limit)
             if not stop or stop == at:
                 return False
             set_word(members, used, at - data.data)

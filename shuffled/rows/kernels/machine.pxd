@@ -46,6 +46,26 @@ cdef extern from * nogil:
     #define multiply_low_halves(a, b) ((uint64_t)(uint32_t)(a) * (uint32_t)(b))
     #endif
 
+    typedef unsigned char Chars __attribute__((vector_size(sizeof(Vector))));
+    #define CHARS_AT_ONCE ((int)sizeof(Chars))
+    #if defined(__x86_64__) && defined(__AVX2__)
+    #define top_bits(chars) (uint32_t)_mm256_movemask_epi8((__m256i)(chars))
+    #elif defined(__x86_64__)
+    #define top_bits(chars) (uint32_t)_mm_movemask_epi8((__m128i)(chars))
+    #else
+    #define top_bits(chars) (((uint64_t)(chars) & 0x8080808080808080) * 0x2040810204081 >> 56)
+    #endif
+    static inline uint64_t bits_of(const void *at, uint8_t a, uint8_t b, uint8_t c) {
+        Chars chars;
+        memcpy(&chars, at, sizeof chars);
+        return top_bits((chars == a) | (chars == b) | (chars == c));
+    }
+    static inline uint64_t bits_of_non_digits(const void *at) {
+        Chars chars;
+        memcpy(&chars, at, sizeof chars);
+        return top_bits(chars - '0' > 9);
+    }
+
     #ifdef POSIX_FADV_WILLNEED
     #define read_ahead(file, at, length) posix_fadvise(file, at, length, POSIX_FADV_WILLNEED)
     #else
@@ -60,6 +80,11 @@ cdef extern from * nogil:
     # `+` and `>>` act on each word. The product is of the low 32 bits of each, and has 64 bits.
     ctypedef uint64_t Vector
     Vector multiply_low_halves(Vector a, Vector b)
+
+    # These look at `CHARS_AT_ONCE` bytes, and give a bit for each that is of the kind.
+    enum: CHARS_AT_ONCE
+    uint64_t bits_of(const void *at, unsigned char a, unsigned char b, unsigned char c)
+    uint64_t bits_of_non_digits(const void *at)
 
     # This copy bypasses the caches. Its target is aligned to 16 bytes, and other threads are sure
     # to see it only after `finish_streaming`.

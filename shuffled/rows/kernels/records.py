@@ -1,8 +1,11 @@
 """Cutting CSV into records, and records into cells."""
 
+from typing import Any
+
 import cython
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcmp, memmove
+from cython.cimports.shuffled.rows.kernels import machine
 
 from shuffled.rows.kernels.arrays import (
     READ,
@@ -18,22 +21,55 @@ from shuffled.rows.kernels.codes import HEADER_AGAIN, OTHER_WIDTH, STRAY_QUOTE
 from shuffled.rows.kernels.scanning import find_any, peek
 from shuffled.rows.kernels.types import Bytes, Ints
 
+# A scanner has a bit for each separator and line end among the 64 bytes at `base`, but for those
+# that it has passed. Searching anew for each cell would have to wait for the search before it.
+Scanner: Any = cython.struct(
+    base=cython.p_uchar, bits=uint64_t, end=cython.p_uchar, separator=cython.uchar
+)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _look_at(scanner: cython.pointer[Scanner], at: cython.p_uchar) -> cython.void:
+    bits: uint64_t = 0
+    if scanner.end - at >= 64:
+        for i in range(64 // machine.CHARS_AT_ONCE):
+            first = i * machine.CHARS_AT_ONCE
+            bits |= machine.bits_of(at + first, scanner.separator, ord("\n"), ord("\r")) << first
+    else:
+        for i in range(scanner.end - at):
+            bits |= cython.cast(uint64_t, at[i] == scanner.separator or at[i] in b"\r\n") << i
+    scanner.base, scanner.bits = at, bits
+
 
 @cython.cfunc
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
 def _cell_end(
-    at: cython.p_uchar, end: cython.p_uchar, separator: cython.uchar, quotes: cython.bint
+    scanner: cython.pointer[Scanner], at: cython.p_uchar, quotes: cython.bint
 ) -> cython.p_uchar:
-    """Find the byte after a cell. After a closing quote, that may be any byte."""
-    if not (quotes and peek(at, end) == ord('"')):
-        return find_any(at, end, separator, ord("\n"), ord("\r"))
-    while peek(at, end) == ord('"'):
-        at = find_any(at + 1, end, ord('"'), ord('"'), ord('"'))
-        at += at < end
-    while peek(at, end) == ord(" ") and separator != ord(" "):
-        at += 1
+    """Find the byte after the next cell, which begins here. After a quote, that may be any byte."""
+    end = scanner.end
+    if quotes and peek(at, end) == ord('"'):
+        while peek(at, end) == ord('"'):
+            at = find_any(at + 1, end, ord('"'), ord('"'), ord('"'))
+            at += at < end
+        while peek(at, end) == ord(" ") and scanner.separator != ord(" "):
+            at += 1
+        if at - scanner.base < 63:
+            scanner.bits &= ~cython.cast(uint64_t, 1) << (at - scanner.base)
+        else:
+            _look_at(scanner, min(at + 1, end))
+        return at
+    while not scanner.bits:
+        if end - scanner.base <= 64:
+            return end
+        _look_at(scanner, scanner.base + 64)
+    at = scanner.base + machine.trailing_zeros(scanner.bits)
+    scanner.bits &= scanner.bits - 1
     return at
 
 
@@ -74,14 +110,18 @@ def _tidy_records(
     cells: uint64_t = 0
     fault: uint64_t = 0
     target, start, end = data.data, data.data, data.data + data.rows
+    scanner = Scanner(base=data.data, bits=0, end=end, separator=separator)
+    _look_at(cython.address(scanner), data.data)
     while start < end:
-        at, cells = _cell_end(start, end, separator, quotes), 1
+        at, cells = _cell_end(cython.address(scanner), start, quotes), 1
         while at < end and at[0] == separator:
-            at, cells = _cell_end(at + 1, end, separator, quotes), cells + 1
+            at, cells = _cell_end(cython.address(scanner), at + 1, quotes), cells + 1
         if at == end or (at + 1 == end and at[0] == ord("\r")):  # It may be half of a CRLF.
             break
         length: uint64_t = at - start
-        following: cython.p_uchar = at + 1 + (at[0] == ord("\r") and at[1] == ord("\n"))
+        following: cython.p_uchar = at + 1
+        if at[0] == ord("\r") and at[1] == ord("\n"):
+            following = _cell_end(cython.address(scanner), following, False) + 1
         if at[0] not in b"\r\n":
             fault = STRAY_QUOTE
         elif not _has_only_gaps(start, at, separator):
@@ -149,10 +189,12 @@ def _find_cells(
         return starts.rows == 0
     rows = starts.rows // (width + 1)
     at, end = data.data, data.data + data.rows
+    scanner = Scanner(base=data.data, bits=0, end=end, separator=separator)
+    _look_at(cython.address(scanner), data.data)
     for row in range(rows):
         for column in range(width):
             set_word(starts, column * rows + row, at - data.data)
-            at = _cell_end(at, end, separator, quotes)
+            at = _cell_end(cython.address(scanner), at, quotes)
             if at == end:
                 return False
             at += 1

@@ -7,18 +7,6 @@ from cython.cimports.shuffled.rows.kernels import machine
 
 from shuffled.rows.kernels.arrays import load_word
 
-_EACH_BYTE = cython.declare(cython.const[uint64_t], 0x0101_0101_0101_0101)
-
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
-def _marks_of(word: uint64_t, byte: cython.uchar) -> uint64_t:
-    """Set the top bit of the word's first byte that equals `byte`, and perhaps of later ones."""
-    word ^= _EACH_BYTE * byte
-    return (word - _EACH_BYTE) & ~word & _EACH_BYTE << 7
-
 
 @cython.cfunc
 @cython.inline
@@ -28,12 +16,11 @@ def find_any(
     at: cython.p_uchar, end: cython.p_uchar, a: cython.uchar, b: cython.uchar, c: cython.uchar
 ) -> cython.p_uchar:
     """Return the place of the first of these three bytes, or else `end`."""
-    while end - at >= 8:
-        word = load_word(at)
-        marks = _marks_of(word, a) | _marks_of(word, b) | _marks_of(word, c)
-        if marks:
-            return at + machine.trailing_zeros(marks) // 8
-        at += 8
+    while end - at >= machine.CHARS_AT_ONCE:
+        bits = machine.bits_of(at, a, b, c)
+        if bits:
+            return at + machine.trailing_zeros(bits)
+        at += machine.CHARS_AT_ONCE
     while at < end and at[0] != a and at[0] != b and at[0] != c:
         at += 1
     return at
@@ -76,6 +63,35 @@ def after_spaces(at: cython.p_uchar, end: cython.p_uchar) -> cython.p_uchar:
     while at < end and at[0] <= ord(" ") and at[0] in b" \t\r":
         at += 1
     return at
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def after_many_digits(
+    at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar
+) -> cython.p_uchar:
+    """Do what `after_digits` does, but faster if their number varies. It may read up to `limit`."""
+    if limit - at >= machine.CHARS_AT_ONCE:
+        bits = machine.bits_of_non_digits(at)
+        if bits:
+            return min(at + machine.trailing_zeros(bits), end)
+    return after_digits(at, end)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def few_digits_value(at: cython.p_uchar, count: uint64_t) -> uint64_t:
+    """Read from 1 to 8 digits without a loop, by joining pairs of them. It reads 8 bytes."""
+    word: uint64_t = (load_word(at) << 64 - 8 * count) & cython.cast(
+        uint64_t, 0x0F0F_0F0F_0F0F_0F0F
+    )
+    word = (word * 10 + (word >> 8)) & cython.cast(uint64_t, 0x00FF_00FF_00FF_00FF)
+    word = (word * 100 + (word >> 16)) & cython.cast(uint64_t, 0x0000_FFFF_0000_FFFF)
+    return cython.cast(cython.uint, word * 10000 + (word >> 32))
 
 
 @cython.cfunc

@@ -21,31 +21,40 @@ from shuffled.rows.kernels.codes import (
     WITH_TIME,
     ZONED,
 )
-from shuffled.rows.kernels.scanning import after_digits, after_letters, digits_value, is_among, peek
+from shuffled.rows.kernels.scanning import (
+    after_digits,
+    after_letters,
+    after_many_digits,
+    digits_value,
+    is_among,
+    peek,
+)
 
 
 @cython.cfunc
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def number_kinds(at: cython.p_uchar, end: cython.p_uchar, mark: cython.uchar) -> uint64_t:
+def number_kinds(
+    at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar, mark: cython.uchar
+) -> uint64_t:
     """Say which kind of number a text spells with this decimal mark, or return 0.
 
     The other one of point and comma may stand between groups of three digits.
     """
     sign = peek(at, end)
     first: cython.p_uchar = at + (sign in b"+-")
-    at = after_digits(first, end)
+    at = after_many_digits(first, end, limit)
     digits: uint64_t = at - first
     is_code: cython.bint = digits > 1 and first[0] == ord("0")
-    if 1 <= digits <= 3 and first[0] != ord("0"):
+    if at < end and at[0] != mark and 1 <= digits <= 3 and first[0] != ord("0"):
         while peek(at, end) == ord(".") + ord(",") - mark and after_digits(at + 1, end) == at + 4:
             at, digits = at + 4, digits + 3
     if at == end and digits:
         kinds = _integer_kinds(first, end, digits, sign == ord("-"))
         return kinds | CODE if is_code or sign == ord("+") else kinds
     if peek(at, end) == mark:
-        stop = after_digits(at + 1, end)
+        stop = after_many_digits(at + 1, end, limit)
         at, digits = stop, digits + (stop - at - 1)
     if not digits:
         if is_among(first, end, b"inf Inf Infinity "):
@@ -118,8 +127,10 @@ def time_kinds(
     sizes = cython.declare(int64_t[3])  # A month's name has the size 0.
     gaps = cython.declare(cython.uchar[3])
     for i in range(3):
-        stop = after_digits(at, end)
-        values[i], sizes[i] = digits_value(at, stop), stop - at
+        stop, values[i] = at, 0
+        while stop < min(end, at + 5) and ord("0") <= stop[0] <= ord("9"):
+            values[i], stop = values[i] * 10 + (stop[0] - ord("0")), stop + 1
+        sizes[i] = stop - at
         if stop == at:
             stop = after_letters(at, end)
             values[i] = _month_of(at, stop)
@@ -141,7 +152,7 @@ def time_kinds(
     if not (values[year] and 1 <= values[month] <= 12 and values[day]):
         return 0
     days = _days_before(values[year], values[month]) + values[day] - 1
-    if days >= _days_before(values[year], values[month] + 1):
+    if values[day] > 28 and days >= _days_before(values[year], values[month] + 1):
         return 0
     time[0] = days * 86400
     kinds: uint64_t = DATE if 1678 <= values[year] <= 2261 else DATE | FAR
@@ -172,10 +183,10 @@ def _after_clock(
     time[0] += 3600 * digits_value(at, stop)
     unit: int64_t = 60
     while unit and peek(stop, end) == ord(":"):
-        at, stop = stop + 1, after_digits(stop + 1, end)
-        if stop - at != 2 or at[0] > ord("5"):
+        if end - stop < 3 or stop[1] not in b"012345" or stop[2] not in b"0123456789":
             return cython.NULL
-        time[0] += unit * digits_value(at, stop)
+        time[0] += unit * (10 * (stop[1] - ord("0")) + stop[2] - ord("0"))
+        stop += 3
         unit //= 60
     return stop
 
