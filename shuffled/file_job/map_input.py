@@ -72,7 +72,8 @@ class MapInput:
                 count, found = count_rows(data), self.format.columns(data, split.file)
                 if (
                     count
-                    and (keys := found.scan(self.types.keys, self.key_names)) != self.types.keys
+                    and (keys := found.scan(self.types.keys, self.key_names, as_keys=True))
+                    != self.types.keys
                 ):
                     self.types = self.types._replace(keys=keys)
                     self.used.append(self.types)

@@ -179,10 +179,20 @@ def _by_ranges(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits, count: int) 
 
 
 def _taken(rows: Rows, order: Ints) -> Iterator[Rows]:
-    step = max(1, -(-STEP_BYTES * rows.count // max(rows.weight(), 1)))
-    for start in range(0, rows.count, step):
+    """Yield rows in an order, in the pieces that `recut` would make, which then need no copy."""
+    weights, start = rows.layout.weights.tolist(), 0
+    if len(weights) > 1:
+        inner = zip(weights[1:], rows.positions(slice(None))[1:], strict=True)
+        ends = (np.diff(sum(weight * firsts for weight, firsts in inner)) + weights[0])[order]
+        np.cumsum(ends, out=ends)
+    while start < rows.count:
         workers.check()
-        yield rows.take(order[start : start + step])
+        if len(weights) > 1:
+            stop = int(ends.searchsorted((ends[start - 1] if start else 0) + STEP_BYTES)) + 1
+        else:
+            stop = start + math.ceil(STEP_BYTES / weights[0])
+        yield rows.take(order[start:stop])
+        start = stop
 
 
 def recut(pieces: Iterable[Rows]) -> Iterator[Rows]:

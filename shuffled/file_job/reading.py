@@ -51,7 +51,7 @@ class JobInput:
         """Return the types of the keys in the first rows, with which every map begins."""
         names = self.options.keys if self.format.infers else ()
         first = next(self.batches(), None) if names else None
-        return JobTypes(first.scan({}, names) if first else {}, {})
+        return JobTypes(first.scan({}, names, as_keys=True) if first else {}, {})
 
     def check(self, types: JobTypes, columns: Sequence[str] = ()) -> None:
         """Refuse keys and `columns` that no row has, or that are ambiguous, after a whole pass."""

@@ -16,11 +16,13 @@ from shuffled.file_job.fragments import BucketSizes, RoutedRows
 from shuffled.file_job.keys import SortKeys
 from shuffled.file_job.map_input import InputBatch, MapInput
 from shuffled.file_job.output import OutputTarget
+from shuffled.file_job.reading import SPLIT_BYTES
 from shuffled.file_job.routing import Router, Sorting
 from shuffled.file_job.writing import FileWriter
 from shuffled.rows.lanes import Rows
 from shuffled.rows.schemas.batches import convert, unpack_schema
 from shuffled.rows.schemas.schema import MismatchError, Schema
+from shuffled.sources import workers
 from shuffled.sources.cells.inference import Types
 from shuffled.sources.formats.format import MAX_ROW_BYTES, row_too_long
 from shuffled.sources.storage import File
@@ -43,10 +45,16 @@ def read_map(
     schemas: dict[File, tuple[Schema, bool]] = {}
     stored: dict[bytes, bytes] = {}
 
+    def scan(batch: InputBatch) -> None:
+        columns.update(batch.columns.scan(columns, writer.columns))
+
     def routed() -> Iterator[RoutedRows]:
-        for batch in map_input.batches():
-            if writer.uses_tables:
-                columns.update(batch.columns.scan(columns, writer.columns))
+        batches = map_input.batches()
+        if writer.uses_tables and map_input.format.infers:
+            # A file that cannot be cut would leave the other cores idle.
+            is_large = sum(split.size_bytes for split in map_input.splits) > 2 * SPLIT_BYTES
+            batches = workers.alongside(scan, batches, in_parallel=is_large)
+        for batch in batches:
             ids, done = router.route(map_input, batch) if batch.kept_count else None, 0
             for schema, rows in _encoded(batch):
                 _note(schemas, batch.file, schema, rows.count > 0)

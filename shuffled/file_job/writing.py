@@ -8,6 +8,7 @@ from typing import Any
 
 from shuffled.base.extras import need_arrow
 from shuffled.file_job.plan import JobOptions
+from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, inputs
 from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats import streams
@@ -59,9 +60,15 @@ class FileWriter:
         self.source.write(path, batches, rows, has_header=has_header)
 
     def _table(self, batch: Any) -> Any:
+        import pyarrow as pa
+
         from shuffled.sources.formats.tables import without_row_numbers
 
-        table = self.source.columns(batch).table(self.columns, self.types)
+        is_text = isinstance(batch, Strings)
+        pieces = streams.bounded(batch, self.source.parsed_bytes) if is_text else [batch]
+        table = pa.concat_tables(
+            self.source.columns(piece).table(self.columns, self.types) for piece in pieces
+        )
         return table if self.columns or self.target.shows_batches else without_row_numbers(table)
 
 

@@ -3,6 +3,7 @@
 Threads are enough, as pyarrow, NumPy, the kernels and the compressors all release the GIL.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -18,6 +19,7 @@ Progress = Callable[[int, int], None]  # It is told how many tasks are done, and
 
 # Only so many tasks are submitted at a time, since a million futures would take gigabytes.
 _SUBMITTED = 4096
+_AHEAD = 4  # `alongside` yields at most so many items that have not been looked at.
 
 _this_thread = threading.local()
 
@@ -40,6 +42,24 @@ def pool(size: int) -> Iterator[Executor]:
     finally:
         closing.set()
         executor.shutdown(cancel_futures=True)
+
+
+def alongside(look: Callable[[T], None], items: Iterator[T], *, in_parallel: bool) -> Iterator[T]:
+    """Yield items, and have a function look at each in turn, perhaps on a thread of its own."""
+    if not in_parallel:
+        for item in items:
+            look(item)
+            yield item
+        return
+    with pool(1) as helper:
+        looking = collections.deque[Future[None]]()
+        for item in items:
+            looking.append(helper.submit(look, item))
+            if len(looking) > _AHEAD:
+                looking.popleft().result()
+            yield item
+        for future in looking:
+            future.result()
 
 
 def results(

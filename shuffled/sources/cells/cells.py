@@ -1,6 +1,5 @@
 """The cells of one column, as ranges of a batch's bytes."""
 
-import functools
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base.caching import cached
 from shuffled.rows import ranges
 from shuffled.rows.kernels import codes, kernels
 from shuffled.rows.ranges import Bytes, Ints
@@ -75,7 +75,7 @@ class Cells:
 
     # The rest is for JSON.
 
-    @functools.cached_property
+    @cached
     def first_bytes(self) -> Bytes:
         """This has the first byte of each value, and that of `null` for an absent one."""
         found = self.data.take(self.starts, mode="clip") if len(self.data) else self.starts * 0
@@ -106,13 +106,13 @@ class Cells:
         kernels.find_members(counts, members, self.data, self.starts, self.stops, ord(opener))
         return counts, members[: step * counts.clip(0).sum()].reshape(-1, step)
 
-    @functools.cached_property
+    @cached
     def arrays(self) -> tuple[Ints, "Cells"]:
         """This has the length of each array or -1 for another value, and the items of all."""
         counts, members = self._members("[")
         return counts, Cells(self.data, members[:, 0], members[:, 1], codes.JSON)
 
-    @functools.cached_property
+    @cached
     def objects(self) -> "Objects":
         return Objects(self.data, *self._members("{"))
 
@@ -142,7 +142,7 @@ class Objects:
             before = before - is_open
         return Cells(self._data, self._members[:, 3], before + 1, codes.JSON)
 
-    @functools.cached_property
+    @cached
     def _places(self) -> dict[str, Any]:
         """This selects the members that have each name, in the order in which the names come."""
         if self._is_regular:
@@ -173,7 +173,7 @@ class Objects:
         sizes = self.counts[self._rows]
         return self._is_regular or bool(sizes.min() == sizes.max() == len(self._places))
 
-    @functools.cached_property
+    @cached
     def _owners(self) -> Ints:
         return np.repeat(self._rows, self.counts[self._rows])
 

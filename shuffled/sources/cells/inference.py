@@ -162,13 +162,15 @@ def _type_of(bits: int) -> str:
     return f"{name}[{unit}]" if bits & c.WITH_TIME else "date32"
 
 
-def scan(cells: Cells, known: Seen, decimal: str | None = None) -> Seen:
+def scan(cells: Cells, known: Seen, decimal: str | None = None, as_key: bool = False) -> Seen:
     """Add a column's cells to what is known of it. `decimal` is the mark that the user has set."""
+    if not len(cells):
+        return known
     if cells.style == c.JSON and not known.forced:
         if known.type == "json":
             return known
         seen = known.join(_scan_json(cells, 1))
-        if seen.type != "string" or (seen.spelled and seen.spelled.type == "string"):
+        if not as_key or seen.type != "string" or (seen.spelled and seen.spelled.type == "string"):
             return seen
         return seen.join(Seen(is_json=True, spelled=scan(cells.as_csv(), Seen())))
     if known.forced not in _SCANNED or known.kinds[0] & known.kinds[1] & c.TEXT:

@@ -5,6 +5,7 @@ Convention holds unless the records speak against it. If two readings fit, the f
 
 import codecs
 import csv
+import functools
 import io
 import itertools
 import re
@@ -28,7 +29,7 @@ from shuffled.sources.options import FormatOptions, advice
 SEPARATORS = ",;\t|"
 UNNAMED = "Unnamed: "  # As in pandas, this and its position name a column without a name.
 
-_SAMPLE_RECORDS = 100
+_SAMPLE_RECORDS = 40
 # Excel writes this into a file's first line.
 _HINT = re.compile(rb"sep=([^\r\n\"\x80-\xff])(?:\r\n?|\n)")
 _YEAR = re.compile(r"\s*(1[89]|20)\d\d\s*")
@@ -157,6 +158,7 @@ def _kinds(texts: Sequence[str]) -> tuple[int, int]:
     return cells.of_texts([text.encode("latin-1") for text in texts]).kinds()
 
 
+@functools.lru_cache(maxsize=4096)  # Many files have one header.
 def _is_value(cell: str) -> bool:
     return any(kinds & ~codes.NA and not kinds & codes.TEXT for kinds in _kinds([cell]))
 

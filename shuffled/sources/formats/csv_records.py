@@ -70,7 +70,7 @@ def read(file: File, dialect: Dialect, encoding: str | None) -> Iterator[Strings
             if len(rest) > MAX_ROW_BYTES + 1:
                 raise row_too_long(f"the record at {place(rest)}, which may lack a quote,")
             if len(records.lengths):
-                yield from streams.bounded(records.data, records.lengths)
+                yield records
             if has_ended:
                 return
 

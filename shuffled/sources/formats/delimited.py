@@ -1,6 +1,5 @@
 """CSV and TSV. A row is a record, which is stored as it was typed, and with an LF."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shuffled.base.caching import cached
+from shuffled.base.units import KIB
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import naming
@@ -18,7 +19,15 @@ from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats import csv_records, streams, table_text, untyped
 from shuffled.sources.formats.csv_dialect import SEPARATORS, UNNAMED, find_dialect
 from shuffled.sources.formats.csv_records import Dialect
-from shuffled.sources.formats.format import Columns, ContentError, Context, Format, Split, no_column
+from shuffled.sources.formats.format import (
+    PARSED_BYTES,
+    Columns,
+    ContentError,
+    Context,
+    Format,
+    Split,
+    no_column,
+)
 from shuffled.sources.options import advice
 from shuffled.sources.storage import File
 
@@ -80,7 +89,14 @@ class Csv(Format):
         for records in csv_records.read(file, dialect, self.context.options.encoding):
             if dialect[:3] != self.own[:3]:
                 records = self._rewritten(records, dialect, file)
-            yield streams.inserted(records, 1, ending, len(ending)) if ending else records
+            if ending:
+                records = streams.inserted(records, 1, ending, len(ending))
+            yield from streams.bounded(records, self.parsed_bytes)
+
+    @property
+    def parsed_bytes(self) -> int:
+        """Each column of a batch costs some calls, so wide records need larger batches."""
+        return max(PARSED_BYTES, len(self.own.names) * 64 * KIB)
 
     def _line(self, cells: Sequence[object]) -> bytes:
         texts = [pa.array([None if cell is None else str(cell)], pa.string()) for cell in cells]
@@ -160,15 +176,15 @@ class _CsvColumns(untyped.CellColumns):
 
     _format: Csv
 
-    @functools.cached_property
+    @cached
     def _dialect(self) -> Dialect:
         return self._format.dialect
 
-    @functools.cached_property
+    @cached
     def _starts(self) -> Ints:
         return csv_records.find_cells(self._batch, self._dialect)
 
-    @functools.cached_property
+    @cached
     def _numbers(self) -> dict[str, int]:
         names = self._dialect.names
         return {name: n for n, name in enumerate(names)} if len({*names}) == len(names) else {}

@@ -17,6 +17,8 @@ from shuffled.sources.options import FormatOptions
 from shuffled.sources.storage import File, StorageError
 
 BATCH_BYTES = 8 * MIB
+# Text is parsed in pieces of this size, so that the places of its cells stay in the cache.
+PARSED_BYTES = 2 * MIB
 BATCH_ROWS = 1 << 18
 MAX_ROW_BYTES = 256 * MIB
 WHOLE_FILE = 2**63
@@ -72,7 +74,7 @@ class Columns(abc.ABC):
     must include what `scan` has found in this batch.
     """
 
-    def scan(self, known: Types, wanted: Sequence[str] | None) -> Types:
+    def scan(self, known: Types, wanted: Sequence[str] | None, *, as_keys: bool = False) -> Types:
         """Join what the columns hold with what is known. None stands for all columns.
 
         A column gets an entry once a row has it.
@@ -106,6 +108,11 @@ class Format(abc.ABC):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.codec: str | None = None  # This is one of `codecs`, for the files that are written.
+
+    @property
+    def parsed_bytes(self) -> int:
+        """Batches of `Strings` are best parsed in pieces of this size."""
+        return PARSED_BYTES if self.infers else 2 * BATCH_BYTES
 
     @abc.abstractmethod
     def splits(self, file: File, size_bytes: int) -> list[Split]:

@@ -6,12 +6,15 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from shuffled.base.caching import cached
 from shuffled.base.errors import LimitError
+from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources.cells import cells
@@ -28,6 +31,19 @@ _DOCUMENT = (
     "is one JSON document, and not JSON Lines: write it with `orient='records', lines=True` or "
     "convert it with `jq -c`, or pass --format jsonl (format='jsonl') if it is one row"
 )
+
+
+@dataclass(frozen=True)
+class _CheckedLines(Strings):
+    """These lines come with their shapes. Lines of one shape have the same keys and types."""
+
+    shapes: Any = None
+
+    def one_of_each(self) -> Strings:
+        changes = np.flatnonzero(np.append(True, self.shapes[1:] != self.shapes[:-1]))
+        rows = np.sort(changes[np.unique(self.shapes[changes], return_index=True)[1]])
+        starts, lengths = ranges.offsets_of(self.lengths)[rows], self.lengths[rows]
+        return Strings(ranges.gather(self.data, starts, lengths), lengths)
 
 
 class JsonLines(Lines):
@@ -65,15 +81,16 @@ class JsonLines(Lines):
         return super().absence(column, file, first) + whole
 
     def _finish(self, file: File, lines: Strings) -> Strings:
-        sound, stack = np.empty(len(lines.lengths), np.uint8), np.empty(_STACK_WORDS, np.uint64)
-        kernels.check_json(sound, lines.data, lines.lengths, stack)
-        if not sound.all():
+        shapes, stack = np.empty(len(lines.lengths), np.uint64), np.empty(_STACK_WORDS, np.uint64)
+        kernels.check_json(shapes, lines.data, lines.lengths, stack)
+        if not shapes.all():
             rows = streams.separate(lines)
-            for row in np.flatnonzero(sound == 0).tolist():
+            for row in np.flatnonzero(shapes == 0).tolist():
                 self._check(file, rows[row])
+                shapes[row] = 2 * row
         for name, key in file.keys:
             lines = self._with_key(file, lines, name, key)
-        return lines
+        return _CheckedLines(lines.data, lines.lengths, None, shapes)
 
     def _check(self, file: File, line: bytes) -> None:
         """Say what is wrong with a line, unless it is only too much for the kernel."""
@@ -116,12 +133,21 @@ class JsonLines(Lines):
 class _JsonColumns(CellColumns):
     """These are the fields of a batch's objects."""
 
-    @functools.cached_property
+    @cached
     def objects(self) -> Objects:
         objects = cells.of_lines(self._batch.data, self._batch.lengths).objects
         if len(odd := np.flatnonzero(objects.counts < 0)):
             raise ContentError(f"columns need objects, and {self._place(odd[0])} is not one")
         return objects
+
+    def scan(self, known: Types, wanted: Sequence[str] | None, *, as_keys: bool = False) -> Types:
+        """Unless what the strings spell counts, one line of each shape tells all."""
+        if as_keys or self._context.options.types or self._context.schema is not None:
+            return super().scan(known, wanted, as_keys=as_keys)
+        if isinstance(self._batch, _CheckedLines) and len(self._batch.lengths):
+            some = self._batch.one_of_each()
+            return _JsonColumns(self._format, some, self._file).scan(known, wanted)
+        return super().scan(known, wanted)
 
     def names(self, known: Types) -> list[str]:
         return self.objects.names

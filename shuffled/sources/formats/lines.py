@@ -65,7 +65,7 @@ class Lines(Format):
         for block in _blocks(split, self.context.options.encoding):
             lines = tidy(block)
             streams.check_utf8(split.file, lines.data)
-            for some in streams.bounded(lines.data, lines.lengths):
+            for some in streams.bounded(lines, self.parsed_bytes):
                 yield self._finish(split.file, some)
 
     def _finish(self, file: File, lines: Strings) -> Strings:

@@ -1,6 +1,7 @@
 """Parquet files. A split is some row groups."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter
@@ -319,11 +320,15 @@ def _repeats(values: pa.Array) -> bool:
     if pa.types.is_dictionary(values.type) or len(values) - values.null_count < 2:
         return True
     values = values.drop_null() if values.null_count else values
-    draws = mix(np.arange(_SAMPLE_VALUES, dtype=np.uint64)) % np.uint64(len(values))
-    words = arrow_lanes.words_of(values.take(sorted(set(draws.tolist()))))
+    words = arrow_lanes.words_of(values.take(_sampled_rows(len(values))))
     if words is None:
         return True
     # The distinct values that the sample would have, if each value came so often in the column.
     times = 2 if arrow_types.is_bytes(values.type) else 4
     expected = len(values) / times * (1 - math.pow(1 - len(words) / len(values), times))
-    return len(set(words.tolist())) <= expected
+    return bool(1 + np.count_nonzero(np.diff(np.sort(words))) <= expected)
+
+
+@functools.lru_cache(maxsize=16)
+def _sampled_rows(count: int) -> pa.Array:
+    return pa.array(np.unique(mix(np.arange(_SAMPLE_VALUES, dtype=np.uint64)) % np.uint64(count)))

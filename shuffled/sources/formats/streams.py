@@ -14,7 +14,7 @@ import numpy as np
 
 from shuffled.base.units import KIB, MIB
 from shuffled.rows import ranges
-from shuffled.rows.ranges import Bytes, Ints
+from shuffled.rows.ranges import Bytes
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, workers
 from shuffled.sources.formats.format import (
@@ -174,15 +174,18 @@ def inserted(rows: Strings, before_end: Any, text: bytes, lengths: Any) -> Strin
     return Strings(data, rows.lengths + lengths)
 
 
-def bounded(data: Bytes, lengths: Ints) -> Iterator[Strings]:
-    """Yield at least one batch, and bound the rows in each.
+def bounded(rows: Strings, size_bytes: int) -> Iterator[Strings]:
+    """Yield at least one batch, each of which ends with the row that reaches a size.
 
-    In larger batches, very short rows would cost many times their size.
+    Their rows are bounded too, since very short ones would cost many times their size.
     """
-    for start in range(0, max(len(lengths), 1), BATCH_ROWS):
-        some = lengths[start : start + BATCH_ROWS]
-        yield Strings(data[: (size_bytes := int(some.sum()))], some)
-        data = data[size_bytes:]
+    offsets, start = ranges.offsets_of(rows.lengths), 0
+    while True:
+        stop = min(int(offsets.searchsorted(offsets[start] + size_bytes)), start + BATCH_ROWS)
+        stop = min(stop, len(rows.lengths))
+        yield Strings(rows.data[offsets[start] : offsets[stop]], rows.lengths[start:stop])
+        if (start := stop) == len(rows.lengths):
+            return
 
 
 def write(path: Path, batches: Iterable[Strings], first: bytes = b"", last: bytes = b"") -> None:

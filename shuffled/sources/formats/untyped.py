@@ -64,13 +64,13 @@ class CellColumns(Columns):
             forced=given[found] if (found := naming.find(given, name)) is not None else forced
         )
 
-    def scan(self, known: Types, wanted: Sequence[str] | None) -> Types:
+    def scan(self, known: Types, wanted: Sequence[str] | None, *, as_keys: bool = False) -> Types:
         types = dict(known)
         for name in self.names(known) if wanted is None else wanted:
             cells, is_there = self.cells(name, is_asked=wanted is not None)
             if is_there:
                 before = known.get(name) or self._unseen(name)
-                types[name] = inference.scan(cells, before, self._context.options.decimal)
+                types[name] = inference.scan(cells, before, self._context.options.decimal, as_keys)
                 if before.forced not in ("", "text", "json", "scalar"):
                     check = functools.partial(_check_forced, name, before, wanted is not None)
                     self._naming_the_line(check)
@@ -142,7 +142,7 @@ class CellColumns(Columns):
 
         def has_it(columns: CellColumns) -> bool:
             cells, _ = columns.cells(name, is_asked=is_asked)
-            return holds(inference.scan(cells, known, self._context.options.decimal))
+            return holds(inference.scan(cells, known, self._context.options.decimal, True))
 
         if not (len(self._batch.lengths) and has_it(self)):
             return None

@@ -5,7 +5,6 @@ A row is stored as the part of a tar file that holds its members.
 """
 
 import contextlib
-import functools
 import io
 import re
 import tarfile
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shuffled.base.caching import cached
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, storage, workers
 from shuffled.sources.cells.inference import Seen, Types
@@ -143,7 +143,7 @@ class _SampleColumns(Columns):
         self._batch = batch
         self._spellings = {KEY: KEY}  # A suffix is in lower case if it is ever spelled so.
 
-    @functools.cached_property
+    @cached
     def _samples(self) -> list[dict[str, bytes]]:
         samples = []
         for row in streams.separate(self._batch):
@@ -155,7 +155,7 @@ class _SampleColumns(Columns):
                 self._spellings[name] = first if first == each.suffix else name
         return samples
 
-    def scan(self, known: Types, wanted: Sequence[str] | None) -> Types:
+    def scan(self, known: Types, wanted: Sequence[str] | None, *, as_keys: bool = False) -> Types:
         present = self._spellings if self._samples else {}
         if wanted is not None:
             return known | {name: Seen() for name in wanted if folded(name) in present}
