@@ -62,6 +62,10 @@ class SchemaError(ShuffledError, code="schema"):
     """Batches have columns or types that cannot be joined without changing a value."""
 
 
+class ContentError(SchemaError, ValueError, code="content"):
+    """Private: a file has something that cannot be read as a row, or as a value of its column."""
+
+
 class MisfitError(SchemaError):
     """Private: the shards of some files have columns or types that do not go together."""
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -53,15 +53,18 @@ class JobInput:
         first = next(self.batches(), None) if names else None
         return JobTypes(first.scan({}, names, as_keys=True) if first else {}, {})
 
-    def check(self, types: JobTypes, columns: Sequence[str] = ()) -> None:
-        """Refuse keys and `columns` that no row has, or that are ambiguous, after a whole pass."""
+    def check(self, types: JobTypes, *, has_columns: bool = False) -> None:
+        """After a whole pass, refuse what no row has and what is ambiguous."""
         if not self.format.infers:
             return
-        for name in [*self.options.keys, *columns]:
-            if name not in types.keys | types.columns and (first := next(self.batches(), None)):
-                raise ValueError(
-                    self.format.absence(name, self.splits[0].file, [*first.scan({}, None)])
+        for flag, names in self.options.named_columns.items():
+            known = types.keys if flag != "--columns" else types.columns if has_columns else names
+            absent = [name for name in names if name not in known]
+            if absent and (first := next(self.batches(), None)):
+                message = self.format.absence(
+                    absent[0], self.splits[0].file, [*first.scan({}, None)]
                 )
+                raise ValueError(f"for {flag}, {message}")
         untyped.refuse_ambiguity(types.keys, self.batches, is_asked=True, as_keys=True)
         untyped.refuse_ambiguity(types.columns, self.batches, is_asked=bool(self.options.columns))
 

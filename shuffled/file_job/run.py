@@ -223,7 +223,7 @@ class _FileJob:
             exchange.release()
             return self.read(router, writer)
         self.types = self.types._replace(columns=writer.settled(columns))
-        self._input.check(self.types, self._options.columns if writer.uses_tables else ())
+        self._input.check(self.types, has_columns=writer.uses_tables)
         if self._expected_rows not in (None, sizes.rows.sum()):
             raise ValueError("an input has changed while it was read")
         if (schema := _joint(files)) is None:

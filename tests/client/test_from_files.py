@@ -169,9 +169,7 @@ def test_those_who_wait_hear_why_another_process_cannot_load_the_files(client, t
         return client.dataset_from_files("d", tmp_path / "*.jsonl", prepare=prepare)
 
     for number in range(12):  # more than a process loads at once, so the last is left to the other
-        (tmp_path / f"{number:02}.jsonl").write_text(
-            '{"a": "text"}' if number == 11 else '{"a": 1}'
-        )
+        (tmp_path / f"{number:02}.jsonl").write_text('{"a": ' + "1}" * (number < 11))
     has_begun, go = threading.Event(), threading.Event()
     with a_shard_for_each_file(), ThreadPoolExecutor(2) as pool:
         waiting = pool.submit(load, prepare)

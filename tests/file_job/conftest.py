@@ -14,7 +14,7 @@ from shuffled.cli import commands, console
 class Done(NamedTuple):
     files: list[Path]
     summary: str
-    warnings: str
+    notes: str
 
 
 @pytest.fixture(autouse=True)
@@ -30,9 +30,9 @@ def shuffle(capsys, monkeypatch):
     def run(arguments="in", out="out"):
         commands.main(["shuffle", *shlex.split(arguments), "--out", out], standalone_mode=False)
         printed = capsys.readouterr()
-        warnings = [line for line in printed.err.splitlines() if line.startswith("warning: ")]
+        notes = [line for line in printed.err.splitlines() if not line.endswith(" tasks")]
         files = sorted(path for path in Path(out).rglob("*") if path.is_file())
-        return Done(files, printed.out, "\n".join(warnings))
+        return Done(files, printed.out, "\n".join(notes))
 
     return run
 

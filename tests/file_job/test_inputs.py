@@ -65,10 +65,17 @@ def test_hive_keys_join_records_and_objects(shuffle):
     assert objects == [{"k": "a", "v": 1}, {"k": "a"}, {"k": "b,c", "v": 1}, {"k": "b,c"}]
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "npy", "tar"])
-def test_hive_keys_that_stay_behind_get_a_warning(shuffle, suffix):
+def test_a_plain_shuffle_gives_each_object_a_hive_key_once(shuffle):
+    put("lang=de/a.jsonl", '{"t": 1} \n{"t": 2, "lang": "en"}\n{ }\n')
+    expected = ['{ "lang": "de"}', '{"t": 1, "lang": "de"} ', '{"t": 2, "lang": "en"}']
+    assert sorted(lines_of(shuffle().files)) == expected
+
+
+@pytest.mark.parametrize("suffix", ["npy", "tar"])
+def test_a_format_that_cannot_take_hive_keys_is_refused(shuffle, refusal, suffix):
     put_rows(f"year=1/a.{suffix}", ROWS)
-    assert "without the folders' year" in shuffle().warnings
+    assert "the columns ['year']" in refusal()
+    assert sorted(ids_of(shuffle("in --no-hive").files)) == list(range(20))
 
 
 def test_files_that_describe_the_data_are_left_out_in_one_line(shuffle):
@@ -78,17 +85,14 @@ def test_files_that_describe_the_data_are_left_out_in_one_line(shuffle):
         put(name, "{\n}\n")
     done = shuffle()
     assert sorted(ids_of(done.files)) == list(range(20))
-    [line] = done.warnings.splitlines()
+    [line] = done.notes.splitlines()
     assert all(name in line for name in ("README.md", "LICENSE", "state.json", "cache-"))
 
 
-def test_a_describing_file_stays_data_only_where_it_was_in_0_1_0(shuffle):
+def test_a_describing_file_is_data_only_if_it_is_named(shuffle):
     put("metadata.json", '{"id": -1}')
     put("train.jsonl", '{"id": 0}\n')
-    done = shuffle()
-    assert len(lines_of(done.files)) == 2
-    assert "metadata.json may only describe" in done.warnings
-    assert ids_of(shuffle("in --sort id", "sorted").files) == [0]
+    assert ids_of(shuffle().files) == [0]
     assert lines_of(shuffle("in/metadata.json", "named").files) == ['{"id": -1}']
 
 
@@ -119,7 +123,7 @@ def test_a_json_document_is_not_taken_for_lines(refusal, orient, indent):
         '\ufeff{"k": 2}\r\n{"k": 1}\r\n',
         '\n{"k": 2}\n \n\n  {"k": 1}  ',
         '{"k": 2, "v": NaN}\r{"v": "\u2028", "k": 1.0}\r',
-        '{"k": 0, "k": 2}\n\ufeff{"\\u006b": 1}\n',
+        '{"k": 2}\n\ufeff{"\\u006b": 1}\n',
     ],
 )
 def test_json_lines_as_people_save_them_sort_alike(shuffle, text):
@@ -127,10 +131,12 @@ def test_json_lines_as_people_save_them_sort_alike(shuffle, text):
     assert [json.loads(line)["k"] for line in lines_of(shuffle("in --sort k").files)] == [1, 2]
 
 
-def test_deep_json_is_copied_and_never_called_damaged(shuffle, refusal):
-    put("a.jsonl", (line := '{"k": ' + "[" * 10**5 + "]" * 10**5 + "}") + "\n")
+def test_deep_json_is_copied_up_to_a_limit_and_never_called_damaged(shuffle, refusal):
+    put("a.jsonl", (line := '{"k": ' + "[" * 16_000 + "]" * 16_000 + "}") + "\n")
     assert lines_of(shuffle().files) == [line]
-    assert "line 1 of in/a.jsonl is nested too deeply" in refusal("in --by k")
+    assert "nested too deeply" in refusal("in --by k")
+    put("a.jsonl", "[" * 10**6 + "]" * 10**6)
+    assert "line 1 of in/a.jsonl is nested too deeply" in refusal()
 
 
 def test_a_url_is_never_taken_for_a_local_folder(refusal):

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import gzip
+import io
 import json
 import signal
 import subprocess
@@ -52,7 +53,13 @@ def test_json_lines_by_key_go_where_parquet_rows_do(tmp_path, shuffle):
 
 
 def test_lines_come_out_byte_for_byte_and_a_seed_repeats(tmp_path, shuffle):
-    lines = [b"  spaced\t", b"caf\xe9", b"a\rb", b'"\xe2\x80\xa8', *(b"%d" % n for n in range(500))]
+    lines = [
+        b"  spaced\t",
+        "café".encode(),
+        b"a\rb",
+        b'"\xe2\x80\xa8',
+        *(b"%d" % n for n in range(500)),
+    ]
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines[:100]))
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"\n \n".join(lines[100:]) + b"\n"))
     (tmp_path / "c.txt").touch()
@@ -120,12 +127,17 @@ def test_a_glob_skips_what_a_folder_would(tmp_path, shuffle):
     (tmp_path / "in" / "_temporary").mkdir(parents=True)
     for name in ("a.txt", "_temporary/a.txt"):
         (tmp_path / "in" / name).write_text("x\n")
-    assert "1 rows of 1 file" in shuffle("in/**/*.txt").summary
+    assert "1 row of 1 file" in shuffle("in/**/*.txt").summary
 
 
 def parquet(**columns):
     pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
     return sink.getvalue().to_pybytes()
+
+
+def npz():
+    np.savez(sink := io.BytesIO(), a=[1])
+    return sink.getvalue()
 
 
 NPY = b"\x93NUMPY\x01\x00v\x00" + b"{'descr': '<i8', 'fortran_order': False, 'shape': (9,)}".ljust(
@@ -142,9 +154,9 @@ BAD_INPUT = {
     "cut JSON": ({"a.jsonl": b'{"a": 1}\n\n{"a": '}, [], "line 3 of in/a.jsonl is not a whole"),
     "indented JSON": ({"a.json": b'[\n {"a": 1}\n]\n'}, [], "one JSON array"),
     "JSON array": ({"a.json": b'[{"a": 1}]'}, [], "one JSON array"),
-    "UTF-16": ({"a.txt": "x\n".encode("utf-16")}, [], "UTF-16"),
-    "text by key": ({"a.txt": b"x\n"}, ["--by", "k"], "--by needs columns"),
-    "no such field": ({"a.jsonl": b'{"a": 1}\n'}, ["--by", "k"], "no line has a field 'k'"),
+    "UTF-16": ({"a.txt": "x\n".encode("utf-16")}, [], "--encoding"),
+    "text by key": ({"a.txt": b"x\n"}, ["--by", "k"], "whose only column is 'line'"),
+    "no such field": ({"a.jsonl": b'{"a": 1}\n'}, ["--by", "k"], "no column 'k'"),
     "no such column": ({"a.parquet": parquet(v=[1])}, ["--by", "k"], "no column 'k'"),
     "types": ({"a.pq": parquet(v=[1]), "b.pq": parquet(v=["x"])}, [], "int64 in in/a.pq"),
     "Delta": ({"_delta_log/0.json": b"{}", "a.pq": parquet(v=[1])}, [], "is a Delta or Hudi table"),
@@ -152,6 +164,11 @@ BAD_INPUT = {
     "two streams": ({"a.arrows": STREAM * 2}, [], "goes on after its first Arrow stream"),
     "cut stream": ({"a.arrows": STREAM[:-8]}, [], "lacks the end marker"),
     "stray file": ({"a.txt": b"x\n", "Makefile": b"y\n"}, [], "Makefile has no suffix"),
+    "npz": ({"a.npz": npz()}, [], "is an .npz of several arrays"),
+    "bad line": ({"a.jsonl": b"{}\n{'a': 1}\n{}\n"}, [], "line 2 of in/a.jsonl is not a whole"),
+    "key twice": ({"a.jsonl": b'{}\n{"a": [{"b": 1, "b": 2}]}\n{}'}, [], "the key 'b' twice"),
+    "Latin-1": ({"a.txt": b"a\ncaf\xe9\n"}, [], "line 2 of in/a.txt is not UTF-8"),
+    "packed Parquet": ({"a.parquet.gz": gzip.compress(parquet(v=[1]))}, [], "unpack it first"),
     "nothing": ({}, [], "in has no files"),
 }
 

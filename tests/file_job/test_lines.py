@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shuffled.sources.formats import lines
+from shuffled.sources.formats.format import Context
 from shuffled.sources.storage import File
 
 
@@ -24,7 +25,7 @@ def test_each_line_is_read_once_wherever_splits_and_batches_end(
     path, written, end, ends_last, split_bytes, batch_bytes
 ):
     path.write_bytes(end.join(written) + end * ends_last)
-    text = lines.Lines(".txt")
+    text = lines.Lines(Context())
     file = File(str(path), path.stat().st_size)
     with mock.patch.object(lines, "BATCH_BYTES", batch_bytes):
         batches = [batch for split in text.splits(file, split_bytes) for batch in text.read(split)]

@@ -7,12 +7,14 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shuffled.file_job import columns, unique
+from shuffled.sources.formats.delimited import Csv
 from tests.file_job.support import SUFFIXES, ids_of, lines_of, put, put_rows, table_of
 
 # Most rows have one key.
@@ -93,14 +95,11 @@ def test_equal_hashes_do_not_make_duplicates(shuffle, monkeypatch):
     assert lines_of(shuffle("in --unique line --sort line").files) == ["a", "ab", "b", "b "]
 
 
-def test_dropped_rows_with_a_null_in_their_key_are_counted(shuffle):
+def test_unique_keeps_every_row_whose_key_is_all_null(shuffle):
     put("a.jsonl", '{"a": 1, "b": 1}\n' * 2 + '{"a": null, "b": 1}\n')
-    put("b.jsonl", '{"b": 1}\n{"b": 2}\n')
-    assert "2 of the 3 rows that --unique drops had a null" in shuffle("in --unique a").warnings
-    done = shuffle("in --unique b --unique a", "both")
-    assert "1 of the 2 rows" in done.warnings
-    assert len(lines_of(done.files)) == 3
-    assert not shuffle("in --unique b", "none").warnings
+    put("b.jsonl", '{"b": 1}\n{"b": 2}\n{}\n{}\n')
+    assert len(lines_of(shuffle("in --unique a").files)) == 6
+    assert len(lines_of(shuffle("in --unique b --unique a", "both").files)) == 5
 
 
 def test_whole_json_lines_are_compared_as_text(shuffle, refusal):
@@ -116,12 +115,12 @@ def test_a_field_that_no_line_has_is_refused_in_the_first_pass(shuffle, refusal,
     flags = "in --unique id --split a=.5,b=.5 --split-by"
     assert len(lines_of(shuffle(f"{flags} late").files)) == 2
     monkeypatch.delattr(unique, "send_duplicates")
-    assert "--split-by; the first lines of in/a.jsonl have ['id', 'user']" in refusal(f"{flags} u")
+    assert "have no column 'u'; they have ['id', 'user']" in refusal(f"{flags} u")
 
 
 def test_json_values_of_all_kinds_have_one_order_with_nulls_last(shuffle):
     values = [-(10**30), -1.5, 1, 2**53, 2**53 + 1, 1e300, "", "a", "é", False, True, None]
-    put("a.jsonl", "{}\n" + "".join(json.dumps({"v": v}) + "\n" for v in [1.0, *values[::-1]]))
+    put("a.jsonl", "".join(json.dumps({"v": v}) + "\n" for v in [1.0, *values[::-1]]))
     for flag, expected in {"v": values, "v:desc": [*values[-2::-1], None]}.items():
         lines = lines_of(shuffle(f"in --unique v --sort {flag}", flag).files)
         assert [json.loads(line).get("v") for line in lines] == expected
@@ -132,6 +131,85 @@ def test_files_of_different_widths_and_units_sort_together(shuffle):
     put("b.parquet", pa.table({"n": [3, 2**40], "t": pa.array([2000, 1], "duration[ms]")}))
     result = table_of(shuffle("in --unique n --unique t --sort t").files)
     assert result["n"].to_pylist() == [-1, 2**40, 3]
+
+
+def test_ordered_categories_sort_in_their_own_order(shuffle, refusal):
+    def put_sizes(name, sizes, order):
+        put(name, pa.table({"size": pd.Categorical(sizes, order, ordered=True)}))
+
+    put_sizes("a.parquet", ["high", None, "low"], ["low", "high"])
+    put_sizes("b.parquet", ["mid", "low"], ["low", "mid", "high"])
+    result = table_of(shuffle("in --sort size:desc --partitions 2").files)
+    assert result["size"].to_pylist() == ["high", "mid", "low", "low", None]
+    put_sizes("c.parquet", ["low"], ["high", "low"])
+    assert "disagree on the order" in refusal("in --sort size")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+@pytest.mark.parametrize(
+    "rising",
+    [
+        ["2024-10-27T02:30:00+02:00", "2024-10-27T02:10:00+01:00", "2024-10-27 01:20:00Z"],
+        ["2024-01-01T00:00:01Z", "2024-01-01T00:00:01.000000001Z", "2024-01-01T00:00:01.5Z"],
+        ["Jan 5 2024", "1 Feb 2024", "April 1 2024", "2024-05-01 00:00", "9999-12-31"],
+        ["02/01/2024", "13/01/2024", "01/02/2024"],
+        ["1/13/2024 12:30 AM", "1/13/2024 9:00 AM", "1/13/2024 1:00 PM", "2/1/2024 0:00"],
+    ],
+    ids=["offsets", "fractions", "names", "day first", "month first"],
+)
+def test_times_sort_as_instants_however_they_are_spelled(shuffle, suffix, rising):
+    rows = rising if suffix == "csv" else [json.dumps({"t": each}) for each in rising]
+    for number, row in enumerate(reversed(rows)):
+        put(f"{number}.{suffix}", "t\n" * (suffix == "csv") + row)
+    assert lines_of(shuffle("in --sort t").files)[-len(rows) :] == rows
+
+
+NOON = datetime.datetime(2024, 1, 1, 12, tzinfo=datetime.UTC)
+EQUAL_KEYS = {
+    "integers": ([*range(40)], lambda n: [n, f"{n}.0", f" {n}"][n % 3], float),
+    "floats": ([n / 4 for n in range(40)], "{:.3f}".format, float),
+    "64 bits": ([2**64 - n for n in range(1, 41)], str, int),
+    "codes": ([str(n) for n in range(39)] + ["007"], str, str),
+    "days": ([NOON.date() + datetime.timedelta(n) for n in range(40)], "{:%d.%m.%Y}".format, str),
+    "instants": (
+        [NOON + datetime.timedelta(n) for n in range(40)],
+        lambda time: time.astimezone(datetime.timezone(datetime.timedelta(hours=2))),
+        datetime.datetime.isoformat,
+    ),
+    "nulls": ([None, *range(39)], lambda n: "NA" if n is None else n, lambda n: n),
+}
+
+
+@pytest.mark.parametrize(("keys", "as_cell", "as_json"), EQUAL_KEYS.values(), ids=EQUAL_KEYS)
+def test_a_key_goes_to_the_same_place_from_every_format(shuffle, keys, as_cell, as_json):
+    kind = pa.uint64() if keys[0] == 2**64 - 1 else None
+    put("a.parquet", pa.table({"id": range(40), "key": pa.array(keys, kind)}))
+    for name, rows in {"a": range(10), "b": range(10, 40)}.items():  # The first do not tell all.
+        put(f"{name}.csv", "id,key\n" + "".join(f"{n},{as_cell(keys[n])}\n" for n in rows))
+        lines = (json.dumps({"id": n, "key": as_json(keys[n])}) + "\n" for n in rows)
+        put(f"{name}.jsonl", "".join(lines))
+    flags = "--split a=0.5,b=0.5 --split-by key --by key --partitions 3"
+    expected, *others = (
+        [ids_of([path]) for path in shuffle(f"in/*.{suffix} {flags}", suffix).files]
+        for suffix in ("parquet", "csv", "jsonl")
+    )
+    assert others == [expected, expected]
+    assert max(map(len, expected)) < 20
+
+
+def test_keys_are_read_again_only_if_later_rows_change_their_meaning(shuffle, monkeypatch):
+    def counting(self, split, columns=None):
+        reads.append(split.file.name)
+        return read(self, split, columns)
+
+    read, reads = Csv.read, []
+    monkeypatch.setattr(Csv, "read", counting)
+    put("a.csv", "k,v\n7,1\n7.0,2\n")
+    put("b.csv", "k,v\n0.5,x\n")
+    assert len(table_of(shuffle("in --by k --to parquet").files)) == 3
+    assert reads.count("in/b.csv") == 1
+    put("c.csv", "k,v\nseven,3\n")
+    assert len(lines_of(shuffle("in --unique k", "as text").files)) == 1 + 4
 
 
 def test_rows_of_a_plain_array_are_its_values(shuffle):
@@ -152,8 +230,8 @@ def test_an_unknown_column_is_named(refusal, suffix, flag):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--sort a --seed 1", "neither --by nor --seed"),
-        ("--sort a --by a", "neither --by nor --seed"),
+        ("--sort a --seed 1", "choose one"),
+        ("--by a --seed 1", "choose one"),
         ("--split-by a", "goes with --split"),
         ("--split a=0.5,b=0.4", "add up to 1, not 0.9"),
         ("--split a=0.5,A=0.5", "comes twice"),
@@ -161,7 +239,7 @@ def test_an_unknown_column_is_named(refusal, suffix, flag):
         ("--split a=x", "must be above 0"),
         ("--split a=90,b=10", "write a=90%"),
         ("--unique --split a=90,b=10", "--unique needs a column's name"),
-        ("--no-header", "are for CSV"),
+        ("--no-header", "is for csv and tsv, and in/a.txt is text"),
     ],
 )
 def test_flags_that_make_no_sense_are_refused(refusal, flags, message):

@@ -11,6 +11,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shuffled.file_job import output
+from shuffled.file_job.overlap import check_outside
 from shuffled.sources import listing
 from tests.file_job.support import lines_of, put
 
@@ -103,7 +104,7 @@ def linked():
 )
 def test_an_output_that_the_input_would_take_is_refused(linked, argument, out):
     with pytest.raises(ValueError, match="is inside the input"):
-        output.check_outside(out, ["other", argument])
+        check_outside(out, ["other", argument], ["train"])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_an_output_that_the_input_would_take_is_refused(linked, argument, out):
     ],
 )
 def test_an_output_beside_the_input_is_accepted(linked, argument, out):
-    output.check_outside(out, [argument])
+    check_outside(out, [argument], ["train"])
 
 
 def test_a_narrower_input_gives_the_same_rows_each_time(shuffle, refusal):

@@ -130,7 +130,7 @@ def test_pandas_files_of_which_one_was_filtered_go_together(shuffle):
     frame = pd.DataFrame({"id": range(8), "grade": grades})
     frame[:4].to_parquet(put("a.parquet", b""))
     frame.iloc[[4, 5, 7]].to_parquet(put("b.parquet", b""))
-    assert "row numbers" in shuffle("in --sort id").warnings
+    shuffle("in --sort id")
     pd.testing.assert_frame_equal(pd.read_parquet("out"), frame.drop(6).reset_index(drop=True))
 
 

@@ -1,3 +1,4 @@
+import itertools
 import tarfile
 
 import pytest
@@ -46,7 +47,12 @@ def test_an_archive_that_would_lose_rows_is_refused(refusal, data, message):
     assert message in refusal()
 
 
-def test_shards_that_each_count_from_zero_get_a_warning(shuffle):
-    for name, key in {"a": 0, "b": 1, "c": 0}.items():
-        put(f"{name}.tar", tar([special("x", tarfile.DIRTYPE), (f"x/{key}.txt", b"")]))
-    assert "in/a.tar and in/c.tar both have the key 'x/0'" in shuffle().warnings
+def test_samples_with_one_key_are_kept_apart_or_refused(shuffle, refusal):
+    for name in "abc":
+        put(f"{name}.tar", tar([(f"{key}.{name}", b"") for key in range(9)]))
+    for seed in (1, 2, 3):
+        [path] = shuffle(f"in --seed {seed}", f"out{seed}").files
+        names = [name for name, _ in members_of(path)]
+        assert sorted(names) == [f"{key}.{name}" for key in range(9) for name in "abc"]
+        assert all(a[0] != b[0] for a, b in itertools.pairwise(names))
+    assert "several samples have the key '0'" in refusal("in --sort __key__")

@@ -303,6 +303,9 @@ def test_checkpoints_of_format_1_go_on_with_the_same_rows(client, tmp_path):
     for name, source in golden_sources(client, tmp_path).items():
         loader = source.loader(4, seed=7)
         assert flat(take(loader, 3)) == saved[name]["first rows"]
-        assert loader.state_dict() == saved[name]["state"]
+        state = loader.state_dict()
+        for each in [state, *state.get("sources", {}).values()]:
+            each.pop("types", None)  # Release 0.2.0 saved none.
+        assert state == saved[name]["state"]
         (resumed := source.loader(3, seed=7)).load_state_dict(saved[name]["state"])
         assert flat(take(resumed, 40) + take(resumed, 40)) == saved[name]["next rows"]

@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from shuffled.sources import listing
-from shuffled.sources.loading import downloads
 from tests.stores import FLAT_KEYS, Gcs, Hub
 
 
@@ -90,7 +89,7 @@ def test_a_read_of_the_listed_version_needs_no_second_request(store):
     store.files["a.txt"] = b"a\n"
     [file] = files_of(store)
     store.requests.clear()
-    downloads.check_unchanged(file)
+    file.check_unchanged()
     assert store.requests == []
 
 

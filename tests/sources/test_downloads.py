@@ -14,8 +14,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shuffled.base.units import KIB
-from shuffled.sources.formats import lines
-from shuffled.sources.loading import cutting, downloads, readers, shards
+from shuffled.sources import downloads
+from shuffled.sources.formats import lines, parquet
+from shuffled.sources.loading import cutting, shards
 from tests.loader.corpora import flat, numbered, write_jsonl
 from tests.sources.test_loading import CSV, JSONL, tar
 
@@ -89,7 +90,7 @@ def test_small_files_are_downloaded_side_by_side(client, server):
 def test_of_a_large_parquet_file_only_the_wanted_columns_are_downloaded(
     client, server, monkeypatch, ahead_bytes
 ):
-    monkeypatch.setattr(readers, "_GROUPS_AHEAD_BYTES", ahead_bytes)
+    monkeypatch.setattr(parquet, "_GROUPS_AHEAD_BYTES", ahead_bytes)
     monkeypatch.setattr(downloads, "_REQUEST_BYTES", 100 * KIB)
     values = np.random.default_rng(0).integers(0, 2**62, (12, 80_000))
     table = pa.table({f"c{number}": each for number, each in enumerate(values[:10])})

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import tarfile
+from decimal import Decimal
 from unittest import mock
 
 import numpy as np
@@ -189,31 +190,41 @@ def test_guessed_types_change_no_value(load, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "first", "second", "columns"),
+    ("suffix", "second", "options"),
     [
-        ("jsonl", '{"a": 1}', '{"a": 2}\n\n{"a": "x"}\n{"a": 3}', None),
-        ("jsonl", '{"a": 1}', '{"a": 2}\n\n{"a": 1.5}', None),
-        ("jsonl", '{"a": 1}', '{"a": 2}\n\n{"a": 2, "b": 1}', None),
-        ("jsonl", '{"a": 1}', '{"a": 2}\n\n[1]\n{}', None),
-        ("jsonl", '{"a": 0.5}', f'{{}}\n\n{{"a": {2**53 + 1}}}', None),
-        ("jsonl", '{"a": {"x": 1}}', '{"b": 1}\n{"b": "x"}\n{"a": {"y": 1}}', ["a"]),
-        ("csv", "a,b\n1,2", "a,b\n3,4\nx,5\n6,7", None),
-        ("txt", "a", "b\nc\n\udcff", None),
+        ("jsonl", '{"a": 2}\n\n[1]\n{}', {}),
+        ("jsonl", '{"a": 2}\n\n{"a": 1.5}\n{}', {"schema": pa.schema({"a": pa.int8()})}),
+        ("jsonl", '{}\n{}\n{"a": {"b": "x"}}', {"schema": pa.schema({"a": pa.list_(pa.int8())})}),
+        ("csv", "a\n3\nx\n6", {"format_options": {"types": {"a": "number"}}}),
+        ("csv", "a\n3\n32\n6", {"format_options": {"types": {"a": "%d"}}}),
+        ("txt", "b\nc\n\udcff", {}),
     ],
 )
-def test_a_value_that_does_not_fit_names_its_file_and_line(
-    load, tmp_path, suffix, first, second, columns
-):
-    saved(tmp_path / f"1.{suffix}", first)
+def test_a_value_that_does_not_fit_names_its_file_and_line(load, tmp_path, suffix, second, options):
+    saved(tmp_path / f"1.{suffix}", "a\n1" if suffix == "csv" else '{"a": null}')
     saved(tmp_path / f"2.{suffix}", second.encode(errors="surrogateescape"))
     with pytest.raises(shuffled.SchemaError, match=rf"line 3 of .*2\.{suffix}"):
-        load(tmp_path, columns=columns)
+        load(tmp_path, **options)
 
 
-def test_a_schema_or_columns_leave_out_what_would_not_fit(load, tmp_path):
+def test_a_schema_gives_its_types_to_any_depth(load, tmp_path):
+    row = {"at": "2024-01-01T00:00:00Z", "sum": 1.10, "args": {"a": 1}, "by": [{"id": 7, "x": 0}]}
+    types = {
+        "at": pa.timestamp("ms", "UTC"),
+        "sum": pa.decimal128(9, 2),
+        "args": pa.struct({"a": pa.int8(), "b": pa.string()}),
+        "by": pa.list_(pa.map_(pa.string(), pa.string())),
+    }
+    table = load(write_jsonl(tmp_path / "a.jsonl", [row, {}]), schema=pa.schema(types))
+    assert table.schema == pa.schema(types)
+    assert table.drop_columns("at").to_pylist() == [
+        {"sum": Decimal("1.1"), "args": {"a": 1, "b": None}, "by": [[("id", "7"), ("x", "0")]]},
+        {"sum": None, "args": None, "by": None},
+    ]
+
+
+def test_a_schema_or_columns_leave_out_the_other_fields(load, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"a": [1], "odd": 1}, {"a": [2], "odd": "x"}])
-    with pytest.raises(shuffled.SchemaError, match=r"line 2 of .*'odd'"):
-        load(path)
     assert load(path, columns=["a"]).to_pydict() == {"a": [[1], [2]]}
     types = pa.schema({"a": pa.list_(pa.uint8(), 1), "absent": pa.string()})
     assert load(path, schema=types) == pa.table({"a": [[1], [2]], "absent": [None, None]}, types)

@@ -12,8 +12,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shuffled.base.units import MIB
-from shuffled.sources import listing, storage
-from shuffled.sources.loading import downloads
+from shuffled.sources import downloads, listing, storage
+from shuffled.sources.loading import opening
 from shuffled.sources.loading.shards import FileRange
 from shuffled.sources.storage import File
 from tests.stores import Web
@@ -33,7 +33,7 @@ def listed(url):
 
 
 def whole(file):
-    [piece] = downloads.open_all([FileRange(file, 0, file.size_bytes)], reads_all=True)
+    [piece] = opening.open_all([FileRange(file, 0, file.size_bytes)], reads_all=True)
     return downloads.read(piece.file, 0, file.size_bytes)
 
 
@@ -145,7 +145,7 @@ def test_without_ranges_a_file_is_downloaded_once_and_removed_later(
     web.requests.clear()
     for start in (3 * MIB, 0, 2 * MIB, 5):
         assert downloads.read(file, start, start + 1000) == LARGE[start : start + 1000]
-        downloads.check_unchanged(file)
+        file.check_unchanged()
     assert len(web.requests) == has_sizes
     assert pickle.loads(pickle.dumps(file)) == file
     del file
@@ -185,7 +185,7 @@ def test_a_file_of_any_other_store_is_checked_after_it_was_read(namespace):
     file = listed(f"memory://{namespace}")
     assert whole(file) == b"old\n"
     MemoryFileSystem().pipe(f"/{namespace}/a.txt", b"new\n")
-    for read in (whole, downloads.check_unchanged):
+    for read in (whole, File.check_unchanged):
         with pytest.raises(OSError, match=r"a\.txt has changed since it was listed"):
             read(file)
 
@@ -193,9 +193,9 @@ def test_a_file_of_any_other_store_is_checked_after_it_was_read(namespace):
 def test_a_local_file_is_checked_by_its_size_and_its_time(tmp_path):
     (path := tmp_path / "a.txt").write_text("old\n")
     os.utime(path, (1, 1))
-    downloads.check_unchanged(file := listed(path))
+    File.check_unchanged(file := listed(path))
     path.write_text("new\n")
-    downloads.check_unchanged(File(str(path), 4))
+    File.check_unchanged(File(str(path), 4))
     for stale in (file, File(str(path), 3)):
         with pytest.raises(OSError, match=r"a\.txt has changed since it was listed"):
-            downloads.check_unchanged(stale)
+            stale.check_unchanged()

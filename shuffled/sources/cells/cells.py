@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shuffled.base.caching import cached
+from shuffled.base.errors import LimitError
 from shuffled.rows import ranges
 from shuffled.rows.kernels import codes, kernels
 from shuffled.rows.ranges import Bytes, Ints
@@ -91,7 +92,10 @@ class Cells:
             self.data.tobytes(),
             zip(self.starts.tolist(), self.stops.tolist(), strict=True),
         )
-        return [_DECODER.decode(data[a:b].decode()) if a < b else None for a, b in bounds]
+        try:
+            return [_DECODER.decode(data[a:b].decode()) if a < b else None for a, b in bounds]
+        except (RecursionError, ValueError):
+            raise LimitError("a key is nested too deeply, or has too many digits") from None
 
     def or_else(self, other: Self) -> "Cells":
         """Fill in the absent values from other cells of the same batch."""

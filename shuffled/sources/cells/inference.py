@@ -114,11 +114,8 @@ class Seen(msgspec.Struct, frozen=True):
         """Tell whether values that were read with this are also those of a wider type."""
         if self.type in ("null", "blank"):
             return self.type == "null" or wider.type in ("blank", "string")
-        if (
-            self.kinds[0] != self.kinds[1]
-            and self.type != "string"
-            and self.reading != wider.reading
-        ):
+        has_two = self.kinds[0] != self.kinds[1] or self.kinds[0] & c.DIFFERS
+        if has_two and self.type != "string" and self.reading != wider.reading:
             return False
         is_alike = (self.is_number and wider.is_number) or (self.is_time and wider.is_time)
         return is_alike or self.type == wider.type

@@ -15,14 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shuffled.base.errors import LimitError
+from shuffled.base.errors import ContentError, LimitError
 from shuffled.base.units import format_size
 from shuffled.base.wording import counted
 from shuffled.rows.kernels import codes
 from shuffled.sources.cells import cells
 from shuffled.sources.formats import csv_records
 from shuffled.sources.formats.csv_records import Dialect
-from shuffled.sources.formats.format import ContentError
 from shuffled.sources.formats.streams import HEAD_BYTES
 from shuffled.sources.options import FormatOptions, advice
 
@@ -168,7 +167,8 @@ def _check_header(name: object, first: _Record, others: list[_Record]) -> None:
     place = f"line {first.lines.start + 1} of {name}"
     header, no_header = advice("header", True), advice("header", False)
     named = [number for number, cell in enumerate(first.cells) if cell.strip()]
-    filled = {n for record in others[:10] for n, cell in enumerate(record.cells) if cell.strip()}
+    rows = (record.cells[: len(first.cells)] for record in others[:10])
+    filled = {number for row in rows for number, cell in enumerate(row) if cell.strip()}
     if _is_like_data(first, others):
         raise ContentError(
             f"{place} has values like those below it, and may be a row: pass {no_header} if it "

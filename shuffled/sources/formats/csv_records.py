@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shuffled.base.errors import ContentError
 from shuffled.base.wording import counted
 from shuffled.rows.kernels import codes, kernels
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources.cells.cells import Cells
 from shuffled.sources.formats import streams
-from shuffled.sources.formats.format import BATCH_BYTES, MAX_ROW_BYTES, ContentError, row_too_long
+from shuffled.sources.formats.format import BATCH_BYTES, MAX_ROW_BYTES, row_too_long
 from shuffled.sources.options import advice
 from shuffled.sources.storage import File
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shuffled.base.caching import cached
+from shuffled.base.errors import ContentError
 from shuffled.base.units import KIB
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.strings import Strings
@@ -22,7 +23,6 @@ from shuffled.sources.formats.csv_records import Dialect
 from shuffled.sources.formats.format import (
     PARSED_BYTES,
     Columns,
-    ContentError,
     Context,
     Format,
     Split,

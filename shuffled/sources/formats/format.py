@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from shuffled.base.errors import LimitError, SchemaError
+from shuffled.base.errors import ContentError, LimitError
 from shuffled.base.units import MIB, format_size
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.rows.schemas.strings import Strings
@@ -22,10 +22,6 @@ PARSED_BYTES = 2 * MIB
 BATCH_ROWS = 1 << 18
 MAX_ROW_BYTES = 256 * MIB
 WHOLE_FILE = 2**63
-
-
-class ContentError(SchemaError, ValueError):
-    """A file has something that cannot be read as a row, or as a value of its column."""
 
 
 @dataclass(frozen=True)

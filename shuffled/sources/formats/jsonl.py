@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shuffled.base.caching import cached
-from shuffled.base.errors import LimitError
+from shuffled.base.errors import ContentError, LimitError
 from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
 from shuffled.rows.schemas.strings import Strings
@@ -21,7 +21,7 @@ from shuffled.sources.cells import cells
 from shuffled.sources.cells.cells import Cells, Objects
 from shuffled.sources.cells.inference import Types
 from shuffled.sources.formats import streams
-from shuffled.sources.formats.format import MAX_ROW_BYTES, Columns, ContentError, Split
+from shuffled.sources.formats.format import MAX_ROW_BYTES, Columns, Split
 from shuffled.sources.formats.lines import Lines, open_lines
 from shuffled.sources.formats.untyped import CellColumns
 from shuffled.sources.storage import File

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shuffled.base.errors import ContentError
 from shuffled.base.units import KIB, MIB
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes
@@ -22,7 +23,6 @@ from shuffled.sources.formats.format import (
     BATCH_ROWS,
     MAX_ROW_BYTES,
     WHOLE_FILE,
-    ContentError,
     Split,
 )
 from shuffled.sources.options import advice

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from shuffled.base.errors import SchemaError
+from shuffled.base.errors import ContentError, SchemaError
 from shuffled.rows.kernels import codes
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import naming
@@ -17,7 +17,7 @@ from shuffled.sources.cells import inference, keys
 from shuffled.sources.cells.cells import Cells
 from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats import streams
-from shuffled.sources.formats.format import Columns, ContentError, Format, Split, Values
+from shuffled.sources.formats.format import Columns, Format, Split, Values
 from shuffled.sources.options import advice
 from shuffled.sources.storage import File
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shuffled.base.caching import cached
+from shuffled.base.errors import ContentError
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, storage, workers
 from shuffled.sources.cells.inference import Seen, Types
@@ -22,7 +23,6 @@ from shuffled.sources.formats.format import (
     BATCH_BYTES,
     MAX_ROW_BYTES,
     Columns,
-    ContentError,
     Format,
     Split,
     Values,
@@ -106,34 +106,47 @@ class WebDataset(Format):
         streams.write(path, self._kept_apart(batches), last=_END)
 
     def _kept_apart(self, batches: Iterable[Strings]) -> Iterator[Strings]:
-        """Hold a sample back while it would follow one with its key, as a reader would join them.
+        """Move each sample that would follow one with its key, as a reader would join the two.
 
         That happens if each input file numbers its samples from 0.
         """
-        last, waiting = None, list[bytes]()
+        keys, rows = list[str](), list[bytes]()  # These have not been written yet.
+        waiting: list[tuple[str, bytes]] = []
         for batch in batches:
-            rows = []
+            done = max(len(rows) - 1, 0)
             for row in streams.separate(batch):
-                if (key := _key_of(row)) == last:
-                    waiting.append(row)
-                elif waiting and self.context.is_sorted:
-                    raise _joined_samples(last)
-                elif waiting:
-                    rows += [row, waiting.pop(0)]
+                if keys[-1:] == [key := _key_of(row)]:
+                    waiting.append((key, row))
                 else:
+                    keys.append(key)
                     rows.append(row)
-                    last = key
-            yield streams.joined(rows)
+            if waiting and self.context.is_sorted:
+                break
+            waiting = _inserted(waiting, keys, rows)
+            yield streams.joined(rows[:done])
+            del keys[:done], rows[:done]
         if waiting:
-            raise _joined_samples(last)
+            raise ContentError(
+                f"several samples have the key {waiting[0][0]!r}, and would be neighbours in a tar "
+                "file, where a reader takes them for one: give each input's samples keys of their "
+                "own, or pass --to parquet"
+            )
+        yield streams.joined(rows)
 
 
-def _joined_samples(key: str | None) -> ContentError:
-    return ContentError(
-        f"several samples have the key {key!r}, and would be neighbours in a tar file, where a "
-        "reader takes them for one: give each input's samples keys of their own, or pass "
-        "--to parquet"
-    )
+def _inserted(
+    samples: list[tuple[str, bytes]], keys: list[str], rows: list[bytes]
+) -> list[tuple[str, bytes]]:
+    """Put each sample as late as it fits between other keys, and return those that fit nowhere."""
+    left: list[tuple[str, bytes]] = []
+    for key, row in samples:
+        places = () if left and left[-1][0] == key else range(len(keys), 0, -1)
+        if at := next((at for at in places if key not in keys[at - 1 : at + 1]), 0):
+            keys.insert(at, key)
+            rows.insert(at, row)
+        else:
+            left.append((key, row))
+    return left
 
 
 class _SampleColumns(Columns):

@@ -286,7 +286,8 @@ class Corpus:
         for name in (name for name in self._wanted or () if name not in table.column_names):
             if self._schema is None or not self._is_in_some_file(name):
                 error = no_column(batch.file, name, self._names_of(batch.file))
-                raise type(error)(f"{error}. If other files have it, pass schema to get nulls here")
+                way = ". If other files have it, pass schema to get nulls" * (self._schema is None)
+                raise type(error)(f"{error}{way}")
             table = table.append_column(name, pa.nulls(len(table)))
         if self._schema is not None:
             try:
