@@ -94,6 +94,11 @@ def test_the_recipe_for_certificates_makes_ones_that_work(new_cluster, tmp_path)
     assert Site(cluster.address, None, context).get("/healthz").status == 200
 
 
+def test_no_two_examples_write_to_one_folder():
+    folders = re.findall(r"--out (\S+)", "".join(each.values[0] for each in blocks("sh")))
+    assert len(set(folders)) == len(folders) > 1
+
+
 def test_every_flag_is_in_the_docs():
     text = (DOCS / "reference" / "cli.md").read_text()
     options = [option for command in commands.commands.values() for option in command.params]

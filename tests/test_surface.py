@@ -100,6 +100,7 @@ def surface():
     for name, command in commands.commands.items():
         shown = [each for each in command.params if not getattr(each, "hidden", False)]
         yield from (f"shuffled {name} {' '.join(each.opts)}" for each in shown)
+        yield from (f"shuffled {name} {flag}" for each in shown for flag in each.secondary_opts)
 
 
 def test_the_public_interface_is_the_one_in_the_fixture():

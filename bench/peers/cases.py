@@ -103,6 +103,9 @@ def _file_cases(scale):
         "files-text-by": case("text by key", 0.8, "text", "keyed"),
         "files-numbers-by": case("numbers by key", 0.8, "numbers", "keyed"),
         "files-lines": case("JSON Lines at random", 1.3, "lines", "random", ["shuf"]),
+        "files-convert-csv": case("CSV to Parquet", 1, "records", "converted"),
+        "files-convert-objects": case("short JSON Lines to Parquet", 1, "objects", "converted"),
+        "files-convert-lines": case("long JSON Lines to Parquet", 1, "lines", "converted"),
         "files-sort": case("numbers sorted", 1, "numbers", "sorted"),
         "files-large": case("8 GB at random in 1 GiB", 1.5, "text", "random", is_large=True),
     }

@@ -12,11 +12,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet as pq
 
 FILES = 16
 ROWS = {"text": 1 << 16, "lines": 1 << 16, "numbers": 1 << 21}  # of each file
+ROWS |= dict.fromkeys(["records", "objects"], 3_000_000 // FILES)  # These make one file together.
 KEY = "user"
 PARTITIONS = 32  # by key
 LARGE_COPIES = 8  # of the text, which then has 8 GB of rows
@@ -25,6 +27,7 @@ LARGE_MEMORY_MIB = 1024
 _ROWS = "'{source}/*.parquet'"
 _DUCKDB = {
     "random": f"COPY (FROM {_ROWS} ORDER BY random()) TO '{{out}}/all.parquet'",
+    "converted": "COPY (FROM '{source}/*.{suffix}' ORDER BY random()) TO '{out}/all.parquet'",
     "sorted": f"COPY (FROM {_ROWS} ORDER BY {KEY}) TO '{{out}}/all.parquet'",
     "keyed": "SET preserve_insertion_order = false; "
     f"COPY (SELECT *, hash({KEY}) % {PARTITIONS} AS part FROM {_ROWS}) "
@@ -37,6 +40,7 @@ rows.write_parquet(sys.argv[2] + "/all.parquet", compression="snappy")
 """
 _FLAGS = {
     "random": ["--seed", "7"],
+    "converted": ["--seed", "7", "--to", "parquet"],
     "sorted": ["--sort", KEY],
     "keyed": ["--by", KEY, "--partitions", str(PARTITIONS)],
 }
@@ -48,10 +52,16 @@ def _table(kind, number, count):
     if kind == "numbers":
         a, b = rng.random((2, count))
         return pa.table({"id": ids, KEY: rng.integers(0, 10**6, count), "a": a, "b": b})
-    ends = np.append(0, rng.integers(20, 280, count).cumsum()).astype(np.int32)
+    is_text = kind in ("text", "lines")
+    ends = np.append(0, rng.integers(*(20, 280) if is_text else (1, 6), count).cumsum())
     words = _words().take((rng.zipf(1.2, ends[-1]) - 1) % len(_words()))
-    text = pc.binary_join(pa.ListArray.from_arrays(ends, words), " ")
-    return pa.table({"id": ids, KEY: rng.integers(0, 10**5, count), "text": text})
+    text = pc.binary_join(pa.ListArray.from_arrays(ends.astype(np.int32), words), " ")
+    columns = {"id": ids, KEY: rng.integers(0, 10**5, count), "text": text}
+    if not is_text:
+        times = pa.array(rng.integers(16 * 10**8, 17 * 10**8, count), pa.timestamp("s"))
+        columns |= {"price": rng.integers(0, 10**5, count) / 100, "score": rng.random(count)}
+        columns |= {"at": times.cast(pa.string()), "city": _words().take(ids % 200)}
+    return pa.table(columns)
 
 
 @functools.cache
@@ -76,9 +86,13 @@ def _source(kind, scale, copies):
         return folder
     for number in range(FILES):
         table = _table(kind, number, ROWS[kind] // scale)
-        if kind == "lines":
-            lines = (json.dumps(row) + "\n" for row in table.to_pylist())
-            (folder / f"{number:02}.jsonl").write_text("".join(lines))
+        if kind in ("lines", "objects"):
+            with (folder / f"{number * (kind == 'lines'):02}.jsonl").open("a") as file:
+                file.writelines(json.dumps(row) + "\n" for row in table.to_pylist())
+        elif kind == "records":
+            options = pyarrow.csv.WriteOptions(include_header=not number, quoting_style="none")
+            with (folder / "all.csv").open("ab") as file:
+                pyarrow.csv.write_csv(table, file, options)
         else:
             group_rows = 1 << (14 if kind == "text" else 20)
             pq.write_table(table, folder / f"{number:02}.parquet", row_group_size=group_rows)
@@ -94,6 +108,8 @@ def _ids_and_keys(path):
         schema = pa.schema({"id": pa.int64(), KEY: pa.int64()})
         options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
         table = pyarrow.json.read_json(path, parse_options=options)
+    elif path.suffix == ".csv":
+        table = pyarrow.csv.read_csv(path)
     else:
         table = pq.ParquetFile(path).read(["id", KEY])
     return table["id"].to_numpy(), table[KEY].to_numpy()
@@ -106,7 +122,7 @@ def verify(source, out, order):
     assert np.array_equal(np.bincount(ids), np.bincount(old_ids)), "rows are lost or repeated"
     (key_of := np.empty_like(old_keys))[old_ids] = old_keys
     assert (key_of[ids] == keys).all(), "rows have changed"
-    if order == "random":
+    if order in ("random", "converted"):
         assert abs((np.diff(ids) > 0).mean() - 0.5) < 0.02, "the order is not random"
     elif order == "sorted":
         assert (np.diff(keys) >= 0).all(), "the rows are not sorted"
@@ -123,7 +139,8 @@ def ours(source, out, order, memory_mib):
 
 def duckdb(source, out, order, memory_mib):
     limit = f"SET memory_limit = '{memory_mib}MiB'; SET temp_directory = '{out.parent}/spill'; "
-    query = (limit if memory_mib else "") + _DUCKDB[order].format(source=source, out=out)
+    names = {"source": source, "out": out, "suffix": _files(source)[0].suffix[1:]}
+    query = (limit if memory_mib else "") + _DUCKDB[order].format(**names)
     return [sys.executable, "-c", "import duckdb, sys; duckdb.sql(sys.argv[1])", query]
 
 
