@@ -31,17 +31,19 @@ from shuffled.rows.kernels.codes import (
     LIST,
     NA,
     OBJECT,
+    PLAIN,
     QUOTED,
     SURROGATE,
     TEXT,
 )
-from shuffled.rows.kernels.json_syntax import read_hex
+from shuffled.rows.kernels.json_strings import unescape
 from shuffled.rows.kernels.scanning import (
     after_many_digits,
     after_spaces,
     digits_value,
     few_digits_value,
     find_any,
+    find_byte,
     is_among,
     peek,
 )
@@ -57,12 +59,11 @@ Cell: Any = cython.struct(
 
 @cython.cfunc
 def _as_column(data: object, starts: object, stops: object, style: cython.int) -> Column:
-    column = Column(
-        data=as_bytes(data, READ),
-        starts=as_words(starts, READ),
-        stops=as_words(stops, READ),
-        style=style,
-    )
+    if style not in (PLAIN, QUOTED, JSON):
+        raise TypeError(f"cells have no style {style}")
+    column = cython.declare(Column)
+    column.data, column.style = as_bytes(data, READ), style
+    column.starts, column.stops = as_words(starts, READ), as_words(stops, READ)
     if column.starts.rows != column.stops.rows:
         raise TypeError("the kernel needs a stop for each start")
     return column
@@ -84,7 +85,7 @@ def _cell_at(column: Column, row: uint64_t) -> Cell:
     if not holds(column.data, start, stop - start):
         return cell
     cell.start, cell.end = column.data.data + start, column.data.data + stop
-    if column.style in (QUOTED, JSON) and stop - start >= 2 and cell.start[0] == ord('"'):
+    if column.style != PLAIN and stop - start >= 2 and cell.start[0] == ord('"'):
         cell.start, cell.end, cell.is_quoted = cell.start + 1, cell.end - 1, True
         while cell.end > cell.start and cell.end[0] == ord(" "):
             cell.end -= 1
@@ -139,24 +140,21 @@ def _classify_cells(results: Array, column: Column) -> cython.bint:
 @cython.nogil
 @cython.exceptval(check=False)
 def _spelled_kinds(cell: Cell, wants_second: cython.bint) -> uint64_t:
+    """Return the kinds in the first reading, and in the high half those in any wanted second."""
+    at, end, limit = cell.start, cell.end, cell.limit
     first: uint64_t = 0
     second: uint64_t = 0
     differs: cython.bint = False
-    is_year_first: cython.bint = cell.end - cell.start >= 10 and cell.start[4] == cell.start[
-        7
-    ] == ord("-")
+    is_year_first: cython.bint = end - at >= 10 and at[4] == ord("-") and at[7] == ord("-")
     if not is_year_first:
-        first = second = number_kinds(cell.start, cell.end, cell.limit, ord("."))
-        if (
-            wants_second
-            and find_any(cell.start, cell.limit, ord("."), ord(","), ord("\n")) < cell.end
-        ):
-            second, differs = number_kinds(cell.start, cell.end, cell.limit, ord(",")), True
+        first = second = number_kinds(at, end, limit, ord("."))
+        if wants_second and find_any(at, end, limit, ord("."), ord(","), ord(",")) < end:
+            second, differs = number_kinds(at, end, limit, ord(",")), True
     if not (first or second):
         times = cython.declare(cython.longlong[4])
-        first = second = time_kinds(cell.start, cell.end, False, times)
+        first = second = time_kinds(at, end, False, times)
         if wants_second and not is_year_first:
-            second = time_kinds(cell.start, cell.end, True, cython.address(times[2]))
+            second = time_kinds(at, end, True, cython.address(times[2]))
             differs = times[0] != times[2]
     if not (first or second):
         first = second = _word_kinds(cell)
@@ -171,7 +169,8 @@ def _spelled_kinds(cell: Cell, wants_second: cython.bint) -> uint64_t:
 def _word_kinds(cell: Cell) -> uint64_t:
     if is_among(cell.start, cell.end, b"true false True False TRUE FALSE "):
         return BOOLEAN
-    words: cython.p_const_char = b" NA N/A n/a #N/A <NA> NaT NULL null None \\N "  # or nothing
+    # The first of these words is the empty one.
+    words: cython.p_const_char = b" NA N/A n/a #N/A <NA> NaT NULL null None \\N "
     return NA if is_among(cell.start, cell.end, words) else TEXT
 
 
@@ -181,50 +180,14 @@ def _word_kinds(cell: Cell) -> uint64_t:
 @cython.exceptval(check=False)
 def _json_kinds(cell: Cell) -> uint64_t:
     if cell.is_quoted:
-        return TEXT if _unescape(cell, cython.NULL) >= 0 else TEXT | SURROGATE
+        length = unescape(cell.start, cell.end, cell.limit, cython.NULL)
+        return TEXT if length >= 0 else TEXT | SURROGATE
     first = peek(cell.start, cell.end)
     if first in b"\0n":
         return 0
     if first in b"tf{[":
         return OBJECT if first == ord("{") else LIST if first == ord("[") else BOOLEAN
     return number_kinds(cell.start, cell.end, cell.limit, ord(".")) & ~CODE
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _unescape(cell: Cell, target: cython.p_uchar) -> int64_t:
-    """Write a JSON string as UTF-8 to any target. Return its length, or -1 if it is no text."""
-    at, end = cell.start, cell.end
-    length: int64_t = 0
-    while True:
-        stop = min(find_any(at, cell.limit, ord("\\"), ord('"'), ord('"')), end)
-        if target:
-            memcpy(target + length, at, stop - at)
-        length += stop - at
-        if end - stop < 2:
-            return length
-        code: cython.int = stop[1]
-        at = stop + 2
-        if code == ord("u"):
-            code = read_hex(at, end)
-            if code >> 10 == 0x36 and end - at >= 10 and at[4] == ord("\\") and at[5] == ord("u"):
-                low = read_hex(at + 6, end)
-                if low >> 10 == 0x37:
-                    code, at = 0x10000 + ((code & 0x3FF) << 10 | low & 0x3FF), at + 6
-            if code < 0 or code >> 11 == 0x1B:
-                return -1
-            at += 4
-        elif code in (ord("b"), ord("t"), ord("n")):
-            code = 8 if code == ord("b") else 9 if code == ord("t") else 10
-        elif code in (ord("f"), ord("r")):
-            code = 12 if code == ord("f") else 13
-        more: cython.int = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
-        if target:
-            target[length] = code >> 6 * more | (0xFF80 >> more if more else 0)
-            for i in range(more):
-                target[length + more - i] = 0x80 | code >> 6 * i & 0x3F
-        length += 1 + more
 
 
 def copy_texts(
@@ -251,7 +214,7 @@ def _copy_texts(target: Array, offsets: Array, column: Column) -> cython.bint:
         if not (cell.start and holds(target, used, cell.end - cell.start)):
             return False
         if cell.is_quoted and column.style == JSON:
-            length = _unescape(cell, target.data + used)
+            length = unescape(cell.start, cell.end, cell.limit, target.data + used)
             if length < 0:
                 return False
             used += length
@@ -259,7 +222,7 @@ def _copy_texts(target: Array, offsets: Array, column: Column) -> cython.bint:
             while cell.start < cell.end:
                 stop = cell.end
                 if cell.is_quoted:
-                    stop = find_any(cell.start, cell.end - 1, ord('"'), ord('"'), ord('"')) + 1
+                    stop = find_byte(cell.start, cell.end - 1, cell.limit, ord('"')) + 1
                 memcpy(target.data + used, cell.start, stop - cell.start)
                 used += stop - cell.start
                 cell.start = stop + (stop < cell.end)  # The second quote of a pair is left out.
@@ -276,7 +239,10 @@ def copy_numbers(
     style: cython.int,
     is_second: cython.bint,
 ) -> None:
-    """Copy each number with a decimal point and no other mark, and nothing of any other cell."""
+    """Copy each number with a decimal point and no other mark, and nothing of a null.
+
+    The cells must have been classified as numbers.
+    """
     text, bounds = as_bytes(target, WRITE), as_words(offsets, WRITE)
     column = _as_column(data, starts, stops, style)
     thread = begin_loop(text)
@@ -296,17 +262,14 @@ def _copy_numbers(target: Array, offsets: Array, column: Column, mark: cython.uc
         cell = _trimmed(_cell_at(column, row))
         if not (cell.start and holds(target, used, cell.end - cell.start)):
             return False
-        at: cython.p_uchar = cell.start + (peek(cell.start, cell.end) == ord("+"))
-        if ord("+") <= peek(at, cell.end) <= ord("9") or number_kinds(
-            at, cell.end, cell.limit, mark
-        ):
-            if (
-                mark == ord(".")
-                and find_any(at, cell.limit, ord(","), ord("\n"), ord("\n")) >= cell.end
-            ):
-                memcpy(target.data + used, at, cell.end - at)
-                used, at = used + (cell.end - at), cell.end
-            while at < cell.end:
+        end, limit = cell.end, cell.limit
+        at: cython.p_uchar = cell.start + (peek(cell.start, end) == ord("+"))
+        # No word for a null begins with a sign, a mark or a digit.
+        if ord("+") <= peek(at, end) <= ord("9") or number_kinds(at, end, limit, mark):
+            if mark == ord(".") and find_byte(at, end, limit, ord(",")) == end:
+                memcpy(target.data + used, at, end - at)
+                used, at = used + (end - at), end
+            while at < end:
                 target.data[used] = ord(".") if at[0] == mark else at[0]
                 used += at[0] != ord(".") + ord(",") - mark
                 at += 1

@@ -1,7 +1,4 @@
-"""Checking JSON, and finding the values in its objects and arrays.
-
-A step ends before `end`, but may read up to `limit`, so that it can take many bytes at once.
-"""
+"""Checking JSON, and finding the values in its objects and arrays."""
 
 import cython
 from cython.cimports.libc.stdint import uint64_t
@@ -16,60 +13,30 @@ from shuffled.rows.kernels.arrays import (
     end_loop,
     holds,
     load_bytes,
+    row_at,
     set_word,
     word_at,
 )
 from shuffled.rows.kernels.hashing import GAMMA, hash_string
+from shuffled.rows.kernels.json_strings import after_string, unescape
 from shuffled.rows.kernels.scanning import (
     after_digits,
     after_letters,
     after_many_digits,
     after_spaces,
     find_any,
+    find_byte,
     is_among,
     peek,
 )
 from shuffled.rows.kernels.spelling import number_kinds
 from shuffled.rows.kernels.types import Bytes, Ints, Words
 
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
-def read_hex(at: cython.p_uchar, end: cython.p_uchar) -> cython.int:
-    """Read four hexadecimal digits, or return -1."""
-    value: cython.int = 0
-    if end - at < 4:
-        return -1
-    for i in range(4):
-        if ord("0") <= at[i] <= ord("9"):
-            value = value * 16 + (at[i] - ord("0"))
-        elif ord("a") <= at[i] | 32 <= ord("f"):
-            value = value * 16 + ((at[i] | 32) - ord("a") + 10)
-        else:
-            return -1
-    return value
-
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
-def _after_string(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar) -> cython.p_uchar:
-    """Step over a string, or return NULL if none is there."""
-    if peek(at, end) != ord('"'):
-        return cython.NULL
-    while True:
-        at = find_any(at + 1, limit, ord('"'), ord("\\"), ord("\\"))
-        if at >= end:
-            return cython.NULL
-        at += 1
-        if at[-1] == ord('"'):
-            return at
-        letter = peek(at, end)
-        if letter not in b'"\\/bfnrt' and (letter != ord("u") or read_hex(at + 1, end) < 0):
-            return cython.NULL
+# These stand for scalars in a shape. A word is known by its first letter, which lies above them.
+_TEXT = cython.declare(cython.const[uint64_t], 1)
+_BROKEN_TEXT = cython.declare(cython.const[uint64_t], 2)
+_FLOAT = cython.declare(cython.const[uint64_t], 3)
+_SHORT_INTEGER = cython.declare(cython.const[uint64_t], 4)  # The next one is for negative ones.
 
 
 @cython.cfunc
@@ -79,7 +46,7 @@ def _after_string(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar
 def _after_scalar(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar) -> cython.p_uchar:
     """Step over a string, a number or a word, or return NULL if none is there."""
     if peek(at, end) == ord('"'):
-        return _after_string(at, end, limit)
+        return after_string(at, end, limit)
     first: cython.p_uchar = at + (peek(at, end) == ord("-"))
     stop = after_many_digits(first, end, limit)
     if stop == first:
@@ -101,28 +68,45 @@ def _after_scalar(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _kind_of(data: Array, at: cython.p_uchar, end: cython.p_uchar) -> uint64_t:
-    """Return a word that two scalars share only if they are of the same kinds."""
-    limit = data.data + data.rows
+def _kind_of(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar) -> uint64_t:
+    """Return a word that two checked scalars share only if they are of the same kinds."""
     if at[0] == ord('"'):
-        stop = find_any(at + 1, limit, ord("\\"), ord('"'), ord('"'))
-        while stop < end - 2 and not (stop[1] == ord("u") and stop[2] in b"dD"):
-            stop = find_any(stop + 2, limit, ord("\\"), ord('"'), ord('"'))
-        return 1 if stop >= end - 2 else at - data.data + 512  # It may have half of a pair.
+        at, end = find_byte(at + 1, end - 1, limit, ord("\\")), end - 1
+        while at < end:
+            if at[1] == ord("u") and at[2] in b"dD":  # Surrogates begin like that.
+                return _TEXT if unescape(at, end, limit, cython.NULL) >= 0 else _BROKEN_TEXT
+            at = find_byte(at + 2, end, limit, ord("\\"))
+        return _TEXT
     first: cython.p_uchar = at + (at[0] == ord("-"))
     if first[0] > ord("9"):
-        return 256 + first[0]
+        return first[0]
     if after_many_digits(first, end, limit) < end:
-        return 2
-    return 3 + (first - at) if end - first < 16 else number_kinds(at, end, limit, ord(".")) << 40
+        return _FLOAT
+    if end - first < 16:
+        return _SHORT_INTEGER + (first - at)
+    return number_kinds(at, end, limit, ord(".")) << 8
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _hash_escaped_key(
+    at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar, stack: Array, top: uint64_t
+) -> uint64_t:
+    """Hash the text that a key spells, for which the stack has room from `top` on, or return 0."""
+    room = Array(data=row_at(stack, top), rows=8 * (stack.rows - top), width=1, stride=1)
+    if not holds(room, 0, end - at):
+        return 0
+    length = unescape(at, end, limit, room.data)
+    return hash_string(room, 0, length) if length >= 0 else 0
 
 
 def check_json(shapes: Words, data: Bytes, lengths: Ints, stack: Words) -> None:
     """Check that each line is one JSON value, in which no object has a key twice.
 
-    `shapes` gets 0 for any other line, and for one whose open objects and their keys do not fit
-    into `stack`. Sound lines get the same word only if they have the same keys and kinds of values.
-    The lengths include each line's LF.
+    `shapes` gets 0 for any other line. So does one whose open objects and their keys do not fit
+    into `stack`, and one that has half of a surrogate pair in a key. Other lines get the same word
+    only if they have the same keys and kinds of values. The lengths include each line's LF.
     """
     words, text = as_words(shapes, WRITE), as_bytes(data, READ)
     sizes, room = as_words(lengths, READ), as_words(stack, WRITE)
@@ -135,7 +119,7 @@ def check_json(shapes: Words, data: Bytes, lengths: Ints, stack: Words) -> None:
 @cython.nogil
 @cython.exceptval(check=False)
 def _check_json(shapes: Array, data: Array, lengths: Array, stack: Array) -> cython.bint:
-    if shapes.rows != lengths.rows:
+    if shapes.rows != lengths.rows or (stack.stride != 8 and stack.rows > 1):
         return False
     start: uint64_t = 0
     last_keys: uint64_t = 0
@@ -170,10 +154,17 @@ def _shape_of(
     while top + 2 < stack.rows:
         at = after_spaces(at, end)
         if closer == ord("}"):
-            stop = _after_string(at, end, limit)
-            if not stop:
+            if peek(at, end) != ord('"'):
                 return 0
-            key = hash_string(data, at - data.data, stop - data.data)
+            stop = find_any(at + 1, end, limit, ord('"'), ord("\\"), ord("\\"))
+            if peek(stop, end) == ord('"'):
+                key = hash_string(data, at + 1 - data.data, stop - data.data)
+                stop += 1
+            else:
+                stop = after_string(at, end, limit)
+                key = _hash_escaped_key(at + 1, stop - 1, limit, stack, top) if stop else 0
+                if not key:
+                    return 0
             set_word(stack, top, key)
             top, shape, last_kind = top + 1, _extended(shape, key), 0
             at = after_spaces(stop, end)
@@ -191,7 +182,7 @@ def _shape_of(
             stop = _after_scalar(at, end, limit)
             if not stop:
                 return 0
-            kind = _kind_of(data, at, stop)
+            kind = _kind_of(at, stop, limit)
             if kind != last_kind:
                 shape, last_kind = _extended(shape, kind), kind
             at = after_spaces(stop, end)
@@ -258,22 +249,22 @@ def _after_value(at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar)
     """Step over a value that was checked before. Other bytes may give NULL."""
     opener = peek(at, end)
     if opener == ord('"'):
-        return _after_string(at, end, limit)
+        return after_string(at, end, limit)
     if opener not in b"{[":
-        stop = min(find_any(at, limit, ord(","), ord("]"), ord("}")), end)
+        stop = min(find_any(at, end, limit, ord(","), ord("]"), ord("}")), end)
         while stop > at and stop[-1] <= ord(" "):
             stop -= 1
         return stop
     depth: uint64_t = 0
     while at and at < end:
         if at[0] == ord('"'):
-            at = _after_string(at, end, limit)
+            at = after_string(at, end, limit)
         else:
             depth, at = depth + 1 if at[0] == opener else depth - 1, at + 1
             if depth == 0:
                 return at
         if at:
-            at = find_any(at, limit, ord('"'), opener, opener + 2)
+            at = find_any(at, end, limit, ord('"'), opener, opener + 2)
     return cython.NULL
 
 
@@ -285,11 +276,25 @@ def _are_equal(
     a: cython.p_uchar, b: cython.p_uchar, size: uint64_t, limit: cython.p_uchar
 ) -> cython.bint:
     for at in range(0, size, 8):
-        if load_bytes(a + at, size - at, limit - a - at) != load_bytes(
-            b + at, size - at, limit - b - at
-        ):
+        word = load_bytes(a + at, size - at, limit - a - at)
+        if word != load_bytes(b + at, size - at, limit - b - at):
             return False
     return True
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _repeated_bytes(
+    data: Array, at: cython.p_uchar, end: cython.p_uchar, members: Array, model: uint64_t
+) -> uint64_t:
+    """If what an earlier member has before its value is here too, return its size, or else 0."""
+    start = word_at(members, model + 3)
+    size = word_at(members, model) - start
+    if size >= cython.cast(uint64_t, end - at) or not holds(data, start, size):
+        return 0
+    return size if _are_equal(at, data.data + start, size, data.data + data.rows) else 0
 
 
 def find_members(
@@ -339,17 +344,12 @@ def _find_members(
                 return False
             if step == 4:
                 set_word(members, used + 3, at - data.data)
-                key = data.data + word_at(members, model + 3)
-                size = word_at(members, model) - word_at(members, model + 3)
-                if (
-                    model < before
-                    and size < cython.cast(uint64_t, end - at)
-                    and _are_equal(at, key, size, limit)
-                ):
+                size = _repeated_bytes(data, at, end, members, model) if model < before else 0
+                if size:
                     set_word(members, used + 2, word_at(members, model + 2))
                     at = after_spaces(at + size, end)
                 else:
-                    stop = _after_string(at, end, limit)
+                    stop = after_string(at, end, limit)
                     if not stop or after_spaces(stop, end) == end:
                         return False
                     set_word(members, used + 2, hash_string(data, at - data.data, stop - data.data))

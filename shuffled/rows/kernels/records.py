@@ -18,7 +18,7 @@ from shuffled.rows.kernels.arrays import (
     set_word,
 )
 from shuffled.rows.kernels.codes import HEADER_AGAIN, OTHER_WIDTH, STRAY_QUOTE
-from shuffled.rows.kernels.scanning import find_any, peek
+from shuffled.rows.kernels.scanning import find_byte, peek
 from shuffled.rows.kernels.types import Bytes, Ints
 
 # A scanner has a bit for each separator and line end among the 64 bytes at `base`, but for those
@@ -55,11 +55,11 @@ def _cell_end(
     end = scanner.end
     if quotes and peek(at, end) == ord('"'):
         while peek(at, end) == ord('"'):
-            at = find_any(at + 1, end, ord('"'), ord('"'), ord('"'))
+            at = find_byte(at + 1, end, end, ord('"'))
             at += at < end
         while peek(at, end) == ord(" ") and scanner.separator != ord(" "):
             at += 1
-        if at - scanner.base < 63:
+        if at - scanner.base < 63:  # The separators between the quotes are passed.
             scanner.bits &= ~cython.cast(uint64_t, 1) << (at - scanner.base)
         else:
             _look_at(scanner, min(at + 1, end))
@@ -185,7 +185,7 @@ def find_cells(
 def _find_cells(
     starts: Array, data: Array, width: uint64_t, separator: cython.uchar, quotes: cython.bint
 ) -> cython.bint:
-    if width >= starts.rows:
+    if width >= starts.rows or starts.rows % (width + 1):
         return starts.rows == 0
     rows = starts.rows // (width + 1)
     at, end = data.data, data.data + data.rows

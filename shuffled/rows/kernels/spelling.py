@@ -40,34 +40,66 @@ def number_kinds(
 ) -> uint64_t:
     """Say which kind of number a text spells with this decimal mark, or return 0.
 
-    The other one of point and comma may stand between groups of three digits.
+    The other one of point and comma may stand between groups of three digits. A float that
+    would become infinite or zero is a code.
     """
     sign = peek(at, end)
     first: cython.p_uchar = at + (sign in b"+-")
     at = after_many_digits(first, end, limit)
     digits: uint64_t = at - first
     is_code: cython.bint = digits > 1 and first[0] == ord("0")
+    is_grouped: cython.bint = False
     if at < end and at[0] != mark and 1 <= digits <= 3 and first[0] != ord("0"):
-        while peek(at, end) == ord(".") + ord(",") - mark and after_digits(at + 1, end) == at + 4:
-            at, digits = at + 4, digits + 3
+        while peek(at, end) == ord(".") + ord(",") - mark and after_digits(at + 1, end) - at == 4:
+            at, digits, is_grouped = at + 4, digits + 3, True
     if at == end and digits:
         kinds = _integer_kinds(first, end, digits, sign == ord("-"))
         return kinds | CODE if is_code or sign == ord("+") else kinds
+    whole_digits = digits
     if peek(at, end) == mark:
         stop = after_many_digits(at + 1, end, limit)
+        if stop == at + 1 and (is_grouped or mark == ord(",")):  # That mark is punctuation.
+            return 0
         at, digits = stop, digits + (stop - at - 1)
     if not digits:
         if is_among(first, end, b"inf Inf Infinity "):
             return FLOAT
         return NAN if is_among(first, end, b"nan NaN ") else 0
-    if peek(at, end) in b"eE":
-        exponent: cython.p_uchar = at + 1 + (peek(at + 1, end) in b"+-")
-        at = after_digits(exponent, end)
-        if at == exponent:
+    power: int64_t = 0
+    if at < end:
+        if is_grouped or at[0] not in b"eE":
             return 0
-        most: uint64_t = 324 if exponent[-1] == ord("-") else 308
-        is_code = is_code or at - exponent > 3 or digits_value(exponent, at) > most
-    return 0 if at != end else FLOAT | CODE if is_code else FLOAT
+        exponent: cython.p_uchar = at + 1 + (peek(at + 1, end) in b"+-")
+        if exponent == end or after_digits(exponent, end) != end:
+            return 0
+        if end - exponent > 3:
+            return FLOAT | CODE
+        power = digits_value(exponent, end)
+        power = -power if at[1] == ord("-") else power
+    if digits > 200 or not -100 < power < 100:
+        is_code = is_code or not _fits_float(first, at, power + whole_digits - 1)
+    return FLOAT | CODE if is_code else FLOAT
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _fits_float(at: cython.p_uchar, end: cython.p_uchar, power: int64_t) -> cython.bint:
+    """Tell whether a float's range holds these digits, if the first has that power of ten."""
+    leading: int64_t = 0  # This gets the first 17 digits that count.
+    count: cython.int = 0
+    while count < 17 and (leading or at < end):
+        digit: cython.int = at[0] - ord("0") if at < end else 0
+        at += at < end
+        if digit > 0 or (digit == 0 and leading):
+            leading, count = 10 * leading + digit, count + 1
+        elif digit == 0:
+            power -= 1
+    if power == 308:
+        return leading <= cython.cast(int64_t, 17_976_931_348_623_157)
+    if power == -324:
+        return leading >= cython.cast(int64_t, 24_703_282_292_062_328) or not leading
+    return -324 < power < 308 or (power < 0 and not leading)
 
 
 @cython.cfunc
@@ -80,6 +112,8 @@ def _integer_kinds(
     kinds: uint64_t = INTEGER | NEGATIVE if is_negative else INTEGER
     if digits < 16:
         return kinds
+    while digits > 1 and at[0] == ord("0"):
+        at, digits = at + 1, digits - 1
     value = digits_value(at, end)
     # A number of 20 digits that begins with 1 has wrapped around if it comes out below 2**63.
     if digits > 20 or (digits == 20 and (at[0] > ord("1") or not value >> 63)):
@@ -122,13 +156,13 @@ def time_kinds(
     """
     time[0] = time[1] = 0
     if end - at in (5, 8) and at[2] == ord(":"):
-        return CLOCK if _after_clock(at, end, time) == end and at[end - at - 3] == ord(":") else 0
+        return CLOCK if _after_clock(at, end, time) == end else 0
     values = cython.declare(int64_t[3])
     sizes = cython.declare(int64_t[3])  # A month's name has the size 0.
     gaps = cython.declare(cython.uchar[3])
     for i in range(3):
         stop, values[i] = at, 0
-        while stop < min(end, at + 5) and ord("0") <= stop[0] <= ord("9"):
+        while stop < end and stop - at < 5 and ord("0") <= stop[0] <= ord("9"):
             values[i], stop = values[i] * 10 + (stop[0] - ord("0")), stop + 1
         sizes[i] = stop - at
         if stop == at:
@@ -200,11 +234,14 @@ def _with_time(
 ) -> uint64_t:
     """Add what follows a date to it: a time of day, perhaps with AM or PM and with a zone."""
     at += at[0] == ord(",")
-    midnight = time[0]
-    at = _after_clock(at + 1, end, time) if peek(at, end) in b"T " else cython.NULL
+    if peek(at, end) not in b"T ":
+        return 0
+    midnight, gap = time[0], at
+    at = _after_clock(gap + 1, end, time)
     if not at:
         return 0
-    if peek(at, end) in b".,":
+    has_seconds: cython.bint = at - gap > 6
+    if has_seconds and peek(at, end) in b".,":
         stop = after_digits(at + 1, end)
         if not 2 <= stop - at <= 10:
             return 0
@@ -225,6 +262,10 @@ def _with_time(
         minutes: cython.p_uchar = at + 3 + (peek(at + 3, end) == ord(":"))
         if after_digits(minutes, end) != end or not (at + 3 == end or end - minutes == 2):
             return 0
+        if digits_value(at, at + 3) > 23 or digits_value(minutes, end) > 59:
+            return 0
+        if at[0] == ord("-") and gap[0] == ord(" ") and not has_seconds and end - at != 5:
+            return 0  # This is a span, such as 09:00-10:00.
         offset: int64_t = 3600 * digits_value(at, at + 3) + 60 * digits_value(minutes, end)
         time[0] += offset if at[0] == ord("-") else -offset
     elif not is_among(at, end, b"Z UTC GMT "):
