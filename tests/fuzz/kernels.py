@@ -4,6 +4,7 @@ A kernel may refuse such a call, but must stay inside its arrays. Guard bytes sh
 once. To catch every stray read as well, run the target under AddressSanitizer.
 """
 
+import json
 import random
 import struct
 import tempfile
@@ -11,13 +12,31 @@ from pathlib import Path
 
 import numpy as np
 
-from shuffled.rows.kernels import load_builds
+from shuffled.rows.kernels import codes, load_builds
 
 BUILDS = load_builds()
 GUARD_BYTES = 512
 
 # A damage is the number of an argument, a way to damage it, the number of an item, and a value.
 DAMAGE = struct.Struct("<BBHq")
+
+_NUMBERS = [
+    "0",
+    "-7",
+    "+1",
+    "02134",
+    "1,234",
+    "1.234,5",
+    "2.5e-3",
+    "9e308",
+    "nan",
+    "NA",
+    " 12 ",
+    "",
+]
+_NUMBERS += [str(2**53 + 1), str(2**63), str(-(2**64))]
+_TIMES = ["2024-02-29", "1/2/2020 3:04 PM", "5 Sept 1999", "2020-01-01T10:00:00.25+01:30", "10:30"]
+_WORDS = ["true", "a", 'say "a, b"\r\n', "é😀\\", "many words " * 7]
 
 
 def _offsets(lengths):
@@ -54,6 +73,38 @@ class SoundCalls:
 
     def _joined(self, strings):
         return np.frombuffer(b"".join(strings), np.uint8).copy(), _offsets(map(len, strings))
+
+    def _json(self, depth=0):
+        kind, size = self._random.randrange(5 - depth), self._random.randrange(4)
+        if kind == 2:
+            return [self._json(depth + 1) for _ in range(size)]
+        if kind > 2:
+            return {key: self._json(depth + 1) for key in _WORDS[kind - 3 :][:size]}
+        return self._random.choice([None, True, -1, 2.5, 2**63, *_WORDS])
+
+    def _json_values(self, ending=""):
+        """Return the bytes of some JSON values, and their offsets."""
+        texts = (json.dumps(self._json(), ensure_ascii=n % 2) for n in range(self._count // 4))
+        return self._joined([(text + ending).encode() for text in texts])
+
+    def _quoted(self, text):
+        is_plain = self._random.randrange(4) and not set(text) & set('",\r\n')
+        return text if is_plain else '"' + text.replace('"', '""') + '"'
+
+    def _records(self, endings):
+        cells = (self._random.choices(_WORDS, k=3) for _ in range(self._count // 4))
+        lines = (",".join(map(self._quoted, row)) + self._random.choice(endings) for row in cells)
+        return self._joined([line.encode() for line in lines])[0]
+
+    def _column(self, texts):
+        """Return the arguments that describe some cells of JSON, or of CSV with these texts."""
+        style = self._random.choice([codes.PLAIN, codes.QUOTED, codes.JSON])
+        cells = self._random.choices(texts, k=self._count // 4)
+        cells = map(self._quoted, cells) if style == codes.QUOTED else cells
+        data, offsets = self._joined([cell.encode() for cell in cells])
+        if style == codes.JSON:
+            data, offsets = self._json_values()
+        return [data, offsets[:-1].copy(), offsets[1:].copy(), style]
 
     def mix(self):
         return [self._words(self._count)]
@@ -107,6 +158,41 @@ class SoundCalls:
         parts = [b"a", b"\n", b"\r", b" ", b"\xef\xbb\xbf", b"some words"]
         data, _ = self._joined(self._random.choices(parts, k=self._count))
         return [data, self._words(len(data) // 2 + 1)]
+
+    def tidy_records(self):
+        data, (header, _) = self._records(["\n", "\r", "\r\n", "\n,\n"]), self._joined([b"a,a,a"])
+        return [data, self._words(4 + len(data) // 2), header, 3, ord(","), True]
+
+    def find_cells(self):
+        return [self._words(self._count // 4 * 4), self._records("\n"), 3, ord(","), True]
+
+    def check_json(self):
+        data, offsets = self._json_values("\n")
+        stack = self._words(self._random.choice([5, 20, 100]))
+        return [self._words(len(offsets) - 1), data, np.diff(offsets), stack]
+
+    def find_members(self):
+        data, offsets = self._json_values()
+        found = self._words(len(offsets) - 1), self._words(len(data))
+        return [*found, data, offsets[:-1].copy(), offsets[1:].copy(), self._random.choice(b"{[")]
+
+    def classify_cells(self):
+        return [self._words(2), *self._column(self._random.sample(_NUMBERS + _TIMES + _WORDS, 2))]
+
+    def copy_texts(self):
+        column = self._column(_WORDS)
+        return [self._bytes(len(column[0])), self._words(len(column[1]) + 1), *column]
+
+    def copy_numbers(self):
+        column = self._column(_NUMBERS)
+        room = self._bytes(len(column[0])), self._words(len(column[1]) + 1)
+        return [*room, *column, self._random.randrange(2)]
+
+    def read_ticks(self):
+        per_second = self._random.choice([0, 0, 1, 10**9])
+        column = self._column(_TIMES if per_second else _NUMBERS)
+        room = self._words(len(column[1])), self._bytes(len(column[1]))
+        return [*room, *column, self._random.randrange(2), per_second]
 
     def make_patch(self):
         old = self._bytes(20 * self._count)
@@ -175,7 +261,7 @@ def _run(kernel, arguments, guard_bytes, filler):
     try:
         kernel(*copies)
         error = None
-    except (IndexError, OSError, TypeError) as refusal:
+    except (IndexError, OSError, OverflowError, TypeError) as refusal:
         error = repr(refusal)
     guard = bytes([filler]) * guard_bytes
     for memory, inside in memories:

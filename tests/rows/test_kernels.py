@@ -25,7 +25,18 @@ BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kern
 
 # Release 0.2.0 gave these values for `digest`.
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
-SCRATCH_ARGUMENTS = {"deal": 2, "permute": 1, "sort_strings": 1}
+# The kernels for CSV and JSON came after that release.
+LATER_GOLDEN = {
+    "check_json": "819370bbe83ac8626e7e32523fc830d7fd511b9caf1fe1f204ba6e521b1d568d",
+    "classify_cells": "c61db1b79d7120403c657d6ca3d5c5e3724c437c156d3f4bb3093c44fc8cbfc9",
+    "copy_numbers": "73d32386c3798030f010258e9526b06a24075c341edd940c04da36063c00bdff",
+    "copy_texts": "58c0b5e9fb28dc847f82f77944907e6862882651a58fcdb40b7ef6216b3cc571",
+    "find_cells": "283a50d0c5bda0f4c948fbff4351559070ab46d24675f184bec101fbc11a38c5",
+    "find_members": "12b91bbba48b42f530350ee41f5b247209b89b225f1b9ea44dfe958b8f8d482d",
+    "read_ticks": "7d887537be3107c824de9afe5a6a576fbfddc5d5f4615b23bd883a4feaeb43b2",
+    "tidy_records": "52ff9ad7358940765b300152d86bad8b3da40b60ffd286f0ac87cae889507ca1",
+}
+SCRATCH_ARGUMENTS = {"check_json": 3, "deal": 2, "permute": 1, "sort_strings": 1}
 
 seeds = st.integers(0, 99)
 widths = st.sampled_from([0, 1, 2, 3, 4, 8, 9, 1100])
@@ -62,7 +73,8 @@ def digest(name, kernel, folder):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_kernel_gives_its_golden_values(kernels, name, tmp_path):
-    assert digest(name, getattr(kernels, name), tmp_path) == json.loads(GOLDEN.read_text())[name]
+    golden = json.loads(GOLDEN.read_text()) | LATER_GOLDEN
+    assert digest(name, getattr(kernels, name), tmp_path) == golden[name]
 
 
 def test_no_kernel_lacks_golden_values_and_fuzzing(kernels):
