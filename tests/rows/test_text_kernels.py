@@ -131,6 +131,11 @@ def test_a_small_stack_never_lets_a_key_come_twice(kernels):
     assert found == {(False, False), (False, True)}
 
 
+def test_deep_values_are_left_to_python(kernels):
+    texts = ["[" * depth + "]" * depth for depth in (256, 257)] + ["[" + "[]," * 300 + "0]"]
+    assert list(map(bool, shapes_of(kernels, texts, 1000))) == [True, False, True]
+
+
 def test_lines_of_one_shape_show_the_same_types(kernels, rng):
     texts = [json_text(rng, rng.randint(1, 2), KEYS[:3]) for _ in range(2500)]
     groups = {}

@@ -32,6 +32,9 @@ from shuffled.rows.kernels.scanning import (
 from shuffled.rows.kernels.spelling import number_kinds
 from shuffled.rows.kernels.types import Bytes, Ints, Words
 
+# Python must be able to parse a value later, so a deeper one is left for it to check.
+_MOST_DEPTH = cython.declare(cython.const[uint64_t], 256)
+
 # These stand for scalars in a shape. A word is known by its first letter, which lies above them.
 _TEXT = cython.declare(cython.const[uint64_t], 1)
 _BROKEN_TEXT = cython.declare(cython.const[uint64_t], 2)
@@ -104,9 +107,10 @@ def _hash_escaped_key(
 def check_json(shapes: Words, data: Bytes, lengths: Ints, stack: Words) -> None:
     """Check that each line is one JSON value, in which no object has a key twice.
 
-    `shapes` gets 0 for any other line. So does one whose open objects and their keys do not fit
-    into `stack`, and one that has half of a surrogate pair in a key. Other lines get the same word
-    only if they have the same keys and kinds of values. The lengths include each line's LF.
+    `shapes` gets 0 for any other line. It also does for one that is nested very deeply, whose open
+    objects and their keys do not fit into `stack`, or that has half of a surrogate pair in a key.
+    Other lines get the same word only if they have the same keys and kinds of values. The lengths
+    include each line's LF.
     """
     words, text = as_words(shapes, WRITE), as_bytes(data, READ)
     sizes, room = as_words(lengths, READ), as_words(stack, WRITE)
@@ -148,6 +152,7 @@ def _shape_of(
     limit = data.data + data.rows
     top: uint64_t = 0
     base: uint64_t = 0
+    depth: uint64_t = 0
     closer: cython.uchar = 0
     shape: uint64_t = 0
     last_kind: uint64_t = 0  # Items that repeat the kind before them leave the shape as it is.
@@ -172,6 +177,9 @@ def _shape_of(
                 return 0
             at = after_spaces(at + 1, end)
         if peek(at, end) in b"{[":
+            depth += 1
+            if depth > _MOST_DEPTH:
+                return 0
             set_word(stack, top, base << 8 | closer)
             top, shape, last_kind = top + 1, _extended(shape, at[0]), 0
             base, closer = top, at[0] + 2
@@ -189,6 +197,7 @@ def _shape_of(
         while closer and peek(at, end) == closer:
             if not _are_distinct(stack, base, top, last_keys):
                 return 0
+            depth -= 1
             top, shape, last_kind = base - 1, _extended(shape, closer), 0
             base, closer = word_at(stack, top) >> 8, word_at(stack, top) & 255
             at = after_spaces(at + 1, end)
