@@ -1,5 +1,6 @@
 """Parquet files. A split is some row groups."""
 
+import base64
 import contextlib
 import functools
 import itertools
@@ -41,6 +42,8 @@ _GROUPS_AHEAD_BYTES = 160 * MIB
 _CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4", "UNKNOWN": "LZ4", "LZ4_HADOOP": "LZ4"}
 # pyarrow 18 can crash on a column that is little larger than its buffer, so it reads columns whole.
 _CAN_BUFFER = not pa.__version__.startswith("18.")
+# From release 21 on, pyarrow gives Parquet's logical types extension types of its own by default.
+_HAS_EXTENSIONS = int(pa.__version__.partition(".")[0]) >= 21
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,13 @@ class _ParquetFacts:
     annotations: Annotations
 
 
+def _hides_json(parquet: pq.ParquetFile) -> bool:
+    """Tell whether pyarrow would put its own type for JSON in place of a `JsonType`."""
+    stored = (parquet.metadata.metadata or {}).get(b"ARROW:schema", b"")
+    name = json_text.JSON.extension_name.encode()
+    return _HAS_EXTENSIONS and name in base64.b64decode(stored)
+
+
 @contextlib.contextmanager
 def open_file(file: File, int96: str, metadata: Any = None) -> Iterator[pq.ParquetFile]:
     buffer_bytes = 16 * KIB if file.is_local else 4 * MIB  # a larger page is not copied twice
@@ -60,16 +70,19 @@ def open_file(file: File, int96: str, metadata: Any = None) -> Iterator[pq.Parqu
         streams.explaining(file),
         reading(file, "Parquet", pa.ArrowException, OSError),
         tables.source(file) as source,
-        pq.ParquetFile(
+    ):
+        new = functools.partial(
+            pq.ParquetFile,
             source,
-            metadata=metadata,
             buffer_size=buffer_bytes if _CAN_BUFFER else 0,
             pre_buffer=False,
             page_checksum_verification=True,
             coerce_int96_timestamp_unit=int96,
-        ) as parquet,
-    ):
-        yield parquet
+        )
+        if _hides_json(parquet := new(metadata=metadata)):
+            parquet = new(metadata=parquet.metadata, arrow_extensions_enabled=False)
+        with parquet:
+            yield parquet
 
 
 class Parquet(tables.Tables):
