@@ -143,7 +143,7 @@ class BucketWriter:
 
     def _arranged(self, bucket: ordering.Bucket, number: int, schema: Schema) -> Iterator[Rows]:
         def key_of(rows: Rows) -> SortKeys:
-            found = self.writer.source.columns(schema.stored.decode(rows))
+            found = self.writer.source.columns(schema.decode(rows))
             return self.sorting.keys([found.key(n, self.key_types) for n in self.sorting.names])
 
         if self.seed is not None:
