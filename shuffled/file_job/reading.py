@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from shuffled.base.units import MIB
 from shuffled.file_job.plan import JobOptions
-from shuffled.sources import storage, workers
+from shuffled.sources import naming, storage, workers
 from shuffled.sources.cells import inference
 from shuffled.sources.cells.inference import Types
 from shuffled.sources.formats import untyped
@@ -53,20 +53,23 @@ class JobInput:
         first = next(self.batches(), None) if names else None
         return JobTypes(first.scan({}, names, as_keys=True) if first else {}, {})
 
-    def check(self, types: JobTypes, *, has_columns: bool = False) -> None:
-        """After a whole pass, refuse what no row has and what is ambiguous."""
-        if not self.format.infers:
-            return
-        for flag, names in self.options.named_columns.items():
-            known = types.keys if flag != "--columns" else types.columns if has_columns else names
-            absent = [name for name in names if name not in known]
-            if absent and (first := next(self.batches(), None)):
-                message = self.format.absence(
-                    absent[0], self.splits[0].file, [*first.scan({}, None)]
-                )
-                raise ValueError(f"for {flag}, {message}")
+    def refuse_ambiguity(self, types: JobTypes) -> None:
+        """The types must be those of all rows."""
         untyped.refuse_ambiguity(types.keys, self.batches, is_asked=True, as_keys=True)
         untyped.refuse_ambiguity(types.columns, self.batches, is_asked=bool(self.options.columns))
+
+    def find_columns(self) -> None:
+        """Read on until each column that a flag names has come, and refuse one that never does."""
+        named = {**self.options.named_columns, "--type": [*self.format.context.options.types]}
+        hive_keys, batches = dict(self.splits[0].file.keys), self.batches()
+        flags = {name: flag for flag, names in named.items() for name in names}
+        absent = [name for name in flags if not naming.matches(hive_keys, name)]
+        while absent and (batch := next(batches, None)):
+            found = batch.scan({}, absent)
+            absent = [name for name in absent if name not in found]
+        if absent and (first := next(self.batches(), None)):
+            message = self.format.absence(absent[0], self.splits[0].file, [*first.scan({}, None)])
+            raise ValueError(f"for {flags[absent[0]]}, {message}")
 
 
 def open_input(
@@ -75,6 +78,7 @@ def open_input(
     """Check each file as far as is quick, and cut it into splits."""
     needed = [*dict.fromkeys([*options.columns, *options.keys])] if options.columns else None
     format = inputs.new_format(needed=needed, scratch=scratch, is_sorted=bool(options.sort))
+    own = format
     if converts and not format.takes_keys:
         from shuffled.sources.formats.as_tables import AsTables
 
@@ -96,4 +100,6 @@ def open_input(
                 format.check_column(split, column)
         except ValueError as error:
             raise ValueError(f"for {flag}, {error}") from None
+    if own.has_late_columns:
+        JobInput(own, splits, options).find_columns()
     return JobInput(format, splits, options)

@@ -148,7 +148,7 @@ class _FileJob:
         if not self._unsettled:
             return True
         self.types, self._unsettled = functools.reduce(JobTypes.join, used), []
-        self._input.check(self.types)
+        self._input.refuse_ambiguity(self.types)
         self._settle_orders()
         return not any(each.misread_keys(self.types) for each in used)
 
@@ -223,7 +223,7 @@ class _FileJob:
             exchange.release()
             return self.read(router, writer)
         self.types = self.types._replace(columns=writer.settled(columns))
-        self._input.check(self.types, has_columns=writer.uses_tables)
+        self._input.refuse_ambiguity(self.types)
         if self._expected_rows not in (None, sizes.rows.sum()):
             raise ValueError("an input has changed while it was read")
         if (schema := _joint(files)) is None:

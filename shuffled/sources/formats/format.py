@@ -95,6 +95,7 @@ class Format(abc.ABC):
     """
 
     infers: ClassVar[bool] = False  # Its columns or their types show only in the rows.
+    has_late_columns: ClassVar[bool] = False  # Any row may be the first to have a column.
     takes_keys: ClassVar[bool] = False  # `read` adds a file's Hive keys as columns.
     shows_batches: ClassVar[bool] = False  # A written file's bytes depend on where its batches end.
     writes_tables: ClassVar[bool] = False  # It has `write_tables`, and else it has `select`.

@@ -49,7 +49,7 @@ class _CheckedLines(Strings):
 class JsonLines(Lines):
     """This format copies JSON Lines as they are, and parses only the fields that are needed."""
 
-    infers = takes_keys = writes_tables = True
+    infers = has_late_columns = takes_keys = writes_tables = True
 
     def _inspect(self, file: File, head: bytes) -> None:
         if len(head) == streams.HEAD_BYTES and b"\n" not in head.strip():

@@ -62,7 +62,7 @@ def _is_data(member: tarfile.TarInfo) -> bool:
 class WebDataset(Format):
     """This format reads and writes WebDataset's tar files, in which each sample is a row."""
 
-    infers = True
+    infers = has_late_columns = True
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         head, is_compressed = streams.read_head(file)
