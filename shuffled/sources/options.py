@@ -1,8 +1,10 @@
 """The options that say how files are read. They are flags, or `format_options=` of a loader."""
 
 import codecs
+import csv
 import dataclasses
 import datetime
+import io
 import shlex
 from collections.abc import Mapping
 from typing import Any, Self
@@ -95,6 +97,13 @@ def _checked_type(kind: object) -> str:
             f"a column's type is text, number or a time format such as %d/%m/%Y, not {kind!r}"
         ) from None
     return str(kind)
+
+
+def columns_advice(shared: list[str]) -> str:
+    """Word the way out for files that differ in their columns, given those that all have."""
+    csv.writer(record := io.StringIO()).writerow(shared)
+    flag = f"--columns {shlex.quote(record.getvalue().rstrip())}"
+    return f"name the columns that all files have, as in {flag} (columns={shared})"
 
 
 def advice(name: str, value: Any) -> str:

@@ -28,7 +28,7 @@ from shuffled.sources.formats.format import (
     Split,
     no_column,
 )
-from shuffled.sources.options import advice
+from shuffled.sources.options import advice, columns_advice
 from shuffled.sources.storage import File
 
 
@@ -62,10 +62,15 @@ class Csv(Format):
         first, own = splits[0].file, splits[0].details
         keys = [name for name, _ in first.keys if naming.find(own.names, name) is None]
         if any(split.details.names != own.names for split in splits):
+            headers = {tuple(split.details.names) for split in splits}
+            shared = [n for n in own.names if all(naming.matches(each, n) for each in headers)]
             if (needed := self.context.needed) is not None:
                 own = own._replace(names=naming.needed(own.names, needed) or own.names[:1])
             for split in splits:
-                check_header(split.file, split.details.names, own.names, is_all=needed is None)
+                if needed is None:
+                    check_header(split.file, split.details.names, own.names, shared)
+                for name in own.names if needed else ():
+                    number_of(split.details.names, name, split.file)
         # Files with semicolons that show no decimal mark follow the others.
         marks = {split.details.decimal for split in splits}
         if all(split.details.separator == ";" for split in splits):
@@ -155,20 +160,17 @@ def number_of(names: list[str], column: str, file: File | None) -> int:
     return names.index(name)
 
 
-def check_header(file: File | None, names: list[str], expected: list[str], *, is_all: bool) -> None:
-    """Refuse a header that lacks a column of the first file or, if that `is_all`, has another."""
+def check_header(
+    file: File | None, names: list[str], expected: list[str], shared: list[str]
+) -> None:
+    """Refuse a header whose columns differ from the first file's. All files have those `shared`."""
     lacking = [name for name in expected if not naming.matches(names, name)]
-    extra = [name for name in names if is_all and not naming.matches(expected, name)]
+    extra = [name for name in names if not naming.matches(expected, name)]
     if lacking or extra:
-        shared = [name for name in expected if name not in lacking]
-        ways = f"name the columns that all files have, as in --columns {','.join(shared)} "
-        ways = (
-            f"{ways}(columns={shared})"
-            if shared
-            else f"pass {advice('header', False)} if they have no header"
-        )
+        no_header = f"pass {advice('header', False)} if they have no header"
+        way = columns_advice(shared) if shared else no_header
         problem = f"no column {lacking[0]!r}" if lacking else f"a column {extra[0]!r}"
-        raise ContentError(f"{file} has {problem}, unlike the first file; it has {names}: {ways}")
+        raise ContentError(f"{file} has {problem}, unlike the first file; it has {names}: {way}")
 
 
 class _CsvColumns(untyped.CellColumns):
@@ -201,7 +203,8 @@ class _CsvColumns(untyped.CellColumns):
         names = [name for name in self._dialect.names if not self._is_unnamed(name)]
         expected = [name for name in known if not self._is_unnamed(name)]
         if names and expected and names != expected:
-            check_header(self._file, names, expected, is_all=True)
+            shared = [name for name in expected if naming.matches(names, name)]
+            check_header(self._file, names, expected, shared)
         return [
             naming.find(known, name) or name
             for name in self._dialect.names

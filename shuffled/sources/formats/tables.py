@@ -22,6 +22,7 @@ from shuffled.sources.cells import arrays
 from shuffled.sources.cells.cells import Cells
 from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats.format import Columns, Context, Format, Split, Values, no_column
+from shuffled.sources.options import columns_advice
 from shuffled.sources.storage import File
 
 ROW_LABELS = "__index_level_0__"  # pandas gives this name to the column of an index without one.
@@ -79,9 +80,9 @@ class Tables(Format):
             if odd := min(names ^ expected, default=None):
                 here, there = (first, file) if odd in expected else (file, first)
                 shared = [n for n in schemas[0][1].names if all(n in each for _, each in columns)]
+                way = columns_advice(shared) if shared else "leave one of them out with a glob"
                 raise SchemaError(
-                    f"column {odd!r} is present in {here} but absent in {there}: name the columns "
-                    f"that all files have, as in --columns {','.join(shared)}"
+                    f"column {odd!r} is present in {here} but absent in {there}: {way}"
                 )
 
     def check_column(self, split: Split, column: str) -> None:

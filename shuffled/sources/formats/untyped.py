@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -225,8 +226,9 @@ def refuse_doubtful_order(format: Format, name: str, seen: Seen, splits: Sequenc
     if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in sample) > len(sample):
         cell, place = find_cell(batches(), name, True, Seen(), lambda each: each.type == "string")
         odd = f"{place} has {cell!r}" if cell else "its cells are spelled in different ways"
+        number, time, text = (shlex.quote(f"{name}={k}") for k in ("number", "%d/%m/%y", "text"))
         raise ContentError(
             f"column {name!r} looks like numbers or times, but is text, since {odd}. Fix the "
-            f"cells, or say what they are with --type {name}=number or a time format such as "
-            f"--type {name}=%d/%m/%y, or sort them as text with --type {name}=text"
+            f"cells, or say what they are with --type {number} or a time format such as "
+            f"--type {time}, or sort them as text with --type {text}"
         )
