@@ -29,6 +29,15 @@ _LIKE_A_NUMBER = re.compile(
     r"(\)| ?[%$€£¥]| [A-Za-z]{1,3})?"
     r"|\d\d?([-/.])\d\d?\6\d\d(\d\d)?( .*)?|\d{4}-\d\d-\d\d.*|\d\d?[- ][A-Za-z]{3}[- ]\d\d)\s*"
 )
+# In this order, these turn a date with a time into the format of what follows the date.
+_CLOCK_PARTS = {
+    r"^[\d/.-]+": "",
+    r"\d+:\d+": "%H:%M",
+    r"(?<=%M:)\d+": "%S",
+    r"(?<=%S[.,])\d+": "%f",
+    r"(Z|[+-][\d:]+)$": "%z",
+    r"%H(.*)[AaPp][Mm]": r"%I\1%p",
+}
 
 
 class CellColumns(Columns):
@@ -197,9 +206,9 @@ def refuse_ambiguity(
             doubt = "its mark may stand before decimals or between thousands"
         else:
             gap = next((sign for sign in cell if sign in "-/."), "/")
-            time = re.sub(r"^\s*[\d/.-]+", "", cell).strip()
-            clock = " %H:%M" + ":%S" * (time.count(":") > 1) + ".%f" * ("." in time) if time else ""
-            clock = f"{clock.replace('H', 'I')} %p" if time[-1:] in ("M", "m") else clock
+            clock = cell.strip()
+            for pattern, directive in _CLOCK_PARTS.items():
+                clock = re.sub(pattern, directive, clock, count=1)
             formats = (f"%{a}{gap}%{b}{gap}%Y{clock}" for a, b in ("dm", "md"))
             ways = " or ".join(advice("types", {name: format}) for format in formats)
             doubt = "it may begin with the day or with the month"
