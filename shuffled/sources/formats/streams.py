@@ -36,9 +36,6 @@ _NO_DATA = {
     rb"FEA1": "is Feather V1: save it again as V2, which is Arrow IPC",
     rb"version https://git-lfs": "is a Git LFS pointer, and not the data: run `git lfs pull`",
 }
-_NAME_ENCODING = (
-    f"name its encoding, as in {advice('encoding', 'cp1252')} for a file from Windows, or utf-16"
-)
 
 
 def _refuse_other_files(file: File, head: bytes) -> None:
@@ -113,7 +110,10 @@ def read_head(file: File, encoding: str | None = None) -> tuple[bytes, bool]:
 
 def check_text(file: File, head: bytes) -> None:
     if b"\0" in head[: 8 * KIB]:
-        raise ContentError(f"{file} has NUL bytes. If it is text, {_NAME_ENCODING}")
+        raise ContentError(
+            f"{file} has NUL bytes. If it is text, name its encoding, as in "
+            f"{advice('encoding', 'utf-16')}"
+        )
 
 
 def check_utf8(file: File, data: Bytes, *, is_whole: bool = True) -> None:
@@ -123,7 +123,10 @@ def check_utf8(file: File, data: Bytes, *, is_whole: bool = True) -> None:
     except UnicodeDecodeError as error:
         before = error.object[: error.start + 1].splitlines()[-1]
         place = place_of(file, None, before, is_whole=False)
-        raise ContentError(f"{place} is not UTF-8: {_NAME_ENCODING}") from None
+        raise ContentError(
+            f"{place} is not UTF-8: name its encoding, as in {advice('encoding', 'cp1252')} for a "
+            "file from Windows"
+        ) from None
 
 
 def place_of(
