@@ -28,7 +28,7 @@ class Cells:
     starts: Ints
     stops: Ints
     style: int  # This is `PLAIN`, `QUOTED` or `JSON`.
-    decimal: str | None = None  # The convention of their file has this decimal mark.
+    decimal: str | None = None  # The conventions of their files have these decimal marks.
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -77,9 +77,10 @@ class Seen(msgspec.Struct, frozen=True):
 
     @property
     def is_ambiguous(self) -> bool:
+        """Whether two readings differ, and both fit or each is the convention of some file."""
         first, second = self.kinds
         is_open = first & c.DIFFERS and not (first ^ second) & _CONVENTIONAL
-        return bool(is_open and len(self._fitting) == 2)
+        return bool(is_open and len(self._fitting) >= (1 if first & _CONVENTIONAL else 2))
 
     @property
     def bits(self) -> int:
@@ -178,7 +179,8 @@ def scan(cells: Cells, known: Seen, decimal: str | None = None, as_key: bool = F
         if decimal and (kinds[0] | kinds[1]) & _NUMBER:
             kinds[decimal == "."] |= c.TEXT
         elif cells.decimal and (kinds[0] | kinds[1]) & _NUMBER:
-            kinds[cells.decimal == ","] |= _CONVENTIONAL
+            for mark in cells.decimal:
+                kinds[mark == ","] |= _CONVENTIONAL
     return known.join(Seen((kinds[0], kinds[1])))
 
 

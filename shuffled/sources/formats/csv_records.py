@@ -23,7 +23,7 @@ class Dialect(NamedTuple):
     separator: str
     names: list[str]  # Without a header they are "1", "2" and so on. An empty file has none.
     quotes: bool = True
-    decimal: str | None = "."  # This mark is the file's convention, if it has one.
+    decimal: str | None = "."  # This mark is the convention, if any. Several files may have both.
     header: bytes = b""  # It is as it was typed, without its line end.
     hint: bytes = b""  # This is Excel's line about the separator.
     start_byte: int = 0  # The first record begins here.

@@ -75,7 +75,7 @@ class Csv(Format):
         marks = {split.details.decimal for split in splits}
         if all(split.details.separator == ";" for split in splits):
             marks.discard(None)
-        decimal = marks.pop() if len(marks) == 1 else None
+        decimal = ".," if {".", ","} <= marks else marks.pop() if len(marks) == 1 else None
         quotes = any(split.details.quotes for split in splits)
         self.own, self.keys = own._replace(quotes=quotes, decimal=decimal), keys
         for column in self.context.options.types:
