@@ -26,6 +26,8 @@ def must_reread(before: Types, after: Types, *, is_prepared: bool) -> bool:
             continue
         if seen.is_ambiguous or (old and old.type != "blank" and not old.reads_like(seen)):
             return True
+        if seen.reading and not (old and old.reading):  # Another shard may take the other one.
+            return True
         if is_prepared and not (old and arrays.type_of(old) == arrays.type_of(seen)):
             return True
     return False
