@@ -229,8 +229,10 @@ class Corpus:
         while group := _next_group(batches, SAMPLE_BYTES * self._is_stream):
             wider = functools.reduce(lambda known, batch: batch.scan(known), group, types)
             if wider != types and self._is_stream:
-                columns = [batch.columns for batch in group]
-                misfits.check_stream(types, wider, columns.copy, is_asked=self._wanted is not None)
+                # The cell that a message names may lie in the sample.
+                columns = [batch.columns for batch in group], self._columns_of([0])
+                again = functools.partial(itertools.chain, *columns)
+                misfits.check_stream(types, wider, again, is_asked=self._wanted is not None)
             elif wider != types and self.may_retype:
                 is_prepared = self.prepare is not None and self._schema is None
                 if misfits.must_reread(types, wider, is_prepared=is_prepared):
