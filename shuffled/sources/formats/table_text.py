@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shuffled.base.errors import SchemaError
 from shuffled.rows.conversion import arrow_lanes, json_text
+from shuffled.rows.ranges import Bytes
 from shuffled.rows.schemas.strings import Strings
 
 
@@ -27,7 +29,7 @@ def records(table: pa.Table, separator: str, quotes: bool) -> Iterator[Strings]:
 
 
 def records_of(columns: Sequence[pa.Array], separator: str, quotes: bool) -> Strings:
-    """Join columns of text. Without `quotes`, no cell may need any."""
+    """Join columns of text. Without `quotes`, a cell that needs them is refused."""
     cells = [column.cast(pa.large_string()) for column in columns]
     cells = [(_quoted(each, separator) if quotes else each).fill_null("") for each in cells]
     lines = json_text.joined(*cells, between=separator)
@@ -36,13 +38,23 @@ def records_of(columns: Sequence[pa.Array], separator: str, quotes: bool) -> Str
     if quotes and is_blank.true_count:
         cells[0] = pc.if_else(is_blank, json_text.joined('"', cells[0], '"'), cells[0])
         lines = json_text.joined(*cells, between=separator)
-    return _as_strings(json_text.joined(lines, "\n"))
+    found = _as_strings(json_text.joined(lines, "\n"))
+    if not quotes and _is_special(found.data, separator).sum() > len(cells) * len(lines):
+        raise SchemaError(
+            f"a cell or a Hive key has {separator!r} or a line end, which CSV without quotes "
+            "cannot hold: read each file by itself"
+        )
+    return found
+
+
+def _is_special(data: Bytes, separator: str) -> NDArray[np.bool_]:
+    return np.asarray((data == ord(separator)) | (data == 10) | (data == 13))
 
 
 def _quoted(cells: pa.Array, separator: str) -> pa.Array:
     """Quote the cells that need it, and the empty ones, which tells them from nulls."""
     data, offsets = arrow_lanes.strings_of(cells)
-    is_special = (data == ord(separator)) | (data == ord('"')) | (data == 10) | (data == 13)
+    is_special = _is_special(data, separator) | (data == ord('"'))
     needs = offsets[1:] == offsets[:-1]
     needs[offsets.searchsorted(np.flatnonzero(is_special), "right") - 1] = True
     if needs.sum() == cells.null_count:
