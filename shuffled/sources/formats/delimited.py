@@ -65,7 +65,8 @@ class Csv(Format):
             headers = {tuple(split.details.names) for split in splits}
             shared = [n for n in own.names if all(naming.matches(each, n) for each in headers)]
             if (needed := self.context.needed) is not None:
-                own = own._replace(names=naming.needed(own.names, needed) or own.names[:1])
+                counting = (shared or own.names)[:1]  # The rows need at least one column.
+                own = own._replace(names=naming.needed(own.names, needed) or counting)
             for split in splits:
                 if needed is None:
                     check_header(split.file, split.details.names, own.names, shared)
@@ -79,7 +80,7 @@ class Csv(Format):
         quotes = any(split.details.quotes for split in splits)
         self.own, self.keys = own._replace(quotes=quotes, decimal=decimal), keys
         for column in self.context.options.types:
-            self.check_column(splits[0], column)
+            number_of(splits[0].details.names + keys, column, first)
 
     def check_column(self, split: Split, column: str) -> None:
         if self.own.names:
