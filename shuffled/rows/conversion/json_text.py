@@ -1,6 +1,7 @@
 """Arrow's values as JSON or plain text, and the type of a column that holds any JSON values."""
 
 import json
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,6 +77,10 @@ def is_json(kind: pa.DataType) -> bool:
     return getattr(kind, "extension_name", "") in ("shuffled.json", "arrow.json")
 
 
+def _is_uuid(kind: pa.DataType) -> bool:
+    return getattr(kind, "extension_name", "") == "arrow.uuid"
+
+
 def joined(*parts: Any, between: str = "") -> pa.Array:
     """Join arrays of text and constant strings, row by row. A null makes its row null."""
     typed = (
@@ -91,6 +96,8 @@ def to_json(array: pa.Array) -> pa.Array:
         for end in "\r\n":
             lines = pc.replace_substring(lines, end, " ")
         return lines
+    if _is_uuid(array.type):
+        return joined('"', to_text(array), '"')
     is_object = pa.types.is_map(array.type) and arrow_types.is_text(array.type.key_type)
     array = arrow_lanes.plain(array)
     kind = array.type
@@ -135,6 +142,9 @@ def to_text(array: pa.Array) -> pa.Array:
     """Spell each value as a cell of CSV would. Nested values become JSON, and a null stays null."""
     if is_json(array.type) or pa.types.is_nested(arrow_types.stored_type(array.type)):
         return to_json(array)
+    if _is_uuid(array.type):
+        values = array.storage.to_pylist()
+        return pa.array([each and str(uuid.UUID(bytes=each)) for each in values], _TEXT)
     array = arrow_lanes.plain(array)
     kind = array.type
     if pa.types.is_floating(kind):
