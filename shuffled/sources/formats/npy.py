@@ -23,6 +23,7 @@ from shuffled.sources.formats.format import (
     MAX_ROW_BYTES,
     WHOLE_FILE,
     Columns,
+    ContentError,
     Format,
     Numbered,
     Split,
@@ -161,7 +162,12 @@ class _ArrayColumns(Columns):
 
         columns = {}
         for name, values in self._fields.items():
-            columns[name] = flat_array(values)
+            try:
+                columns[name] = flat_array(values)
+            except pa.ArrowNotImplementedError:
+                raise ContentError(
+                    f"column {name!r} has NumPy's type {values.dtype}, which no table can hold"
+                ) from None
             for size in reversed(values.shape[1:]):
                 columns[name] = pa.FixedSizeListArray.from_arrays(columns[name], size)
         return tables.selected(pa.table(columns), wanted)
