@@ -6,6 +6,7 @@ need("dask", "dask.dataframe", "distributed")
 
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import distributed
 import pandas as pd
 import pytest
 
+from shuffled.cli import commands
 from shuffled.file_job import dask_executor
+from tests.file_job.readers import rows_of
 from tests.file_job.support import ids_of, put_rows
 from tests.support import cli, cli_error, eventually, status
 
@@ -75,6 +78,38 @@ def test_sorted_unique_and_split_files_are_those_of_a_local_run(on_dask, suffix,
     cli(*arguments, "--out", "out", *on_dask)
     assert files("out") == files("local")
     assert len(ids_of(Path("out").rglob("part-*"))) == (350 if "--unique" in flags else 600)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "flags", "columns"),
+    [
+        ("csv", "--to parquet --compression zstd --by key --sort text:desc", "id key text year"),
+        ("jsonl", "--to csv --columns id,meta.n --sort meta.n --compression gzip", "id meta.n"),
+        ("jsonl", "--to arrow --seed 1 --unique id", "id key text meta year"),
+        ("parquet", "--to jsonl --no-hive --seed 1", "id key text meta"),
+        ("tar", "--to parquet --columns text,year --by key", "text year"),
+    ],
+)
+def test_converted_files_are_those_of_a_local_run(on_dask, monkeypatch, suffix, flags, columns):
+    rows = [{"id": n, "key": n % 9, "text": f"w{n % 35}", "meta": {"n": n % 7}} for n in range(400)]
+    if suffix == "jsonl":  # These change the types that the first file has shown.
+        rows[-1] |= {"key": 0.5, "meta": {"n": 0.5, "more": True}}
+    put_rows(f"year=1/a.{suffix}", rows[:200])
+    put_rows(f"year=2/a.{suffix}", rows[200:])
+    arguments = ["shuffle", "in", *flags.split(), "--partitions", "3"]
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])  # The command adds to it.
+    commands.main([*arguments, "--out", "local"], standalone_mode=False)
+    commands.main([*arguments, "--out", "out", *on_dask], standalone_mode=False)
+    assert files("out") == files("local")
+    found = rows_of(sorted(Path("out").iterdir()))
+    assert (len(found), list(found[0])) == (400, columns.split())
+
+
+def test_rows_go_from_standard_input_to_standard_output(on_dask):
+    lines = ["id,text", *(f"{n},w{n}" for n in range(300))]
+    arguments = "shuffle", "-", "--format", "csv", "--sort", "id:desc", "--partitions", 3
+    done = cli(*arguments, "--out", "-", *on_dask, input="\n".join(lines))
+    assert done.stdout.splitlines() == [lines[0], *lines[:0:-1]]
 
 
 def test_tasks_do_not_wait_for_ever_on_a_cluster_without_workers(monkeypatch):
