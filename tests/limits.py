@@ -7,9 +7,10 @@ from unittest import mock
 
 _IMPORTED_LATE = (
     "shuffled.cli",
+    "shuffled.file_job.run",
     "shuffled.rows.schemas.arrow",
     "shuffled.server.web.app",
-    "shuffled.sources.formats.streams",
+    "shuffled.sources.loading.shard_types",
 )
 
 

@@ -109,7 +109,7 @@ class Stream(Handle[StreamSpec]):
         return LoaderInput([source])
 
     async def _explain(self, shards: Ints, so_far: Schema | None) -> None:
-        await in_thread(self._corpus.explain_mismatch, shards.tolist(), so_far)
+        await in_thread(self._corpus.types.explain_mismatch, shards.tolist(), so_far)
 
     async def _open_window(self, shards: Ints, windows_in_epoch: int) -> "_LoadedWindow":
         load = functools.partial(self._load, shards)

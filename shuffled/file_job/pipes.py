@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import shutil
 import sys
@@ -13,9 +14,12 @@ from shuffled.base.units import MIB
 from shuffled.file_job.output import NewFile, OutputTarget
 from shuffled.file_job.writing import PIPE
 from shuffled.sources import inputs, storage
+from shuffled.sources.formats import streams
 from shuffled.sources.inputs import Inputs
 from shuffled.sources.options import FormatOptions
+from shuffled.sources.storage import File
 
+_INPUT = "standard input"
 _ADVICE = "the rows of a pipe wait there, so name a larger --dir"
 
 
@@ -44,7 +48,16 @@ def finding(
     with _folder(scratch) as folder:
         with storage.needing_room(folder.parent, _ADVICE), (folder / "input").open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy, MIB)
-        yield inputs.find([copy.name], format_name, options, label="standard input")
+        if format_name is None and _begins_with_object(Path(copy.name)):
+            format_name = "jsonl"
+        yield inputs.find([copy.name], format_name, options, label=_INPUT)
+
+
+def _begins_with_object(path: Path) -> bool:
+    head, _ = streams.read_head(File(str(path), 0, label=_INPUT))
+    with contextlib.suppress(ValueError, RecursionError):
+        return isinstance(json.loads(head.partition(b"\n")[0]), dict)
+    return False
 
 
 @dataclasses.dataclass(frozen=True)

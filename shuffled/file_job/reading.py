@@ -77,8 +77,9 @@ def open_input(
 ) -> JobInput:
     """Check each file as far as is quick, and cut it into splits."""
     needed = [*dict.fromkeys([*options.columns, *options.keys])] if options.columns else None
-    format = inputs.new_format(needed=needed, scratch=scratch, is_sorted=bool(options.sort))
-    own = format
+    own = format = inputs.new_format(
+        needed=needed, scratch=scratch, copies=not converts, is_sorted=bool(options.sort)
+    )
     if converts and not format.takes_keys:
         from shuffled.sources.formats.as_tables import AsTables
 

@@ -57,6 +57,9 @@ def run(
 ) -> Summary:
     name = writing.target_name(inputs.format_name, out, options.to)
     converts = name != inputs.format_name
+    is_unknown = inputs.files[0].label and inputs.context.is_guessed
+    if converts and is_unknown and inputs.format_name == "text":
+        raise ValueError("say what standard input is with --format: csv, tsv, jsonl or text")
     found = open_input(inputs, options, backend.workers, backend.scratch, converts=converts)
     writer = writing.new_writer(inputs, found.format, name, options, out)
     splits = [backend.locate(split) for split in found.splits]

@@ -179,7 +179,7 @@ def test_tables_with_other_columns_are_read_with_columns_or_a_schema(read, refus
     assert rows_of(read.written(f"in {flag}")) == shared
     assert "pass schema or columns" in failure(read.dataset)
     assert read.dataset(columns=["user id", "b,c"]).to_pylist() == shared
-    assert "pass schema to get nulls here" in failure(read.dataset, columns=["d"])
+    assert "pass schema to get nulls" in failure(read.dataset, columns=["d"])
     assert read.dataset(schema=first.schema)["d"].to_pylist() == [3, None]
     assert [row["d"] for row in read.stream(schema=first.schema)] == [3, None]
 

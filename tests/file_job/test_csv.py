@@ -108,8 +108,7 @@ def test_a_column_sorts_as_numbers_only_if_all_files_have_numbers(shuffle, separ
         (["950", "1.200", "12.500"], "line 2 of in/1.csv has '1.200', and its mark may stand"),
         (["1,200", "950"], "Pass --decimal . "),
         (["01/01/2024", "01/02/2024"], "line 2 of in/1.csv has '01/02/2024', and it may begin"),
-        (["1,5", "2.5", "10"], "looks like numbers or times, but is text"),
-        (["1", "2", "none yet"], "line 2 of in/2.csv has 'none yet'"),
+        (["1", "2", "none yet"], "but is text, since line 2 of in/2.csv has 'none yet'"),
         (["+2", "-1"], "--type v=number"),
         *(([cell], "--type v=text") for cell in ["$5", "3 kg", "(2)", "5%", "31/12/24"]),
     ],
@@ -189,3 +188,10 @@ def test_records_are_those_of_pythons_parser_wherever_blocks_end(rows, end, bloc
     read = b"".join(batch.data.tobytes() for batch in batches).decode()
     assert list(csv.reader(io.StringIO(read, newline=""))) == records
     assert sum(len(batch.lengths) for batch in batches) == len(records)
+
+
+def test_files_with_different_decimal_marks_are_not_copied_into_one(shuffle, refusal):
+    put("a.csv", "n,v\n1,7\n")
+    put("b.csv", "n;v\n2;1,5\n")
+    assert "in/a.csv has decimal points and in/b.csv has decimal commas" in refusal()
+    assert lines_of(shuffle("in --decimal , --sort v").files) == ["n,v", '2,"1,5"', "1,7"]

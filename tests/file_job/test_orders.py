@@ -276,3 +276,10 @@ def test_sort_keys_compare_as_their_values_do(kind, values, data):
         expected = np.sign(rank(a) - rank(b)) if rank(a) or rank(b) else sign * ((a > b) - (a < b))
         assert (first > second) - (first < second) == expected
         assert first == second or not (first.startswith(second) or second.startswith(first))
+
+
+def test_a_type_is_given_to_a_field_of_json_and_a_mistyped_one_is_refused(shuffle, refusal):
+    put("a.jsonl", '{"day": "02\\/01\\/2024"}\n{"day": "01\\/02\\/2024"}\n')  # as pandas writes
+    result = table_of(shuffle("in --type day=%d/%m/%Y --sort day:desc --to parquet").files)
+    assert result["day"].to_pylist() == [datetime.date(2024, 2, 1), datetime.date(2024, 1, 2)]
+    assert "for --type, the first rows of in/a.jsonl have no" in refusal("in --type dya=text")

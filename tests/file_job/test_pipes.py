@@ -16,13 +16,16 @@ ROWS = [{"id": n, "key": n * 7 % 11, "text": f"w{n}"} for n in range(600)]
 SORTED = sorted(ROWS, key=lambda row: row["key"])
 
 
+@pytest.fixture(autouse=True)
+def tests_on_the_path(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+
+
 def command_for(arguments, is_beyond_memory):
     words = ["shuffle", *arguments.split(), "--dir", "scratch"]
     if not is_beyond_memory:
         return [*COMMAND, *words]
-    # `limits` finds only the constants of modules that have been imported.
-    *python, program = command_with(**BEYOND_MEMORY)
-    return [*python, f"import shuffled.file_job.run\n{program}", *words, "--memory", "0"]
+    return [*command_with(**BEYOND_MEMORY), *words, "--memory", "0"]
 
 
 def piped(arguments, data=b"", *, is_beyond_memory=False, status=0):
@@ -85,3 +88,9 @@ def test_what_a_pipe_cannot_do_is_refused(refusal):
     assert "parquet cannot go to standard output" in refusal("in", "-")
     assert "--out cannot be -" in refusal("in --split a=1 --to csv", "-")
     assert "standard input must be the only input" in refusal("in -")
+
+
+def test_standard_input_is_converted_only_if_its_format_is_known():
+    assert piped("- --to csv --out -", b'{"a": 1}\n')[0] == "a\n1\n"
+    assert "with --format" in piped("- --to jsonl --out -", b"a\n1\n", status=1)[1]
+    assert piped("- --to jsonl --format csv --out -", b"a\n1\n")[0] == '{"a":1}\n'

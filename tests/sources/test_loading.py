@@ -236,3 +236,16 @@ def test_an_unknown_column_and_a_file_that_is_cut_short_are_named(load, tmp_path
         load(saved(tmp_path / name, FILES[name]), columns=["txet"])
     with pytest.raises((ValueError, shuffled.SchemaError), match=name):
         load(saved(tmp_path / name, FILES[name][:-11]))
+
+
+def test_objects_without_fields_are_rows_once_a_later_one_has_a_field(load, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{}])
+    write_jsonl(tmp_path / "b.jsonl", [{"a": 1}])
+    with a_shard_for_each_file():
+        assert load(tmp_path).to_pydict() == {"a": [None, 1]}
+
+
+def test_a_hive_key_does_not_repeat_a_column_in_another_case(load, tmp_path):
+    (folder := tmp_path / "ID=1").mkdir()
+    write_jsonl(write_parquet(folder, [1]) / "a.jsonl", [{"id": 0, "text": "row 0"}])
+    assert load(tmp_path / "*/*.parquet") == load(tmp_path / "*/*.jsonl") == numbered(0, 1)

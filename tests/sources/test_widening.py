@@ -199,7 +199,7 @@ def test_many_small_files_count_as_progress(tmp_path, monkeypatch):
     options = dict.fromkeys(["format", "format_options", "columns", "schema", "prepare", "options"])
     monkeypatch.setattr("shuffled.sources.loading.shards.GROUP_BYTES", (999, 999))
     corpus, calls = Corpus(tmp_path, is_stream=False, **options), []
-    corpus.inferred = corpus.infer(lambda: calls.append("types"), of_all_rows=False)
+    corpus.types.inferred = corpus.types.infer(lambda: calls.append("types"), of_all_rows=False)
     *_, table = corpus.batches(0, lambda: calls.append("rows"))
     assert len(table) == 5
     assert min(calls.count("types"), calls.count("rows")) >= 5

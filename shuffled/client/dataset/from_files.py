@@ -55,15 +55,17 @@ async def load_dataset(
     """
     while True:
         reference = await open_name(connector, name, spec, timeout)
-        corpus.inferred = None
+        corpus.types.inferred = None
         files = FileShards(reference, corpus, range(reference.spec.outputs), reference.id)
         dataset = LoadedDataset(reference, files)
         try:
             async with releasing_if_unloadable(reference):
                 await files.load(timeout)
                 await dataset.count(timeout=timeout)  # which checks that the shards' types agree
-                if corpus.may_lack_columns:
-                    await in_thread(corpus.check_loaded, await dataset.take([], timeout=timeout))
+                if corpus.types.may_lack_columns:
+                    await in_thread(
+                        corpus.types.check_loaded, await dataset.take([], timeout=timeout)
+                    )
             return dataset
         except RetypeError as error:
             log.info("inferring the types of %s from all rows, as %s", reference.label, error)
@@ -120,9 +122,9 @@ class FileShards:
         operation = await self.reference.begin("loading", timeout)
         if not (await operation.call(Claim(MissingOutputs(operation.collection)))).left:
             return
-        if self.corpus.needs_types(of_all_rows=self._surveys):
+        if self.corpus.types.needs_inference(of_all_rows=self._surveys):
             inference = TypeInference(operation, self.corpus, self.owner, self._surveys)
-            self.corpus.inferred = await inference.types()
+            self.corpus.types.inferred = await inference.types()
         with self._naming_files():
             await ShardLoading(operation, self.corpus, self.numbers).run()
 
@@ -154,7 +156,7 @@ class FileShards:
             difference = mismatch.difference(
                 lambda at: self._name_shard(at.number) if isinstance(at, OutputName) else at
             )
-            if self.corpus.may_retype and not self._surveys:
+            if self.corpus.types.may_change and not self._surveys:
                 raise RetypeError(difference) from None
             raise MisfitError(
                 f"{difference}: pass schema or columns, or make prepare return the same types for "

@@ -29,7 +29,8 @@ from shuffled.rows.partitioners import SinglePartitioner
 from shuffled.rows.stored.formats import ShardFormat
 
 if TYPE_CHECKING:
-    from shuffled.sources.loading.corpus import Corpus, InferredTypes
+    from shuffled.sources.loading.corpus import Corpus
+    from shuffled.sources.loading.shard_types import InferredTypes
 
 MAX_LOADS = 4  # of one shard by one wait, if it is lost again and again
 
@@ -102,7 +103,7 @@ class TypeInference(Producer):
 
     async def types(self) -> "InferredTypes":
         """Return the types, once some process has inferred them."""
-        from shuffled.sources.loading.corpus import InferredTypes
+        from shuffled.sources.loading.shard_types import InferredTypes
 
         while (packed := await self._operation.call(GetTypes(self._owner))) is None:
             await self.run()
@@ -128,7 +129,7 @@ class TypeInference(Producer):
         reporting = asyncio.create_task(report())
         try:
             with _loading_thread() as (thread, stopping):
-                infer = functools.partial(self._corpus.infer, of_all_rows=self._of_all_rows)
+                infer = functools.partial(self._corpus.types.infer, of_all_rows=self._of_all_rows)
                 inferred = await thread.run(lambda: infer(progress))
         finally:
             reporting.cancel()

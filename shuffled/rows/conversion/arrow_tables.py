@@ -127,6 +127,9 @@ def _is_kept(before: pa.Array, after: pa.Array) -> bool:
 def flat_array(values: NDArray[Any]) -> pa.Array:
     """Convert all items of a NumPy array. pyarrow by itself would end a string at its first NUL."""
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
+    codes = flat.view(np.uint32) if flat.dtype.kind == "U" and flat.nbytes else np.zeros(0, int)
+    if ((codes >> 11 == 0x1B) | (codes > sys.maxunicode)).any():
+        raise SchemaError("an array of text has a character that UTF-8 cannot hold")
     if flat.dtype.kind in "SU":
         return pa.array(flat.astype(object), pa.binary() if flat.dtype.kind == "S" else pa.string())
     return pa.array(flat)

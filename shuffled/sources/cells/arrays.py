@@ -73,8 +73,10 @@ def of_cells(cells: Cells, seen: Seen, kind: pa.DataType) -> pa.Array:
         return _structs(kind, objects.counts, children)
     if pa.types.is_null(kind):
         return pa.nulls(len(cells))
+    if seen.forced and cells.style == codes.JSON:
+        cells = cells.as_csv()
     if seen.type == "formatted":
-        return _formatted(cells.as_csv() if cells.style == codes.JSON else cells, seen.forced, kind)
+        return _formatted(cells, seen.forced, kind)
     if pa.types.is_boolean(kind):
         words = pc.ascii_lower(pc.ascii_trim_whitespace(_texts(cells, None)))
         return pc.index_in(words, value_set=pa.array(["false", "true"])).cast(kind)

@@ -85,7 +85,11 @@ class Cells:
     def as_csv(self) -> "Cells":
         """Return cells of CSV with the same text, so that a string may spell a number or a time."""
         stops = np.where(self.first_bytes == ord("n"), self.starts, self.stops)
-        return Cells(self.data, self.starts, stops, codes.QUOTED, ".")
+        cells = Cells(self.data, self.starts, stops, codes.JSON)
+        if not (self.first_bytes == ord('"')).any() or cells.kinds()[0] & codes.SURROGATE:
+            return Cells(self.data, self.starts, stops, codes.PLAIN, ".")
+        data, offsets = cells.texts()
+        return Cells(data, offsets[:-1], offsets[1:], codes.PLAIN, ".")
 
     def loaded(self) -> list[Any]:
         data, bounds = (
@@ -208,6 +212,10 @@ class Objects:
     def has(self, name: str) -> Mask:
         field = self.field(name)
         return field.starts < field.stops
+
+
+def is_utf8(name: str) -> bool:
+    return name.isascii() or not any("\ud800" <= sign <= "\udfff" for sign in name)
 
 
 def of_texts(texts: list[bytes]) -> Cells:

@@ -10,7 +10,7 @@ import msgspec
 
 from shuffled.rows.kernels import codes as c
 from shuffled.rows.lanes import MAX_NESTING
-from shuffled.sources.cells.cells import Cells
+from shuffled.sources.cells.cells import Cells, is_utf8
 
 # These join the bits of `codes`.
 _CONVENTIONAL = 1 << 28  # The convention of the file is this reading.
@@ -193,15 +193,11 @@ def _scan_json(cells: Cells, depth: int) -> Seen:
         items = _scan_json(cells.arrays[1], depth + 1)
     elif bits & _VALUE == c.OBJECT:
         objects = cells.objects
-        if objects.are_alike and objects.names and all(map(_is_utf8, objects.names)):
+        if objects.are_alike and objects.names and all(map(is_utf8, objects.names)):
             fields = {name: _scan_json(objects.field(name), depth + 1) for name in objects.names}
         else:
             bits |= _MIXED
     return Seen((bits, bits), True, "", items, fields)._settled()
-
-
-def _is_utf8(name: str) -> bool:
-    return name.isascii() or not any("\ud800" <= sign <= "\udfff" for sign in name)
 
 
 def join(first: Types, second: Types) -> Types:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shuffled.rows.kernels import codes
 from shuffled.sources.cells.cells import Cells
 from shuffled.sources.cells.inference import Seen
 
@@ -15,7 +16,7 @@ def of_cells(cells: Cells, seen: Seen) -> Any:
 
     JSON Lines do not need pyarrow, though it makes them faster.
     """
-    if seen.as_key is not seen:
+    if cells.style == codes.JSON and (seen.as_key.is_time or seen.type == "exact"):
         cells, seen = cells.as_csv(), seen.as_key
     if seen.type == "exact":
         data, offsets = cells.numbers(seen.reading)

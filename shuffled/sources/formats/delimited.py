@@ -52,7 +52,9 @@ class Csv(Format):
         options = self.context.options
         head, is_compressed = streams.read_head(file, options.encoding)
         streams.check_text(file, head)
-        streams.check_utf8(file, np.frombuffer(head, np.uint8), is_whole=False)
+        streams.check_utf8(
+            file, np.frombuffer(head, np.uint8), is_whole=len(head) < streams.HEAD_BYTES
+        )
         dialect = find_dialect(file, head, self._separators, options)
         return [streams.whole_file(file, head, is_compressed, dialect)]
 
@@ -76,6 +78,12 @@ class Csv(Format):
         marks = {split.details.decimal for split in splits}
         if all(split.details.separator == ";" for split in splits):
             marks.discard(None)
+        if {".", ","} <= marks and self.context.copies and not self.context.options.decimal:
+            a, b = (next(s.file for s in splits if s.details.decimal == mark) for mark in ".,")
+            raise ContentError(
+                f"{a} has decimal points and {b} has decimal commas, so their records cannot share "
+                "a file: pass --decimal with the one mark that all numbers have, or --to parquet"
+            )
         decimal = ".," if {".", ","} <= marks else marks.pop() if len(marks) == 1 else None
         quotes = any(split.details.quotes for split in splits)
         self.own, self.keys = own._replace(quotes=quotes, decimal=decimal), keys

@@ -58,6 +58,7 @@ class Context:
     is_guessed: bool = False  # The user has not named the format.
     is_alone: bool = False  # There is only one file.
     needed: Sequence[str] | None = None  # The reader uses no other columns.
+    copies: bool = False  # The rows are written as they were typed.
     is_sorted: bool = False  # The rows that are written must keep their order.
     schema: Any = None  # The user has given this `pyarrow.Schema`.
     scratch: str | None = None  # This folder is used in place of the temporary one.

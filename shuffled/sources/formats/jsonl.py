@@ -118,7 +118,8 @@ class JsonLines(Lines):
         while (is_space := lines.data[ends - before_end] != ord("}")).any():
             before_end += is_space
         text = json.dumps({name: key}, ensure_ascii=False)[1:-1].encode(errors="backslashreplace")
-        lengths = np.where(objects.has(name), 0, len(text) + 2 * (objects.counts > 0))
+        own = objects.find(name)
+        lengths = np.where(own.starts < own.stops, 0, len(text) + 2 * (objects.counts > 0))
         return streams.inserted(lines, before_end, b", " + text, lengths)
 
     def columns(self, batch: Any, file: File | None = None) -> Columns:
@@ -150,6 +151,9 @@ class _JsonColumns(CellColumns):
         return super().scan(known, wanted)
 
     def names(self, known: Types) -> list[str]:
+        if odd := next((name for name in self.objects.names if not cells.is_utf8(name)), None):
+            place = self._place(int(self.objects.has(odd).argmax()))
+            raise ContentError(f"{place} has the key {odd!r}, which no column can be named")
         return self.objects.names
 
     def cells(self, name: str, *, is_asked: bool) -> tuple[Cells, bool]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base.errors import ContentError
 from shuffled.base.units import MIB
 from shuffled.rows.ranges import bytes_of
 from shuffled.sources import naming
@@ -23,7 +24,6 @@ from shuffled.sources.formats.format import (
     MAX_ROW_BYTES,
     WHOLE_FILE,
     Columns,
-    ContentError,
     Format,
     Numbered,
     Split,

@@ -207,7 +207,7 @@ def selected(table: pa.Table, wanted: Sequence[str] | None) -> pa.Table:
 def with_keys(batch: Any, file: File, context: Context, present: Sequence[str] = ()) -> Any:
     """Add the Hive keys of a file, unless its rows have such a column."""
     for name, key in file.keys:
-        if name not in present and name not in batch.schema.names:
+        if not naming.matches([*present, *batch.schema.names], name):
             value = pa.scalar(key, pa.string() if name in context.text_keys else pa.int64())
             batch = batch.append_column(name, pa.repeat(value, batch.num_rows))
     return batch

@@ -1,0 +1,171 @@
+"""The types with which each shard begins, and those that its own rows make of them."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from shuffled.base import cgroup
+from shuffled.base.errors import RetypeError
+from shuffled.base.units import MIB
+from shuffled.rows.schemas import widening
+from shuffled.sources import workers
+from shuffled.sources.cells import inference
+from shuffled.sources.cells.inference import Types
+from shuffled.sources.formats import as_tables, untyped
+from shuffled.sources.formats.format import Columns, count_rows
+from shuffled.sources.loading import misfits
+from shuffled.sources.loading.cutting import TableSlice
+from shuffled.sources.loading.reader import Progress, ShardBatch, ShardReader
+
+# The sample has about so many bytes of the first shard, and a stream types so many together.
+SAMPLE_BYTES = 32 * MIB
+
+
+class InferredTypes(msgspec.Struct):
+    """These are the types that every shard begins with."""
+
+    types: Types
+    are_final: bool  # They were inferred from all rows.
+
+
+class ShardTypes:
+    """This infers types for the formats that need them, and reads shards as tables with those."""
+
+    def __init__(self, reader: ShardReader, *, is_stream: bool, is_prepared: bool) -> None:
+        self.inferred: InferredTypes | None = None  # One process infers them for all.
+        self.is_stream = is_stream
+        self._reader = reader
+        self._is_prepared = is_prepared
+        self._is_asked = reader.wanted is not None
+        format = reader.new_format()
+        self._infers = format.infers
+        # Even with a schema, the sample of CSV must show how numbers and dates are spelled.
+        self._samples = format.infers and not (reader.schema and format.has_late_columns)
+
+    def needs_inference(self, *, of_all_rows: bool) -> bool:
+        """If this is true, `inferred` must be set from `infer` before a shard can be read."""
+        return self.inferred is None and (self._samples or of_all_rows)
+
+    @property
+    def may_change(self) -> bool:
+        """Whether this is a dataset that has not yet inferred its types from all rows."""
+        is_final = self.inferred is not None and self.inferred.are_final
+        return self._infers and not (self.is_stream or is_final)
+
+    @property
+    def _first(self) -> Types:
+        return self.inferred.types if self.inferred else {}
+
+    def infer(self, progress: Progress, *, of_all_rows: bool) -> InferredTypes:
+        """Infer types from the first rows, or from all if that is asked for or they leave doubt."""
+        types, are_final = self._sample(progress)
+        has_doubt = bool(self._absent(types) and self._is_prepared)
+        has_doubt |= any(seen.is_ambiguous for seen in types.values())
+        if not (are_final or self.is_stream) and (of_all_rows or has_doubt):
+            types, are_final = self._survey(types, progress), True
+        untyped.refuse_ambiguity(types, self._columns, is_asked=self._is_asked)
+        if (are_final or self.is_stream) and (absent := self._absent(types)):
+            raise self._absence(absent[0])
+        if not (types or self._is_asked):
+            first = self._reader.inputs.files[0]
+            raise ValueError(f"the files have no rows, or only some without columns: {first}")
+        return InferredTypes(types, are_final)
+
+    def _columns(self, numbers: Iterable[int] | None = None) -> Iterator[Columns]:
+        return (batch.columns for batch in self._reader.read(numbers))
+
+    def _sample(self, progress: Progress) -> tuple[Types, bool]:
+        """Scan the start of the first shard that shows columns. Also tell whether that was all."""
+        types: Types = {}
+        size_bytes, count = 0, len(self._reader.shards)
+        for number in range(count):
+            for batch in self._reader.read([number], progress):
+                if size_bytes >= SAMPLE_BYTES:
+                    return types, False
+                types = batch.scan(types)
+                size_bytes += len(batch.rows.data) if types or self._is_asked else 0
+            if size_bytes:
+                return types, number + 1 == count
+        return types, True
+
+    def _survey(self, sample: Types, progress: Progress) -> Types:
+        def scan(number: int) -> Types:
+            return _scanned(self._reader.read([number], progress), sample)
+
+        with workers.pool(cgroup.usable_cores()) as pool:
+            scans = [functools.partial(scan, number) for number in range(len(self._reader.shards))]
+            return functools.reduce(inference.join, workers.results(pool, scans))
+
+    def _absent(self, types: Types) -> list[str]:
+        """List the names in `columns` that no row has had. Those of a `schema` may be all null."""
+        reader = self._reader
+        own = as_tables.own_columns(reader.new_format(), reader.inputs.files[0])
+        return [name for name in own or () if name not in types and reader.schema is None]
+
+    def _absence(self, column: str) -> ValueError:
+        reader = self._reader
+        first = next((batch for batch in reader.read() if count_rows(batch.rows)), None)
+        names = list(first.columns.scan({}, None)) if first else []
+        message = reader.new_format().absence(column, reader.inputs.files[0], names)
+        return ValueError(message + "; pass schema if only later rows have it" * self.is_stream)
+
+    @property
+    def may_lack_columns(self) -> bool:
+        """Whether a dataset must be checked with `check_loaded`."""
+        return bool(self.inferred and not self._is_prepared and self._absent(self._first))
+
+    def check_loaded(self, table: Any) -> None:
+        """Refuse a name in `columns` that no row of a dataset has had. `table` has its columns."""
+        for name in self._absent(self._first):
+            if table[name].type == pa.null():
+                raise self._absence(name)
+
+    def explain_mismatch(self, numbers: Iterable[int], so_far: Any) -> None:
+        """Name the line in which some shards of a stream do not fit, if there is such a line."""
+        if self._infers and self._reader.schema is None:
+            scanned = (
+                (each.columns, each.scan(self._first)) for each in self._reader.read(numbers)
+            )
+            misfits.explain_mismatch(so_far, scanned, is_asked=self._is_asked)
+
+    def slices(self, number: int, progress: Progress) -> Iterator[TableSlice]:
+        """Yield a shard's tables. Their types hold the sample and the shard's rows so far."""
+        batches, types = self._reader.read([number], progress), self._first
+        scans = self._infers and not (self.inferred and self.inferred.are_final)
+        while group := _next_group(batches, SAMPLE_BYTES if scans and self.is_stream else 0):
+            if scans and (wider := _scanned(group, types)) != types:
+                self._check(types, wider, group)
+                types = wider
+            for batch in group:
+                table = self._reader.table(batch, types)
+                if self._infers and self._reader.schema is None:
+                    table = widening.with_hints(table, as_tables.hints_of(types, self._first))
+                yield TableSlice(table, batch.source, batch.first_row)
+
+    def _check(self, before: Types, after: Types, group: list[ShardBatch]) -> None:
+        def again() -> Iterator[Columns]:  # The cell that a message names may lie in the sample.
+            return itertools.chain((batch.columns for batch in group), self._columns([0]))
+
+        shows_types = self._is_prepared and self._reader.schema is None
+        if self.is_stream:
+            misfits.check_stream(before, after, again, is_asked=self._is_asked)
+        elif misfits.must_reread(before, after, is_prepared=shows_types):
+            raise RetypeError(f"{group[0].file} needs other types than the first rows")
+
+
+def _scanned(batches: Iterable[ShardBatch], known: Types) -> Types:
+    return functools.reduce(lambda types, batch: batch.scan(types), batches, known)
+
+
+def _next_group(batches: Iterator[ShardBatch], size_bytes: int) -> list[ShardBatch]:
+    """Take one batch, and more until they have so many bytes."""
+    group = []
+    for batch in batches:
+        group.append(batch)
+        if not size_bytes or (size_bytes := max(0, size_bytes - len(batch.rows.data))) == 0:
+            break
+    return group
