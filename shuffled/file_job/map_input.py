@@ -70,13 +70,8 @@ class MapInput:
             for data in self.format.read(split, columns):
                 workers.check()
                 count, found = count_rows(data), self.format.columns(data, split.file)
-                if (
-                    count
-                    and (keys := found.scan(self.types.keys, self.key_names, as_keys=True))
-                    != self.types.keys
-                ):
-                    self.types = self.types._replace(keys=keys)
-                    self.used.append(self.types)
+                if count and self.key_names:
+                    self._widen(found.scan(self.types.keys, self.key_names, as_keys=True))
                 bits = np.unpackbits(dropped[done // 8 : (done + count) // 8 + 1])[done % 8 :]
                 kept = None
                 if bits[:count].any():
@@ -85,6 +80,11 @@ class MapInput:
                 yield (batch := InputBatch(split.file, data, found, self.types.keys, count, *place))
                 done, kept_before = done + count, kept_before + batch.kept_count
             split.file.check_unchanged()
+
+    def _widen(self, keys: Types) -> None:
+        if keys != self.types.keys:
+            self.types = self.types._replace(keys=keys)
+            self.used.append(self.types)
 
     def _dropped(self) -> Bytes:
         """Return a bit for each row up to the last duplicate, which is set for a duplicate."""

@@ -27,7 +27,7 @@ BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kern
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
 # The kernels for CSV and JSON came after that release.
 LATER_GOLDEN = {
-    "check_json": "819370bbe83ac8626e7e32523fc830d7fd511b9caf1fe1f204ba6e521b1d568d",
+    "check_json": "245a502375abd284325e93ff94041d13990d8d5985b117855cc062487a03330a",
     "classify_cells": "c61db1b79d7120403c657d6ca3d5c5e3724c437c156d3f4bb3093c44fc8cbfc9",
     "copy_numbers": "73d32386c3798030f010258e9526b06a24075c341edd940c04da36063c00bdff",
     "copy_texts": "58c0b5e9fb28dc847f82f77944907e6862882651a58fcdb40b7ef6216b3cc571",

@@ -1,5 +1,7 @@
 """Checking JSON, and finding the values in its objects and arrays."""
 
+from typing import Any
+
 import cython
 from cython.cimports.libc.stdint import uint64_t
 
@@ -40,6 +42,13 @@ _TEXT = cython.declare(cython.const[uint64_t], 1)
 _BROKEN_TEXT = cython.declare(cython.const[uint64_t], 2)
 _FLOAT = cython.declare(cython.const[uint64_t], 3)
 _SHORT_INTEGER = cython.declare(cython.const[uint64_t], 4)  # The next one is for negative ones.
+
+# Most lines differ from an earlier one only in their scalars, and are quicker to compare with it
+# than to check. The model is such a line. Its first and last byte, and each scalar's, are `bounds`.
+_MOST_BOUNDS = cython.declare(cython.const[uint64_t], 128)
+Model: Any = cython.struct(
+    shape=uint64_t, count=uint64_t, bounds=cython.p_uchar[128], last_keys=uint64_t
+)
 
 
 @cython.cfunc
@@ -126,13 +135,17 @@ def _check_json(shapes: Array, data: Array, lengths: Array, stack: Array) -> cyt
     if shapes.rows != lengths.rows or (stack.stride != 8 and stack.rows > 1):
         return False
     start: uint64_t = 0
-    last_keys: uint64_t = 0
+    model = cython.declare(Model)
+    model.shape = model.count = model.last_keys = 0
     for i in range(lengths.rows):
         length = word_at(lengths, i)
         if length == 0 or not holds(data, start, length):
             return False
         at, end = data.data + start, data.data + start + length - 1
-        set_word(shapes, i, _shape_of(data, at, end, stack, cython.address(last_keys)))
+        shape = _shape_like(cython.address(model), at, end, data.data + data.rows)
+        if not shape:
+            shape = model.shape = _shape_of(data, at, end, stack, cython.address(model))
+        set_word(shapes, i, shape)
         start += length
     return True
 
@@ -140,13 +153,45 @@ def _check_json(shapes: Array, data: Array, lengths: Array, stack: Array) -> cyt
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _shape_of(
-    data: Array,
-    at: cython.p_uchar,
-    end: cython.p_uchar,
-    stack: Array,
-    last_keys: cython.pointer[uint64_t],
+def _shape_like(
+    model: cython.pointer[Model], at: cython.p_uchar, end: cython.p_uchar, limit: cython.p_uchar
 ) -> uint64_t:
+    """Return a shape for a line that has the model's bytes between its scalars, or else 0."""
+    shape = model.shape
+    if not shape or model.count > _MOST_BOUNDS:
+        return 0
+    for i in range(0, model.count, 2):
+        if i:
+            stop = _after_scalar(at, end, limit)
+            if not stop:
+                return 0
+            at, shape = stop, _extended(shape, _kind_of(at, stop, limit))
+        size = model.bounds[i + 1] - model.bounds[i]
+        if size > end - at or not _are_equal(at, model.bounds[i], size, limit):
+            return 0
+        at += size
+    return shape | 1 if at == end else 0
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _add_bound(model: cython.pointer[Model], at: cython.p_uchar) -> cython.void:
+    if model.count < _MOST_BOUNDS:
+        model.bounds[model.count] = at
+    model.count += 1
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _shape_of(
+    data: Array, at: cython.p_uchar, end: cython.p_uchar, stack: Array, model: cython.pointer[Model]
+) -> uint64_t:
+    """Check a line, and make it the model."""
+    model.count = 0
+    _add_bound(model, at)
     # For each open object or array, the stack has a word that leads back to the one around it, and
     # then the hashes of its keys from `base` on.
     limit = data.data + data.rows
@@ -190,18 +235,21 @@ def _shape_of(
             stop = _after_scalar(at, end, limit)
             if not stop:
                 return 0
+            _add_bound(model, at)
+            _add_bound(model, stop)
             kind = _kind_of(at, stop, limit)
             if kind != last_kind:
                 shape, last_kind = _extended(shape, kind), kind
             at = after_spaces(stop, end)
         while closer and peek(at, end) == closer:
-            if not _are_distinct(stack, base, top, last_keys):
+            if not _are_distinct(stack, base, top, cython.address(model.last_keys)):
                 return 0
             depth -= 1
             top, shape, last_kind = base - 1, _extended(shape, closer), 0
             base, closer = word_at(stack, top) >> 8, word_at(stack, top) & 255
             at = after_spaces(at + 1, end)
         if not closer or peek(at, end) != ord(","):
+            _add_bound(model, end)
             return shape | 1 if not closer and at == end else 0
         at += 1
     return 0

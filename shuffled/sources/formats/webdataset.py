@@ -6,6 +6,7 @@ A row is stored as the part of a tar file that holds its members.
 
 import contextlib
 import io
+import itertools
 import re
 import tarfile
 import tempfile
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 from shuffled.base.caching import cached
 from shuffled.base.errors import ContentError
+from shuffled.rows import ranges
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, storage, workers
 from shuffled.sources.cells.inference import Seen, Types
@@ -26,6 +28,7 @@ from shuffled.sources.formats.format import (
     Format,
     Split,
     Values,
+    count_rows,
     reading,
     row_too_long,
 )
@@ -110,28 +113,34 @@ class WebDataset(Format):
 
         That happens if each input file numbers its samples from 0.
         """
-        keys, rows = list[str](), list[bytes]()  # These have not been written yet.
+        held, keys = streams.joined([]), list[str]()  # These rows have not been written yet.
         waiting: list[tuple[str, bytes]] = []
-        for batch in batches:
-            done = max(len(rows) - 1, 0)
-            for row in streams.separate(batch):
-                if keys[-1:] == [key := _key_of(row)]:
+        for batch in filter(count_rows, batches):
+            if waiting and self.context.is_sorted:
+                break
+            bounds = itertools.pairwise(ranges.offsets_of(batch.lengths).tolist())
+            new = [_key_of(batch.data[start:stop].data) for start, stop in bounds]
+            if not (waiting or any(a == b for a, b in itertools.pairwise(keys[-1:] + new))):
+                yield held
+                held, keys = batch, new
+                continue
+            rows, done = streams.separate(held), max(len(keys) - 1, 0)
+            for key, row in zip(new, streams.separate(batch), strict=True):
+                if keys[-1:] == [key]:
                     waiting.append((key, row))
                 else:
                     keys.append(key)
                     rows.append(row)
-            if waiting and self.context.is_sorted:
-                break
-            waiting = _inserted(waiting, keys, rows)
+            waiting = waiting if self.context.is_sorted else _inserted(waiting, keys, rows)
             yield streams.joined(rows[:done])
-            del keys[:done], rows[:done]
+            held, keys = streams.joined(rows[done:]), keys[done:]
         if waiting:
             raise ContentError(
                 f"several samples have the key {waiting[0][0]!r}, and would be neighbours in a tar "
                 "file, where a reader takes them for one: give each input's samples keys of their "
                 "own, or pass --to parquet"
             )
-        yield streams.joined(rows)
+        yield held
 
 
 def _inserted(
@@ -286,10 +295,10 @@ def _members(row: bytes) -> list[_Member]:
     return members
 
 
-def _key_of(row: bytes) -> str:
+def _key_of(row: memoryview) -> str:
     """A plain header without a prefix has the whole name at its start, which is quick to read."""
-    if row[156:157] == tarfile.REGTYPE and not row[345]:
-        name = row[:100].partition(b"\0")[0].decode(errors="surrogateescape")
+    if row[156] == ord(tarfile.REGTYPE) and not row[345]:
+        name = bytes(row[:100]).partition(b"\0")[0].decode(errors="surrogateescape")
     else:
-        name = next(_infos(row)).name
+        name = next(_infos(bytes(row))).name
     return _key_and_suffix(name)[0]

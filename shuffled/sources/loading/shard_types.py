@@ -23,6 +23,7 @@ from shuffled.sources.loading.reader import Progress, ShardBatch, ShardReader
 
 # The sample has about so many bytes of the first shard, and a stream types so many together.
 SAMPLE_BYTES = 32 * MIB
+_SAMPLE_BATCHES = 500  # Tiny files end the sample after so many.
 
 
 class InferredTypes(msgspec.Struct):
@@ -83,8 +84,8 @@ class ShardTypes:
         types: Types = {}
         size_bytes, count = 0, len(self._reader.shards)
         for number in range(count):
-            for batch in self._reader.read([number], progress):
-                if size_bytes >= SAMPLE_BYTES:
+            for done, batch in enumerate(self._reader.read([number], progress)):
+                if size_bytes >= SAMPLE_BYTES or (size_bytes and done >= _SAMPLE_BATCHES):
                     return types, False
                 types = batch.scan(types)
                 size_bytes += len(batch.rows.data) if types or self._is_asked else 0
@@ -136,11 +137,15 @@ class ShardTypes:
         """Yield a shard's tables. Their types hold the sample and the shard's rows so far."""
         batches, types = self._reader.read([number], progress), self._first
         scans = self._infers and not (self.inferred and self.inferred.are_final)
+        has_table = False
         while group := _next_group(batches, SAMPLE_BYTES if scans and self.is_stream else 0):
             if scans and (wider := _scanned(group, types)) != types:
                 self._check(types, wider, group)
                 types = wider
             for batch in group:
+                if has_table and self._infers and not count_rows(batch.rows):
+                    continue
+                has_table = True
                 table = self._reader.table(batch, types)
                 if self._infers and self._reader.schema is None:
                     table = widening.with_hints(table, as_tables.hints_of(types, self._first))
