@@ -13,7 +13,7 @@ from shuffled.rows.conversion import arrow_lanes, arrow_types
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import LENGTH
-from shuffled.rows.ranges import Ints
+from shuffled.rows.ranges import Bytes, Ints
 
 
 def _whole(column: Any) -> pa.Array:
@@ -25,6 +25,13 @@ def _whole(column: Any) -> pa.Array:
 def words(column: Any) -> Words:
     found = arrow_lanes.words_of(array := _whole(column))
     return hashing.of_ranges(*of_column(array)) if found is None else found
+
+
+def strings(column: Any) -> tuple[Bytes, Ints] | None:
+    """Return the bytes and the offsets of a column of text."""
+    if not arrow_types.is_text(arrow_types.stored_type(column.type)):
+        return None
+    return arrow_lanes.strings_of(arrow_lanes.plain(_whole(column)))
 
 
 def take(column: Any, rows: Ints) -> pa.Array:

@@ -9,8 +9,12 @@ from shuffled.file_job.keys import SortKeys
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing.keys import Words
-from shuffled.rows.ranges import Ints
+from shuffled.rows.kernels import codes
+from shuffled.rows.ranges import Bytes, Ints
+from shuffled.sources.cells.cells import Cells
 from shuffled.sources.formats.format import Texts, Values
+
+_LONGEST_TIME = 40
 
 
 def sort_keys(columns: Sequence[Values], descending: Sequence[bool] = ()) -> SortKeys:
@@ -32,7 +36,35 @@ def _keys(values: Values) -> SortKeys:
     return arrow_keys.of_column(values)
 
 
-def words(values: Values) -> Words:
+def words(values: Values, *, is_text: bool = True) -> Words:
+    """Return the words by which a key is hashed.
+
+    Unless it `is_text`, a string that spells a time in ISO 8601 has the word of that instant. JSON
+    has no other times, and those of CSV are strings in much Parquet.
+    """
+    found = _plain_words(values)
+    if is_text or (strings := _strings(values)) is None:
+        return found
+    data, offsets = strings
+    rows = np.flatnonzero(((lengths := np.diff(offsets)) >= 10) & (lengths <= _LONGEST_TIME))
+    rows = rows[(data[offsets[rows] + 4] == ord("-")) & (data[offsets[rows] + 7] == ord("-"))]
+    ticks, is_time = Cells(data, offsets[rows], offsets[rows + 1], codes.PLAIN).ticks(10**9, 0)
+    found[rows[is_time]] = ticks[is_time].view(np.uint64)
+    return found
+
+
+def _strings(values: Values) -> tuple[Bytes, Ints] | None:
+    if isinstance(values, list):
+        texts = [v.encode(errors="replace") if isinstance(v, str) else b"" for v in values]
+        return keys.of_bytes(texts)
+    if isinstance(values, Texts | np.ndarray):
+        return None
+    from shuffled.file_job import arrow_keys
+
+    return arrow_keys.strings(values)
+
+
+def _plain_words(values: Values) -> Words:
     """Return the key hash's words as a shuffle would, or hash the sort keys if it has none."""
     if isinstance(values, Texts):
         return hashing.of_ranges(ranges.gather(*values), ranges.offsets_of(values.lengths))

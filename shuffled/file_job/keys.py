@@ -202,6 +202,8 @@ def _of_number(value: float) -> bytes:
 def _of_decimal(value: decimal.Decimal) -> bytes:
     if not value:
         return b"\1"
+    if value.is_infinite():
+        return b"\3" if value > 0 else b"\0\0"
     digits = bytes(digit + 1 for digit in value.as_tuple().digits).rstrip(b"\1")
     size = (value.adjusted() + 2**31).to_bytes(4) + digits + b"\0"
     return b"\2" + size if value > 0 else b"\0" + bytes(255 - byte for byte in size)

@@ -1,17 +1,18 @@
 """The rows of one map, as each pass over the input sees them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shuffled.file_job import fragments
+from shuffled.file_job import columns, fragments
 from shuffled.file_job.exchange import Exchange
 from shuffled.file_job.reading import JobTypes
+from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import Lane, RowLayout
 from shuffled.rows.ranges import Bytes, Ints
-from shuffled.sources import workers
+from shuffled.sources import naming, workers
 from shuffled.sources.cells.inference import Types
 from shuffled.sources.formats.format import Columns, Format, Split, Values, count_rows
 from shuffled.sources.storage import File
@@ -43,6 +44,14 @@ class InputBatch:
 
     def keys(self, names: Sequence[str]) -> list[Values]:
         return [self.columns.key(name, self.types) for name in names]
+
+    def words(self, names: Sequence[str], texts: Collection[str]) -> list[Words]:
+        """Return the words that kept rows are hashed by. The columns in `texts` have no times."""
+        types = {name: seen.as_written for name, seen in self.types.items()}
+        found = (
+            (self.columns.key(name, types), bool(naming.matches(texts, name))) for name in names
+        )
+        return [self.of_kept(columns.words(each, is_text=is_text)) for each, is_text in found]
 
 
 @dataclass

@@ -48,16 +48,25 @@ def finding(
     with _folder(scratch) as folder:
         with storage.needing_room(folder.parent, _ADVICE), (folder / "input").open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy, MIB)
-        if format_name is None and _begins_with_object(Path(copy.name)):
-            format_name = "jsonl"
+        format_name = format_name or _format_of(Path(copy.name))
         yield inputs.find([copy.name], format_name, options, label=_INPUT)
 
 
-def _begins_with_object(path: Path) -> bool:
+def _format_of(path: Path) -> str | None:
+    """Recognize JSON Lines. Refuse what may be CSV, whose header would be shuffled as a line."""
     head, _ = streams.read_head(File(str(path), 0, label=_INPUT))
-    with contextlib.suppress(ValueError, RecursionError):
-        return isinstance(json.loads(head.partition(b"\n")[0]), dict)
-    return False
+    lines = head.splitlines()[:20]
+    with contextlib.suppress(ValueError, RecursionError, IndexError):
+        if isinstance(json.loads(lines[0]), dict):
+            return "jsonl"
+    counts = ({line.count(sign) for line in lines} for sign in b",;\t|")
+    if (
+        len(lines) > 2
+        and b"\0" not in head
+        and any(len(each) == 1 and 0 not in each for each in counts)
+    ):
+        raise ValueError(f"{_INPUT} may be CSV: say what it is with --format csv, tsv or text")
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

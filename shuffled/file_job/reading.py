@@ -10,8 +10,8 @@ from shuffled.base.units import MIB
 from shuffled.file_job.plan import JobOptions
 from shuffled.sources import naming, storage, workers
 from shuffled.sources.cells import inference
-from shuffled.sources.cells.inference import Types
-from shuffled.sources.formats import untyped
+from shuffled.sources.cells.inference import Seen, Types
+from shuffled.sources.formats import doubtful_keys, untyped
 from shuffled.sources.formats.format import Columns, Format, Split, count_rows
 from shuffled.sources.inputs import Inputs
 
@@ -30,7 +30,10 @@ class JobTypes(NamedTuple):
     def misread_keys(self, final: Self) -> bool:
         """Tell whether keys that were read with these types differ from the final ones."""
         pairs = ((seen.as_key, final.keys[name].as_key) for name, seen in self.keys.items())
-        return not all(old.reads_like(new) for old, new in pairs)
+        return any(
+            not old.reads_like(new) or (old.is_number and old.needs_decimals != new.needs_decimals)
+            for old, new in pairs
+        )
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,18 @@ class JobInput:
 
     def refuse_ambiguity(self, types: JobTypes) -> None:
         """The types must be those of all rows."""
-        untyped.refuse_ambiguity(types.keys, self.batches, is_asked=True, as_keys=True)
+        compared = [*self.options.unique, *(column.name for column in self.options.sort)]
+        keys = {n: seen if n in compared else seen.as_written for n, seen in types.keys.items()}
+        untyped.refuse_ambiguity(keys, self.batches, is_asked=True, as_keys=True)
         untyped.refuse_ambiguity(types.columns, self.batches, is_asked=bool(self.options.columns))
+
+    def refuse_doubtful_keys(self, types: JobTypes) -> None:
+        for column in self.options.sort:
+            doubtful_keys.check_order(
+                column.name, types.keys.get(column.name, Seen()), self.batches
+            )
+        for name in self.options.split_by:
+            doubtful_keys.check_sides(name, types.keys.get(name, Seen()), self.batches)
 
     def find_columns(self) -> None:
         """Read on until each column that a flag names has come, and refuse one that never does."""
@@ -99,6 +112,8 @@ def open_input(
         try:
             for column, split in itertools.product(columns, splits):
                 format.check_column(split, column)
+            for column in columns:
+                format.check_in_rows(splits, column)
         except ValueError as error:
             raise ValueError(f"for {flag}, {error}") from None
     if own.has_late_columns:

@@ -76,11 +76,17 @@ class Router:
     def buckets(self) -> int:
         return self.sides[-1].buckets.stop
 
+    @property
+    def _texts(self) -> list[str]:
+        """The user has said that these columns are text."""
+        types = self.sorting.format.context.options.types
+        return [name for name, kind in types.items() if kind == "text"]
+
     def route(self, map_input: MapInput, batch: InputBatch) -> PartitionIds:
         """Return the bucket of each row that is kept."""
         options, counts = self.options, [len(side.buckets) for side in self.sides]
         if options.by:
-            words = [batch.of_kept(columns.words(each)) for each in batch.keys(options.by)]
+            words = batch.words(options.by, self._texts)
             within = [hashing.partitions_of(words, count) for count in counts]
         elif options.sort:
             found = self.sorting.keys(batch.keys(self.sorting.names))
@@ -104,8 +110,8 @@ class Router:
     def _sides(self, map_input: MapInput, batch: InputBatch) -> Any:
         ends = [side.share_before_next for side in self.sides[:-1]]
         if self.options.split_by:
-            words = hashing.combine([columns.words(v) for v in batch.keys(self.options.split_by)])
-            draws = mix(mix(batch.of_kept(words) ^ _SPLIT_SALT)) >> np.uint64(11)
+            words = hashing.combine(batch.words(self.options.split_by, self._texts))
+            draws = mix(mix(words ^ _SPLIT_SALT)) >> np.uint64(11)
             return np.searchsorted(ends, draws / 2**53, "right")
         # The rows draw places in a random order of all rows, so the shares are exact.
         total = int(self.rows_before[-1])

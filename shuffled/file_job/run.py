@@ -130,8 +130,8 @@ class _FileJob:
         self._unsettled = found.options.keys if found.format.infers else []
         self._duplicates: Exchange | None = None
         self._expected_rows: int | None = None  # An earlier pass over the input has counted them.
-        if not found.format.infers:
-            self._settle_orders()
+        for column in found.options.sort:
+            found.format.settle_order(column.name, found.splits)
 
     def results(self, phase: str, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         with self._console.progress(phase) as progress:
@@ -152,12 +152,8 @@ class _FileJob:
             return True
         self.types, self._unsettled = functools.reduce(JobTypes.join, used), []
         self._input.refuse_ambiguity(self.types)
-        self._settle_orders()
+        self._input.refuse_doubtful_keys(self.types)
         return not any(each.misread_keys(self.types) for each in used)
-
-    def _settle_orders(self) -> None:
-        for column in self._options.sort:
-            self._input.format.settle_order(column.name, self.types.keys, self._input.splits)
 
     def find_duplicates(self) -> int:
         """Find and count the duplicates, which all later passes then leave out."""

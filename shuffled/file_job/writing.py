@@ -49,7 +49,12 @@ class FileWriter:
 
     def settled(self, types: Types) -> Types:
         """Return the types with which columns are written, given what their rows hold."""
-        return dict.fromkeys(types, Seen(forced=self.as_typed)) if self.as_typed else types
+        if self.as_typed:
+            return dict.fromkeys(types, Seen(forced=self.as_typed))
+        # Parquet has no struct without fields.
+        return {
+            n: Seen(forced="json") if seen.has_empty_object else seen for n, seen in types.items()
+        }
 
     def write(self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool) -> None:
         if self.uses_tables:

@@ -4,6 +4,7 @@ Case and the spaces around a name count only where they tell two columns apart. 
 means a nested field, if no column has the whole name.
 """
 
+import functools
 from collections.abc import Collection, Iterator
 
 
@@ -11,10 +12,18 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
+@functools.lru_cache(maxsize=16)  # Each column of a wide table is looked up among the same names.
+def _by_folded(names: tuple[str, ...]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(folded(name), []).append(name)
+    return found
+
+
 def matches(names: Collection[str], asked: str) -> list[str]:
     if asked in names:
         return [asked]
-    return [name for name in names if folded(name) == folded(asked)]
+    return _by_folded(tuple(names)).get(folded(asked), [])
 
 
 def find(names: Collection[str], asked: str) -> str | None:

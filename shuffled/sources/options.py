@@ -51,6 +51,8 @@ class FormatOptions:
 
     def check_format(self, format: str, file: object) -> None:
         for name, value in self.stated.items():
+            if name == "types" and format in ("parquet", "arrow") and {*value.values()} == {"text"}:
+                continue  # Their strings are then hashed as text, even if they spell times.
             if format not in (formats := _FORMATS.get(name, (format,))):
                 raise ValueError(
                     f"{advice(name, value)} is for {' and '.join(formats)}, and {file} is {format}"

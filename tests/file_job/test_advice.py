@@ -156,7 +156,9 @@ def test_a_stream_with_text_after_numbers_names_types_and_a_schema(read, files, 
     put_all(files)
     with pytest.raises(SchemaError) as caught:
         read.stream()
-    options, schema = re.search(r"format_options=(.*), or schema=(.*)", str(caught.value)).groups()
+    options, schema = re.search(
+        r"format_options=(.*) to any .* schema=(.*)", str(caught.value)
+    ).groups()
     rows = read.stream(format_options=ast.literal_eval(options))
     assert [row["v"] for row in rows] == expected
     # The schema has text for JSON values of no one type, which only the column `odd` has.

@@ -88,8 +88,10 @@ def test_files_with_other_separators_and_orders_follow_the_first(shuffle):
         (";", ["0.5", "1.200", "3"]),
         (";", ["-3,5", "87", "950,50", "1.200"]),
         (",", ["950", "1,200"]),
-        (",", ["007", "10", "9"]),
+        (",", ["007", "08", "9"]),
         (",", ["10", "9", "Anna", "Bo", "Cy"]),
+        (",", ["-2", "+1.5", "+3", "+10"]),
+        (",", ["9:05:00", "11:30 AM", "12:00:00.5", "1:30 PM"]),
         (",", ["1.200", "950"]),
         (",", ["2.5", "950", "1,200", "1,234.5"]),
         ("\t", ["2,5", "10"]),
@@ -109,8 +111,13 @@ def test_a_column_sorts_as_numbers_only_if_all_files_have_numbers(shuffle, separ
         (["1,200", "950"], "Pass --decimal . "),
         (["01/01/2024", "01/02/2024"], "line 2 of in/1.csv has '01/02/2024', and it may begin"),
         (["1", "2", "none yet"], "but is text, since line 2 of in/2.csv has 'none yet'"),
-        (["+2", "-1"], "--type v=number"),
+        (["007", "10", "9"], "--type v=number"),
+        (["+2", "+10"], "--type v=number"),
         *(([cell], "--type v=text") for cell in ["$5", "3 kg", "(2)", "5%", "31/12/24"]),
+        *(
+            ([cell], "--type v=text")
+            for cell in ["Jan 2024", "3/2024", "Fri, 05 Jan 2024 10:00 CET"]
+        ),
     ],
 )
 def test_an_order_that_would_be_a_guess_is_refused(shuffle, refusal, cells, message):
@@ -182,7 +189,9 @@ def test_records_are_those_of_pythons_parser_wherever_blocks_end(rows, end, bloc
     text = "".join(saved([each], lineterminator="\r\n")[:-2] + end for each in records)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "a.csv")).write_bytes(f"a,b{end}{text}".encode())
-        found = inputs.find([str(path)], options=FormatOptions(separator=",", quotes=True))
+        found = inputs.find(
+            [str(path)], options=FormatOptions(separator=",", quotes=True, header=True)
+        )
         with mock.patch.object(csv_records, "BATCH_BYTES", block_bytes):
             batches = [rows for _, rows in found.new_format().read_range(found.files[0], 0, 0)]
     read = b"".join(batch.data.tobytes() for batch in batches).decode()

@@ -28,7 +28,7 @@ GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
 # The kernels for CSV and JSON came after that release.
 LATER_GOLDEN = {
     "check_json": "245a502375abd284325e93ff94041d13990d8d5985b117855cc062487a03330a",
-    "classify_cells": "c61db1b79d7120403c657d6ca3d5c5e3724c437c156d3f4bb3093c44fc8cbfc9",
+    "classify_cells": "359e8c17f09f5fc0278741a3b36b0c72d0ff97d3cfa0009a9e579a3406b8474b",
     "copy_numbers": "73d32386c3798030f010258e9526b06a24075c341edd940c04da36063c00bdff",
     "copy_texts": "58c0b5e9fb28dc847f82f77944907e6862882651a58fcdb40b7ef6216b3cc571",
     "find_cells": "283a50d0c5bda0f4c948fbff4351559070ab46d24675f184bec101fbc11a38c5",

@@ -283,7 +283,8 @@ def test_integers_keep_their_value_or_say_which_type_they_need(rng):
             assert ticks.view(np.uint64).tolist() == [value % 2**64, 0, 0, value % 2**64]
             assert valid.tolist() == [True, False, False, True]
         for text in (f"{value:030}", f"+{abs(value)}" if value >= 0 else f"-0{-value}"):
-            assert kinds_of(text) == kinds | c.CODE, text
+            is_short = text[0] == "+" and len(text) < 8
+            assert kinds_of(text) == kinds | (c.PLUS if is_short else c.CODE), text
 
 
 NUMBER = re.compile(
@@ -375,6 +376,8 @@ def test_a_damaged_iso_time_is_text_or_has_the_value_of_python(rng):
     [
         ("23:59", c.CLOCK, 86340 * 10**9),
         ("00:00:07", c.CLOCK, 7 * 10**9),
+        ("1:30 PM", c.CLOCK, 48600 * 10**9),
+        ("0:00:07.25", c.CLOCK | c.FRACTION, 7250 * 10**6),
         ("1 Sept 1970", c.DATE | c.UNZONED, 243 * 86400 * 10**9),
         ("1/1/1970 12:00 AM UTC", c.DATE | c.WITH_TIME | c.ZONED, 0),
         ("1970-01-01 0:00:00-01:00", c.DATE | c.WITH_TIME | c.ZONED, 3600 * 10**9),

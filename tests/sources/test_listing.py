@@ -122,6 +122,8 @@ LAYOUTS = [
     ("", {"train": "train_0.x train_1.x", "test": "test_0.x"}, "train_ids.x"),
     ("", {"train": "a[1]/train2017/a", "validation": "a[1]/val2017/a"}, ""),
     ("*/*.x", {"train": "train/a.x train/b.x", "test": "test/a.x"}, "train/c.y"),
+    ("", {"train": "train_big.x", "validation": "val.x", "test": "test.x"}, ""),
+    ("", {"validation": "val/a", "test": "test/a"}, ""),
     ("", {"validation": "wiki.validation.raw", "test": "wiki.test.raw"}, ""),
 ]
 

@@ -27,6 +27,7 @@ from shuffled.rows.kernels.codes import (
     BOOLEAN,
     CODE,
     DIFFERS,
+    FLOAT,
     JSON,
     LIST,
     NA,
@@ -187,7 +188,8 @@ def _json_kinds(cell: Cell) -> uint64_t:
         return 0
     if first in b"tf{[":
         return OBJECT if first == ord("{") else LIST if first == ord("[") else BOOLEAN
-    return number_kinds(cell.start, cell.end, cell.limit, ord(".")) & ~CODE
+    kinds = number_kinds(cell.start, cell.end, cell.limit, ord(".")) & ~CODE
+    return FLOAT if kinds & FLOAT else kinds  # Python rounds a fraction, however long it is.
 
 
 def copy_texts(

@@ -32,7 +32,10 @@ UNSIGNED = 1 << 12  # This integer needs all 64 bits.
 HUGE = 1 << 13  # This integer needs more.
 CODE = 1 << 14  # It is spelled as codes are, such as 02134 or +4930123456.
 
-# These say more about a date.
+PLUS = 1 << 23  # This short integer has a plus, as both a change and a country's code may.
+PRECISE = 1 << 24  # This fraction has more digits than a float tells apart.
+
+# These say more about a date, or a time of day.
 WITH_TIME = 1 << 15
 ZONED = 1 << 16
 UNZONED = 1 << 17

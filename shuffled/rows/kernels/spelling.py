@@ -16,6 +16,8 @@ from shuffled.rows.kernels.codes import (
     NAN,
     NANOSECONDS,
     NEGATIVE,
+    PLUS,
+    PRECISE,
     UNSIGNED,
     UNZONED,
     WITH_TIME,
@@ -54,7 +56,9 @@ def number_kinds(
             at, digits, is_grouped = at + 4, digits + 3, True
     if at == end and digits:
         kinds = _integer_kinds(first, end, digits, sign == ord("-"))
-        return kinds | CODE if is_code or sign == ord("+") else kinds
+        if sign == ord("+"):
+            kinds |= PLUS if digits < 7 else CODE
+        return kinds | CODE if is_code else kinds
     whole_digits = digits
     if peek(at, end) == mark:
         stop = after_many_digits(at + 1, end, limit)
@@ -78,7 +82,26 @@ def number_kinds(
         power = -power if at[1] == ord("-") else power
     if digits > 200 or not -100 < power < 100:
         is_code = is_code or not _fits_float(first, at, power + whole_digits - 1)
-    return FLOAT | CODE if is_code else FLOAT
+    kinds = FLOAT | CODE if is_code else FLOAT
+    if digits > 17 and at == end and _count_significant(first, end) > 17:
+        kinds |= PRECISE | INEXACT if whole_digits > 16 else PRECISE
+    return kinds
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _count_significant(at: cython.p_uchar, end: cython.p_uchar) -> uint64_t:
+    """Count the digits of a number, but for the zeros at its two ends."""
+    count: uint64_t = 0
+    while at < end and at[0] <= ord("0"):
+        at += 1
+    while at < end and end[-1] <= ord("0"):
+        end -= 1
+    for i in range(end - at):
+        count += at[i] >= ord("0")
+    return count
 
 
 @cython.cfunc
@@ -155,8 +178,9 @@ def time_kinds(
     `time` gets its seconds and nanoseconds, since 1970 or since midnight. A year has four digits.
     """
     time[0] = time[1] = 0
-    if end - at in (5, 8) and at[2] == ord(":"):
-        return CLOCK if _after_clock(at, end, time) == end else 0
+    if end - at > 4 and (at[1] == ord(":") or at[2] == ord(":")):  # 3:45 may be a duration.
+        clock = _with_clock(at, end, 0, time, True)
+        return CLOCK | clock & (FRACTION | NANOSECONDS) if clock & UNZONED else 0
     values = cython.declare(int64_t[3])
     sizes = cython.declare(int64_t[3])  # A month's name has the size 0.
     gaps = cython.declare(cython.uchar[3])
@@ -232,15 +256,29 @@ def _after_clock(
 def _with_time(
     at: cython.p_uchar, end: cython.p_uchar, kinds: uint64_t, time: cython.p_longlong
 ) -> uint64_t:
-    """Add what follows a date to it: a time of day, perhaps with AM or PM and with a zone."""
+    """Add what follows a date to it."""
     at += at[0] == ord(",")
     if peek(at, end) not in b"T ":
         return 0
-    midnight, gap = time[0], at
-    at = _after_clock(gap + 1, end, time)
+    return _with_clock(at + 1, end, kinds, time, at[0] == ord(" "))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _with_clock(
+    start: cython.p_uchar,
+    end: cython.p_uchar,
+    kinds: uint64_t,
+    time: cython.p_longlong,
+    may_be_span: cython.bint,
+) -> uint64_t:
+    """Add a time of day, perhaps with AM or PM and with a zone."""
+    midnight = time[0]
+    at: cython.p_uchar = _after_clock(start, end, time)
     if not at:
         return 0
-    has_seconds: cython.bint = at - gap > 6
+    has_seconds: cython.bint = at - start > 5
     if has_seconds and peek(at, end) in b".,":
         stop = after_digits(at + 1, end)
         if not 2 <= stop - at <= 10:
@@ -264,7 +302,7 @@ def _with_time(
             return 0
         if digits_value(at, at + 3) > 23 or digits_value(minutes, end) > 59:
             return 0
-        if at[0] == ord("-") and gap[0] == ord(" ") and not has_seconds and end - at != 5:
+        if at[0] == ord("-") and may_be_span and not has_seconds and end - at != 5:
             return 0  # This is a span, such as 09:00-10:00.
         offset: int64_t = 3600 * digits_value(at, at + 3) + 60 * digits_value(minutes, end)
         time[0] += offset if at[0] == ord("-") else -offset

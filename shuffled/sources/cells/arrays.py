@@ -28,7 +28,7 @@ def type_of(seen: Seen) -> pa.DataType:
     name = seen.type
     if seen.items and name == "list":
         return pa.list_(type_of(seen.items))
-    if seen.fields and name == "struct":
+    if seen.fields is not None and name == "struct":
         return pa.struct({key: type_of(each) for key, each in seen.fields.items()})
     if name == "formatted":
         used = set(re.findall("%(.)", seen.forced))
@@ -67,7 +67,7 @@ def of_cells(cells: Cells, seen: Seen, kind: pa.DataType) -> pa.Array:
     if seen.items and pa.types.is_list(kind):
         counts, items = cells.arrays
         return _lists(counts, of_cells(items, seen.items, kind.value_type))
-    if seen.fields and pa.types.is_struct(kind):
+    if seen.fields is not None and pa.types.is_struct(kind):
         objects = cells.objects
         children = [of_cells(objects.field(f.name), seen.fields[f.name], f.type) for f in kind]
         return _structs(kind, objects.counts, children)

@@ -16,6 +16,7 @@ from shuffled.sources.cells.cells import Cells, is_utf8
 _CONVENTIONAL = 1 << 28  # The convention of the file is this reading.
 _MIXED = 1 << 29  # The objects or arrays in the column have no one type.
 
+_CODES = c.CODE | c.PLUS
 _NUMBER = c.INTEGER | c.FLOAT | c.NAN
 _VALUE = _NUMBER | c.BOOLEAN | c.DATE | c.CLOCK | c.TEXT | c.LIST | c.OBJECT
 _SCANNED = ("", "number", "scalar")
@@ -41,8 +42,8 @@ class Seen(msgspec.Struct, frozen=True):
         if other is None or other == self:
             return self
         first, second = (a | b for a, b in zip(self.kinds, other.kinds, strict=True))
-        fields = self.fields or other.fields
-        if self.fields and other.fields:
+        fields = other.fields if self.fields is None else self.fields
+        if self.fields is not None and other.fields is not None:
             first |= _MIXED * (self.fields.keys() != other.fields.keys())
             fields = {name: each.join(other.fields.get(name)) for name, each in self.fields.items()}
         items = self.items.join(other.items) if self.items else other.items
@@ -52,8 +53,7 @@ class Seen(msgspec.Struct, frozen=True):
 
     def _settled(self) -> Self:
         """Forget the parts of a column that has no one type, as they could be without number."""
-        parts = [*(self.fields or {}).values(), *filter(None, [self.items])]
-        if self.kinds[0] & _MIXED or any(each.type == "json" for each in parts):
+        if self.kinds[0] & _MIXED or any(each.type == "json" for each in self._parts):
             kinds = self.kinds[0] | _MIXED
             return msgspec.structs.replace(self, kinds=(kinds, kinds), items=None, fields=None)
         return self
@@ -62,7 +62,7 @@ class Seen(msgspec.Struct, frozen=True):
     def _fitting(self) -> list[int]:
         """These readings give all cells a type other than text."""
         first, second = self.kinds
-        ignored = c.CODE if self.forced else 0
+        ignored = _CODES if self.forced else 0
         fits = [_type_of(each & ~ignored) != "string" for each in self.kinds]
         # Against convention, points alone do not mark thousands: addresses look like that.
         fits[1] &= not (first & _CONVENTIONAL and not fits[0] and not second & (c.FLOAT | c.DATE))
@@ -91,7 +91,7 @@ class Seen(msgspec.Struct, frozen=True):
         """This is Arrow's name for the type, or one of the words that `_type_of` explains."""
         if self.forced not in _SCANNED:
             return {"text": "string", "json": "json"}.get(self.forced, "formatted")
-        name = _type_of(self.bits & ~(c.CODE if self.forced else 0))
+        name = _type_of(self.bits & ~(_CODES if self.forced else 0))
         if self.is_json and not self.forced:
             is_text = self.bits & (_VALUE | c.SURROGATE) == c.TEXT
             return "json" if name in ("exact", "string") and not is_text else name
@@ -103,13 +103,23 @@ class Seen(msgspec.Struct, frozen=True):
 
     @property
     def is_time(self) -> bool:
-        return self.type.startswith(("date", "timestamp", "zoned"))
+        return self.type.startswith(("date", "time", "zoned"))
 
     @property
     def as_key(self) -> "Seen":
         """This is how a key is read. JSON has no times, so strings that all spell one are times."""
         spelled = self.spelled
         return spelled if spelled and self.type == "string" and spelled.is_time else self
+
+    @property
+    def as_written(self) -> "Seen":
+        """As a key, this keeps the strings of JSON as text."""
+        return msgspec.structs.replace(self, spelled=None)
+
+    @property
+    def needs_decimals(self) -> bool:
+        """Whether a float or an integer would not tell all keys apart."""
+        return self.type == "exact" or (self.is_number and bool(self.bits & c.PRECISE))
 
     def reads_like(self, wider: "Seen") -> bool:
         """Tell whether values that were read with this are also those of a wider type."""
@@ -122,10 +132,18 @@ class Seen(msgspec.Struct, frozen=True):
         return is_alike or self.type == wider.type
 
     @property
+    def _parts(self) -> list["Seen"]:
+        return [*(self.fields or {}).values(), *filter(None, [self.items])]
+
+    @property
+    def has_empty_object(self) -> bool:
+        return self.fields == {} or any(part.has_empty_object for part in self._parts)
+
+    @property
     def all_bits(self) -> int:
         """These are the kinds of the values at every depth."""
         bits = self.bits
-        for part in [*(self.fields or {}).values(), *filter(None, [self.items])]:
+        for part in self._parts:
             bits |= part.all_bits
         return bits
 
@@ -140,7 +158,7 @@ def _type_of(bits: int) -> str:
     timestamp in UTC.
     """
     values = bits & _VALUE
-    if bits & (c.CODE | _MIXED):
+    if bits & (c.CODE | _MIXED) or (bits & c.PLUS and not bits & (c.NEGATIVE | c.FLOAT)):
         return "string"
     if not values:
         return "blank" if bits & c.NA else "null"
@@ -150,6 +168,8 @@ def _type_of(bits: int) -> str:
         if bits & c.HUGE or (bits & c.UNSIGNED and bits & c.NEGATIVE):
             return "exact"
         return "uint64" if bits & c.UNSIGNED else "int64"
+    if values == c.CLOCK and bits & c.FRACTION:
+        return "time64[ns]" if bits & c.NANOSECONDS else "time64[us]"
     if values & ~c.NAN != c.DATE:
         simple = {c.BOOLEAN: "bool", c.CLOCK: "time32[s]", c.LIST: "list", c.OBJECT: "struct"}
         return simple.get(values, "string")
@@ -193,7 +213,7 @@ def _scan_json(cells: Cells, depth: int) -> Seen:
         items = _scan_json(cells.arrays[1], depth + 1)
     elif bits & _VALUE == c.OBJECT:
         objects = cells.objects
-        if objects.are_alike and objects.names and all(map(is_utf8, objects.names)):
+        if objects.are_alike and all(map(is_utf8, objects.names)):
             fields = {name: _scan_json(objects.field(name), depth + 1) for name in objects.names}
         else:
             bits |= _MIXED

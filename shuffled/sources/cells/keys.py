@@ -1,7 +1,9 @@
 """The values of cells as keys, which compare and hash as those of typed formats do."""
 
+import decimal
 import importlib.util
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,9 @@ def of_cells(cells: Cells, seen: Seen) -> Any:
 
     JSON Lines do not need pyarrow, though it makes them faster.
     """
-    if cells.style == codes.JSON and (seen.as_key.is_time or seen.type == "exact"):
+    if cells.style == codes.JSON and (seen.as_key.is_time or seen.needs_decimals):
         cells, seen = cells.as_csv(), seen.as_key
-    if seen.type == "exact":
+    if seen.needs_decimals:
         data, offsets = cells.numbers(seen.reading)
         text, bounds = data.tobytes().decode(), itertools.pairwise(offsets.tolist())
         return [_number(text[start:stop]) for start, stop in bounds]
@@ -34,7 +36,7 @@ def of_cells(cells: Cells, seen: Seen) -> Any:
     return arrays.of_cells(cells, seen, arrays.type_of(seen))
 
 
-def _number(text: str) -> int | float | None:
+def _number(text: str) -> decimal.Decimal | float | None:
     if not text:
         return None
-    return int(text) if text.lstrip("-").isdigit() and len(text) < 4000 else float(text)
+    return math.nan if "nan" in text.lower() else decimal.Decimal(text)

@@ -31,6 +31,7 @@ UNNAMED = "Unnamed: "  # As in pandas, this and its position name a column witho
 _SAMPLE_RECORDS = 40
 # Excel writes this into a file's first line.
 _HINT = re.compile(rb"sep=([^\r\n\"\x80-\xff])(?:\r\n?|\n)")
+_MISSING = ("NA", "N/A", "NULL", "\\N")
 _YEAR = re.compile(r"\s*(1[89]|20)\d\d\s*")
 
 
@@ -47,6 +48,8 @@ def find_dialect(name: object, head: bytes, separators: str, options: FormatOpti
     hint = _HINT.match(head.removeprefix(codecs.BOM_UTF8))
     separators = options.separator or (hint[1].decode() if hint else separators)
     skip, quotes = max(options.skip_lines, bool(hint)), options.quotes is not False
+    if options.quotes is None and csv_records.has_backslash_quotes(head):
+        raise ContentError(f"{name} {csv_records.BACKSLASH_QUOTES}")
     present = [each for each in separators if each.encode() in head] or [separators[0]]
     samples = {each: _sample(head, skip, each, quotes) for each in present}
     if not (samples := {each: sample for each, sample in samples.items() if sample}):
@@ -116,6 +119,12 @@ def _choose(name: object, samples: dict[str, list[_Record]], usual: str) -> str:
             if is_table and _fit(samples[best])[0] <= 0.5:
                 above = next(each for each in others if len(each.cells) == width).lines.start
                 other = advice("separator", usual if usual != separator else ";")
+                if width == len(first.cells) + 1 > 2 and above == first.lines.stop:
+                    other += (
+                        ". If the header only lacks a name for the rows' labels, as from R's "
+                        f"write.table, pass {advice('header', False)} with "
+                        f"{advice('skip_lines', above)}"
+                    )
                 raise ContentError(
                     f"line {first.lines.start + 1} of {name} has "
                     f"{counted(len(first.cells), 'cell')}, but line {above + 1} has {width}, with "
@@ -185,9 +194,17 @@ def _check_header(name: object, first: _Record, others: list[_Record]) -> None:
 
 
 def _is_like_data(first: _Record, others: list[_Record]) -> bool:
-    if not (values := [n for n, cell in enumerate(first.cells) if _is_value(cell)]):
-        return False
     rows = [record.cells for record in others[:20] if len(record.cells) == len(first.cells)]
+    values = [n for n, cell in enumerate(first.cells) if _is_value(cell) or cell in _MISSING]
+    # A label comes again in its column, as a name hardly does.
+    repeated = [
+        n
+        for n, cell in enumerate(first.cells)
+        if cell.strip()
+        and 5 * sum(row[n] == cell and row != first.cells for row in rows) >= len(rows) > 0
+    ]
+    if not (values or repeated):
+        return False
     columns = ([row[n] for row in rows if row[n].strip()] for n in range(len(first.cells)))
     typed = [
         n for n, each in enumerate(columns) if each and 2 * sum(map(_is_value, each)) >= len(each)
@@ -198,7 +215,7 @@ def _is_like_data(first: _Record, others: list[_Record]) -> bool:
     is_wide = len(years) == len(values) > 1 and years == sorted(set(years))
     if is_wide and not any(_YEAR.fullmatch(row[values[0]]) for row in rows[:1]):
         return False
-    return not rows or len({*typed} & {*values}) > len(names)
+    return bool(values and not rows) or len({*typed} & {*values} | {*repeated}) > len(names)
 
 
 def _decimal_mark(records: list[_Record]) -> str | None:

@@ -1,5 +1,6 @@
 """Cuts CSV into records without changing a byte of them, and records into cells."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,17 @@ from shuffled.sources.formats import streams
 from shuffled.sources.formats.format import BATCH_BYTES, MAX_ROW_BYTES, row_too_long
 from shuffled.sources.options import advice
 from shuffled.sources.storage import File
+
+BACKSLASH_QUOTES = (
+    "escapes quotes with a backslash, as Spark does by default: write it with the option "
+    f"escape='\"', or if quotes mean nothing in it, pass {advice('quotes', False)}"
+)
+# This is a cell in quotes whose first inner quote has a backslash, and could not end the cell.
+_BACKSLASH_CELL = re.compile(rb'(?m)(?:^|[,;\t|])"[^"\n]*+(?<=\\)"[^",;\t|\r\n ]')
+
+
+def has_backslash_quotes(text: bytes) -> bool:
+    return b'\\"' in text and bool(_BACKSLASH_CELL.search(text))
 
 
 class Dialect(NamedTuple):
@@ -67,7 +79,9 @@ def read(file: File, dialect: Dialect, encoding: str | None) -> Iterator[Strings
             rest = block[used_bytes:]
             streams.check_utf8(file, records.data)
             if fault or (has_ended and len(rest)):
-                raise ContentError(f"{place(rest)} {_explain(fault, cells, dialect)}")
+                is_escaped = dialect.quotes and has_backslash_quotes(rest[:4096].tobytes())
+                problem = BACKSLASH_QUOTES if is_escaped else _explain(fault, cells, dialect)
+                raise ContentError(f"{place(rest)} {problem}")
             if len(rest) > MAX_ROW_BYTES + 1:
                 raise row_too_long(f"the record at {place(rest)}, which may lack a quote,")
             if len(records.lengths):

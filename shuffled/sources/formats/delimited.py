@@ -82,7 +82,8 @@ class Csv(Format):
             a, b = (next(s.file for s in splits if s.details.decimal == mark) for mark in ".,")
             raise ContentError(
                 f"{a} has decimal points and {b} has decimal commas, so their records cannot share "
-                "a file: pass --decimal with the one mark that all numbers have, or --to parquet"
+                "a file: pass --decimal with the one mark that all numbers have, or convert the "
+                "files of each kind to Parquet first"
             )
         decimal = ".," if {".", ","} <= marks else marks.pop() if len(marks) == 1 else None
         quotes = any(split.details.quotes for split in splits)
@@ -133,9 +134,6 @@ class Csv(Format):
 
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         return _CsvColumns(self, batch, file)
-
-    def settle_order(self, column: str, types: Types, splits: Sequence[Split]) -> None:
-        untyped.refuse_doubtful_order(self, column, types.get(column, Seen()), splits)
 
     def write(
         self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool = True
@@ -208,16 +206,21 @@ class _CsvColumns(untyped.CellColumns):
         return not name or name.startswith(UNNAMED)
 
     def names(self, known: Types) -> list[str]:
-        """A column without a name counts only once it has a value."""
+        """A column without a name at the header's end counts only once it has a value."""
         names = [name for name in self._dialect.names if not self._is_unnamed(name)]
         expected = [name for name in known if not self._is_unnamed(name)]
         if names and expected and names != expected:
             shared = [name for name in expected if naming.matches(names, name)]
             check_header(self._file, names, expected, shared)
+        own = enumerate(self._format.own.names)
+        last = max((number for number, name in own if not self._is_unnamed(name)), default=0)
+        earlier = tuple(known)
         return [
-            naming.find(known, name) or name
-            for name in self._dialect.names
-            if not self._is_unnamed(name) or self.cells(name, is_asked=False)[0].kinds()[0]
+            naming.find(earlier, name) or name
+            for number, name in enumerate(self._dialect.names)
+            if number < last
+            or not self._is_unnamed(name)
+            or self.cells(name, is_asked=False)[0].kinds()[0]
         ]
 
     def cells(self, name: str, *, is_asked: bool) -> tuple[Cells, bool]:

@@ -125,6 +125,9 @@ class Format(abc.ABC):
     def check_column(self, split: Split, column: str) -> None:  # noqa: B027
         """Refuse a column that the file is known to lack."""
 
+    def check_in_rows(self, splits: Sequence[Split], column: str) -> None:  # noqa: B027
+        """Refuse a nested field that the files' types allow, but that no row has."""
+
     def absence(self, column: str, file: File, first: Sequence[str]) -> str:
         """Word the error for a column that no row has. The first rows have `first`."""
         return f"the first rows of {file} have no column {column!r}; they have {list(first)[:50]}"
@@ -150,9 +153,7 @@ class Format(abc.ABC):
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         """Return the columns of a batch. Errors name `file`, which it came from."""
 
-    def settle_order(  # noqa: B027
-        self, column: str, types: Types, splits: Sequence[Split]
-    ) -> None:
+    def settle_order(self, column: str, splits: Sequence[Split]) -> None:  # noqa: B027
         """Learn what `ranks` needs for sorting by a column, or refuse if its order is in doubt."""
 
     def ranks(self, column: str, values: Values) -> Values:

@@ -27,6 +27,7 @@ from shuffled.sources.formats.untyped import CellColumns
 from shuffled.sources.storage import File
 
 _STACK_WORDS = 1 << 14  # Python checks the rare line whose keys or depth need more.
+_JQ = " (version 1.7 or later, as older ones round long integers)"
 _DOCUMENT = (
     "is one JSON document, and not JSON Lines: write it with `orient='records', lines=True` or "
     "convert it with `jq -c`, or pass --format jsonl (format='jsonl') if it is one row"
@@ -61,9 +62,11 @@ class JsonLines(Lines):
         first = lines[0].strip() if lines else b"null"
         is_json = len(lines) == 1 and ".json" in file.path.suffixes
         if first.startswith(b"[") and (is_json or not first.endswith(b"]")):
-            raise ValueError(f"{file} is one JSON array: convert it with `jq -c '.[]'`")
+            raise ValueError(f"{file} is one JSON array: convert it with `jq -c '.[]'`{_JQ}")
         if first == b"{":
-            raise ValueError(f"{file} is JSON that is spread over lines: convert it with `jq -c`")
+            raise ValueError(
+                f"{file} is JSON that is spread over lines: convert it with `jq -c`{_JQ}"
+            )
         if len(lines) == 1 and self.context.is_guessed and first.startswith(b"{"):
             record = {}
             with contextlib.suppress(ValueError, RecursionError):  # `read` names the fault.

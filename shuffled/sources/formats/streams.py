@@ -32,6 +32,7 @@ HEAD_BYTES = 1 * MIB
 
 _NO_DATA = {
     rb"PK\x03\x04.{26}[^\x00]*?\.npy": "is an .npz of several arrays: save one with numpy.save",
+    rb"PK\x03\x04.{26}(\[Content_Types|_rels/|xl/|docProps/)": "is a workbook: save it as CSV",
     rb"PK\x03\x04": "is packed with zip: unpack it first",
     rb"FEA1": "is Feather V1: save it again as V2, which is Arrow IPC",
     rb"version https://git-lfs": "is a Git LFS pointer, and not the data: run `git lfs pull`",

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shuffled.base.errors import SchemaError, ShuffledError
+from shuffled.base.errors import ContentError, SchemaError, ShuffledError
 from shuffled.rows.conversion import arrow_lanes, arrow_types, json_text
 from shuffled.rows.conversion.pandas_metadata import spell_out_index
 from shuffled.rows.kernels import codes
@@ -90,6 +90,12 @@ class Tables(Format):
         if column not in schema.names and find_column(schema.empty_table(), column) is None:
             raise no_column(split.file, column, schema.names)
 
+    def check_in_rows(self, splits: Sequence[Split], column: str) -> None:
+        if is_by_row(splits[0].details.table.schema, column):
+            batches = (batch for split in splits for batch in self.read(split, [column]))
+            if not has_value(batches, column):
+                raise no_value(column)
+
     def _completed(
         self,
         file: File,
@@ -113,7 +119,7 @@ class Tables(Format):
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         return TableColumns(batch)
 
-    def settle_order(self, column: str, types: Types, splits: Sequence[Split]) -> None:
+    def settle_order(self, column: str, splits: Sequence[Split]) -> None:
         def columns(some: Sequence[Split]) -> Iterator[Any]:
             return (find_column(b, column) for split in some for b in self.read(split, [column]))
 
@@ -190,6 +196,25 @@ def _find_field(outer: pa.Array, asked: str) -> Any:
     data, offsets = arrow_lanes.strings_of(outer.storage)
     objects = Cells(data, offsets[:-1], offsets[1:], codes.JSON).objects
     return arrays.of_cells(objects.find(asked), Seen(), json_text.JSON)
+
+
+def is_by_row(schema: pa.Schema, asked: str) -> bool:
+    """Tell whether a name leads into JSON or a map, where only the rows show if it is there."""
+    empty = schema.empty_table()
+    if naming.matches(schema.names, asked):
+        return False
+    outer = (find_column(empty, head) for head, _ in naming.paths(asked))
+    kinds = [each.type for each in outer if each is not None]
+    return any(kind == json_text.JSON or pa.types.is_map(kind) for kind in kinds)
+
+
+def has_value(batches: Iterable[Any], asked: str) -> bool:
+    columns = (find_column(batch, asked) for batch in batches)
+    return any(each is not None and each.null_count < len(each) for each in columns)
+
+
+def no_value(asked: str) -> ContentError:
+    return ContentError(f"no row has a value in the nested field {asked!r}: check its name")
 
 
 def selected(table: pa.Table, wanted: Sequence[str] | None) -> pa.Table:

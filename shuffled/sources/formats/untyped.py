@@ -3,11 +3,9 @@
 import abc
 import bisect
 import functools
-import itertools
 import json
 import re
-import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shuffled.base.errors import ContentError, SchemaError
@@ -18,18 +16,10 @@ from shuffled.sources.cells import inference, keys
 from shuffled.sources.cells.cells import Cells
 from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats import streams
-from shuffled.sources.formats.format import Columns, Format, Split, Values
+from shuffled.sources.formats.format import Columns, Format, Values
 from shuffled.sources.options import advice
 from shuffled.sources.storage import File
 
-_SAMPLED_CELLS = 1000
-# A person would expect such cells to be sorted by value: amounts, and dates in other spellings.
-_LIKE_A_NUMBER = re.compile(
-    r"\s*([-+(]?[$€£¥]? ?[-+]?(0|[1-9]\d{0,2}([ .,']\d{3})+|[1-9]\d*)([.,]\d+)?"
-    r"(\)| ?[%$€£¥]| [A-Za-z]{1,3})?"
-    r"|\d\d?([-/.])\d\d?\6\d\d(\d\d)?( .*)?|\d{4}-\d\d-\d\d.*|\d\d?[- ][A-Za-z]{3}[- ]\d\d)\s*"
-)
-# In this order, these turn a date with a time into the format of what follows the date.
 _CLOCK_PARTS = {
     r"^[\d/.-]+": "",
     r"\d+:\d+": "%H:%M",
@@ -194,6 +184,11 @@ def refuse_ambiguity(
 ) -> None:
     """Refuse a column that has two readings. `batches` reads the files again, for the message."""
     for name, column in types.items():
+        if column.forced == "number" and column.type == "string":
+            raise ContentError(
+                f"column {name!r} has numbers with decimal points and others with decimal commas: "
+                "convert the files of each kind to Parquet, and then read those together"
+            )
         if not (seen := column.as_key if as_keys else column).is_ambiguous:
             continue
 
@@ -215,29 +210,4 @@ def refuse_ambiguity(
         raise ContentError(
             f"column {name!r} is ambiguous: {place} has {cell!r}, and {doubt}. Pass {ways}, or "
             f"keep the cells as they are with {advice('types', {name: 'text'})}"
-        )
-
-
-def refuse_doubtful_order(format: Format, name: str, seen: Seen, splits: Sequence[Split]) -> None:
-    """Refuse to sort a column of CSV as text if most of its first cells look like values."""
-
-    def batches() -> Iterator[CellColumns]:
-        found = (format.columns(b, split.file) for split in splits for b in format.read(split))
-        return (each for each in found if isinstance(each, CellColumns))
-
-    is_signed = seen.bits & (codes.NEGATIVE | codes.FLOAT)
-    is_code = seen.bits & codes.CODE and not is_signed
-    if seen.type != "string" or seen.forced or is_code:
-        return
-    columns = (each.cells(name, is_asked=True)[0] for each in batches())
-    texts = (cells.text_at(row) for cells in columns for row in range(len(cells)))
-    sample = list(itertools.islice(filter(None, texts), _SAMPLED_CELLS))
-    if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in sample) > len(sample):
-        cell, place = find_cell(batches(), name, True, Seen(), lambda each: each.type == "string")
-        odd = f"{place} has {cell!r}" if cell else "its cells are spelled in different ways"
-        number, time, text = (shlex.quote(f"{name}={k}") for k in ("number", "%d/%m/%y", "text"))
-        raise ContentError(
-            f"column {name!r} looks like numbers or times, but is text, since {odd}. Fix the "
-            f"cells, or say what they are with --type {number} or a time format such as "
-            f"--type {time}, or sort them as text with --type {text}"
         )

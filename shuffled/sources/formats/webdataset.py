@@ -37,7 +37,7 @@ from shuffled.sources.storage import File
 
 KEY = "__key__"
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
-_META = re.compile(r"__[^/]*__($|/)")
+_META = re.compile(r"(\./)?__[^/]*__($|/)")
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _ERRORS = tarfile.TarError, ValueError, OverflowError, KeyError, IndexError, RecursionError
 

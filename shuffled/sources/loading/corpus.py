@@ -18,6 +18,7 @@ from shuffled.protocol.kinds.dataset import Origin
 from shuffled.rows.schemas import batches, widening
 from shuffled.rows.schemas.arrow import ArrowSchema
 from shuffled.rows.schemas.schema import column_list, pack
+from shuffled.rows.schemas.widening import Hint
 from shuffled.sources import inputs
 from shuffled.sources.loading import cutting, shards
 from shuffled.sources.loading.cutting import TableSlice
@@ -29,6 +30,8 @@ from shuffled.sources.storage import Options
 log = logging.getLogger("shuffled")
 
 IN_PREPARE = "This happened in prepare"
+# These errors of `prepare` may come from types that later rows change.
+_OF_WRONG_TYPES = LookupError, TypeError, AttributeError, ValueError, pa.ArrowException
 
 
 class Corpus:
@@ -110,9 +113,8 @@ class Corpus:
                     f"{type(batch).__name__}"
                 )
         except BaseException as error:
-            may_be_early = isinstance(error, KeyError | pa.ArrowNotImplementedError)
-            if may_be_early and hints and self.types.may_change:
-                raise RetypeError("prepare may need a column that only later rows have") from None
+            if isinstance(error, _OF_WRONG_TYPES) and hints and self.types.may_change:
+                raise RetypeError(f"prepare has raised {error!r} for the first types") from None
             error.add_note(f"{IN_PREPARE}, for {cutting.describe(slices)}.")
             if isinstance(error, StopIteration):  # It would end the shard silently.
                 raise RuntimeError(f"prepare raised {error!r}") from error
@@ -120,6 +122,9 @@ class Corpus:
         if self.types.is_stream and hints and isinstance(batch, pa.Table):
             # The columns that it has passed on may be widened as they would be without it.
             kept = {name: hints[name] for name in batch.column_names if name in hints}
+            for name, hint in kept.items():
+                if hint & Hint.BLANK and not batch[name].equals(table[name]):
+                    kept[name] = hint - Hint.BLANK
             return widening.with_hints(batch, kept)
         return batch
 

@@ -100,7 +100,8 @@ def _misfit(
         kinds[column] = wider.type if wider else pa.string()
     return SchemaError(
         f"{place} has {cell!r} in column {name!r}, which is {old} in other rows, and a stream "
-        f"cannot change those. Pass format_options={ {'types': {name: 'text'}} }, or "
+        f"cannot change those. Add format_options={ {'types': {name: 'text'}} } to any that "
+        "you have, or pass "
         f"schema=pa.schema({_source(kinds | {name: pa.string()})})"
     )
 

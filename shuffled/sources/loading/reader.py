@@ -1,5 +1,6 @@
 """Reads the shards of some files as batches, and makes the tables that were asked for of those."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from shuffled.base.errors import SchemaError
 from shuffled.rows.conversion.arrow_tables import cast_column
 from shuffled.sources import workers
 from shuffled.sources.cells.inference import Types
-from shuffled.sources.formats import as_tables
+from shuffled.sources.formats import as_tables, tables
 from shuffled.sources.formats.format import Columns, Format, no_column
 from shuffled.sources.inputs import Inputs
 from shuffled.sources.loading import opening, shards
@@ -71,12 +72,23 @@ class ShardReader:
                 raise type(error)(f"{error}{way}")
             table = table.append_column(name, pa.nulls(len(table)))
         if self.schema is None:
+            for name in self.wanted or () if isinstance(batch.format, tables.Tables) else ():
+                if name not in self._in_some_file and len(table):
+                    self._check_in_rows(batch, name)
             return table
         try:
             columns = [cast_column(table[field.name], field) for field in self.schema]
         except SchemaError as error:
             raise SchemaError(f"in {batch.file}, {error}") from None
         return pa.Table.from_arrays(columns, schema=self.schema)
+
+    def _check_in_rows(self, batch: ShardBatch, name: str) -> None:
+        """Refuse a field of JSON or of a map that no row has."""
+        if tables.is_by_row(batch.rows.schema, name):
+            rows = (each.rows for each in itertools.chain([batch], self.read()))
+            if not tables.has_value(rows, name):
+                raise tables.no_value(name)
+        self._in_some_file.add(name)
 
     def _names_of(self, file: File, asked: list[str] | None) -> list[str]:
         """List those of some columns that a file has, in a format with types of its own."""

@@ -12,7 +12,7 @@ from shuffled.base import cgroup
 from shuffled.base.errors import RetypeError
 from shuffled.base.units import MIB
 from shuffled.rows.schemas import widening
-from shuffled.sources import workers
+from shuffled.sources import naming, workers
 from shuffled.sources.cells import inference
 from shuffled.sources.cells.inference import Types
 from shuffled.sources.formats import as_tables, untyped
@@ -71,6 +71,9 @@ class ShardTypes:
         untyped.refuse_ambiguity(types, self._columns, is_asked=self._is_asked)
         if (are_final or self.is_stream) and (absent := self._absent(types)):
             raise self._absence(absent[0])
+        typed = self._reader.inputs.context.options.types if are_final else ()
+        if not self._is_asked and (odd := [n for n in typed if not naming.matches(types, n)]):
+            raise self._absence(odd[0])
         if not (types or self._is_asked):
             first = self._reader.inputs.files[0]
             raise ValueError(f"the files have no rows, or only some without columns: {first}")

@@ -11,7 +11,7 @@ from shuffled.sources import storage
 from shuffled.sources.selection import globs, names
 from shuffled.sources.selection.places import Place
 
-# These are Hugging Face's words. The other spellings count only beside training data.
+# These are Hugging Face's words.
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
@@ -37,14 +37,24 @@ def refuse_several(place: Place, paths: Sequence[str]) -> None:
         if _WORD.search(path[start:].lower()):
             for family, (word, depth) in _words(path.split("/"), top).items():
                 families[family][word][path] = depth
-    for family, words in sorted(families.items()):
+    # Bare names, such as `test.txt`, go with each family that has a word which they lack.
+    bare = families.pop("", {})
+    for family in [*sorted(families), ""]:
+        own = families.get(family, {})
+        if family and len(own) == 1 and own.keys() <= bare.keys():
+            continue
+        words = {word: dict(members) for word, members in bare.items()}
+        for word, members in own.items():
+            words.setdefault(word, {}).update(members)
         splits: dict[str, _Members] = {}
         for word in filter(words.__contains__, _SPLITS):
             splits.setdefault(_SPLITS[word], {}).update(words[word])
-        if len(splits) < 2 or not ("train" in splits or {"validation", "test"} <= words.keys()):
-            continue
         members = {path: depth for each in splits.values() for path, depth in each.items()}
-        is_plain = not family and any(
+        # Without training data, `dev` and `test` beside others such as `prod` are no splits.
+        is_whole = len(members) == len(paths) or {"validation", "test"} <= words.keys()
+        if len(splits) < 2 or not ("train" in splits or is_whole):
+            continue
+        is_plain = (not family or len(bare) > 1) and any(
             _SHARD.search(path) or depth == top < path.count("/") for path, depth in members.items()
         )
         if is_plain or len(members) >= _FEW * len(paths):
