@@ -94,3 +94,9 @@ def test_standard_input_is_converted_only_if_its_format_is_known():
     assert piped("- --to csv --out -", b'{"a": 1}\n')[0] == "a\n1\n"
     assert "with --format" in piped("- --to jsonl --out -", b"a\n1\n", status=1)[1]
     assert piped("- --to jsonl --format csv --out -", b"a\n1\n")[0] == '{"a":1}\n'
+
+
+def test_input_that_may_be_csv_needs_its_format():
+    data = b"a,b\n1,2\n3,4\n"
+    assert "may be CSV: say what it is with --format" in piped("- --out -", data, status=1)[1]
+    assert piped("- --format csv --sort a:desc --out -", data)[0] == "a,b\n3,4\n1,2\n"

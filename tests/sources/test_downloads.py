@@ -106,6 +106,21 @@ def test_of_a_large_parquet_file_only_the_wanted_columns_are_downloaded(
         assert threads["shuffled-loading"] == dataset.shards == 2  # which ask only for the footer
 
 
+@pytest.mark.parametrize("wanted", ["time", "c1"])
+def test_each_shard_downloads_only_its_own_int96_times(client, server, monkeypatch, wanted):
+    monkeypatch.setattr(downloads, "_REQUEST_BYTES", 100 * KIB)
+    values = np.random.default_rng(0).integers(0, 2**62, (10, 160_000))
+    table = pa.table({f"c{number}": each for number, each in enumerate(values[1:])})
+    table = table.append_column("time", pa.array(values[0], pa.timestamp("ns")))
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    size_bytes = server.put_parquet("a.parquet", table, row_group_size=20_000, **options)
+    with mock.patch.dict(shards.PIECE_BYTES, parquet=size_bytes // 8):
+        dataset = client.dataset_from_files("d", server.url, columns=[wanted])
+    assert dataset.shards >= 8
+    assert dataset.take(range(len(table))).equals(table.select([wanted]))
+    assert sum(server.sizes) < 0.22 * size_bytes  # a tenth, and a footer for each shard
+
+
 def test_a_file_that_is_cut_at_a_line_while_it_is_read_is_named(client, tmp_path, monkeypatch):
     def prepare(table):
         path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:20_000]))

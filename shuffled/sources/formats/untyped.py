@@ -20,6 +20,8 @@ from shuffled.sources.formats.format import Columns, Format, Values
 from shuffled.sources.options import advice
 from shuffled.sources.storage import File
 
+_MARKED = re.compile(r"\s*[-+]?\d+[.,]\d+\s*")
+# In this order, these turn a date with a time into the format of what follows the date.
 _CLOCK_PARTS = {
     r"^[\d/.-]+": "",
     r"\d+:\d+": "%H:%M",
@@ -155,11 +157,12 @@ def _check_forced(name: str, seen: Seen, is_asked: bool, columns: CellColumns) -
     try:
         if seen.forced != "number":
             keys.of_cells(cells, seen)
-        elif (seen := inference.scan(cells, seen, columns._context.options.decimal)).type not in (
-            "null",
-            "blank",
-        ) and not seen.is_number:
-            raise SchemaError(f"{cells.text_at(len(cells) - 1)[:80]!r} is no number")
+            return
+        seen = inference.scan(cells, seen, columns._context.options.decimal)
+        if not (seen.is_number or seen.type in ("null", "blank")):
+            cell = cells.text_at(len(cells) - 1)[:80]
+            like = " with the decimal mark of the others" if _MARKED.fullmatch(cell) else ""
+            raise SchemaError(f"{cell!r} is no number{like}")
     except SchemaError as error:
         raise SchemaError(
             f"column {name!r} does not have the type that was given: {error}"
