@@ -40,8 +40,9 @@ def test_the_objects_are_the_files_of_a_local_run(shuffle, server, url, set_limi
     put_rows(f"year=2/é+.{suffix}", ROWS[300:])
     put("README.md", "About\n")
     server.put("in", f"{url}/in", recursive=True)
-    local = shuffle("in --seed 7 --partitions 3").files
-    assert "README.md" in shuffle(f"{url}/in --seed 7 --partitions 3", f"{url}/out").warnings
+    flags = "--seed 7 --partitions 3" + " --no-hive" * (suffix in ("npy", "tar"))
+    local = shuffle(f"in {flags}").files
+    assert "README.md" in shuffle(f"{url}/in {flags}", f"{url}/out").notes
     server.get(f"{url}/out", "copy", recursive=True)
     assert contents(Path("copy").iterdir()) == contents(local) | {"_SUCCESS": b""}
     assert sorted(ids_of(local)) == list(range(500))
@@ -94,11 +95,11 @@ def test_a_server_that_stays_away_is_named(refusal, proxy, url, set_limits):
 
 
 def test_a_failed_run_removes_what_it_wrote(refusal, server, url, monkeypatch):
-    def write(self, path, *arguments):
+    def write(self, path, *arguments, **options):
         if path.name.startswith("part-00002"):
             written.extend(server.find(url))
             raise OSError("the third file fails")
-        real(self, path, *arguments)
+        real(self, path, *arguments, **options)
 
     put("a.txt", "a\nb\n")
     real, written = Lines.write, []
@@ -145,7 +146,7 @@ def put_objects(server, url, objects):
 def test_objects_that_mark_folders_are_no_files(shuffle, server, url):
     put_objects(server, url, {"a/": b"", "a/1.txt": b"1\n", "b_$folder$": b"", "b/2.txt": b"2\n"})
     done = shuffle(f"{url} --sort line")
-    assert (lines_of(done.files), done.warnings) == (["1", "2"], "")
+    assert (lines_of(done.files), done.notes) == (["1", "2"], "")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shuffled.base.units import MIB
+from shuffled.sources.loading import shards
 from tests.loader.corpora import flat, in_step, take, write_parquet
 from tests.s3 import proxy, server, url
 from tests.support import eventually, shards_in_windows
@@ -57,7 +58,8 @@ def test_four_ranks_download_each_byte_once_and_nothing_that_the_daemons_hold(
         return len(rank.dataset_from_files("d", url))
 
     total_bytes = upload(server, url, suffix, files, rows)
-    head_bytes = 9 * MIB if suffix == "jsonl" else 0  # from which one rank infers the types
+    # One rank infers the types of JSON from the first shard.
+    head_bytes = shards.PIECE_BYTES[suffix] if suffix == "jsonl" else 0
     most = 1.05 + head_bytes / total_bytes
     ranks = [stack.enter_context(cluster.connect(namespace=namespace)) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:

@@ -87,11 +87,11 @@ class ShardTypes:
         types: Types = {}
         size_bytes, count = 0, len(self._reader.shards)
         for number in range(count):
-            for done, batch in enumerate(self._reader.read([number], progress)):
-                if size_bytes >= SAMPLE_BYTES or (size_bytes and done >= _SAMPLE_BATCHES):
-                    return types, False
+            for done, batch in enumerate(self._reader.read([number], progress), 1):
                 types = batch.scan(types)
                 size_bytes += len(batch.rows.data) if types or self._is_asked else 0
+                if size_bytes >= SAMPLE_BYTES or (size_bytes and done >= _SAMPLE_BATCHES):
+                    return types, False
             if size_bytes:
                 return types, number + 1 == count
         return types, True
