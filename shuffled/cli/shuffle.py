@@ -273,6 +273,8 @@ def _backend(
             raise click.UsageError("--registry goes with --dask, and without it none is needed.")
         memory_bytes = None if memory is None else parse_size(memory, "--memory")
         sys.meta_path.insert(0, _NoPandas())
+        # On NumPy's heap, Arrow reuses the pages that NumPy has freed, and faults in fewer.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         return ThisMachine.fitting(workers, memory_bytes, dir)
     if memory is not None or dir is not None:
         raise click.UsageError("With --dask, --memory and --dir are flags of `shuffled serve`.")

@@ -26,6 +26,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def shuffle(capsys, monkeypatch):
     """Runs the command in this process."""
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])  # the command adds to it
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # and would leave this set
 
     def run(arguments="in", out="out"):
         commands.main(["shuffle", *shlex.split(arguments), "--out", out], standalone_mode=False)
