@@ -104,8 +104,16 @@ def test_it_does_not_matter_what_lies_between_the_query_and_the_maps(
 
 
 def test_only_the_maps_of_a_step_that_was_repeated_between_them_are_checked(client, tmp_path):
-    ddf = query(tmp_path, is_ordered=True, parts=2)
-    ddf = at_turns(ddf, tmp_path, [8], lambda: lose_results(of_writes=True))
+    def count_written(dask_scheduler):
+        held = (task for task in dask_scheduler.tasks.values() if task.state == "memory")
+        return sum(task.prefix.name == "shuffled-write" for task in held)
+
+    def lose():
+        # Until the scheduler hears of the seventh write, maps of both steps may be unfinished.
+        eventually(lambda: distributed.get_client().run_on_scheduler(count_written) == 7, 30)
+        lose_results(of_writes=True)
+
+    ddf = at_turns(query(tmp_path, is_ordered=True, parts=2), tmp_path, [8], lose)
     assert_each_once(shuffle(ddf, "id", client=client).compute()["id"])
     assert count(tmp_path, "map") == 8 + 4
 
