@@ -136,6 +136,7 @@ class LocationTable(Struct):
     copy_ids: bytes
     nodes: list[NodeStatus]
     known_footers: list[bytes | None]  # per output
+    digest: bytes  # of the digests of all outputs, in their order
 
 
 class Located(Struct):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NoReturn
 
 import numpy as np
+import xxhash
 
 from shuffled.base.errors import ConflictError
 from shuffled.base.wording import counted
@@ -214,6 +215,7 @@ class Collection:
             copy_ids=_array(id for output in outputs for id in output.copies.values()),
             nodes=[member.status for member in numbers],
             known_footers=[output.record.footer for output in outputs],
+            digest=xxhash.xxh3_128_digest(b"".join(output.record.digest for output in outputs)),
         )
 
     def entry(self, lost: int) -> Entry:

@@ -22,7 +22,7 @@ from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.rows.stored.catalog import Catalog
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.transfer.download import Downloader
-from shuffled.transfer.locations import Locator, Repair
+from shuffled.transfer.locations import Locations, Locator, Repair
 from shuffled.transfer.prefetch import Step, prefetch
 
 T = TypeVar("T")
@@ -51,6 +51,10 @@ class Reading:
         repair = self._recovery.repair if self._recovery else repair
         self._downloader = Downloader(operation.session.routes, operation.locator, repair)
 
+    @property
+    def locations(self) -> Locations:
+        return self._operation.locator.locations
+
     def run(self, step: Awaitable[T]) -> Awaitable[T]:
         return self._recovery.serve_during(step) if self._recovery else step
 
@@ -66,7 +70,7 @@ class Reading:
 
     async def catalog(self, format: RunFormat) -> Catalog:
         """The registry has the footers that are small, even of outputs that are lost."""
-        at = self._operation.locator.locations
+        at = self.locations
         footers: list[Any] = list(at.table.known_footers)
         if wanted := [number for number, footer in enumerate(footers) if footer is None]:
             sizes = at.footers[wanted]

@@ -51,7 +51,9 @@ class RowReader:
     ) -> Self:
         """Without `shards` from an earlier read, fetch the footers that locate the rows."""
         if shards is None:
-            shards = await in_thread(ShardIndex, await reading.catalog(ShardFormat()))
+            shards = await in_thread(
+                ShardIndex, await reading.catalog(ShardFormat()), reading.locations.table.digest
+            )
         return cls(reading, shards, declared)
 
     async def take(self, rows: Ints) -> Batch:

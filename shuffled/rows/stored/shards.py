@@ -22,7 +22,8 @@ class ShardIndex:
     Each array has an item for each run, in the order of the rows.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, digest: bytes) -> None:
+        self.digest = digest.hex()  # Other rows, types, orders or shards give another.
         self.schema = catalog.schema
         self.groups = catalog.groups
         columns = np.zeros((8, catalog.runs), np.int64)
