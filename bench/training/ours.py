@@ -76,7 +76,7 @@ def first_batch():
     def run():
         began = time.perf_counter()
         with _opened(cluster, 0) as fresh:
-            batch = next(fresh.loader(BATCH, seed=7, world_size=WORKERS).epoch(0))
+            batch = next(fresh.loader(BATCH, seed=7, rank=0, world_size=WORKERS).epoch(0))
             seconds = time.perf_counter() - began
         assert workloads.fingerprint([batch]) == workloads.fingerprint([dataset.take(batch["id"])])
         return seconds

@@ -20,7 +20,7 @@ from shuffled.client.dataset import handle as dataset
 from shuffled.client.shuffle import handle as shuffle
 from shuffled.client.weights import handle as weights
 from shuffled.loader import loader
-from shuffled.loader.batching import DEFAULT_RANK, Tail
+from shuffled.loader.batching import Tail
 from shuffled.loader.loader import Item
 from shuffled.protocol.frames import Compression
 from shuffled.rows.schemas.schema import Batch
@@ -289,6 +289,15 @@ class Loader(_Wrapper[loader.Loader[Item]]):
         """The epoch of the next batch. For a mixture, it is the lowest among the sources."""
         return self._aio.current_epoch
 
+    @property
+    def repeated(self) -> bool:
+        """Whether the batch that was last handed out only repeats a row of its epoch.
+
+        With `tail="even"`, that happens only where the last step has fewer rows than ranks and
+        cannot borrow any, as with batches of 1. Leave such a batch out of an evaluation.
+        """
+        return self._aio.repeated
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop over the loader. For a mixture, this does nothing.
 
@@ -361,9 +370,9 @@ class Stream(_Wrapper[stream.Stream]):
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
-        tail: Tail = "drop",
+        rank: int | None = None,
+        world_size: int | None = None,
+        tail: Tail = "even",
         transform: Callable[[Any], Item] | None = None,
         workers: int = 0,
         columns: Sequence[str] | None = None,
@@ -376,7 +385,8 @@ class Stream(_Wrapper[stream.Stream]):
         Args:
             batch_size: The rows in one batch of one rank.
             seed: The same on all ranks. With None, every epoch is in the order of the files.
-            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass both.
             world_size: The number of processes that share each epoch.
             tail: What happens to the last, short step of an epoch, as for `Dataset.loader`.
             transform: A function of a batch, whose result is handed out in the batch's place.
@@ -550,8 +560,8 @@ class Mixture(_Wrapper[mixture.Mixture]):
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         transform: Callable[[Any], Item] | None = None,
         workers: int = 0,
     ) -> Loader[Item]:
@@ -564,7 +574,8 @@ class Mixture(_Wrapper[mixture.Mixture]):
         Args:
             batch_size: The rows in one batch of one rank.
             seed: The same on all ranks. With None, each source is in its stored order.
-            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass both.
             world_size: The number of processes that share the rows.
             transform: A function of a batch, whose result is handed out in the batch's place.
             workers: The threads that run `transform` ahead of use. With 0, it runs as each batch is
@@ -726,9 +737,9 @@ class Dataset(_Wrapper[dataset.Dataset]):
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
-        tail: Tail = "drop",
+        rank: int | None = None,
+        world_size: int | None = None,
+        tail: Tail = "even",
         transform: Callable[[Any], Item] | None = None,
         workers: int = 0,
         columns: Sequence[str] | None = None,
@@ -742,11 +753,15 @@ class Dataset(_Wrapper[dataset.Dataset]):
         Args:
             batch_size: The rows in one batch of one rank.
             seed: The same on all ranks. With None, every epoch is in stored order.
-            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass both.
             world_size: The number of processes that share each epoch.
-            tail: What happens to the last, short step. "drop" leaves it out. "pad" fills it with
-                repeated rows, and gives every batch a boolean column `_pad` that marks them. "keep"
-                splits it as evenly as possible, which may leave a rank a batch without rows.
+            tail: What happens to the last, short step. "even" splits it among the ranks, and
+                borrows rows from the step before if some rank would get none. Where that is
+                impossible, that rank repeats a row, and the loader's `repeated` is true. "drop"
+                leaves the step out. "pad" fills it with repeated rows, and gives every batch a
+                boolean column `_pad` that marks them. "keep" splits it without borrowing, which
+                may leave a rank a batch without rows.
             transform: A function of a batch, whose result is handed out in the batch's place.
             workers: The threads that run `transform` ahead of use. With 0, it runs as each batch is
                 asked for.
@@ -758,7 +773,8 @@ class Dataset(_Wrapper[dataset.Dataset]):
             A loader at the start of epoch 0.
 
         Raises:
-            ValueError: With `tail="drop"`, the dataset has fewer rows than one step takes.
+            ValueError: The dataset has no rows, or with `tail="drop"` fewer than one step takes. Or
+                this process is one of several ranks, and `rank` or `world_size` is missing.
             DeadlineError: Some shards were not written in time. Its `missing` lists them.
             DataLostError: Some shards have no copy left, and `recompute` did not restore them.
         """

@@ -9,7 +9,7 @@ from shuffled.base.checks import check_name
 from shuffled.client.core.recovery import Recompute
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.stream import Stream
-from shuffled.loader.batching import DEFAULT_RANK, check_batching
+from shuffled.loader.batching import check_batching
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import LoaderInput
 
@@ -66,8 +66,8 @@ class Mixture:
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         transform: Callable[[Any], Item] | None = None,
         workers: int = 0,
     ) -> Loader[Item]:
@@ -80,7 +80,8 @@ class Mixture:
         Args:
             batch_size: The rows in one batch of one rank.
             seed: The same on all ranks. With None, each source is in its stored order.
-            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass both.
             world_size: The number of processes that share the rows.
             transform: A function of a batch, whose result is handed out in the batch's place.
             workers: The threads that run `transform` ahead of use. With 0, it runs as each batch is

@@ -19,7 +19,7 @@ from shuffled.client.dataset.from_files import FileShards, releasing_if_unloadab
 from shuffled.client.dataset.handle import checkpointed
 from shuffled.client.dataset.loading import MAX_LOADS
 from shuffled.client.dataset.reader import RowReader
-from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
+from shuffled.loader.batching import Tail, check_batching
 from shuffled.loader.cursor import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import LoaderInput, StreamSource
@@ -68,9 +68,9 @@ class Stream(Handle[StreamSpec]):
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
-        tail: Tail = "drop",
+        rank: int | None = None,
+        world_size: int | None = None,
+        tail: Tail = "even",
         transform: Callable[[Any], Item] | None = None,
         workers: int = 0,
         columns: Sequence[str] | None = None,
@@ -83,7 +83,8 @@ class Stream(Handle[StreamSpec]):
         Args:
             batch_size: The rows in one batch of one rank.
             seed: The same on all ranks. With None, every epoch is in the order of the files.
-            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass both.
             world_size: The number of processes that share each epoch.
             tail: What happens to the last, short step of an epoch, as for `Dataset.loader`.
             transform: A function of a batch, whose result is handed out in the batch's place.

@@ -1,29 +1,20 @@
 """Which positions of an epoch's order a rank gets at each step."""
 
-import contextlib
-import logging
-import sys
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from shuffled.base.checks import Unstated, check_int, check_seed
-from shuffled.loader.launchers import UnknownJobError, find_rank
-from shuffled.rows.ranges import Ints
-
-log = logging.getLogger("shuffled")
+from shuffled.base.checks import check_int, check_seed
+from shuffled.loader.launchers import check_ranks
+from shuffled.rows.ranges import Ints, offsets_of
 
 PAD_COLUMN = "_pad"
 
-Tail = Literal["drop", "pad", "keep"]
+Tail = Literal["even", "drop", "pad", "keep"]
 
+DEFAULT_RANK: Any = None
 
-DEFAULT_RANK: int = Unstated(0)
-
-NO_ROWS_ADVICE = (
-    "if it has a prepare, look at what that returns; pack gives no row for a table with fewer "
-    "tokens than its length, unless pack itself is given tail='pad'"
-)
+NO_ROWS_ADVICE = "if it has a prepare, look at what that returns"
 
 
 class Selection(NamedTuple):
@@ -54,9 +45,16 @@ class Batching(NamedTuple):
     def steps_in(self, rows: int) -> int:
         return rows // self.step_rows if self.tail == "drop" else -(-rows // self.step_rows)
 
+    @property
+    def lookahead_rows(self) -> int:
+        """So many rows must be known to follow a step, to tell that the tail leaves it as it is."""
+        if self.tail == "drop":
+            return self.step_rows
+        return self.world_size if self.tail == "even" and self.batch_size > 1 else 1
+
     def check_has_a_step(self, rows: int, noun: str = "dataset") -> None:
-        if self.tail == "drop" and rows < self.step_rows:
-            advice = "lower batch_size, or pass tail='pad' or tail='keep'"
+        if self.tail in ("even", "drop") and not self.steps_in(rows):
+            advice = "lower batch_size, or leave tail at 'even'"
             raise ValueError(
                 f"a step takes {self.step_rows} rows and the {noun} has {rows}, so an epoch "
                 f"would have no step: {advice if rows else NO_ROWS_ADVICE}"
@@ -66,44 +64,36 @@ class Batching(NamedTuple):
         """Return whether the last step over so many rows leaves some rank without any."""
         return self.tail == "keep" and 0 < rows % self.step_rows < self.world_size
 
-    def select(self, first: int, steps: int, end: int | None) -> Selection:
-        """Select some steps from the position `first` on, in an epoch that may have an `end`."""
-        size, _, rank, world_size, tail = self
-        firsts = first + np.arange(steps) * self.step_rows
-        positions = ((firsts + rank * size)[:, None] + np.arange(size)).reshape(-1)
-        if end is not None and tail == "keep" and end - firsts[-1] < self.step_rows:
-            share, spare = divmod(end - firsts[-1], world_size)
-            last = firsts[-1] + rank * share + min(rank, spare) + np.arange(share + (rank < spare))
-            positions = np.concatenate([positions[:-size], last])
+    def step_bounds(self, first: int, steps: int, end: int | None) -> Ints:
+        """Return the position before each of some steps, and the one after the last.
+
+        They begin at `first`, in an epoch that may have an `end`. An "even" step leaves a row for
+        each rank of the last step. That rule looks only at the rows that remain, so it holds
+        wherever a checkpoint begins.
+        """
+        bounds = first + np.arange(steps + 1) * self.step_rows
+        if end is not None and self.tail in ("even", "keep"):
+            later = bounds[1:]
+            later[(end - self.lookahead_rows < later) & (later < end)] = end - self.lookahead_rows
+            later[later > end] = end
+        return bounds
+
+    def select(self, bounds: Ints, end: int | None) -> Selection:
+        """Select this rank's share of each step between these `step_bounds`."""
+        share, spare = np.divmod(np.diff(bounds), self.world_size)
+        firsts = bounds[:-1] + self.rank * share + np.minimum(self.rank, spare)
+        sizes = share + (self.rank < spare)
+        if self.tail == "even" and not sizes[-1]:
+            firsts[-1], sizes[-1] = bounds[-2] + self.rank, 1
+        starts = offsets_of(sizes)
+        positions = np.repeat(firsts - starts[:-1], sizes) + np.arange(starts[-1])
         padding = 0 if end is None else len(positions) - int(positions.searchsorted(end))
-        return Selection(positions, [*range(0, steps * size, size), len(positions)], padding)
+        return Selection(positions, starts.tolist(), padding)
 
 
 def check_batching(batch_size: Any, seed: Any, rank: Any, world_size: Any, tail: Any) -> Batching:
+    """Check a loader's arguments. `rank` and `world_size` are None if the caller gave none."""
     if tail not in get_args(Tail):
-        raise ValueError(f"tail must be 'drop', 'pad' or 'keep', not {tail!r}")
-    world_size = check_int(world_size, "world_size", 1, 2**31)
-    if isinstance(rank, Unstated) and world_size > 1:
-        _warn_unless_rank_0(world_size)
-    return Batching(
-        check_int(batch_size, "batch_size", 1, 2**31),
-        check_seed(seed),
-        check_int(rank, "rank", 0, world_size - 1),
-        world_size,
-        tail,
-    )
-
-
-def _warn_unless_rank_0(world_size: int) -> None:
-    found, dist = None, sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
-        found = "its rank in the process group", dist.get_rank()
-    with contextlib.suppress(UnknownJobError):
-        found = found or find_rank()
-    if found and found[1]:
-        log.warning(
-            "world_size=%d was given without rank, so this process gets the rows of rank 0, though "
-            "%s is %d: pass rank, or the other ranks' rows are never seen",
-            world_size,
-            *found,
-        )
+        raise ValueError(f"tail must be 'even', 'drop', 'pad' or 'keep', not {tail!r}")
+    size = check_int(batch_size, "batch_size", 1, 2**31)
+    return Batching(size, check_seed(seed), *check_ranks(rank, world_size), tail)

@@ -23,12 +23,14 @@ class Position(NamedTuple):
 
 
 class Bookmark(NamedTuple):
-    """A bookmark says where a job is between two steps. It is the same on all ranks."""
+    """A bookmark says where a job is between two steps, and all ranks agree on that."""
 
     positions: tuple[Position, ...]  # There is one for each source.
     total: int = 0  # A mixture has given so many rows.
     # For each source, these are the types so far if it is a stream that infers them, and else "".
     types: tuple[str, ...] = ()
+    # This rank's batch of the step before only repeats a row. No checkpoint has this.
+    repeated: bool = False
 
     @property
     def epoch(self) -> int:

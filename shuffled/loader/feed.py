@@ -158,7 +158,7 @@ class Feed:
         for number in so_far:
             self._types[number] = self._streams[number].saved_types
         if any(types := tuple(self._types)):
-            bookmarks = (Bookmark(positions, total, types) for positions, total, _ in bookmarks)
+            bookmarks = (bookmark._replace(types=types) for bookmark in bookmarks)
         size_bytes = int(READ_STEP_BYTES * max(steps / fitting, 1))
         if self._is_first:  # It takes the whole budget, so that no other fetch delays it.
             size_bytes, self._is_first = READ_AHEAD_BYTES, False

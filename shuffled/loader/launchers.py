@@ -3,9 +3,11 @@
 import logging
 import os
 import re
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 from shuffled.base.address import Address
+from shuffled.base.checks import check_int
 from shuffled.base.errors import ShuffledError
 
 log = logging.getLogger("shuffled")
@@ -36,11 +38,63 @@ class LaunchedJob(NamedTuple):
     name: str  # It tells this job from another that has chosen the same port.
 
 
+def find_ranks(group: Any = None) -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, which are 0 and 1 outside a job.
+
+    They come from `group`, else from torch's default process group, else from the variables that
+    torchrun, Slurm or MPI has set.
+
+    Raises:
+        UnknownJobError: The variables say that there are several ranks, but not which this is.
+    """
+    dist = sys.modules.get("torch.distributed")
+    if dist and (group is not None or (dist.is_available() and dist.is_initialized())):
+        if (rank := dist.get_rank(group)) < 0:
+            raise ValueError("this process is not a member of group: pass a group that has it")
+        return rank, dist.get_world_size(group)
+    if own := _innermost_rank():
+        return own.rank, own.world_size
+    _check_alone()
+    return 0, 1
+
+
+def check_ranks(rank: Any, world_size: Any) -> tuple[int, int]:
+    """Check the `rank` and `world_size` of a loader that does not find them by itself.
+
+    Only a process that is alone may leave them at None, or all ranks would get the same rows.
+    """
+    if rank is None or world_size is None:
+        try:
+            found, size = find_ranks()
+        except UnknownJobError as error:
+            raise ValueError(f"pass both rank and world_size to the loader, as {error}") from None
+        if size > 1:
+            raise ValueError(
+                f"this process is rank {found} of {size}, so the loader needs both rank and "
+                f"world_size: pass rank={found}, world_size={size} to share the rows among the "
+                "ranks, or rank=0, world_size=1 to read them all here"
+            )
+    world_size = check_int(1 if world_size is None else world_size, "world_size", 1, 2**31)
+    if rank is None and world_size > 1:
+        raise ValueError(
+            f"world_size={world_size} was given without rank, so all processes would get the same "
+            f"rows: pass rank, from 0 to {world_size - 1}"
+        )
+    return check_int(0 if rank is None else rank, "rank", 0, world_size - 1), world_size
+
+
 def find_job() -> LaunchedJob | None:
     """Return this process's job, or None if it is a job of its own."""
     own = _innermost_rank()
     if own is None or own.world_size == 1:
-        _check_alone(own)
+        if own is None:
+            _check_alone()
+        if own is None and (tasks := _number("SLURM_NTASKS") or 1) > 1:
+            log.warning(
+                "SLURM_NTASKS is %d, but srun did not start this process as one of those tasks, "
+                "so it is taken for a job of its own",
+                tasks,
+            )
         return None
     host, port, name = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT"), ""
     if (task := _slurm_rank()) and task[:2] == own[:2]:
@@ -71,33 +125,21 @@ def _innermost_rank() -> LaunchedRank | None:
     return next((each for each in ranks if each and world_size in (None, each.world_size)), None)
 
 
-def find_rank() -> tuple[str, int] | None:
-    """Return the variable that gives this process a rank and its value, even without a size."""
-    if own := _innermost_rank():
-        return own.variable, own.rank
-    ranks = ((name, _number(name)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
-    return next(((name, rank) for name, rank in ranks if rank), None)
-
-
-def _check_alone(own: LaunchedRank | None) -> None:
-    world_size, ranked = _number("WORLD_SIZE") or 1, find_rank()
-    if world_size > 1 and "RANK" not in os.environ:
+def _check_alone() -> None:
+    """Raise if the variables, which give no rank with a size, still speak of other ranks."""
+    world_size = _number("WORLD_SIZE") or 1
+    ranked = next((name for name in ("RANK", "LOCAL_RANK", "NODE_RANK") if _number(name)), None)
+    if world_size > 1:
         raise UnknownJobError(
             f"WORLD_SIZE is {world_size}, but RANK is not set and there is no process group. "
             "Lightning's own launcher starts its ranks in this way: call shuffled.torch.init "
             "inside the setup method of your LightningModule or LightningDataModule. With another "
             "launcher, set RANK, or call torch.distributed.init_process_group first"
         )
-    if ranked and ranked[1]:
+    if ranked:
         raise UnknownJobError(
-            f"{ranked[0]} is {ranked[1]}, but nothing says how many ranks there are: set RANK and "
-            f"WORLD_SIZE, or call torch.distributed.init_process_group first. {_ALONE}"
-        )
-    if own is None and (tasks := _number("SLURM_NTASKS") or 1) > 1:
-        log.warning(
-            "SLURM_NTASKS is %d, but srun did not start this process as one of those tasks, so "
-            "it is taken for a job of its own",
-            tasks,
+            f"{ranked} is {_number(ranked)}, but nothing says how many ranks there are: set RANK "
+            f"and WORLD_SIZE, or call torch.distributed.init_process_group first. {_ALONE}"
         )
 
 

@@ -137,6 +137,15 @@ class Loader(Generic[Item]):
         """The epoch of the next batch. For a mixture, it is the lowest among the sources."""
         return self._cursor.bookmark.epoch
 
+    @property
+    def repeated(self) -> bool:
+        """Whether the batch that was last handed out only repeats a row of its epoch.
+
+        With `tail="even"`, that happens only where the last step has fewer rows than ranks and
+        cannot borrow any, as with batches of 1. Leave such a batch out of an evaluation.
+        """
+        return self._cursor.bookmark.repeated
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop over the loader. For a mixture, this does nothing.
 

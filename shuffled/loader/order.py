@@ -51,6 +51,11 @@ class StepPlan(NamedTuple):
     bookmarks: Iterator[Bookmark]  # There is one after each step.
     end: Bookmark  # This is the last of them.
 
+    @property
+    def repeated(self) -> list[bool]:
+        """For each step, whether its batch only repeats a row. Only an epoch's last one can."""
+        return [False] * (len(self.bounds) - 2) + [self.end.repeated]
+
 
 class SourceOrder:
     """This is the order of one source from a position on, as far as its windows are known.
@@ -164,12 +169,11 @@ class Order:
         self._schedule = Schedule([identity.name for identity in identities], weights or [1])
         self._before = self._schedule.counts(np.array([start.total]))
         self._position = start.total  # The next step begins here.
-        # So many rows must be known beyond a step, to tell whether it is the last of its epoch.
-        self._margin = batching.step_rows if batching.tail == "drop" and weights is None else 1
+        self._margin = batching.lookahead_rows if weights is None else 1
 
     def _offsets(self, steps: int) -> Ints:
         """Return for each source its offset before the next step, and after each of `steps`."""
-        positions = self._position + self._batching.step_rows * np.arange(steps + 1)
+        positions = self._batching.step_bounds(self._position, steps, self._end)
         return self._schedule.counts(positions) - self._before
 
     @property
@@ -212,13 +216,16 @@ class Order:
     def plan(self, steps: int) -> StepPlan:
         """Plan the next steps, which `count_ready_steps` must have allowed, and move past them."""
         offsets = self._offsets(steps)[:, 1:]
-        positions, bounds, padding = self._batching.select(self._position, steps, self._end)
+        step_bounds = self._batching.step_bounds(self._position, steps, self._end)
+        positions, bounds, padding = self._batching.select(step_bounds, self._end)
         if padding:  # These positions lie past the end, and go round the last window again.
             last = self.sources[0].window_at(self.sources[0].end - 1)
             positions[-padding:] = last.first + (positions[-padding:] - last.end) % last.start.rows
         picks = self._pick(positions)
-        self._position += steps * self._batching.step_rows
-        bookmarks, [end] = self._bookmarks(offsets), self._bookmarks(offsets[:, -1:])
+        self._position = int(step_bounds[-1])
+        repeated = padding > 0 and self._batching.tail == "even"
+        bookmarks = self._bookmarks(offsets, repeated)
+        [end] = self._bookmarks(offsets[:, -1:], repeated)
         for number, source in self.sources.items():
             source.forget_before(offsets[number, -1])
         return StepPlan(picks, bounds, padding, bookmarks, end)
@@ -233,13 +240,13 @@ class Order:
                 picks.append(WindowPick(number, window, offsets[some] - window.first, slots[some]))
         return picks
 
-    def _bookmarks(self, offsets: Ints) -> Iterator[Bookmark]:
+    def _bookmarks(self, offsets: Ints, repeated: bool) -> Iterator[Bookmark]:
         """Return the bookmark after each of the last planned steps, given the offsets there."""
         if not self._is_mixture:  # The last step leads to the next epoch, whatever its tail.
             source = self.sources[0]
             positions = source.positions_at(offsets[0, :-1] if self.has_ended else offsets[0])
-            ending = [source.following] if self.has_ended else []
-            return map(Bookmark, zip(itertools.chain(positions, ending)))
+            ending = [Bookmark((source.following,), repeated=repeated)] if self.has_ended else []
+            return itertools.chain(map(Bookmark, zip(positions)), ending)
         steps, step_rows = offsets.shape[1], self._batching.step_rows
         columns = [
             self.sources[number].positions_at(offsets[number])

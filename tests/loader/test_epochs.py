@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -85,12 +86,12 @@ def test_over_the_seeds_two_positions_get_every_pair_of_rows_equally_often(count
     assert_independent(*pairs.T, count, bins=8)
 
 
-@given(st.data(), st.integers(0, 60), st.sampled_from(["drop", "pad", "keep"]))
+@given(st.data(), st.integers(0, 60), st.sampled_from(["even", "drop", "pad", "keep"]))
 def test_any_series_of_resumes_hands_out_the_one_order(data, count, tail):
     order, seen, state = rows_at(count, range(count), seed=7, epoch=0).tolist(), [], None
     while state is None or state["epoch"] == 0:
         size, world = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4))
-        if tail == "drop" and size * world > count:
+        if count < {"drop": size * world, "even": 1}.get(tail, 0):
             return
         ranks = [cursor(count) for _ in range(world)]
         for rank in ranks if state else ():
@@ -101,13 +102,51 @@ def test_any_series_of_resumes_hands_out_the_one_order(data, count, tail):
             for each, batching in zip(passes, batchings, strict=True):
                 with contextlib.suppress(StopIteration):
                     rows, padding = each.next(functools.partial(steps_of, count, batching))
-                    assert len(rows) == size or tail == "keep"
+                    assert len(rows) == size or tail in ("even", "keep")
                     seen += rows[: len(rows) - padding]
             assert len({each.is_done for each in passes}) == 1
         state = ranks[0].state_dict()
         assert all(rank.state_dict() == state for rank in ranks)
     assert seen == order[: len(seen)]
     assert count - len(seen) < (size * world if tail == "drop" else 1)
+
+
+def even_sizes(rows, size, world):
+    """Return the rows that are new in each rank's batch of each step."""
+    steps = [min(size * world, rows - first) for first in range(0, rows, size * world)]
+    if len(steps) > 1 and size > 1 and steps[-1] < world:
+        steps[-2:] = steps[-2] + steps[-1] - world, world
+    return [[len(range(rank, step, world)) for rank in range(world)] for step in steps]
+
+
+def steps_over_windows(sizes, batching, most):
+    """Yield each batch, as numbers among all rows, with its bookmark. Windows come when due."""
+    order = Order([Identity("s", None, None)], None, batching, Bookmark((Position(),)))
+    while not order.has_ended:
+        if order.lacks_window(0):
+            number = order.sources[0].following.window
+            order.sources[0].add_window(sizes[number], is_last=number == len(sizes) - 1)
+            continue
+        plan = order.plan(order.count_ready_steps(most))
+        rows = [row + sum(sizes[: p.window.start.window]) for p in plan.picks for row in p.rows()]
+        bookmarks = list(plan.bookmarks)
+        assert plan.repeated == [bookmark.repeated for bookmark in bookmarks]
+        batches = (rows[start:stop] for start, stop in itertools.pairwise(plan.bounds))
+        yield from zip(batches, bookmarks, strict=True)
+
+
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=6), st.integers(1, 4), st.integers(1, 6))
+def test_an_even_tail_repeats_a_row_only_where_it_must(sizes, size, world):
+    batchings = [check_batching(size, None, rank, world, "even") for rank in range(world)]
+    ranks = [steps_over_windows(sizes, each, most=each.rank + 1) for each in batchings]
+    steps, seen = list(zip(*ranks, strict=True)), []
+    assert len(steps) == batchings[0].steps_in(sum(sizes))
+    for step, expected in zip(steps, even_sizes(sum(sizes), size, world), strict=True):
+        assert len({bookmark.positions for _, bookmark in step}) == 1
+        for (batch, bookmark), new in zip(step, expected, strict=True):
+            assert (len(batch), bookmark.repeated) == (new or 1, not new)
+            seen += batch[:new]
+    assert seen == list(range(sum(sizes)))
 
 
 def test_the_order_of_a_stream_plans_as_far_as_it_has_been_told_of_windows():

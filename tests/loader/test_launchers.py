@@ -3,7 +3,7 @@ import os
 import pytest
 
 import shuffled
-from shuffled.loader.launchers import find_job
+from shuffled.loader.launchers import find_job, find_ranks
 from tests.support import fill_dataset
 
 MASTER = "MASTER_ADDR=head MASTER_PORT=1234"
@@ -90,19 +90,39 @@ def test_a_job_that_cannot_be_known_is_an_error(launch, variables, message):
 
 
 @pytest.mark.parametrize(
-    ("variables", "place", "warning"),
+    ("variables", "expected"),
     [
-        ("RANK=1", {"world_size": 2}, "though RANK is 1"),
-        (f"{STEP} SLURM_PROCID=3", {"world_size": 4}, "though SLURM_PROCID is 3"),
-        ("RANK=1", {"world_size": 2, "rank": 0}, None),  # as for tensor parallelism
-        ("RANK=1", {}, None),
-        ("RANK=0", {"world_size": 2}, None),
-        ("RANK=first", {"world_size": 2}, None),
+        ("", (0, 1)),
+        (BATCH, (0, 1)),
+        ("RANK=1 WORLD_SIZE=2", (1, 2)),
+        (f"{STEP} SLURM_PROCID=3", (3, 4)),
+        (f"{STEP} SLURM_PROCID=3 WORLD_SIZE=1", (0, 1)),
+        ("OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=6", (5, 6)),
+        ("PMI_RANK=1 PMI_SIZE=3", (1, 3)),
     ],
 )
-def test_a_world_size_without_a_rank_warns_on_the_other_ranks(
-    client, launch, caplog, variables, place, warning
-):
+def test_the_ranks_are_found_without_an_address_of_rank_0(launch, caplog, variables, expected):
     launch(variables)
-    fill_dataset(client).loader(2, seed=1, **place)
-    assert warning in caplog.text if warning else "rank" not in caplog.text
+    assert (find_ranks(), caplog.text) == (expected, "")
+
+
+@pytest.mark.parametrize(
+    ("variables", "place", "message"),
+    [
+        ("", {"world_size": 2}, "without rank"),
+        ("RANK=0 WORLD_SIZE=2", {}, "pass rank=0, world_size=2"),
+        ("RANK=1 WORLD_SIZE=2", {"rank": 0}, "pass rank=1, world_size=2"),
+        ("RANK=1 WORLD_SIZE=2", {"world_size": 1}, "rank=0, world_size=1 to read them all"),
+        (f"{STEP} SLURM_PROCID=3", {"world_size": 4}, "rank 3 of 4"),
+        (LIGHTNING, {}, "pass both rank and world_size"),
+    ],
+)
+def test_a_loader_that_would_give_all_ranks_the_same_rows_is_refused(
+    client, launch, variables, place, message
+):
+    dataset = fill_dataset(client)
+    launch(variables)
+    for source in dataset, shuffled.mix({dataset: 1}):
+        with pytest.raises(ValueError, match=message):
+            source.loader(2, seed=1, **place)
+        source.loader(2, seed=1, rank=0, world_size=1)

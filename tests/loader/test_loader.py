@@ -29,7 +29,7 @@ def ids(batches):
 
 def test_the_ranks_batches_in_rank_order_are_the_epochs_one_order(client):
     dataset = fill_dataset(client, sizes=[0, 1, 50, 952])
-    loaders = [dataset.loader(8, seed=7, rank=rank, world_size=4) for rank in range(4)]
+    loaders = [dataset.loader(8, seed=7, rank=n, world_size=4, tail="drop") for n in range(4)]
     orders = []
     for epoch in range(2):
         steps = list(zip(*(loader.epoch(epoch) for loader in loaders), strict=True))
@@ -58,6 +58,24 @@ def test_validation_over_ten_rows_on_three_ranks_counts_each_row_once(client, wr
     assert flags == [[[False] * 2] * 2] * 2 + [[[False] * 2, [True] * 2]]
 
 
+@pytest.mark.parametrize(
+    ("size", "last_steps"),
+    [
+        (3, [[[0, 1, 2], [3, 4], [5, 6]], [[7], [8], [9]]]),
+        (2, [[[0, 1], [2, 3], [4, 5]], [[6, 7], [8], [9]]]),
+        (1, [[[6], [7], [8]], [[9], "repeated", "repeated"]]),
+    ],
+)
+def test_by_default_every_row_comes_and_no_batch_is_empty(client, size, last_steps):
+    dataset = fill_dataset(client, sizes=[10])
+    loaders = [dataset.loader(size, seed=None, rank=n, world_size=3) for n in range(3)]
+    ranks = [["repeated" if each.repeated else ids([b])[0] for b in each] for each in loaders]
+    assert list(map(list, zip(*ranks, strict=True)))[-2:] == last_steps
+    assert len(ranks[0]) == len(loaders[0])
+    next(iter(loaders[2]))
+    assert not loaders[2].repeated
+
+
 def test_a_checkpoint_resumes_at_the_exact_row_on_another_number_of_ranks(client):
     dataset = fill_dataset(client)
     before = dataset.loader(10, seed=3, rank=1, world_size=3)
@@ -73,10 +91,10 @@ def test_a_checkpoint_resumes_at_the_exact_row_on_another_number_of_ranks(client
 
 
 def test_the_checkpoint_moves_to_the_next_epoch_with_the_last_batch(client):
-    loader = fill_dataset(client).loader(1500, seed=0)
+    loader = fill_dataset(client).loader(2500, seed=0)
     epoch = loader.epoch(0)
     seen = [(len(epoch), loader.current_epoch, loader.state_dict()["position"]) for _ in epoch]
-    assert seen == [(1, 0, 1500), (0, 1, 0)]
+    assert seen == [(1, 0, 2500), (0, 1, 0)]
 
 
 def test_an_epoch_from_before_a_load_cannot_overwrite_the_checkpoint(client):
@@ -111,7 +129,7 @@ def test_a_pickled_loader_has_the_place_of_the_original(client):
     ("options", "error", "message"),
     [
         ({"batch_size": 0}, ValueError, "batch_size"),
-        ({"batch_size": 6, "world_size": 2}, ValueError, "would have no step"),
+        ({"batch_size": 11, "tail": "drop"}, ValueError, "would have no step"),
         ({"rank": 1}, ValueError, "rank"),
         ({"seed": "7"}, TypeError, "seed"),
         ({"tail": "wrap"}, ValueError, "tail"),

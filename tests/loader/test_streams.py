@@ -57,7 +57,8 @@ def test_each_epoch_has_each_row_once_in_an_order_of_its_own(stream):
 @pytest.mark.parametrize(("size", "world"), [(1, 3), (7, 2), (150, 2)])
 def test_ranks_share_one_order_and_tail_applies_only_at_the_end(stream, size, world):
     order = flat(stream.loader(ROWS, seed=7))
-    assert in_step(ranks(stream, size, world)) == order[: ROWS - ROWS % (size * world)]
+    assert in_step(ranks(stream, size, world))[:ROWS] == order
+    assert in_step(ranks(stream, size, world, tail="drop")) == order[: -(ROWS % (size * world))]
     assert in_step(ranks(stream, size, world, tail="keep")) == order
     batches = [
         b for step in zip(*ranks(stream, size, world, tail="pad"), strict=True) for b in step
@@ -225,7 +226,7 @@ def test_a_stream_takes_one_name_and_a_release_frees_its_windows(client, stream)
 
 def test_an_epoch_without_a_step_is_an_error(client, stream, folder):
     with pytest.raises(ValueError, match=f"the stream has {ROWS}"):
-        list(stream.loader(ROWS + 1, seed=7))
+        list(stream.loader(ROWS + 1, seed=7, tail="drop"))
     empty = client.stream_from_files("e", folder, window=3500, prepare=lambda table: table[:0])
     assert list(empty.loader(4, seed=7, tail="keep")) == []
     with pytest.raises(ValueError, match="no step: if it has a prepare"):
@@ -307,5 +308,7 @@ def test_checkpoints_of_format_1_go_on_with_the_same_rows(client, tmp_path):
         for each in [state, *state.get("sources", {}).values()]:
             each.pop("types", None)  # Release 0.2.0 saved none.
         assert state == saved[name]["state"]
-        (resumed := source.loader(3, seed=7)).load_state_dict(saved[name]["state"])
+        (
+            resumed := source.loader(3, seed=7, **({} if name == "mixture" else {"tail": "drop"}))
+        ).load_state_dict(saved[name]["state"])
         assert flat(take(resumed, 40) + take(resumed, 40)) == saved[name]["next rows"]

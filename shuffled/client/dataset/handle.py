@@ -12,7 +12,7 @@ from shuffled.client.core.reading import Reading, Size
 from shuffled.client.core.recovery import Recompute, check_recompute
 from shuffled.client.core.writer import IfExists
 from shuffled.client.dataset.reader import RowReader
-from shuffled.loader.batching import DEFAULT_RANK, Tail, check_batching
+from shuffled.loader.batching import Tail, check_batching
 from shuffled.loader.cursor import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import DatasetSource, LoaderInput
@@ -193,9 +193,9 @@ class Dataset(RowsHandle[DatasetSpec, RowReader]):
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
-        tail: Tail = "drop",
+        rank: int | None = None,
+        world_size: int | None = None,
+        tail: Tail = "even",
         transform: Callable[[Any], Item] | None = None,
         workers: int = 0,
         columns: Sequence[str] | None = None,
@@ -209,11 +209,15 @@ class Dataset(RowsHandle[DatasetSpec, RowReader]):
         Args:
             batch_size: The rows in one batch of one rank.
             seed: The same on all ranks. With None, every epoch is in stored order.
-            rank: This process's number, from 0 to `world_size - 1`. It is not taken from torchrun.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass both.
             world_size: The number of processes that share each epoch.
-            tail: What happens to the last, short step. "drop" leaves it out. "pad" fills it with
-                repeated rows, and gives every batch a boolean column `_pad` that marks them. "keep"
-                splits it as evenly as possible, which may leave a rank a batch without rows.
+            tail: What happens to the last, short step. "even" splits it among the ranks, and
+                borrows rows from the step before if some rank would get none. Where that is
+                impossible, that rank repeats a row, and the loader's `repeated` is true. "drop"
+                leaves the step out. "pad" fills it with repeated rows, and gives every batch a
+                boolean column `_pad` that marks them. "keep" splits it without borrowing, which
+                may leave a rank a batch without rows.
             transform: A function of a batch, whose result is handed out in the batch's place.
             workers: The threads that run `transform` ahead of use. With 0, it runs as each batch is
                 asked for.
@@ -225,7 +229,8 @@ class Dataset(RowsHandle[DatasetSpec, RowReader]):
             A loader at the start of epoch 0.
 
         Raises:
-            ValueError: With `tail="drop"`, the dataset has fewer rows than one step takes.
+            ValueError: The dataset has no rows, or with `tail="drop"` fewer than one step takes. Or
+                this process is one of several ranks, and `rank` or `world_size` is missing.
             DeadlineError: Some shards were not written in time. Its `missing` lists them.
             DataLostError: Some shards have no copy left, and `recompute` did not restore them.
         """
