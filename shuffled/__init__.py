@@ -37,7 +37,7 @@ from shuffled.client.blocking import (
 )
 from shuffled.client.client import Node
 from shuffled.cluster.local import LocalCluster
-from shuffled.loader.packing import pack
+from shuffled.loader.packing.rows import pack
 from shuffled.rows.schemas.schema import Batch
 
 __all__ = [

@@ -135,6 +135,21 @@ class SoundCalls:
         offsets = _offsets(lengths)
         return [self._bytes(offsets[-1]), offsets[:-1], source, self._below(200), lengths]
 
+    def join_lists(self):
+        lists = [self._below(1 << 40)[:length].tolist() for length in self._below(5)]
+        return [self._words(sum(map(len, lists))), lists]
+
+    def spread(self):
+        lengths, width = self._below(20), self._random.choice([4, 8])
+        offsets, source = _offsets(lengths + self._below(3)), self._bytes(60 * width)
+        arrays = self._words(offsets[-1]), offsets[:-1], source.view(f"i{width}")
+        return [*arrays, self._below(40), lengths, -100]
+
+    def best_fit(self):
+        sizes = np.sort(self._below(30))[::-1] + 1
+        to, used, links = (self._words(self._count) for _ in range(3))
+        return [to, sizes, 40, used, links, self._words(30)]
+
     def deal(self):
         offsets, width = _offsets(self._below(100)), self._random.randrange(4)
         target, source = self._bytes(offsets[-1] * width), self._bytes(offsets[-1] * width)

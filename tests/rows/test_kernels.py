@@ -25,15 +25,18 @@ BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kern
 
 # Release 0.2.0 gave these values for `digest`.
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
-# The kernels for CSV and JSON came after that release.
+# The kernels for CSV, JSON and tokens came after that release.
 LATER_GOLDEN = {
+    "best_fit": "ba3887c8624f27b00f3f482c7c61ea2a163625163179ecfae3f17f2eaec2ff0f",
     "check_json": "245a502375abd284325e93ff94041d13990d8d5985b117855cc062487a03330a",
     "classify_cells": "359e8c17f09f5fc0278741a3b36b0c72d0ff97d3cfa0009a9e579a3406b8474b",
     "copy_numbers": "73d32386c3798030f010258e9526b06a24075c341edd940c04da36063c00bdff",
     "copy_texts": "58c0b5e9fb28dc847f82f77944907e6862882651a58fcdb40b7ef6216b3cc571",
     "find_cells": "283a50d0c5bda0f4c948fbff4351559070ab46d24675f184bec101fbc11a38c5",
     "find_members": "12b91bbba48b42f530350ee41f5b247209b89b225f1b9ea44dfe958b8f8d482d",
+    "join_lists": "33a9f5d19d3a0cc49cc86f8e2c04fb9535e39155df18e7b1560a7907c8606077",
     "read_ticks": "7d887537be3107c824de9afe5a6a576fbfddc5d5f4615b23bd883a4feaeb43b2",
+    "spread": "0959c7c7fb8073a369f8a3b2db37bc4e1978b74a383dc6cbb7381cf6b81929a6",
     "tidy_records": "52ff9ad7358940765b300152d86bad8b3da40b60ffd286f0ac87cae889507ca1",
 }
 SCRATCH_ARGUMENTS = {"check_json": 3, "deal": 2, "permute": 1, "sort_strings": 1}
@@ -325,6 +328,7 @@ def test_damaged_calls_stay_between_their_guard_bytes(name):
         for _ in range(rng.randint(1, 3)):
             data += DAMAGE.pack(*rng.randbytes(2), rng.randrange(1000), rng.choice(values))
         errors.append(damaged_call(data))
-    # Some damaged calls are refused, and others run to their end. `mix` takes any words.
+    # Some damaged calls are refused, and others run to their end. `mix` takes any words, and
+    # `join_lists` refuses by its result.
     assert None in errors
-    assert any(errors) or name == "mix"
+    assert any(errors) or name in ("mix", "join_lists")

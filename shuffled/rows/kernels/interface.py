@@ -14,12 +14,14 @@ from shuffled.rows.kernels.permutations import draw, permute
 from shuffled.rows.kernels.records import find_cells, tidy_records
 from shuffled.rows.kernels.segments import read_stored
 from shuffled.rows.kernels.strings import bisect_strings, sort_strings
+from shuffled.rows.kernels.tokens import best_fit, join_lists, spread
 
 __all__ = [
     "GAMMA",
     "PAGE_BYTES",
     "add_up",
     "apply_patch",
+    "best_fit",
     "bisect_strings",
     "check_json",
     "classify_cells",
@@ -33,6 +35,7 @@ __all__ = [
     "has_avx2",
     "hash_strings",
     "hash_words",
+    "join_lists",
     "make_patch",
     "mix",
     "permute",
@@ -41,6 +44,7 @@ __all__ = [
     "read_ticks",
     "scatter",
     "sort_strings",
+    "spread",
     "sum_pages",
     "sum_ranges",
     "take",
