@@ -319,6 +319,37 @@ def test_any_bytes_as_a_patch_stay_inside_their_array(kernels, patch):
     assert not np.delete(memory, slice(200, 400)).any()
 
 
+@given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=4), max_size=4))
+def test_join_lists_takes_only_lists_of_ints_that_fill_its_target(kernels, lists):
+    joined = list(itertools.chain(*lists))
+    assert kernels.join_lists(target := np.empty(len(joined), np.int64), lists)
+    assert target.tolist() == joined
+    for odd in ([True], [1.0], [2**63], (1,), [], [1, 2]):
+        assert not kernels.join_lists(np.empty(len(joined) + 1, np.int64), [*lists, odd])
+
+
+@given(seeds)
+def test_spread_puts_the_filler_between_its_ranges(kernels, seed):
+    target, to, source, at, lengths, filler = arguments = SoundCalls(seed, None).spread()
+    expected = np.full(len(target), filler)
+    for place, start, length in zip(to, at, lengths, strict=True):
+        expected[place : place + length] = source[start : start + length]
+    kernels.spread(*arguments)
+    assert target.view(np.int64).tolist() == expected.tolist()
+
+
+@given(seeds)
+def test_best_fit_takes_the_fullest_row_that_has_room(kernels, seed):
+    to, sizes, length, used, *_ = arguments = SoundCalls(seed, None).best_fit()
+    kernels.best_fit(*arguments)
+    rows = [0] * len(sizes)
+    for place, size in zip(to.tolist(), sizes.tolist(), strict=True):
+        row, column = divmod(place, length)
+        assert column == rows[row] == max(each for each in rows if each + size <= length)
+        rows[row] += size
+    assert used.tolist() == rows
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_damaged_calls_stay_between_their_guard_bytes(name):
     rng, errors = random.Random(name), []
