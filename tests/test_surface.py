@@ -13,10 +13,10 @@ import shuffled
 from shuffled.cli import commands
 from shuffled.client import blocking
 from shuffled.cluster import local
-from shuffled.loader import batching, loader
+from shuffled.loader import loader
 
 FIXTURE = Path(__file__).parent / "fixtures" / "surface.txt"
-ADAPTERS = {"torch": "torch/*", "spark": "spark/adapter", "dask": "dask/adapter", "ray": "ray"}
+ADAPTERS = {"torch": "torch/**/*", "spark": "spark/adapter", "dask": "dask/adapter", "ray": "ray"}
 RETURNED = {"Epoch": blocking.Epoch, "aio.Epoch": loader.Epoch, "LocalNode": local.LocalNode}
 PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitems__"}
 
@@ -66,7 +66,6 @@ def of_adapter(adapter):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         arguments = ast.unparse(function.args).removeprefix("self").removeprefix(", ")
-        arguments = arguments.replace("DEFAULT_RANK", repr(batching.DEFAULT_RANK))
         return f"{adapter}.{name.removesuffix('.__init__')}({arguments})"
 
     def statements(modules):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.MapType
 
@@ -41,6 +42,29 @@ def _is_block(kind: pa.DataType) -> bool:
     if isinstance(kind, pa.FixedSizeListType | pa.FixedShapeTensorType):
         return _is_block(kind.value_type)
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def is_list_of_numbers(kind: pa.DataType) -> bool:
+    """Lists that are all empty have items of the type null, and count too."""
+    if not isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return False
+    item = kind.value_type
+    return bool(item == pa.null() or (_is_block(item) and pa.types.is_primitive(item)))
+
+
+def find_null(lists: pa.ChunkedArray) -> int | None:
+    """Return the number of a list that is null or holds a null, if there is one."""
+    if lists.null_count:
+        return int(pc.index(lists.is_null(), True).as_py())
+    if not (items := pc.list_flatten(lists)).null_count:
+        return None
+    return int(pc.list_parent_indices(lists)[pc.index(items.is_null(), True).as_py()].as_py())
+
+
+def flatten(lists: pa.ChunkedArray) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    """Return the numbers of lists without nulls end to end, and the length of each list."""
+    items, lengths = pc.list_flatten(lists), np.asarray(pc.list_value_length(lists), np.int64)
+    return np.empty(0, np.int64) if items.type == pa.null() else np.asarray(items), lengths
 
 
 def as_lists(table: pa.Table) -> pa.Table:

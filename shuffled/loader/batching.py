@@ -12,8 +12,6 @@ PAD_COLUMN = "_pad"
 
 Tail = Literal["even", "drop", "pad", "keep"]
 
-DEFAULT_RANK: Any = None
-
 NO_ROWS_ADVICE = "if it has a prepare, look at what that returns"
 
 

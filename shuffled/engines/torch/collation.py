@@ -21,10 +21,15 @@ def to_rows(batch: Any) -> list[dict[str, Any]]:
 
 def split(whole: Any, bounds: Sequence[int]) -> list[dict[str, Any]]:
     """Make a batch of the rows between each two bounds. No Python runs for a single row."""
-    if isinstance(whole, dict):
-        columns = {name: _of_array(array) for name, array in whole.items()}
-    else:
-        columns = {name: _of_arrow(whole[name]) for name in whole.column_names}
+    names = whole if isinstance(whole, dict) else whole.column_names
+    return split_columns({name: whole[name] for name in names}, bounds)
+
+
+def split_columns(given: Mapping[str, Any], bounds: Sequence[int]) -> list[dict[str, Any]]:
+    columns = {
+        name: _of_array(each) if isinstance(each, np.ndarray | torch.Tensor) else _of_arrow(each)
+        for name, each in given.items()
+    }
     return [
         {name: column(start, stop) for name, column in columns.items()}
         for start, stop in itertools.pairwise(bounds)
@@ -64,10 +69,7 @@ def collate(values: Sequence[Any], ragged: Collection[str] = ()) -> Any:
     """Make a batch of what a transform has returned. The `ragged` keys hold lists of any length."""
     first = values[0]
     if isinstance(first, Mapping) and all(isinstance(each, Mapping) for each in values):
-        if odd := next((each for each in values if each.keys() != first.keys()), None):
-            raise ValueError(
-                f"transform gave one row the keys {list(first)}, and another {list(odd)}"
-            )
+        check_keys(values)
         columns = {key: [each[key] for each in values] for key in first}
         return {
             key: column if key in ragged and isinstance(column[0], list) else collate(column)
@@ -85,6 +87,12 @@ def collate(values: Sequence[Any], ragged: Collection[str] = ()) -> Any:
         if _is_numeric(stacked):
             return _of_array(stacked)(0, len(values))
     return list(values)
+
+
+def check_keys(rows: Sequence[Mapping[str, Any]]) -> None:
+    for row in rows:
+        if row.keys() != rows[0].keys():
+            raise ValueError(f"transform gave one row the keys {[*rows[0]]}, and another {[*row]}")
 
 
 def ragged_columns(batch: Any) -> list[str]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,10 +13,12 @@ from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset, Mixture, Stream
 from shuffled.client.core.recovery import check_recompute
 from shuffled.engines.torch import collation
+from shuffled.engines.torch.padding import Padding
 from shuffled.engines.torch.transforms import Transformer, Workers, make_tasks
 from shuffled.loader.batching import Batching, Tail, check_batching
 from shuffled.loader.cursor import Bookmark, Cursor
 from shuffled.loader.feed import Feed
+from shuffled.loader.launchers import find_ranks
 from shuffled.loader.loader import MAX_LOADER_WORKERS, refuse_in_worker
 from shuffled.loader.passes import Pass, Steps
 from shuffled.loader.sources import LoaderInput
@@ -40,16 +41,22 @@ class DataLoader:
         transform: A function of one row, which is a dict. What it draws from the global generators
             of Python, NumPy and torch depends only on the seed and the row's place in the order.
         collate_fn: A function that makes a batch of a list of rows.
+        pad: The filler of each list column that is to become a tensor, as in
+            `{"input_ids": 0, "labels": -100}`. Each is filled up on the right to its longest list
+            in the batch, and integers become int64. The batch gets an `attention_mask` for
+            `input_ids`, or else for the first of these columns, unless it has `position_ids` and
+            needs no padding, as packed rows do. With `transform`, this applies to its result.
         num_workers: The processes that run `transform` and `collate_fn`. With 0, this one does.
         group: The process group whose ranks share the rows. Pass the data-parallel group, and ranks
             that hold parts of one model get the same batches.
         rank: This process's number among those that share the rows. By default it comes from
-            `group`, else from the default process group, else from `RANK`. It is read at the first
-            `len` or batch.
+            `group`, else from the default process group, else from torchrun, Slurm or MPI. It is
+            read at the first `len` or batch.
         world_size: The number of processes that share the rows, which is found in the same way.
-        tail: What happens to the last, short step of an epoch, as for `Dataset.loader`.
+        tail: What happens to the last steps of an epoch, as for `Dataset.loader`.
         steps: The number of batches in one loop, whatever the epochs. The next loop goes on from
-            there. Under a framework, a stream or a mixture needs it.
+            there. After a checkpoint from within a loop, the first loop has only the steps that
+            were left, which may be none. Under a framework, a stream or a mixture needs it.
         resume: With False, every loop begins at the first row, which suits validation.
         on_error: With "skip", a row on which `transform` fails is logged and replaced by another of
             its batch. If all rows of a batch fail, the error is raised all the same.
@@ -67,11 +74,12 @@ class DataLoader:
         seed: int | None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        pad: Mapping[str, float] | None = None,
         num_workers: int = 0,
         group: Any = None,
         rank: int | None = None,
         world_size: int | None = None,
-        tail: Tail = "drop",
+        tail: Tail = "even",
         steps: int | None = None,
         resume: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
@@ -89,12 +97,16 @@ class DataLoader:
         for name, function in (("transform", transform), ("collate_fn", collate_fn)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r}")
+        if pad is not None and collate_fn is not None:
+            raise ValueError("pad and collate_fn both make the batch: pass only one of them")
         self._source = source
+        self._padding = None if pad is None else Padding(pad)
         self._alone = check_batching(batch_size, check_seed(seed), 0, 1, tail)
         self._ranks_from = group, rank, world_size
         self._settled: Batching | None = None  # The ranks are read at the first use.
         self._steps = None if steps is None else check_int(steps, "steps", 1, 2**62)
         self._step = 0  # The current loop of `steps` has handed out so many.
+        self._is_loaded = False  # No loop has begun since `load_state_dict`.
         self._resumes = resume
         self._columns = column_list(columns)
         self._recompute = check_recompute(recompute)
@@ -102,7 +114,7 @@ class DataLoader:
         self._pins = pin_memory and torch.cuda.is_available()
         self._pass: Pass | None = None  # The next loop may take up the pass of the last one.
         workers = check_int(num_workers, "num_workers", 0, MAX_LOADER_WORKERS)
-        transformer = Transformer(transform, collate_fn, on_error == "skip")
+        transformer = Transformer(transform, collate_fn, self._padding, on_error == "skip")
         self._workers = Workers(transformer, workers) if transform or collate_fn else None
 
     def __repr__(self) -> str:
@@ -135,6 +147,17 @@ class DataLoader:
         self._settled = found
         return found
 
+    def _adopt_ranks(self, rank: int, world_size: int) -> None:
+        """Take the ranks from a framework that divides its model, or check the given ones."""
+        if self._settled is None and self._ranks_from == (None, None, None):
+            self._ranks_from = None, rank, world_size
+        if (own := self._batching)[2:4] != (rank, world_size):
+            raise ValueError(
+                f"the model is divided among ranks that need the same batches, so this process "
+                f"must read as rank {rank} of {world_size}, but the loader has {own}: give it no "
+                "group, rank or world_size, and do not use it or its len before feed_trainer"
+            )
+
     @property
     def batch_size(self) -> int:
         """The rows in one batch of one rank."""
@@ -150,6 +173,15 @@ class DataLoader:
         """The epoch of the next batch. For a mixture, it is the lowest among the sources."""
         return self._cursor.bookmark.epoch
 
+    @property
+    def repeated(self) -> bool:
+        """Whether the batch that was last handed out only repeats a row of its epoch.
+
+        With `tail="even"`, that happens only where the last step has fewer rows than ranks and
+        cannot borrow any, as with batches of 1. Leave such a batch out of an evaluation.
+        """
+        return self._cursor.bookmark.repeated
+
     def __len__(self) -> int:
         """Return `steps`, or else the steps of a dataset's whole epoch."""
         batching = self._batching
@@ -161,10 +193,19 @@ class DataLoader:
         The adapters for Lightning and Hugging Face correct their framework's count with this.
         """
         if self._steps:
-            return self._step or None
+            return self._step % self._steps or None
         if not (bookmark := self._cursor.bookmark).positions[0].row:
             return None
         return len(self) - self._batching.steps_in(self._cursor.count_rows_left(bookmark))
+
+    def _state_for_framework(self) -> dict[str, Any]:
+        """Return `state_dict` for a framework, whose next epoch follows the last of `steps`."""
+        self._step %= self._steps or 1
+        return self.state_dict()
+
+    def _rewind(self) -> None:
+        self._step = 0
+        self._cursor.jump_to(self._cursor.first_bookmark(0))
 
     def __bool__(self) -> bool:
         return True  # Python would otherwise ask for a length, which it may not have.
@@ -173,8 +214,12 @@ class DataLoader:
         refuse_in_worker()
         begin, cursor = functools.partial(self._begin, self._batching), self._cursor
         if not self._resumes:
+            self._rewind()
+        is_loaded, self._is_loaded = self._is_loaded, False
+        if self._step == self._steps:
             self._step = 0
-            cursor.jump_to(cursor.first_bookmark(0))
+            if is_loaded:
+                return
         if self._pass is None or not self._pass.can_go_on:
             self._pass = Pass(cursor, cursor.bookmark, repeats=self._steps is not None)
         current, is_last = self._pass, False
@@ -188,15 +233,21 @@ class DataLoader:
             except StopIteration:
                 return
             if self._steps:
-                self._step = (self._step + 1) % self._steps
-            is_last = self._step == 0 if self._steps else current.is_done
+                self._step = self._step % self._steps + 1
+            is_last = self._step == self._steps if self._steps else current.is_done
             if not is_last or (self._steps and self._resumes):
                 self._pass = current
             yield batch
+        if self._step == self._steps and not self._is_loaded:
+            self._step = 0  # A checkpoint from here on lies between two loops.
 
     def _begin(self, batching: Batching, start: Bookmark) -> Steps:
         """The steps must not refer to this loader, so that dropping it ends their fetches."""
-        decode = functools.partial(make_tasks, batching.seed) if self._workers else _to_tensors
+        decode: Callable[[StepRows], list[Any]] = _to_tensors
+        if self._workers:
+            decode = functools.partial(make_tasks, batching.seed)
+        elif self._padding:
+            decode = self._padding.split
         repeats = self._steps is not None
         feed = Feed(self._data, batching, start, self._columns, decode, repeats=repeats)
         # A dataset may need this thread, to run `recompute`.
@@ -205,6 +256,8 @@ class DataLoader:
         steps: Steps = itertools.chain.from_iterable(iterate(feed.arrivals()))
         if self._workers:
             steps = self._workers.run(steps)
+        elif self._padding:
+            steps = ((make_batch(), bookmark) for make_batch, bookmark in steps)
         if self._device or self._pins:
             device, pins = self._device, self._pins
             steps = ((collation.move(batch, device, pins), bookmark) for batch, bookmark in steps)
@@ -246,20 +299,22 @@ class DataLoader:
                 "the length of the whole loop, with the steps before the checkpoint"
             )
         self._cursor.load_state_dict(state)
-        self._step, self._pass = step % (self._steps or 1), None
+        self._step, self._pass = step if self._steps else 0, None
+        self._is_loaded = True
 
 
 def _find_ranks(group: Any, rank: int | None, world_size: int | None) -> tuple[Any, Any]:
-    dist = torch.distributed
-    if group is not None:
-        found = dist.get_rank(group), dist.get_world_size(group)
-    elif dist.is_available() and dist.is_initialized():
-        found = dist.get_rank(), dist.get_world_size()
-    else:
-        found = int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-    if rank is None and world_size == 1:
-        return 0, 1
-    return found[0] if rank is None else rank, found[1] if world_size is None else world_size
+    """One of the two alone must agree with the job, or some rows would be lost or repeated."""
+    if world_size is not None and (rank is not None or world_size == 1):
+        return rank or 0, world_size
+    found = find_ranks(group)
+    if rank not in (None, found[0]) or world_size not in (None, found[1]):
+        given = f"world_size={world_size}" if rank is None else f"rank={rank}"
+        raise ValueError(
+            f"the loader was given only {given}, but this process is rank {found[0]} of "
+            f"{found[1]}: pass both rank and world_size, or neither"
+        )
+    return found
 
 
 def _to_tensors(rows: StepRows) -> list[dict[str, Any]]:

@@ -66,7 +66,7 @@ class _LightningCheckpoint:
             )
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self._states = [loader.state_dict() for loader in self._loaders]
+        self._states = [loader._state_for_framework() for loader in self._loaders]
 
     def _take_up(self, trainer: Any) -> None:
         loaders = _loaders_in(trainer.train_dataloader)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,15 +11,14 @@ from shuffled.base.checks import check_int
 from shuffled.base.errors import ShuffledError
 from shuffled.client import event_loop
 from shuffled.client.blocking import Dataset
+from shuffled.engines.torch import callers
 from shuffled.engines.torch.collation import to_rows
-from shuffled.loader.batching import DEFAULT_RANK, PAD_COLUMN, Tail, check_batching
+from shuffled.loader.batching import PAD_COLUMN, Batching, Tail, check_batching
 from shuffled.loader.cursor import Bookmark
 from shuffled.loader.order import Order, StepPlan
 from shuffled.loader.passes import Pass, Steps
 from shuffled.loader.sources import LoaderInput
 from shuffled.transfer.prefetch import READ_STEP_ROWS
-
-log = logging.getLogger("shuffled")
 
 
 class _Padded(list[int]):
@@ -91,12 +89,16 @@ class BatchSampler(torch.utils.data.Sampler):
     keep a position for a checkpoint. Iterating over the `DataLoader` itself gives the next epoch
     each time, or the one that was given to `set_epoch`.
 
+    Accelerate's `prepare` does not divide the rows a second time. Lightning can resume it at the
+    end of an epoch, and a resume that would repeat rows is an error.
+
     Args:
         ds: The dataset, or a `RowDataset` of it.
         batch_size: The rows in one batch of one rank.
         seed: The same on all ranks. With None, every epoch is in stored order.
         rank: This process's number, from 0 to `world_size - 1`.
-        world_size: The number of processes that share each epoch.
+        world_size: The number of processes that share each epoch. In a job of several ranks,
+            both this and `rank` must be given.
         tail: As for `Dataset.loader`. "keep" is refused where it would make an empty batch.
     """
 
@@ -106,9 +108,9 @@ class BatchSampler(torch.utils.data.Sampler):
         batch_size: int,
         *,
         seed: int | None,
-        rank: int = DEFAULT_RANK,
-        world_size: int = 1,
-        tail: Tail = "drop",
+        rank: int | None = None,
+        world_size: int | None = None,
+        tail: Tail = "even",
     ) -> None:
         if not isinstance(ds, Dataset | RowDataset):
             raise TypeError(f"ds must be a dataset or a RowDataset, not {type(ds).__name__}")
@@ -119,9 +121,11 @@ class BatchSampler(torch.utils.data.Sampler):
         self._next_epoch = 0
         self._counted_start: Bookmark | None = None  # It is set while `epoch` starts a DataLoader.
         self._has_lost_count = False
-        self._uncounted_epoch: int | None = None  # The last loop without `epoch` began this one.
+        self._is_chosen = False  # The user has chosen `_next_epoch`, and it has not begun.
+        self._epochs_ahead = 0  # The user's epochs are so far ahead of a framework's count.
+        self._early_epoch: int | None = None  # Lightning began this one before it set any.
         # Lightning and Accelerate look here for `set_epoch`, as on torch's own batch sampler.
-        self.sampler = _EpochSetter(self._set_first_epoch, self.set_epoch)
+        self.sampler = _EpochSetter(self._set_framework_epoch)
 
     def __repr__(self) -> str:
         return f"<batch sampler: {self._cursor}, {self._batching}>"
@@ -131,60 +135,72 @@ class BatchSampler(torch.utils.data.Sampler):
         """The epoch of the next batch. After `load_state_dict`, it is the one to go on with."""
         return self._cursor.bookmark.epoch
 
+    @property
+    def repeated(self) -> bool:
+        """Whether the batch that `epoch` last handed out only repeats a row, as for a loader."""
+        return self._cursor.bookmark.repeated
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass over the `DataLoader`.
 
         Args:
             epoch: The number of the epoch.
         """
-        self._next_epoch = check_int(epoch, "epoch", 0, 2**63 - 1)
+        self._next_epoch, self._is_chosen = check_int(epoch, "epoch", 0, 2**63 - 1), True
 
-    def _set_first_epoch(self, epoch: int) -> None:
-        """Take the first epoch that a framework sets, and warn if that comes too late."""
-        if self._uncounted_epoch not in (None, epoch):
-            log.warning(
-                "the DataLoader had begun epoch %d when it was told of epoch %d, so this pass may "
-                "repeat the order of the former. Lightning does this with workers after a resume: "
-                "call sampler.set_epoch(self.trainer.current_epoch) in train_dataloader, and pass "
-                "reload_dataloaders_every_n_epochs=1 to the Trainer",
-                self._uncounted_epoch,
-                epoch,
-            )
-        self.set_epoch(epoch)
+    def _follow(self, epoch: int) -> None:
+        """Take a framework's epoch. Accelerate counts from 0 again after a resume."""
+        if self._is_chosen:
+            self._epochs_ahead = max(self._next_epoch - epoch, 0)
+        self._next_epoch, self._is_chosen = epoch + self._epochs_ahead, False
+
+    def _set_framework_epoch(self, epoch: int) -> None:
+        self._follow(epoch)
+        early_epoch, self._early_epoch = self._early_epoch, None
+        if loop := callers.lightning_fit_loop():
+            callers.check_lightning_resume(loop, early_epoch, self._next_epoch)
 
     def __len__(self) -> int:
-        return self._count_steps(self._counted_start or self._cursor.start_of(self._next_epoch))
+        batching, copies = callers.under_accelerate(self._batching)
+        start = self._counted_start or self._cursor.start_of(self._next_epoch)
+        return copies * batching.steps_in(self._cursor.count_rows_left(start))
 
     def _count_steps(self, start: Bookmark) -> int:
         return self._batching.steps_in(self._cursor.count_rows_left(start))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._batches(self._counted_start) if self._counted_start else self._uncounted()
+        if self._counted_start:
+            return self._batches(self._batching, self._counted_start)
+        return self._uncounted(*callers.under_accelerate(self._batching))
 
-    def _uncounted(self) -> Iterator[list[int]]:
+    def _uncounted(self, batching: Batching, copies: int) -> Iterator[list[int]]:
         """Begin an epoch only at its first batch, as a `DataLoader` drops some iterators unused."""
         epoch, self._has_lost_count = self._next_epoch, True
-        self._uncounted_epoch, self._next_epoch = epoch, epoch + 1
-        yield from self._batches(self._cursor.start_of(epoch))
+        if loop := callers.lightning_fit_loop():  # It starts workers before it sets the epoch.
+            self._follow(callers.next_lightning_epoch(loop))
+            epoch = self._early_epoch = self._next_epoch
+        self._next_epoch, self._is_chosen = epoch + 1, False
+        for batch in self._batches(batching, self._cursor.start_of(epoch)):
+            yield from itertools.repeat(batch, copies)
         self._cursor.move_to(self._cursor.first_bookmark(epoch + 1))
 
-    def _plans(self, start: Bookmark) -> Iterator[StepPlan]:
-        order = Order(self._cursor.sources, None, self._batching, start)
-        most = max(1, READ_STEP_ROWS // self._batching.batch_size)
+    def _plans(self, batching: Batching, start: Bookmark) -> Iterator[StepPlan]:
+        order = Order(self._cursor.sources, None, batching, start)
+        most = max(1, READ_STEP_ROWS // batching.batch_size)
         while steps := order.count_ready_steps(most):
             yield order.plan(steps)
 
-    def _batches(self, start: Bookmark) -> Iterator[list[int]]:
-        if self._batching.has_an_empty_batch(self._cursor.count_rows_left(start)):
+    def _batches(self, batching: Batching, start: Bookmark) -> Iterator[list[int]]:
+        if batching.has_an_empty_batch(self._cursor.count_rows_left(start)):
             raise ValueError(
                 "tail='keep' would leave a rank an empty batch, which a DataLoader cannot "
-                "collate: pass tail='pad'"
+                "collate: leave out tail"
             )
-        for plan in self._plans(start):
+        for plan in self._plans(batching, start):
             rows, bounds, padding = plan.picks.pop().rows(), plan.bounds, plan.padding
             for first, stop in itertools.pairwise(bounds):
                 batch: list[int] = rows[first:stop].tolist()
-                if self._batching.tail == "pad":
+                if batching.tail == "pad":
                     batch = _Padded(batch)
                     batch.padding = padding if stop == len(rows) else 0
                 yield batch
@@ -198,7 +214,8 @@ class BatchSampler(torch.utils.data.Sampler):
             batches = iter(data_loader)
         finally:
             self._counted_start = None
-        bookmarks = itertools.chain.from_iterable(plan.bookmarks for plan in self._plans(start))
+        plans = self._plans(self._batching, start)
+        bookmarks = itertools.chain.from_iterable(plan.bookmarks for plan in plans)
         for done, bookmark in enumerate(bookmarks):
             try:
                 batch = next(batches)
@@ -258,18 +275,15 @@ class BatchSampler(torch.utils.data.Sampler):
             ValueError: The checkpoint was made with another seed, number of rows or fingerprint.
         """
         self._cursor.load_state_dict(state)
-        self._next_epoch, self._has_lost_count = self.current_epoch, False
+        self.set_epoch(self.current_epoch)
+        self._has_lost_count = False
 
 
 class _EpochSetter:
-    """This takes a framework's `set_epoch`, and passes the first call to a function of its own."""
+    """This takes a framework's `set_epoch`, so that the sampler can tell it from the user's."""
 
-    def __init__(self, first: Callable[[int], None], later: Callable[[int], None]) -> None:
-        self._next, self._later = first, later
-
-    def set_epoch(self, epoch: int) -> None:
-        set_epoch, self._next = self._next, self._later
-        set_epoch(epoch)
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
 
 
 class _CountedEpoch(Iterator[Any]):

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from shuffled.engines.torch import collation
+from shuffled.engines.torch.padding import Padding
 from shuffled.loader.cursor import Bookmark
 from shuffled.loader.passes import Steps
 from shuffled.loader.step_rows import StepRows
@@ -52,7 +53,7 @@ def make_tasks(seed: int | None, rows: StepRows) -> list[tuple[BatchTask, NameRo
     if any(start == stop for start, stop in itertools.pairwise(rows.bounds)):
         raise ValueError(
             "tail='keep' would leave a rank an empty batch, which cannot be collated: "
-            "pass tail='pad'"
+            "leave out tail"
         )
     seeds, name_row = rows.seeds(seed), rows.name_row
     return [
@@ -74,10 +75,12 @@ class Transformer(torch.utils.data.Dataset):
         self,
         transform: Callable[[dict[str, Any]], Any] | None,
         collate_fn: Callable[[list[Any]], Any] | None,
+        padding: Padding | None,
         skips: bool,
     ) -> None:
         self._transform = transform
         self._collate_fn = collate_fn
+        self._collate = padding.collate if padding else collation.collate
         self._skips = skips
 
     def __getitem__(self, task: BatchTask) -> Outcome:
@@ -99,7 +102,7 @@ class Transformer(torch.utils.data.Dataset):
             _seed(task.seeds.item(0) ^ 1)
             if self._collate_fn:
                 return Outcome(self._collate_fn(rows), failures)
-            return Outcome(collation.collate(rows, collation.ragged_columns(task.batch)), failures)
+            return Outcome(self._collate(rows, collation.ragged_columns(task.batch)), failures)
 
 
 def _seed(seed: int) -> None:

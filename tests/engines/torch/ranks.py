@@ -157,7 +157,7 @@ def train(client, folder, die_at=None):
         ids = torch.arange(100) + 100 * shard
         x = torch.randn(100, 4, generator=torch.Generator().manual_seed(shard))
         dataset.write(shard, {"id": ids, "x": x, "y": x.sum(dim=1, keepdim=True).sin()})
-    loader = dataset.loader(GLOBAL_BATCH // WORLD, seed=5, **PLACE)
+    loader = dataset.loader(GLOBAL_BATCH // WORLD, seed=5, tail="drop", **PLACE)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
     step = 0

@@ -79,9 +79,10 @@ def test_numbers_and_lists_of_a_fixed_size_are_tensors_and_the_rest_lists(client
 
 
 def test_loops_of_some_steps_run_on_through_the_epochs_and_resume_within_one(source):
-    plain = source.loader(8, seed=7)
+    tail = {} if isinstance(source, shuffled.Mixture) else {"tail": "drop"}
+    plain = source.loader(8, seed=7, **tail)
     order = flat([batch for _ in range(3) for batch in take(plain, 12)])
-    loader = loader_of(source, steps=10)
+    loader = loader_of(source, steps=10, **tail)
     first = list(loader)
     loader.set_epoch(5)
     second = take(loader, 3)
@@ -89,7 +90,7 @@ def test_loops_of_some_steps_run_on_through_the_epochs_and_resume_within_one(sou
     rest = list(loader)
     assert (len(loader), len(first), len(rest)) == (10, 10, 7)
     assert ids(first + second + rest + list(loader)) == order[:240]
-    ranks = [loader_of(source, 4, steps=10, rank=n, world_size=2) for n in range(2)]
+    ranks = [loader_of(source, 4, steps=10, rank=n, world_size=2, **tail) for n in range(2)]
     for rank in ranks:
         rank.load_state_dict(state)
     assert ids(batch for step in zip(*ranks, strict=True) for batch in step) == ids(rest)
@@ -97,12 +98,69 @@ def test_loops_of_some_steps_run_on_through_the_epochs_and_resume_within_one(sou
         loader_of(source, steps=2).load_state_dict(state)
 
 
+def test_a_checkpoint_from_the_last_step_leaves_its_loop_nothing(source):
+    loader = loader_of(source, steps=5)
+    *_, in_last = (loader.state_dict() for _ in loader)
+    after_loop, following = loader.state_dict(), ids(loader)
+    resumed, longer = loader_of(source, steps=5), loader_of(source, steps=7)
+    resumed.load_state_dict(in_last)
+    assert resumed.state_dict() == in_last
+    assert (ids(resumed), ids(resumed)) == ([], following)
+    resumed.load_state_dict(after_loop)
+    assert ids(resumed) == following
+    longer.load_state_dict(in_last)
+    assert ids(longer) == following[:16]
+
+
+def test_a_loop_that_is_left_in_its_last_step_is_followed_by_a_whole_one(dataset):
+    loader = loader_of(dataset, steps=3)
+    assert (len(take(loader, 3)), len(list(loader))) == (3, 3)
+
+
+@pytest.mark.parametrize(("size", "repeats"), [(1, 2), (11, 0)])
+def test_every_row_comes_by_default_and_a_repeat_says_so(dataset, size, repeats):
+    rows = shuffled.torch.RowDataset(dataset)
+    seen, steps = [], set()
+    for rank in range(3):
+        loader = loader_of(dataset, size, rank=rank, world_size=3)
+        own = [(batch["id"].tolist(), loader.repeated) for batch in loader]
+        sampler = shuffled.torch.BatchSampler(rows, size, seed=7, rank=rank, world_size=3)
+        batches = sampler.epoch(0, torch.utils.data.DataLoader(rows, batch_sampler=sampler))
+        assert [(batch["id"].tolist(), sampler.repeated) for batch in batches] == own
+        seen += own
+        steps |= {len(own), len(loader), len(sampler)}
+    assert sorted(n for batch, repeated in seen if not repeated for n in batch) == [*range(ROWS)]
+    assert (len(steps), sum(repeated for _, repeated in seen)) == (1, repeats)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": "1", "WORLD_SIZE": "2"},
+        {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"},
+        {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"},
+    ],
+    ids=["torchrun", "Slurm", "MPI"],
+)
+def test_no_rank_gets_the_rows_of_another(dataset, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert ids(loader_of(dataset)) == flat(dataset.loader(8, seed=7, rank=1, world_size=2))
+    assert len(ids(loader_of(dataset, world_size=1))) == ROWS
+    for partial in ({"rank": 0}, {"world_size": 4}):
+        with pytest.raises(ValueError, match="rank 1 of 2: pass both rank and world_size"):
+            len(loader_of(dataset, **partial))
+    for partial in ({}, {"rank": 1}, {"world_size": 2}):
+        with pytest.raises(ValueError, match="needs both rank and world_size"):
+            shuffled.torch.BatchSampler(dataset, 8, seed=7, **partial)
+
+
 def test_without_steps_a_loop_ends_with_its_epoch(dataset):
     loader, plain = loader_of(dataset), dataset.loader(8, seed=7)
     unstarted = iter(loader)
     loader.set_epoch(2)
     assert ids(take(unstarted, 5) + list(loader)) == flat(plain.epoch(2))
-    assert (len(loader), loader.state_dict()) == (12, plain.state_dict())
+    assert (len(loader), loader.state_dict()) == (13, plain.state_dict())
     assert ids(loader) == flat(plain)
 
 
@@ -124,12 +182,12 @@ def test_without_resume_every_loop_begins_at_the_first_row(source):
 
 def test_random_augmentations_are_the_same_after_a_resume_and_in_workers(source):
     random.seed(1)
-    loader = loader_of(source, transform=augment, steps=20)
+    loader = loader_of(source, 10, transform=augment, steps=20)
     head, state = take(loader, 9), loader.state_dict()
     noise = torch.cat([batch["noise"] for batch in loader])
     assert random.random() == random.Random(1).random()
-    assert len(torch.cat([noise, head[0]["noise"]]).unique()) == (11 + 1) * 8 * 3
-    resumed = loader_of(source, transform=augment, steps=20, num_workers=2)
+    assert len(torch.cat([noise, head[0]["noise"]]).unique()) == (11 + 1) * 10 * 3
+    resumed = loader_of(source, 10, transform=augment, steps=20, num_workers=2)
     resumed.load_state_dict(state)
     again = take(resumed, 3) + list(resumed)
     assert torch.cat([batch["noise"] for batch in again]).equal(noise)
@@ -144,7 +202,7 @@ def test_a_row_that_fails_is_named_or_else_replaced_and_counted(dataset, workers
             list(loader)
         assert loader.state_dict()["position"] == 8
     loader = loader_of(dataset, on_error="skip", **options)
-    assert ids(loader) == [8 if number == 13 else number for number in range(96)]
+    assert ids(loader) == [8 if number == 13 else number for number in range(ROWS)]
     assert loader.skipped == 1
     assert "skipping row 13" in caplog.text
     with pytest.raises(ZeroDivisionError):
@@ -173,7 +231,7 @@ def test_the_ranks_are_read_at_the_first_use_and_may_not_change(dataset, monkeyp
     loader.load_state_dict(loader.state_dict())
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert (len(loader), ids(take(loader, 1))) == (6, list(range(8, 16)))
+    assert (len(loader), ids(take(loader, 1))) == (7, list(range(8, 16)))
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(shuffled.ShuffledError, match="rank 1 of 2.*now rank 1 of 3"):
         take(loader, 1)

@@ -173,7 +173,7 @@ def test_trainer_goes_on_at_the_row_with_another_batch_size(new_loader, tmp_path
     options = {"save_strategy": "no", "max_steps": 15}
     assert train(new_loader(2), tmp_path, tmp_path / "checkpoint-10", **options)[0] == seen[40:50]
     larger, _ = train(new_loader(8), tmp_path, tmp_path / "checkpoint-5", **options)
-    assert larger[: 2 * ROWS] == seen[ROWS:]  # the four rows that were left make no step
+    assert larger[: len(seen) - 20] == seen[20:]
 
 
 @only_a_dataset

@@ -39,8 +39,8 @@ def test_a_restarted_job_meets_nothing_of_its_earlier_attempt(job):
 
 def test_ranks_that_loaded_very_different_amounts_take_the_same_steps(job):
     steps = [found["uneven"] for found in reports(job, "found")]
-    assert [[total for total, _ in rank] for rank in steps] == [[32] * 31] * 4
-    assert len({row for rank in steps for _, rows in rank for row in rows}) == 31 * 32
+    assert [[total for total, _ in rank] for rank in steps] == [[32] * 31 + [11]] * 4
+    assert len({row for rank in steps for _, rows in rank for row in rows}) == 31 * 32 + 11
 
 
 def test_validation_over_ten_rows_on_three_ranks_counts_each_row_once(job):

@@ -12,11 +12,17 @@ with warnings.catch_warnings(action="ignore"):
     pytest.importorskip("lightning")
     pytest.importorskip("accelerate")
 
+from accelerate.data_loader import prepare_data_loader
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+import shuffled
 from tests.engines.torch import trainers
-from tests.engines.torch.trainers import BATCH, SEED, Recorder, numbers, trainer
+from tests.engines.torch.trainers import BATCH, ROWS, SEED, Recorder, numbers, trainer
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.filterwarnings("ignore")]
 
+STEPS = ROWS // BATCH
 IMPORTS = "lightning", "accelerate", "torch._dynamo"
 
 
@@ -25,30 +31,82 @@ def order(dataset, epoch, **place):
     return [batch["id"].tolist() for batch in loader.epoch(epoch)]
 
 
-def resumed(dataset, folder, **options):
-    """The rows of epochs 2 and 3, after a resume from the checkpoint that Lightning writes."""
-    first = trainer(max_epochs=2, enable_checkpointing=True, default_root_dir=folder)
-    first.fit(Recorder(dataset))
-    [checkpoint] = folder.rglob("*.ckpt")
-    model = Recorder(dataset, **options)
-    second = trainer(max_epochs=4, reload_dataloaders_every_n_epochs=int(model.sets_epoch))
-    second.fit(model, ckpt_path=checkpoint)
+CHECKPOINTS = {
+    "after an epoch": ({}, {}),
+    "after the last step of an epoch": ({"every_n_train_steps": STEPS}, {}),
+    "with max_steps": ({}, {"max_epochs": -1, "max_steps": 2 * STEPS}),
+    "after validation": ({"save_on_train_epoch_end": False}, {"limit_val_batches": 1}),
+}
+
+
+def resumed(dataset, folder, when, first_options, **options):
+    """The rows of each epoch up to the fourth, after a resume from the end of the second."""
+    saver = ModelCheckpoint(folder, **when)
+    settings = {"max_epochs": 2, "enable_checkpointing": True, "limit_val_batches": 0}
+    trainer(callbacks=saver, **settings | first_options).fit(Validated(dataset))
+    model = Validated(dataset, **options)
+    settings = {"limit_val_batches": first_options.get("limit_val_batches", 0)}
+    second = trainer(max_epochs=4, reload_dataloaders_every_n_epochs=model.sets_epoch, **settings)
+    second.fit(model, ckpt_path=saver.best_model_path)
     return model.seen
 
 
-@pytest.mark.parametrize("options", [{}, {"workers": 1, "sets_epoch": True}], ids=str)
-def test_lightning_resumes_with_the_order_of_its_epoch(client, tmp_path, caplog, options):
+class Validated(Recorder):
+    def val_dataloader(self):
+        return self.train_dataloader()
+
+    def validation_step(self, batch):
+        pass
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}, {"workers": 1, "sets_epoch": 1}], ids=str)
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_lightning_resumes_with_the_order_of_its_epoch(client, tmp_path, kind, options):
+    seen = resumed(dataset := numbers(client), tmp_path, *CHECKPOINTS[kind], **options)
+    assert seen == {epoch: order(dataset, epoch) for epoch in (2, 3)}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lightning_cannot_resume_a_sampler_within_an_epoch(client, tmp_path, workers):
+    with pytest.raises(shuffled.ShuffledError, match="from step 3 of an epoch.*lightning_callback"):
+        resumed(numbers(client), tmp_path, {"every_n_train_steps": 11}, {}, workers=workers)
+
+
+def prepared(dataset, process, size=BATCH, **place):
+    sampler = shuffled.torch.BatchSampler(dataset, size, seed=SEED, **place)
+    loader = DataLoader(shuffled.torch.RowDataset(dataset), batch_sampler=sampler)
+    return sampler, prepare_data_loader(loader, num_processes=3, process_index=process)
+
+
+def ids(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("size", [1, 4, 5])
+@pytest.mark.parametrize("knows_ranks", [False, True])
+def test_accelerate_gives_each_rank_its_own_batches(client, size, knows_ranks):
     dataset = numbers(client)
-    assert resumed(dataset, tmp_path, **options) == {e: order(dataset, e) for e in (2, 3)}
-    assert "had begun epoch" not in caplog.text
+    for rank in range(3):
+        place = {"rank": rank, "world_size": 3}
+        _, batches = prepared(dataset, rank, size, **place if knows_ranks else {})
+        plain = dataset.loader(size, seed=SEED, **place)
+        assert (len(batches), ids(batches), ids(batches)) == (len(plain), ids(plain), ids(plain))
 
 
-def test_workers_that_lightning_starts_on_another_epoch_do_not_pass_in_silence(
-    client, tmp_path, caplog
-):
-    seen = resumed(dataset := numbers(client), tmp_path, workers=1)
-    assert seen[3] == order(dataset, 3)
-    assert (seen[2] != order(dataset, 2)) == ("had begun epoch 0" in caplog.text)
+def test_accelerate_goes_on_from_the_epoch_or_the_checkpoint_of_the_sampler(client):
+    plain = (dataset := numbers(client)).loader(BATCH, seed=SEED, rank=1, world_size=3)
+    sampler, batches = prepared(dataset, 1)
+    sampler.set_epoch(3)
+    assert [ids(batches), ids(batches)] == [ids(plain.epoch(3)), ids(plain.epoch(4))]
+    next(iter(plain))
+    sampler, batches = prepared(dataset, 1)
+    sampler.load_state_dict(plain.state_dict())
+    assert [ids(batches), ids(batches)] == [ids(plain), ids(plain)]
+
+
+def test_accelerate_refuses_a_sampler_for_another_number_of_ranks(client):
+    with pytest.raises(ValueError, match="has world_size=2.*pass rank=1, world_size=3"):
+        ids(prepared(numbers(client), 1, rank=1, world_size=2)[1])
 
 
 def test_accelerate_divides_the_batches_of_the_epoch_that_it_was_given(client, tmp_path):

@@ -79,7 +79,8 @@ def prepared(folder):
     accelerator = Accelerator(cpu=True)
     with shuffled.torch.init() as client:
         rows = shuffled.torch.RowDataset(numbers(client))
-        sampler = shuffled.torch.BatchSampler(rows, BATCH, seed=SEED)
+        place = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+        sampler = shuffled.torch.BatchSampler(rows, BATCH, seed=SEED, **place)
         batches = accelerator.prepare(DataLoader(rows, batch_sampler=sampler))
         batches.set_epoch(5)
         seen = [batch["id"].tolist() for batch in batches]
