@@ -22,13 +22,9 @@ def load_batches(client, arguments, device=None):
 
     def prepare(table):
         tokens = tokenizer(table["text"].to_pylist())["input_ids"]
-        rows = shuffled.pack(tokens, arguments.length, separator=tokenizer.eos_token_id)
-        return {"input_ids": rows["input_ids"], "labels": rows["input_ids"]}
+        return shuffled.pack(tokens, arguments.length, separator=tokenizer.eos_token_id)
 
-    fingerprint = f"{arguments.model} {arguments.length}"
-    dataset = client.dataset_from_files(
-        "finetune", arguments.files, columns=["text"], prepare=prepare, fingerprint=fingerprint
-    )
+    dataset = client.dataset_from_files("text", arguments.files, columns=["text"], prepare=prepare)
     return shuffled.torch.DataLoader(dataset, arguments.batch, seed=7, device=device)
 
 

@@ -23,7 +23,7 @@ def note(module, arguments, keywords, output):
 
 
 torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True)
-flags = f"--model {folder}/model --length 8 --batch 2 --epochs 3 --save-every 2"
+flags = f"--model {folder}/model --length 10 --batch 2 --epochs 3 --save-every 2"
 for checkpoint in [None, *checkpoints]:
     runs.append([])
     resume = f"--resume {folder}/out-1/{checkpoint}" if checkpoint else ""

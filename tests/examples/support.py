@@ -1,4 +1,4 @@
-"""What the tests of the examples share. Run as a program, it downloads their tokenizer."""
+"""What the tests of the examples share. Run as a program, it downloads their tokenizers."""
 
 import os
 from importlib.util import find_spec
@@ -8,6 +8,8 @@ import numpy as np
 from tests.engines.torch import launch
 
 TOKENIZER = "distilbert/distilgpt2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_FILES = "config.json", "tokenizer.json", "tokenizer_config.json"
 WORDS = ["the", "a", "cat", "dog", "sees", "likes", "red", "small", "house", "river", "and", "café"]
 _SLOW_IMPORTS = [
     "accelerate",
@@ -17,6 +19,7 @@ _SLOW_IMPORTS = [
     "torch._dynamo",
     "torch.distributed.tensor.parallel",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
     "transformers.trainer",
 ]
 
@@ -48,3 +51,5 @@ if __name__ == "__main__":
     from huggingface_hub import hf_hub_download
 
     hf_hub_download(TOKENIZER, "tokenizer.json")
+    for name in CHAT_FILES:
+        hf_hub_download(CHAT_MODEL, name)

@@ -43,7 +43,7 @@ def rows(client, model, tmp_path):
     texts = [f"{first} {word} sees the small red house" for first in "AI" for word in WORDS[:9]]
     write_jsonl(tmp_path / "corpus" / "a.jsonl", [{"text": text} for text in texts])
     tokens = [[*plain.encode(text).ids, plain.token_to_id("<|endoftext|>")] for text in texts]
-    (dataset := client.dataset("expected", shards=1)).write(0, shuffled.pack(tokens, 8))
+    (dataset := client.dataset("expected", shards=1)).write(0, shuffled.pack(tokens, 10))
     return dataset
 
 
