@@ -33,10 +33,10 @@ def status(client):
     return Admin(client).nodes()
 
 
-def shards_in_windows(client):
+def shards_in_windows(client, prefix=""):
     """The registry counts them, so 0 means that the next window is read from its files."""
     admin = Admin(client)
-    [stream] = admin.names(namespace=admin.options.namespace)
+    [stream] = admin.names(prefix, admin.options.namespace)
     return stream.outputs
 
 

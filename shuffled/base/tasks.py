@@ -39,6 +39,18 @@ async def in_pool(pool: Executor | None, function: Callable[[*Args], T], *args: 
     return cast(T, await future) if is_accepted else function(*args)
 
 
+def start_ahead(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start work whose result may never be asked for. It then fails without a word."""
+    task = asyncio.create_task(coroutine)
+    task.add_done_callback(_mark_as_seen)
+    return task
+
+
+def _mark_as_seen(ended: "asyncio.Future[Any]") -> None:
+    if not ended.cancelled():
+        ended.exception()
+
+
 async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
     """Cancel tasks and see them end, whatever they end with."""
     tasks = list(tasks)
@@ -51,7 +63,7 @@ def abandon(tasks: Iterable["asyncio.Future[Any]"]) -> None:
     """Cancel tasks without waiting for them. They end within the loop's next turns."""
     for task in tasks:
         task.cancel()
-        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        task.add_done_callback(_mark_as_seen)
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -340,8 +340,8 @@ class Loader(_Wrapper[loader.Loader[Item]]):
             state: The `state_dict` of a loader, or of a class of `shuffled.torch`.
 
         Raises:
-            ValueError: The checkpoint was made with another seed, fingerprint or number of rows,
-                or from other files.
+            ValueError: The checkpoint was made with another seed or fingerprint, or with other
+                rows. If a stream's window has other rows, the first batch raises this.
         """
         self._aio.load_state_dict(state)
 
@@ -361,8 +361,8 @@ class Stream(_Wrapper[stream.Stream]):
     # Generated from stream.Stream.
     """A stream gives loaders its files a window at a time. `Client.stream_from_files` makes one.
 
-    Each epoch puts the shards into a new random order, and cuts that order into windows. The rows
-    of one window are permuted across all ranks, while the next window loads.
+    Each epoch deals the shards to windows at random, so that each draws evenly from the files. The
+    rows of one window are permuted across all ranks, while the next window loads.
     """
 
     def loader(
@@ -553,7 +553,7 @@ class Weights(_Wrapper[weights.Weights]):
 
 class Mixture(_Wrapper[mixture.Mixture]):
     # Generated from mixture.Mixture.
-    """A mixture draws from its sources in fixed shares, without end. `shuffled.mix` makes one."""
+    """A mixture draws from its sources by their weights, without end. `shuffled.mix` makes one."""
 
     def loader(
         self,
@@ -568,8 +568,9 @@ class Mixture(_Wrapper[mixture.Mixture]):
         """Make a loader of this rank's batches, which never ends.
 
         Each source runs through its own epochs, in the order that its own loader would have. After
-        any number of rows, each source is within two rows of its share. A checkpoint may be loaded
-        with other weights or other sources, and those that remain go on where they were.
+        any number of rows with the same weights, each source is within two rows of its share. The
+        rows of a step are dealt to the ranks at random. A checkpoint may be loaded with other
+        weights or other sources, and those that remain go on where they were.
 
         Args:
             batch_size: The rows in one batch of one rank.
@@ -1049,7 +1050,7 @@ class Client(_Wrapper[client.Client]):
         name: str,
         paths: FilePath | Sequence[FilePath],
         *,
-        window: int | str = "1GiB",
+        window: int | str | None = None,
         format: str | None = None,
         format_options: Mapping[str, Any] | None = None,
         columns: Sequence[str] | None = None,
@@ -1069,7 +1070,8 @@ class Client(_Wrapper[client.Client]):
             name: Any text that nothing else in the namespace has.
             paths: A file, a folder, a glob or a URL such as `s3://bucket/web/`, or a list of them.
             window: About how many bytes of the files are shuffled together. The nodes hold up to
-                three windows at once.
+                three windows at once. By default it is 1 GiB, or up to 8 GiB if that is needed for
+                16 shards.
             format: As for `dataset_from_files`.
             format_options: As for `dataset_from_files`.
             columns: The columns to read, in this order. By default all.
@@ -1088,6 +1090,7 @@ class Client(_Wrapper[client.Client]):
         Raises:
             ConflictError: The name is in use with other files or other arguments.
             FileNotFoundError: A path matches no file.
+            ValueError: No `window` was given, and the shards are too large for the default to mix.
         """
         return Stream(
             event_loop.run(
@@ -1380,11 +1383,15 @@ def connect(
 
 
 # Generated from mixture.mix.
-def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> Mixture:
+def mix(
+    sources: Mapping[Any, float | Mapping[int, float]], *, source_column: str | None = None
+) -> Mixture:
     """Mix datasets and streams that have the same columns.
 
     Args:
-        sources: Each dataset or stream with its weight. The weights need not add up to 1.
+        sources: Each dataset or stream with its weight. The weights need not add up to 1. A weight
+            may be a schedule such as `{0: 0.9, 1_000_000: 0.5}`, in which each weight holds from
+            that row of the mixture on. The keys count the rows of all ranks.
         source_column: The name of a further column, which holds each row's source as its index in
             `sources`.
 
@@ -1392,7 +1399,8 @@ def mix(sources: Mapping[Any, float], *, source_column: str | None = None) -> Mi
         A mixture, which stores nothing of its own.
 
     Raises:
-        ValueError: A weight is negative, all are 0, or two sources have the same name.
+        ValueError: A weight is negative, all are 0 at some row, a schedule has no key 0, or two
+            sources have the same name.
     """
     return Mixture(mixture.mix(_unwrapped(sources), source_column=source_column))
 

@@ -33,6 +33,7 @@ from shuffled.client.dataset.handle import Dataset
 from shuffled.client.shuffle.handle import Shuffle, check_by
 from shuffled.client.stream import Stream
 from shuffled.client.weights.handle import Weights
+from shuffled.loader.windows import ShardLayout, default_window_bytes
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import is_enabled
 from shuffled.protocol import registry as m
@@ -415,7 +416,7 @@ class Client:
         name: str,
         paths: FilePath | Sequence[FilePath],
         *,
-        window: int | str = "1GiB",
+        window: int | str | None = None,
         format: str | None = None,
         format_options: Mapping[str, Any] | None = None,
         columns: Sequence[str] | None = None,
@@ -435,7 +436,8 @@ class Client:
             name: Any text that nothing else in the namespace has.
             paths: A file, a folder, a glob or a URL such as `s3://bucket/web/`, or a list of them.
             window: About how many bytes of the files are shuffled together. The nodes hold up to
-                three windows at once.
+                three windows at once. By default it is 1 GiB, or up to 8 GiB if that is needed for
+                16 shards.
             format: As for `dataset_from_files`.
             format_options: As for `dataset_from_files`.
             columns: The columns to read, in this order. By default all.
@@ -454,8 +456,10 @@ class Client:
         Raises:
             ConflictError: The name is in use with other files or other arguments.
             FileNotFoundError: A path matches no file.
+            ValueError: No `window` was given, and the shards are too large for the default to mix.
         """
-        window_bytes = check_int(parse_size(window, "window"), "window", 1, 1 << 62)
+        if window is not None:
+            window = check_int(parse_size(window, "window"), "window", 1, 1 << 62)
         corpus = await find_corpus(
             paths,
             is_stream=True,
@@ -466,6 +470,7 @@ class Client:
             prepare=prepare,
             options=storage_options,
         )
+        window_bytes = window or default_window_bytes(ShardLayout(*corpus.layout))
         shards, origin = len(corpus.sizes), corpus.origin(fingerprint, window_bytes)
         spec = StreamSpec(outputs=shards, origin=origin, **_storage(replicas, ttl))
         return Stream(await open_name(self._connector, name, spec, timeout), corpus, timeout)

@@ -20,9 +20,10 @@ from shuffled.client.dataset.handle import checkpointed
 from shuffled.client.dataset.loading import MAX_LOADS
 from shuffled.client.dataset.reader import RowReader
 from shuffled.loader.batching import Tail, check_batching
-from shuffled.loader.cursor import Identity
+from shuffled.loader.checkpoints import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import LoaderInput, StreamSource
+from shuffled.loader.windows import ShardLayout, WindowCutter
 from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec, WindowSpec
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import Schema, column_list
@@ -40,8 +41,8 @@ _Loaded = tuple[Reference[WindowSpec], RowReader]  # a window's hold, and its ro
 class Stream(Handle[StreamSpec]):
     """A stream gives loaders its files a window at a time. `Client.stream_from_files` makes one.
 
-    Each epoch puts the shards into a new random order, and cuts that order into windows. The rows
-    of one window are permuted across all ranks, while the next window loads.
+    Each epoch deals the shards to windows at random, so that each draws evenly from the files. The
+    rows of one window are permuted across all ranks, while the next window loads.
     """
 
     def __init__(
@@ -102,11 +103,13 @@ class Stream(Handle[StreamSpec]):
     async def _loader_input(self, recompute: Recompute | None) -> LoaderInput:
         """Describe this stream to a loader. It needs no `recompute`, since it has the files."""
         origin = self._spec.origin
-        identity = Identity(self.name, None, origin.fingerprint, checkpointed(origin))
-        identity = identity._replace(typing=f"{origin.schema} {origin.format_options}")
-        source = StreamSource(
-            identity, self._corpus.sizes, self._window_bytes, self._open_window, self._explain
+        identity = Identity(
+            *(self.name, None, origin.fingerprint, checkpointed(origin)),
+            windows=WindowCutter(ShardLayout(*self._corpus.layout), self._window_bytes),
+            typing=f"{origin.schema} {origin.format_options}",
+            former_files=self._corpus.former_digests,
         )
+        source = StreamSource(identity, self._open_window, self._explain)
         return LoaderInput([source])
 
     async def _explain(self, shards: Ints, so_far: Schema | None) -> None:

@@ -197,8 +197,8 @@ class Loader(Generic[Item]):
             state: The `state_dict` of a loader, or of a class of `shuffled.torch`.
 
         Raises:
-            ValueError: The checkpoint was made with another seed, fingerprint or number of rows,
-                or from other files.
+            ValueError: The checkpoint was made with another seed or fingerprint, or with other
+                rows. If a stream's window has other rows, the first batch raises this.
         """
         self._cursor.load_state_dict(state)
         self._drop_stale_pass()

@@ -1,32 +1,26 @@
 """The order of the rows: which row of which window of which source is at each position.
 
-Nothing here does I/O. The rows of a dataset are counted in advance. Those of a stream's window are
-known only once it is loaded, so the caller reports each window to `SourceOrder.add_window`.
+Nothing here does I/O. A mixture may have thousands of sources and a plan thousands of steps, so
+nothing here is done for each source at each step either.
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shuffled.base.errors import ConflictError
 from shuffled.loader.batching import NO_ROWS_ADVICE, Batching
-from shuffled.loader.cursor import Bookmark, Identity, Position
-from shuffled.loader.schedule import Schedule
-from shuffled.rows.hashing.permutation import EpochOrder, derived_seed
+from shuffled.loader.checkpoints import Identity, Position
+from shuffled.loader.cursor import Bookmark
+from shuffled.loader.dealing import deal
+from shuffled.loader.schedule import NEVER, Schedule, Weights
+from shuffled.loader.source_order import KnownWindows, SourceOrder, WindowOrder
 from shuffled.rows.ranges import Ints
 
-
-class WindowOrder(NamedTuple):
-    """This is the permutation of one window in one epoch, and its place in its `SourceOrder`."""
-
-    permutation: EpochOrder
-    start: Position
-    following: Position  # The next window starts here.
-    first: int  # The window has the offsets from `first` up to `end`.
-    end: int
+_MOST_EPOCHS = 512  # One plan takes rows from so many further epochs of small sources.
 
 
 class WindowPick(NamedTuple):
@@ -35,7 +29,7 @@ class WindowPick(NamedTuple):
     source: int
     window: WindowOrder
     positions: Ints  # They count from the start of the window's permutation.
-    slots: Ints  # They say where each row goes among all rows of the plan.
+    slots: Ints  # They rise, and say where each row goes among all rows of the plan.
 
     def rows(self) -> Ints:
         """Return the numbers that the rows have in the window. This is most of an order's work."""
@@ -57,89 +51,32 @@ class StepPlan(NamedTuple):
         return [False] * (len(self.bounds) - 2) + [self.end.repeated]
 
 
-class SourceOrder:
-    """This is the order of one source from a position on, as far as its windows are known.
+class _MixturePositions(Sequence[Position]):
+    """These are the sources' positions after some step. They are worked out only on demand."""
 
-    An *offset* counts the rows from that position, through all windows. A source of a mixture
-    `wraps` from each epoch into the next. Any other ends with its epoch.
-    """
+    def __init__(
+        self, schedule: Schedule, start: Bookmark, known: dict[int, KnownWindows], total: int
+    ) -> None:
+        self._schedule, self._start, self._known, self._total = schedule, start, known, total
 
-    def __init__(self, identity: Identity, seed: int | None, start: Position, wraps: bool) -> None:
-        self.identity = identity
-        self.following = start  # The next window to be added is used from here on.
-        self.end = 0  # The offsets before this one are known.
-        self.has_ended = False  # No window follows.
-        # The known windows of this epoch have so many rows. It is None if some were skipped.
-        self.epoch_rows = None if start.window or start.row else 0
-        self._seed = seed
-        self._start = start
-        self._wraps = wraps
-        self._windows: list[WindowOrder] = []
-
-    def add_window(self, rows: int, is_last: bool) -> None:
-        """Add the window at `following`, which has so many rows and may end its epoch."""
-        epoch, number, skipped, expected = self.following
-        if skipped and rows != expected:
-            raise ConflictError(
-                f"window {number} of {self.identity.label} has {rows} rows, but had {expected} "
-                "when the checkpoint was made: its files or prepare have changed"
+    @functools.cached_property
+    def _all(self) -> tuple[Position, ...]:
+        offsets = self._schedule.counts(self._total).tolist()
+        return tuple(
+            self._known[number].position_at(offset) if offset else start
+            for number, (start, offset) in enumerate(
+                zip(self._start.positions, offsets, strict=True)
             )
-        self.following = Position(epoch + 1) if is_last else Position(epoch, number + 1)
-        if rows > skipped:
-            seed = derived_seed(self._seed, b"window", number) if number else self._seed
-            permutation, start = EpochOrder(seed, epoch, rows), Position(epoch, number, 0, rows)
-            first, self.end = self.end - skipped, self.end - skipped + rows
-            self._windows.append(WindowOrder(permutation, start, self.following, first, self.end))
-        if self.epoch_rows is not None:
-            self.epoch_rows += rows
-        if is_last and self._wraps:
-            if self.epoch_rows == 0:
-                raise ValueError(
-                    f"{self.identity.label} has no rows, so it cannot fill its share: "
-                    f"{NO_ROWS_ADVICE}"
-                )
-            self.epoch_rows = 0
-        self.has_ended = is_last and not self._wraps
+        )
 
-    def reaches(self, end: int) -> bool:
-        """Return whether the order is known up to that offset, or ends before it.
+    def __len__(self) -> int:
+        return len(self._start.positions)
 
-        A dataset always is, since each of its further epochs is the same window again.
-        """
-        while self.identity.rows is not None and self.end < end and not self.has_ended:
-            self.add_window(self.identity.rows, is_last=True)
-        return self.end >= end or self.has_ended
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]
 
-    def window_at(self, offset: int) -> WindowOrder:
-        return self._windows[bisect.bisect_right(self._windows, offset, key=lambda each: each.end)]
-
-    def split(self, offsets: Ints) -> Iterator[tuple[WindowOrder, slice]]:
-        """Cut `offsets` into a slice for each window. They must go through the windows in order."""
-        stops = offsets.searchsorted([window.end for window in self._windows]).tolist()
-        for window, start, stop in zip(self._windows, [0, *stops], stops, strict=False):
-            if start < stop:
-                yield window, slice(start, stop)
-
-    def positions_at(self, offsets: Ints) -> Iterator[Position]:
-        """Return what a checkpoint records at each of these offsets, which must not fall."""
-        return _positions_at(offsets.tolist(), self._start, iter(self._windows.copy()))
-
-    def forget_before(self, offset: int) -> None:
-        """Drop the windows that no call with this offset or a later one needs."""
-        del self._windows[: bisect.bisect_left(self._windows, offset, key=lambda each: each.end)]
-
-
-def _positions_at(
-    offsets: list[int], position: Position, windows: Iterator[WindowOrder]
-) -> Iterator[Position]:
-    previous = end = 0
-    for offset in offsets:
-        if offset != previous:
-            while end < offset:
-                _, (epoch, number, _, rows), following, first, end = next(windows)
-            position = Position(epoch, number, offset - first, rows) if offset < end else following
-            previous = offset
-        yield position
+    def __iter__(self) -> Iterator[Position]:
+        return iter(self._all)
 
 
 class Order:
@@ -147,34 +84,48 @@ class Order:
 
     The positions of all ranks count from the same start, and each step takes the next ones. With
     `weights` the sources are a mixture, whose order has no end.
+
+    A step is planned only once the row after it is known. So a bookmark always lies within a known
+    window, and has that window's digest on all ranks, however far ahead each has loaded.
     """
 
     def __init__(
         self,
         identities: Sequence[Identity],
-        weights: Sequence[float] | None,
+        weights: Sequence[Weights] | None,
         batching: Batching,
         start: Bookmark,
     ) -> None:
-        self.sources = {
-            number: SourceOrder(identity, batching.seed, position, wraps=weights is not None)
-            for number, (identity, position) in enumerate(
-                zip(identities, start.positions, strict=True)
-            )
-            if weights is None or weights[number]
-        }
+        names = [identity.name for identity in identities]
+        self._schedule = Schedule(names, weights or [{0: 1}], start.total)
         self._batching = batching
-        self._start = start
+        self._start = start._replace(positions=tuple(start.positions))
         self._is_mixture = weights is not None
-        self._schedule = Schedule([identity.name for identity in identities], weights or [1])
-        self._before = self._schedule.counts(np.array([start.total]))
         self._position = start.total  # The next step begins here.
-        self._margin = batching.lookahead_rows if weights is None else 1
+        self._margin = 1 if self._is_mixture else batching.lookahead_rows
+        self.sources = {
+            number: SourceOrder(identities[number], batching.seed, at, wraps=self._is_mixture)
+            for number, at in enumerate(self._start.positions)
+            if self.has_weight_left(number, start.total)
+        }
+        self._first_weights = self._schedule.weights_in(0)
+        self._soon: tuple[int, list[int]] = -1, []  # This is a phase, and `used_soon` in it.
+        self._is_legacy = any(at.legacy_window is not None for at in self._start.positions)
+
+    def has_weight_left(self, source: int, position: int) -> bool:
+        return bool(self._schedule.ends[source] > position)
+
+    def used_soon(self) -> list[int]:
+        """Return the sources that have a weight in this phase of the schedule or in the next."""
+        if (phase := self._schedule.phase_at(self._position)) != self._soon[0]:
+            now, later = map(self._schedule.weights_in, (phase, phase + 1))
+            self._soon = phase, [number for number in self.sources if now[number] or later[number]]
+        return self._soon[1]
 
     def _offsets(self, steps: int) -> Ints:
-        """Return for each source its offset before the next step, and after each of `steps`."""
-        positions = self._batching.step_bounds(self._position, steps, self._end)
-        return self._schedule.counts(positions) - self._before
+        """Return for each source its offset after so many further steps."""
+        bounds = self._batching.step_bounds(self._position, steps, self._end)
+        return self._schedule.counts(int(bounds[-1]))
 
     @property
     def _end(self) -> int | None:
@@ -186,76 +137,118 @@ class Order:
         """Whether all steps of the epoch are planned."""
         return (end := self._end) is not None and self._batching.steps_in(end - self._position) <= 0
 
-    def lacks_window(self, source: int) -> bool:
-        """Return whether the next step cannot be planned without another window of this source."""
-        return not self.sources[source].reaches(self._offsets(1)[source, 1] + self._margin)
+    def lacking(self) -> Iterator[int]:
+        """Yield a source for as long as the next step needs another window of it.
+
+        The first step also waits for all sources that have a weight then, to learn their columns.
+        """
+        offsets = self._offsets(1).tolist()
+        for number, source in self.sources.items():
+            if offsets[number] or self._first_weights[number]:
+                while not source.is_complete and source.end < offsets[number] + self._margin:
+                    yield number
 
     def upcoming(self) -> Iterator[tuple[int, WindowOrder, int]]:
-        """Yield each source's number, the window of its next row, and that row's position in it."""
-        offsets = self._offsets(0)[:, 0].tolist()
+        """Yield the sources whose next row is known, each with its window and position there."""
+        offsets = self._offsets(0).tolist()
         for number, source in self.sources.items():
-            window = source.window_at(offsets[number])
-            yield number, window, offsets[number] - window.first
+            offset = offsets[number]
+            if source.has(offset) and self.has_weight_left(number, self._position):
+                window = source.window_at(offset)
+                yield number, window, offset - window.first
 
     def count_ready_steps(self, most: int) -> int:
         """Return how many steps the next plan can have with the windows that are known.
 
         A plan ends with the step that leaves a window of a stream, so that it can be freed then.
         """
-        steps, all_offsets = most, self._offsets(most)
+        if (end := self._end) is not None:
+            most = min(most, self._batching.steps_in(end - self._position))
+        first = self._offsets(0)
+        known, leaves, epoch_rows = np.full((3, len(first)), NEVER)
         for number, source in self.sources.items():
-            offsets = all_offsets[number]
-            if not source.reaches(offsets[-1] + self._margin):
-                steps = min(steps, int((offsets[1:] + self._margin <= source.end).sum()))
-            elif source.has_ended:
-                steps = min(steps, self._batching.steps_in(source.end - self._position))
-            if steps > 0 and source.identity.rows is None:
-                steps = min(steps, int(offsets.searchsorted(source.window_at(offsets[0]).end)))
-        return max(steps, 0)
+            if not source.is_complete:
+                known[number] = max(source.end - self._margin, 0)
+            if source.known.windows:
+                window = source.known.listed_at(offset := first.item(number))
+                if source.known.cycles and window is source.known.windows[-1]:
+                    epoch_rows[number] = max(window.start.rows, self._batching.world_size)
+                elif offset < window.end:
+                    leaves[number] = window.end
+
+        def is_too_many(steps: int) -> bool:
+            if ((offsets := self._offsets(steps)) > known).any():
+                return True
+            epochs = ((offsets - first) // epoch_rows).sum()
+            return steps > 1 and (
+                epochs > _MOST_EPOCHS or (self._offsets(steps - 1) >= leaves).any()
+            )
+
+        if most <= 0 or not is_too_many(most):
+            return max(most, 0)
+        return bisect.bisect_left(range(1, most), True, key=is_too_many)
 
     def plan(self, steps: int) -> StepPlan:
         """Plan the next steps, which `count_ready_steps` must have allowed, and move past them."""
-        offsets = self._offsets(steps)[:, 1:]
         step_bounds = self._batching.step_bounds(self._position, steps, self._end)
         positions, bounds, padding = self._batching.select(step_bounds, self._end)
         if padding:  # These positions lie past the end, and go round the last window again.
             last = self.sources[0].window_at(self.sources[0].end - 1)
             positions[-padding:] = last.first + (positions[-padding:] - last.end) % last.start.rows
+        known = {number: source.known for number, source in self.sources.items()}
+        if self._is_mixture and self._batching.world_size > 1:
+            kept = self._count_legacy_steps(known, step_bounds[:-1])
+            positions[bounds[kept] :] = deal(self._batching, step_bounds[kept:-1])
         picks = self._pick(positions)
-        self._position = int(step_bounds[-1])
-        repeated = padding > 0 and self._batching.tail == "even"
-        bookmarks = self._bookmarks(offsets, repeated)
-        [end] = self._bookmarks(offsets[:, -1:], repeated)
+        totals = step_bounds[1:].tolist()
+        self._position = totals[-1]
+        bookmark_at = functools.partial(_bookmark_at, self._schedule, self._start, known)
+        if not self._is_mixture:
+            bookmark_at = functools.partial(_bookmark_in, known[0])
+        if self.has_ended:  # The last step leads to the next epoch, whatever its tail.
+            repeated = padding > 0 and self._batching.tail == "even"
+            end = Bookmark((self.sources[0].following,), repeated=repeated)
+        else:
+            end = bookmark_at(totals[-1])
+        offsets = self._offsets(0).tolist()
         for number, source in self.sources.items():
-            source.forget_before(offsets[number, -1])
+            source.forget_before(offsets[number])
+        bookmarks = itertools.chain(map(bookmark_at, totals[:-1]), [end])
         return StepPlan(picks, bounds, padding, bookmarks, end)
+
+    def _count_legacy_steps(self, known: dict[int, KnownWindows], firsts: Ints) -> int:
+        """Release 0.2.0 dealt no step at random, and its order holds until all its epochs end."""
+
+        def is_over(first: int) -> bool:
+            positions = _MixturePositions(self._schedule, self._start, known, first)
+            legacy = (n for n, at in enumerate(positions) if at.legacy_window is not None)
+            return not any(self.has_weight_left(number, first) for number in legacy)
+
+        if not self._is_legacy:
+            return 0
+        if not is_over(int(firsts[-1])):
+            return len(firsts)
+        self._is_legacy = False
+        return bisect.bisect_left(firsts.tolist(), True, key=is_over)
 
     def _pick(self, positions: Ints) -> list[WindowPick]:
         if not len(positions):  # A batch without rows still needs the columns of some window.
             return [WindowPick(n, window, positions, positions) for n, window, _ in self.upcoming()]
-        picks = []
-        for number, slots, counts in self._schedule.locate(positions):
-            offsets = counts - self._before[number]
-            for window, some in self.sources[number].split(offsets):
-                picks.append(WindowPick(number, window, offsets[some] - window.first, slots[some]))
-        return picks
-
-    def _bookmarks(self, offsets: Ints, repeated: bool) -> Iterator[Bookmark]:
-        """Return the bookmark after each of the last planned steps, given the offsets there."""
-        if not self._is_mixture:  # The last step leads to the next epoch, whatever its tail.
-            source = self.sources[0]
-            positions = source.positions_at(offsets[0, :-1] if self.has_ended else offsets[0])
-            ending = [Bookmark((source.following,), repeated=repeated)] if self.has_ended else []
-            return itertools.chain(map(Bookmark, zip(positions)), ending)
-        steps, step_rows = offsets.shape[1], self._batching.step_rows
-        columns = [
-            self.sources[number].positions_at(offsets[number])
-            if number in self.sources
-            else itertools.repeat(position, steps)
-            for number, position in enumerate(self._start.positions)
+        if not self._is_mixture:
+            return list(self._pick_from(0, positions, np.arange(len(positions))))
+        sources, offsets = self._schedule.locate(positions)
+        slots = np.argsort(sources.astype(np.min_scalar_type(sources.max())), kind="stable")
+        offsets, stops = offsets[slots], np.bincount(sources).cumsum().tolist()
+        return [
+            pick
+            for number, (start, stop) in enumerate(itertools.pairwise([0, *stops]))
+            if start < stop
+            for pick in self._pick_from(number, offsets[start:stop], slots[start:stop])
         ]
-        totals = itertools.count(self._position - (steps - 1) * step_rows, step_rows)
-        return map(Bookmark, zip(*columns, strict=True), totals)
+
+    def _pick_from(self, source: int, offsets: Ints, slots: Ints) -> Iterator[WindowPick]:
+        for window, some in self.sources[source].split(offsets):
+            yield WindowPick(source, window, offsets[some] - window.first, slots[some])
 
     def check_epoch(self, repeats: bool) -> None:
         """Raise if the epoch that has ended was whole, and yet too short for a step."""
@@ -269,3 +262,13 @@ class Order:
         """Return the order of the epoch after this one, which must have ended."""
         source = self.sources[0]
         return Order([source.identity], None, self._batching, Bookmark((source.following,)))
+
+
+def _bookmark_at(
+    schedule: Schedule, start: Bookmark, known: dict[int, KnownWindows], total: int
+) -> Bookmark:
+    return Bookmark(_MixturePositions(schedule, start, known, total), total)
+
+
+def _bookmark_in(known: KnownWindows, offset: int) -> Bookmark:
+    return Bookmark((known.position_at(offset),))

@@ -1,11 +1,11 @@
 """What a loader needs from the handles of datasets and streams."""
 
-import functools
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol, TypeVar
 
-from shuffled.loader.cursor import Cursor, Identity
-from shuffled.loader.windows import cut_epoch
+from shuffled.loader.checkpoints import Identity, Position
+from shuffled.loader.cursor import Cursor
+from shuffled.loader.schedule import Weights
 from shuffled.rows.ranges import Ints
 from shuffled.rows.schemas.schema import Schema
 from shuffled.rows.stored.shards import RowRequest, ShardIndex
@@ -46,7 +46,7 @@ class DatasetSource(NamedTuple):
     open: Callable[[], Awaitable[DatasetWindow]]
 
 
-class StreamSource:
+class StreamSource(NamedTuple):
     """This is a stream, as a loader sees it.
 
     `load(shards, windows)` loads those shards, and returns once all their rows can be read. Its
@@ -54,36 +54,21 @@ class StreamSource:
     error that names the line in which those shards do not fit a schema, if it finds one.
     """
 
-    def __init__(
-        self,
-        identity: Identity,
-        shard_sizes: Ints,
-        window_bytes: int,
-        load: Callable[[Ints, int], Awaitable[StreamWindow]],
-        explain: Callable[[Ints, Schema], Awaitable[None]],
-    ) -> None:
-        self._explain = explain
-        self.identity = identity
-        self._load = load
-        self._cut = functools.lru_cache(2)(functools.partial(cut_epoch, shard_sizes, window_bytes))
+    identity: Identity
+    load: Callable[[Ints, int], Awaitable[StreamWindow]]
+    explain: Callable[[Ints, Schema], Awaitable[None]]
 
-    def count_windows(self, seed: int | None, epoch: int) -> int:
-        return len(self._cut(seed, epoch))
-
-    async def open(self, seed: int | None, epoch: int, number: int) -> StreamWindow:
-        if number >= len(windows := self._cut(seed, epoch)):
-            raise ValueError(f"the checkpoint is at window {number}, and there are {len(windows)}")
-        return await self._load(windows[number], len(windows))
-
-    async def explain(self, seed: int | None, epoch: int, number: int, so_far: Schema) -> None:
-        await self._explain(self._cut(seed, epoch)[number], so_far)
+    def windows_of(self, seed: int | None, position: Position) -> list[Ints]:
+        """Return the shards of each window of the epoch that has this position."""
+        assert self.identity.windows is not None
+        return self.identity.windows.cut(seed, position.epoch, position.legacy_window).shards
 
 
 class LoaderInput(NamedTuple):
     """This is what one loader reads: a single source, or a mixture of sources with weights."""
 
     sources: list[DatasetSource | StreamSource]
-    weights: list[float] | None = None
+    weights: list[Weights] | None = None
     source_column: str | None = None
 
     @property

@@ -11,8 +11,8 @@ import xxhash
 
 from shuffled.base.errors import SchemaError
 from shuffled.loader.batching import PAD_COLUMN
-from shuffled.loader.cursor import Identity
-from shuffled.loader.order import StepPlan, WindowPick
+from shuffled.loader.checkpoints import Identity
+from shuffled.loader.order import WindowPick
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.kernels import GAMMA, mix
 from shuffled.rows.lanes import Rows
@@ -31,7 +31,21 @@ class WindowRequest:
 
     @functools.cached_property
     def slots(self) -> Ints:
-        return np.concatenate([pick.slots for pick in self.picks])
+        slots = [pick.slots for pick in self.picks]
+        return slots[0] if len(slots) == 1 else np.concatenate(slots)
+
+    @property
+    def first_slot(self) -> int:
+        return int(slots[0]) if len(slots := self.picks[0].slots) else 0
+
+    def between(self, start: int, stop: int) -> "WindowRequest":
+        """Return the request for only these slots, which then count from `start`."""
+        picks = []
+        for source, window, positions, slots in self.picks:
+            some = slice(*slots.searchsorted((start, stop)).tolist())
+            if some.start < some.stop:
+                picks.append(WindowPick(source, window, positions[some], slots[some] - start))
+        return WindowRequest(self.identity, self.schema, self.name_row, picks)
 
     def numbers(self) -> Ints:
         return np.concatenate([pick.rows() for pick in self.picks])
@@ -59,7 +73,12 @@ class BatchColumns(NamedTuple):
 def joint_schema(schemas: Iterable[tuple[Identity, Schema]]) -> Schema:
     """Return a schema that holds the rows of all these sources or windows."""
     (first, joint), *others = schemas
+    seen = set()  # Thousands of sources tend to have only a few different schemas.
     for identity, schema in others:
+        if len(others) > 1:
+            if (packed := schema.pack()) in seen:
+                continue
+            seen.add(packed)
         try:
             joint = joint if schema is joint else joint.merge(schema)
         except MismatchError as mismatch:
@@ -72,20 +91,22 @@ def joint_schema(schemas: Iterable[tuple[Identity, Schema]]) -> Schema:
 
 
 class StepRows:
-    """This holds the fetched rows of a plan in their order, and decodes them into batches.
+    """This holds the fetched rows of some steps in their order, and decodes them into batches.
 
-    `rows` has what each of the `requests` has fetched, and `schema` holds them all.
+    `bounds` and `padding` are as in a `StepPlan`. `rows` has what each of the `requests` has
+    fetched, and `schema` holds them all.
     """
 
     def __init__(
         self,
-        plan: StepPlan,
+        bounds: list[int],
+        padding: int,
         requests: list[WindowRequest],
         rows: list[Rows],
         schema: Schema,
         columns: BatchColumns,
     ) -> None:
-        self.bounds = plan.bounds
+        self.bounds = bounds
         self._requests = requests
         self._schema = schema
         self._selected = columns.selected
@@ -93,11 +114,12 @@ class StepRows:
         self._rows = Rows.concat([schema.stored.adopt(r, each.schema.stored) for r, each in pairs])
         if len(requests) > 1:
             slots = np.concatenate([request.slots for request in requests])
-            self._rows = self._rows.take(np.argsort(slots))
+            (order := np.empty_like(slots))[slots] = np.arange(len(slots))
+            self._rows = self._rows.take(order)
         count = self._rows.count
         self._added: dict[str, Any] = {}
         if columns.marks_padding:
-            self._added[PAD_COLUMN] = np.arange(count) >= count - plan.padding
+            self._added[PAD_COLUMN] = np.arange(count) >= count - padding
         if columns.source_column is not None:
             sources = self._added[columns.source_column] = np.empty(count, np.int64)
             for request in requests:

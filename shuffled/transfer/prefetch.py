@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shuffled.base.tasks import abandon
+from shuffled.base.tasks import abandon, start_ahead
 from shuffled.base.units import MIB
 from shuffled.rows import ranges
 from shuffled.rows.ranges import Bytes
@@ -37,7 +37,7 @@ async def prefetch(steps: AsyncIterator[Step[T]]) -> AsyncGenerator[T]:
                 not started
                 or following.size_bytes + sum(size for size, _ in started) <= READ_AHEAD_BYTES
             ):
-                started.append((following.size_bytes, asyncio.create_task(following.load())))
+                started.append((following.size_bytes, start_ahead(following.load())))
                 following = await anext(steps, None)
             while made:
                 yield made.pop()

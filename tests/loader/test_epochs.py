@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shuffled.loader.batching import check_batching
-from shuffled.loader.cursor import Bookmark, Cursor, Identity, Position
+from shuffled.loader.checkpoints import Identity, Position
+from shuffled.loader.cursor import Bookmark, Cursor
 from shuffled.loader.order import Order
 from shuffled.loader.passes import Pass
 from shuffled.rows.hashing.permutation import EpochOrder
@@ -36,6 +37,10 @@ def steps_of(rows, batching, start):
         [pick], _, padding, [bookmark], end = order.plan(1)
         assert bookmark == end
         yield (pick.rows().tolist(), padding), bookmark
+
+
+def lacks_window(order):
+    return next(order.lacking(), None) is not None
 
 
 def assert_independent(a, b, count, bins=16):
@@ -123,7 +128,7 @@ def steps_over_windows(sizes, batching, most):
     """Yield each batch, as numbers among all rows, with its bookmark. Windows come when due."""
     order = Order([Identity("s", None, None)], None, batching, Bookmark((Position(),)))
     while not order.has_ended:
-        if order.lacks_window(0):
+        if lacks_window(order):
             number = order.sources[0].following.window
             order.sources[0].add_window(sizes[number], is_last=number == len(sizes) - 1)
             continue
@@ -158,11 +163,11 @@ def test_the_order_of_a_stream_plans_as_far_as_it_has_been_told_of_windows():
         rows = [(pick.window.start.window, pick.rows().tolist()) for pick in picks]
         return rows, padding, [bookmark.positions[0] for bookmark in bookmarks]
 
-    assert order.lacks_window(0)
+    assert lacks_window(order)
     order.sources[0].add_window(6, is_last=False)
     assert plan() == ([(0, [0, 1, 2, 3])], 0, [Position(0, 0, 4, 6)])
     order.sources[0].add_window(0, is_last=False)
-    assert order.lacks_window(0)
+    assert lacks_window(order)
     order.sources[0].add_window(3, is_last=True)
     assert plan() == ([(0, [4, 5]), (2, [0, 1])], 0, [Position(0, 2, 2, 3)])
     assert plan() == ([(2, [2, 0, 1, 2])], 3, [Position(1)])
@@ -174,7 +179,7 @@ def test_a_checkpoint_of_format_1_goes_on_with_the_same_rows(saved):
     state = saved["state"]
     resumed = cursor(state["rows"], state["seed"], fingerprint=state["fingerprint"])
     resumed.load_state_dict(state)
-    assert resumed.state_dict() == state
+    assert resumed.state_dict() == state | {"format": 2, "digest": None}
     batching = check_batching(4, state["seed"], 0, 1, "drop")
     order = Order(resumed.sources, None, batching, resumed.start_of(state["epoch"]))
     [pick] = order.plan(order.count_ready_steps(2)).picks
@@ -186,25 +191,18 @@ def test_a_checkpoint_of_format_1_goes_on_with_the_same_rows(saved):
     [
         ({"seed": 8}, "seed=8, not 7"),
         ({"rows": 11}, "rows=11, not 10"),
-        ({"fingerprint": "v2"}, "fingerprint='v2', not None"),
-        ({"format": 2}, "upgrade"),
+        ({"fingerprint": "v2"}, "fingerprint='v2', not 'v1'"),
+        ({"fingerprint": None, "format": 1}, "fingerprint=None, not 'v1'"),
+        ({"digest": "0f"}, "other rows"),
+        ({"format": 3}, "upgrade"),
         ({"position": 11}, "position"),
         ({"epoch": -1}, "epoch"),
     ],
 )
 def test_a_checkpoint_of_another_order_is_refused_and_changes_nothing(change, message):
-    state = (mine := cursor(10)).state_dict()
+    state = (mine := cursor(10, fingerprint="v1")).state_dict()
     with pytest.raises(ValueError, match=message):
         mine.load_state_dict({**state, "epoch": 3, **change})
     with pytest.raises(ValueError, match="not a loader's state_dict"):
         mine.load_state_dict({"loader": state})
     assert mine.state_dict() == state
-
-
-@pytest.mark.parametrize(
-    ("fingerprint", "position", "warns"), [(None, 4, True), (None, 0, False), ("v1", 4, False)]
-)
-def test_a_checkpoint_that_may_belong_to_other_rows_warns(caplog, fingerprint, position, warns):
-    resumed = cursor(10, fingerprint=fingerprint)
-    resumed.load_state_dict({**resumed.state_dict(), "epoch": 3, "position": position})
-    assert ("no fingerprint" in caplog.text) == warns

@@ -7,7 +7,6 @@ import logging
 import pickle
 import threading
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import shuffled
-from shuffled.loader import windows
-from tests.loader.corpora import flat, ids, in_step, take, write_jsonl, write_parquet
+from tests.loader.corpora import flat, ids, in_step, take, write_parquet
 from tests.support import eventually, shards_in_windows, status
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
 SIZES = [40, 0, 25, 61, 33, 7, 50, 48, 19, 30, 44, 43]
 ROWS = sum(SIZES)
-GOLDEN = Path(__file__).parents[1] / "fixtures" / "streams-1.json"
 
 
 @pytest.fixture
@@ -185,33 +182,6 @@ def test_a_window_with_other_columns_is_named(client, tmp_path, size):
         list(client.stream_from_files("s", tmp_path, window=1).loader(size, seed=None))
 
 
-def test_a_checkpoint_fits_a_copy_of_the_files_and_nothing_else(client, stream, folder, tmp_path):
-    loader = stream.loader(16, seed=7)
-    take(loader, 5)
-    state, moved = loader.state_dict(), write_parquet(tmp_path / "moved", SIZES)
-    resumed = client.stream_from_files("copy", moved, window=3500).loader(16, seed=7)
-    resumed.load_state_dict(state)
-    assert ids(resumed) == ids(loader)
-    others = {
-        "window=3500": {"window": 4000},
-        "columns": {"columns": ["id"]},
-        "fingerprint": {"fingerprint": "v2"},
-        "other files": {"paths": sorted(folder.iterdir())[::-1]},
-    }
-    for message, change in others.items():
-        options = {"paths": folder, "window": 3500} | change
-        with pytest.raises(shuffled.ConflictError, match=message):
-            client.stream_from_files("s", **options)
-        with pytest.raises(ValueError, match=message):
-            client.stream_from_files(message, **options).loader(16, seed=7).load_state_dict(state)
-    with pytest.raises(ValueError, match="of a stream"):
-        client.dataset_from_files("d", folder).loader(16, seed=7).load_state_dict(state)
-    shorter = client.stream_from_files("t", folder, window=3500, prepare=lambda table: table[1:])
-    (loader := shorter.loader(16, seed=7)).load_state_dict(state)
-    with pytest.raises(shuffled.ConflictError, match="prepare have changed"):
-        take(loader, 1)
-
-
 def test_a_stream_takes_one_name_and_a_release_frees_its_windows(client, stream):
     loader = stream.loader(1, seed=7)
     take(loader, 1)
@@ -279,36 +249,3 @@ def test_a_restarted_registry_remembers_what_each_shard_held(daemons, folder):
     shift = 1
     with pytest.raises(shuffled.ConflictError, match="gave other rows"):
         list(stream.loader(1, seed=8))
-
-
-def test_the_first_windows_of_epoch_0_are_smaller_and_each_shard_is_in_one():
-    sizes = np.full(1000, 16 << 20)
-    first, second = (windows.cut_epoch(sizes, 1 << 30, 7, epoch) for epoch in range(2))
-    assert [len(each) for each in first[:7]] == [2, 4, 8, 16, 32, 64, 64]
-    assert {len(each) for each in second[:-1]} == {64}
-    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(1000))
-
-
-def golden_sources(client, folder):
-    for number in range(9):
-        write_jsonl(
-            folder / f"{number}.jsonl", [{"id": 100 * number + n} for n in range(5 + number)]
-        )
-    stream = client.stream_from_files("stream", folder, window=300)
-    dataset = client.dataset_from_files("dataset", folder / "[0-2].jsonl", fingerprint="v1")
-    return {"stream": stream, "dataset": dataset, "mixture": shuffled.mix({stream: 7, dataset: 3})}
-
-
-def test_checkpoints_of_format_1_go_on_with_the_same_rows(client, tmp_path):
-    saved = json.loads(GOLDEN.read_text())
-    for name, source in golden_sources(client, tmp_path).items():
-        loader = source.loader(4, seed=7)
-        assert flat(take(loader, 3)) == saved[name]["first rows"]
-        state = loader.state_dict()
-        for each in [state, *state.get("sources", {}).values()]:
-            each.pop("types", None)  # Release 0.2.0 saved none.
-        assert state == saved[name]["state"]
-        (
-            resumed := source.loader(3, seed=7, **({} if name == "mixture" else {"tail": "drop"}))
-        ).load_state_dict(saved[name]["state"])
-        assert flat(take(resumed, 40) + take(resumed, 40)) == saved[name]["next rows"]

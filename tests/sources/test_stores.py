@@ -16,6 +16,7 @@ from shuffled.sources import downloads, listing, storage
 from shuffled.sources.loading import opening
 from shuffled.sources.loading.shards import FileRange
 from shuffled.sources.storage import File
+from tests.loader.test_checkpoints import former_state
 from tests.stores import Web
 from tests.support import cli, cli_error
 
@@ -124,6 +125,10 @@ def test_a_checkpoint_outlasts_the_signature_of_its_url(client, web):
     next(batches := iter(first))
     second.load_state_dict(first.state_dict())
     assert list(second) == list(batches)
+    second.load_state_dict(
+        former_state([("=", 8)], window=9, window_rows=4, position=3) | {"seed": 1}
+    )
+    assert len(list(second)) == 1
 
 
 @pytest.mark.parametrize("data", [b"", b"a\n"])

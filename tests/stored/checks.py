@@ -28,12 +28,24 @@ def check_ended(client):
 
 
 def check_checkpoints(sources, folder):
+    """A stream keeps its order until its epoch ends. A checkpoint may be saved again meanwhile."""
     for name, taken in read_expected(folder)["checkpoints"].items():
         for each in taken:
-            loader = writer.open_loader(sources[name])
-            loader.load_state_dict(each["checkpoint"])
-            assert loader.state_dict() == each["checkpoint"], name
-            assert writer.take_batches(loader, len(each["following"])) == each["following"], name
+            state, following = each["checkpoint"], each["following"]
+            epochs = epochs_of_streams(state)
+            for done, batch in enumerate(following):
+                loader = writer.open_loader(sources[name])
+                loader.load_state_dict(json.loads(json.dumps(state)))
+                found, state = writer.take_batches(loader, 1), loader.state_dict()
+                if epochs_of_streams(state) != epochs:
+                    assert done, name
+                    break
+                assert found == [batch], name
+
+
+def epochs_of_streams(state):
+    sources = [state, *state.get("sources", {}).values()]
+    return [each["epoch"] for each in sources if each.get("kind") == "stream"]
 
 
 def check_unchanged(daemons, registry, folder):

@@ -191,7 +191,8 @@ def open_sources(client, files):
 
 
 def open_loader(source):
-    return source.loader(2, seed=11, rank=1, world_size=2)
+    tail = {} if type(source).__name__ == "Mixture" else {"tail": "drop"}
+    return source.loader(2, seed=11, rank=1, world_size=2, **tail)
 
 
 def take_batches(loader, count):

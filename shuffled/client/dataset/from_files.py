@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -180,6 +180,9 @@ class LoadedDataset(Dataset):
         except (pickle.PicklingError, AttributeError, TypeError):
             return Dataset, (self._reference,)
         return LoadedDataset, (self._reference, self._files)
+
+    def _former_files(self) -> Iterable[str]:
+        return self._files.corpus.former_digests()
 
     def _repair(self, timeout: float | None) -> Repair | None:
         return self._files.repair(timeout)

@@ -1,7 +1,7 @@
 """The handle of a dataset, for asyncio."""
 
 import functools
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from shuffled.client.core.recovery import Recompute, check_recompute
 from shuffled.client.core.writer import IfExists
 from shuffled.client.dataset.reader import RowReader
 from shuffled.loader.batching import Tail, check_batching
-from shuffled.loader.cursor import Identity
+from shuffled.loader.checkpoints import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
 from shuffled.loader.sources import DatasetSource, LoaderInput
 from shuffled.protocol.kinds.dataset import DatasetSpec, Origin
@@ -244,12 +244,17 @@ class Dataset(RowsHandle[DatasetSpec, RowReader]):
         """Describe this dataset to a loader, once all shards are written."""
         shards = self._shards or await self._describe(None, recompute)
         origin = checkpointed(self._spec.origin)
-        identity = Identity(self.name, shards.count, self.fingerprint, origin)
+        identity = Identity(self.name, shards.count, self.fingerprint, origin, shards.digest)
+        identity = identity._replace(former_files=self._former_files)
         open_reader = functools.partial(self._open_reader, None, check_recompute(recompute))
         return LoaderInput([DatasetSource(identity, shards.schema, open_reader)])
 
+    def _former_files(self) -> Iterable[str]:
+        """Return the digests by which a checkpoint of format 1 may know this dataset's files."""
+        return ()
+
 
 def checkpointed(origin: Origin | None) -> dict[str, Any] | None:
-    """Return the fields of an origin that a checkpoint keeps, apart from the fingerprint."""
+    """Return the fields of an origin that checkpoints compare, apart from the fingerprint."""
     keys = "cutting", "files", "format", "columns", "window"
     return {key: getattr(origin, key) for key in keys} if origin else None

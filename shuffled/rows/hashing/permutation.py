@@ -17,7 +17,7 @@ from shuffled.rows.hashing.keys import PartitionIds, Words
 from shuffled.rows.kernels import GAMMA, kernels, mix
 from shuffled.rows.ranges import Ints
 
-_MOST_SORTED = 1 << 16
+MOST_SORTED = 1 << 16  # An epoch of up to so many rows is permuted by sorting them.
 _ROUNDS = 8
 
 
@@ -75,7 +75,7 @@ class EpochOrder:
     def rows_at(self, positions: Ints) -> Ints:
         if self._stream is None:
             return positions
-        if self._count <= _MOST_SORTED:
+        if self._count <= MOST_SORTED:
             return self._sorted[positions]
         round_keys = mix(_draws(*self._stream, 0, _ROUNDS))
         rows = self._network(positions, round_keys)

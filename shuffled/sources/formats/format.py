@@ -136,6 +136,10 @@ class Format(abc.ABC):
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Any]:
         """Yield at least one batch, each of bounded size. They may lack all but `columns`."""
 
+    def uncut_bytes(self, file: File) -> int:
+        """Return about the size of the largest part of a file that a range cannot cut, or 0."""
+        return 0
+
     def can_enter(self, file: File) -> bool:
         """Tell whether `read_range` can begin in the middle of this large file."""
         return False

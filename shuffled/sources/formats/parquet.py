@@ -135,6 +135,11 @@ class Parquet(tables.Tables):
             groups = range(split.start, split.stop)
             yield from (batch for _, batch in self._read(file, parquet, groups, columns, False))
 
+    def uncut_bytes(self, file: File) -> int:
+        with open_file(file, "us") as parquet:
+            rows = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
+        return int(file.size_bytes * max(rows, default=0) // max(sum(rows), 1))
+
     def can_enter(self, file: File) -> bool:
         return True
 

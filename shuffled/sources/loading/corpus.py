@@ -22,6 +22,7 @@ from shuffled.rows.schemas.widening import Hint
 from shuffled.sources import inputs
 from shuffled.sources.loading import cutting, shards
 from shuffled.sources.loading.cutting import TableSlice
+from shuffled.sources.loading.former_digests import former_digests
 from shuffled.sources.loading.reader import Progress, ShardReader
 from shuffled.sources.loading.shard_types import ShardTypes
 from shuffled.sources.options import FormatOptions
@@ -70,6 +71,14 @@ class Corpus:
         self._shards = reader.shards
         sizes = (sum(piece.stop - piece.start for piece in shard) for shard in self._shards)
         self.sizes = np.fromiter(sizes, np.int64)  # Each shard takes up so many bytes of the files.
+        # A stream deals its shards to windows by this. It has the fields of a `ShardLayout`.
+        per_group = (
+            shards.count_per_row_group(self._shards, reader.new_format()) if is_stream else 1
+        )
+        self.layout = self.sizes, shards.number_files(self._shards), per_group
+
+    def former_digests(self) -> Iterator[str]:
+        return former_digests(self._inputs.files)
 
     def origin(self, fingerprint: str | None, window_bytes: int | None) -> Origin:
         if fingerprint is not None:

@@ -3,13 +3,19 @@
 Checkpoints rest on these rules, and on those of `cutting`. Golden values in the tests fix them.
 """
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from shuffled.base.errors import LimitError
 from shuffled.base.units import MIB
 from shuffled.protocol.common import MAX_MAPS
+from shuffled.rows.ranges import Ints
 from shuffled.sources import compression
+from shuffled.sources.formats.format import Format
 from shuffled.sources.storage import File
 
 CUTTING_FORMAT = 1
@@ -24,6 +30,7 @@ PIECE_BYTES = {
     "text": 16 * MIB,
 }
 GROUP_BYTES = 1 * MIB, 16 * MIB  # Small files are gathered up to a size between these two.
+_NEARLY = 0.1  # A row group that is larger than a shard by this fraction leaves few shards empty.
 _MANY_GROUPS = 1 << 14
 _MANY_PIECES = MAX_MAPS // 2
 
@@ -71,6 +78,22 @@ def cut(files: Sequence[File], format: str, can_enter: Callable[[File], bool]) -
     if len(shards) > MAX_MAPS:
         raise LimitError(f"the files make {len(shards)} shards, and the limit is {MAX_MAPS}")
     return shards
+
+
+def number_files(shards: Sequence[ShardRanges]) -> Ints:
+    """Return the number of each shard's file. The files that share a shard count as one."""
+    return np.cumsum([0, *(shard[0].start == 0 for shard in shards[1:])])
+
+
+def count_per_row_group(shards: Sequence[ShardRanges], format: Format) -> int:
+    """Return how many shards are as large as a row group, judging by the first file that is cut.
+
+    A row group is never cut, so of so many neighbours only one need have any rows.
+    """
+    if first := next((shard[0] for shard in shards if not shard[0].is_whole), None):
+        with contextlib.suppress(ValueError):  # What is wrong with a file is left to its load.
+            return max(1, math.ceil(format.uncut_bytes(first.file) / first.stop - _NEARLY))
+    return 1
 
 
 def _is_compressed(file: File) -> bool:
