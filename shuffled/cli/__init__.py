@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from shuffled.base.version import VERSION
-from shuffled.cli import blocks, demo, doctor, drain, move_journal, serve, shuffle, status
+from shuffled.cli import blocks, cache, demo, doctor, drain, move_journal, serve, shuffle, status
 from shuffled.cli.console import EXPECTED, describe
 
 
@@ -30,6 +30,7 @@ for command in (
     blocks.ls,
     blocks.rm,
     shuffle.shuffle,
+    cache.cache,
     demo.demo,
 ):
     commands.add_command(command)

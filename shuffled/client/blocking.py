@@ -986,6 +986,8 @@ class Client(_Wrapper[client.Client]):
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
+        prepare_workers: int | None = None,
+        cache: FilePath | None = None,
         fingerprint: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         replicas: int = 1,
@@ -995,8 +997,9 @@ class Client(_Wrapper[client.Client]):
         """Load files into a dataset, whose rows are numbered in the order of the files.
 
         Every process that reads the dataset makes the same call, and they share the loading. One
-        process alone can load everything. If the cluster holds the dataset already, no data is
-        read. A shard that is lost later is loaded again from its file.
+        process alone can load everything. If the name has the rows that these files and this
+        `prepare` give now, nothing is loaded. Otherwise what differs is loaded, and open handles
+        keep their rows. A shard that is lost later is loaded again from its file.
 
         Args:
             name: Any text that nothing else in the namespace has.
@@ -1009,10 +1012,14 @@ class Client(_Wrapper[client.Client]):
             schema: A `pyarrow.Schema` with the columns to read and their types. By default, JSON
                 Lines and CSV get the types that hold all their values.
             prepare: A function that is given each `pyarrow.Table` of consecutive rows, and returns
-                a batch with any number of rows. It must be deterministic and thread-safe.
-            fingerprint: Your name for this version of the data. Change it when `prepare` changes,
-                or when a file is edited and keeps its size.
-            storage_options: Keywords for the fsspec file system of the URLs.
+                a batch with any number of rows. It must be deterministic.
+            prepare_workers: The processes that run `prepare`. By default this process's share of
+                the cores. With 0 it runs in this process, one call at a time.
+            cache: A folder or a URL in which prepared rows are kept for later jobs. By default
+                `SHUFFLED_CACHE`, and with "" none.
+            fingerprint: Your name for this version of the data. It is needed only if `prepare` uses
+                something whose changes cannot be seen, such as a database.
+            storage_options: Keywords for the fsspec file system of the URLs, also of the cache's.
             replicas: How many nodes keep a copy, on different hosts if there are enough.
             ttl: Seconds that the data stays once no client has a handle to it. By default an hour.
             timeout: Seconds after which to give up if no process makes progress. By default the
@@ -1022,7 +1029,8 @@ class Client(_Wrapper[client.Client]):
             A handle, once all shards are loaded.
 
         Raises:
-            ConflictError: The name is in use with other files or other arguments.
+            ConflictError: The ranks of this job would see different rows, or the name is in use for
+                another kind of data.
             SchemaError: A value does not fit its column's type. The message names the file.
             FileNotFoundError: A path matches no file.
         """
@@ -1036,6 +1044,8 @@ class Client(_Wrapper[client.Client]):
                     columns=columns,
                     schema=schema,
                     prepare=prepare,
+                    prepare_workers=prepare_workers,
+                    cache=cache,
                     fingerprint=fingerprint,
                     storage_options=storage_options,
                     replicas=replicas,
@@ -1056,6 +1066,8 @@ class Client(_Wrapper[client.Client]):
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
+        prepare_workers: int | None = None,
+        cache: FilePath | None = None,
         fingerprint: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         replicas: int = 1,
@@ -1064,7 +1076,8 @@ class Client(_Wrapper[client.Client]):
     ) -> Stream:
         """Open files as a stream, which may be larger than the cluster and starts within seconds.
 
-        Every process that reads the stream makes the same call. The call only lists the files.
+        Every process that reads the stream makes the same call. The call lists the files, and tries
+        `prepare` on a few rows.
 
         Args:
             name: Any text that nothing else in the namespace has.
@@ -1076,9 +1089,11 @@ class Client(_Wrapper[client.Client]):
             format_options: As for `dataset_from_files`.
             columns: The columns to read, in this order. By default all.
             schema: As for `dataset_from_files`.
-            prepare: As for `dataset_from_files`. It runs again in each epoch.
+            prepare: As for `dataset_from_files`. Without a cache, it runs again in each epoch.
+            prepare_workers: As for `dataset_from_files`.
+            cache: As for `dataset_from_files`.
             fingerprint: As for `dataset_from_files`.
-            storage_options: Keywords for the fsspec file system of the URLs.
+            storage_options: Keywords for the fsspec file system of the URLs, also of the cache's.
             replicas: How many nodes keep a copy of a window.
             ttl: Seconds that the name stays once no client has a handle to it. By default an hour.
             timeout: Seconds after which a loader gives up if no process makes progress. By default
@@ -1088,7 +1103,8 @@ class Client(_Wrapper[client.Client]):
             A handle, whose method `loader` gives the batches.
 
         Raises:
-            ConflictError: The name is in use with other files or other arguments.
+            ConflictError: The ranks of this job would see different rows, or the name is in use for
+                another kind of data.
             FileNotFoundError: A path matches no file.
             ValueError: No `window` was given, and the shards are too large for the default to mix.
         """
@@ -1103,6 +1119,8 @@ class Client(_Wrapper[client.Client]):
                     columns=columns,
                     schema=schema,
                     prepare=prepare,
+                    prepare_workers=prepare_workers,
+                    cache=cache,
                     fingerprint=fingerprint,
                     storage_options=storage_options,
                     replicas=replicas,

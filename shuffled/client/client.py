@@ -28,7 +28,7 @@ from shuffled.client.core import draining
 from shuffled.client.core.handle import pack_schema
 from shuffled.client.core.reference import open_name
 from shuffled.client.core.session import Connector, Options
-from shuffled.client.dataset.from_files import find_corpus, load_dataset
+from shuffled.client.dataset.from_files import find_corpus, load_dataset, open_stream
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.shuffle.handle import Shuffle, check_by
 from shuffled.client.stream import Stream
@@ -37,12 +37,12 @@ from shuffled.loader.windows import ShardLayout, default_window_bytes
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import is_enabled
 from shuffled.protocol import registry as m
+from shuffled.protocol.codec import replace
 from shuffled.protocol.common import MAX_MAPS, NodeStatus, check_replicas, check_ttl
 from shuffled.protocol.frames import Compression, check_compression
 from shuffled.protocol.kinds import weights
 from shuffled.protocol.kinds.dataset import DatasetSpec
 from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS, ShuffleSpec
-from shuffled.protocol.kinds.stream import StreamSpec
 from shuffled.protocol.kinds.weights import MAX_KEEP, WeightsSpec
 from shuffled.protocol.registry import DEFAULT_NAMESPACE, HEARTBEAT_S
 from shuffled.rows.stored import values
@@ -357,6 +357,8 @@ class Client:
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
+        prepare_workers: int | None = None,
+        cache: FilePath | None = None,
         fingerprint: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         replicas: int = 1,
@@ -366,8 +368,9 @@ class Client:
         """Load files into a dataset, whose rows are numbered in the order of the files.
 
         Every process that reads the dataset makes the same call, and they share the loading. One
-        process alone can load everything. If the cluster holds the dataset already, no data is
-        read. A shard that is lost later is loaded again from its file.
+        process alone can load everything. If the name has the rows that these files and this
+        `prepare` give now, nothing is loaded. Otherwise what differs is loaded, and open handles
+        keep their rows. A shard that is lost later is loaded again from its file.
 
         Args:
             name: Any text that nothing else in the namespace has.
@@ -380,10 +383,14 @@ class Client:
             schema: A `pyarrow.Schema` with the columns to read and their types. By default, JSON
                 Lines and CSV get the types that hold all their values.
             prepare: A function that is given each `pyarrow.Table` of consecutive rows, and returns
-                a batch with any number of rows. It must be deterministic and thread-safe.
-            fingerprint: Your name for this version of the data. Change it when `prepare` changes,
-                or when a file is edited and keeps its size.
-            storage_options: Keywords for the fsspec file system of the URLs.
+                a batch with any number of rows. It must be deterministic.
+            prepare_workers: The processes that run `prepare`. By default this process's share of
+                the cores. With 0 it runs in this process, one call at a time.
+            cache: A folder or a URL in which prepared rows are kept for later jobs. By default
+                `SHUFFLED_CACHE`, and with "" none.
+            fingerprint: Your name for this version of the data. It is needed only if `prepare` uses
+                something whose changes cannot be seen, such as a database.
+            storage_options: Keywords for the fsspec file system of the URLs, also of the cache's.
             replicas: How many nodes keep a copy, on different hosts if there are enough.
             ttl: Seconds that the data stays once no client has a handle to it. By default an hour.
             timeout: Seconds after which to give up if no process makes progress. By default the
@@ -393,7 +400,8 @@ class Client:
             A handle, once all shards are loaded.
 
         Raises:
-            ConflictError: The name is in use with other files or other arguments.
+            ConflictError: The ranks of this job would see different rows, or the name is in use for
+                another kind of data.
             SchemaError: A value does not fit its column's type. The message names the file.
             FileNotFoundError: A path matches no file.
         """
@@ -405,11 +413,12 @@ class Client:
             columns=columns,
             schema=schema,
             prepare=prepare,
+            workers=prepare_workers,
+            cache=cache,
+            fingerprint=fingerprint,
             options=storage_options,
         )
-        origin, shards = corpus.origin(fingerprint, None), len(corpus.sizes)
-        spec = DatasetSpec(outputs=shards, origin=origin, **_storage(replicas, ttl))
-        return await load_dataset(self._connector, name, spec, corpus, timeout)
+        return await load_dataset(self._connector, name, corpus, _storage(replicas, ttl), timeout)
 
     async def stream_from_files(
         self,
@@ -422,6 +431,8 @@ class Client:
         columns: Sequence[str] | None = None,
         schema: Any = None,
         prepare: Callable[[Any], Any] | None = None,
+        prepare_workers: int | None = None,
+        cache: FilePath | None = None,
         fingerprint: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         replicas: int = 1,
@@ -430,7 +441,8 @@ class Client:
     ) -> Stream:
         """Open files as a stream, which may be larger than the cluster and starts within seconds.
 
-        Every process that reads the stream makes the same call. The call only lists the files.
+        Every process that reads the stream makes the same call. The call lists the files, and tries
+        `prepare` on a few rows.
 
         Args:
             name: Any text that nothing else in the namespace has.
@@ -442,9 +454,11 @@ class Client:
             format_options: As for `dataset_from_files`.
             columns: The columns to read, in this order. By default all.
             schema: As for `dataset_from_files`.
-            prepare: As for `dataset_from_files`. It runs again in each epoch.
+            prepare: As for `dataset_from_files`. Without a cache, it runs again in each epoch.
+            prepare_workers: As for `dataset_from_files`.
+            cache: As for `dataset_from_files`.
             fingerprint: As for `dataset_from_files`.
-            storage_options: Keywords for the fsspec file system of the URLs.
+            storage_options: Keywords for the fsspec file system of the URLs, also of the cache's.
             replicas: How many nodes keep a copy of a window.
             ttl: Seconds that the name stays once no client has a handle to it. By default an hour.
             timeout: Seconds after which a loader gives up if no process makes progress. By default
@@ -454,7 +468,8 @@ class Client:
             A handle, whose method `loader` gives the batches.
 
         Raises:
-            ConflictError: The name is in use with other files or other arguments.
+            ConflictError: The ranks of this job would see different rows, or the name is in use for
+                another kind of data.
             FileNotFoundError: A path matches no file.
             ValueError: No `window` was given, and the shards are too large for the default to mix.
         """
@@ -468,12 +483,17 @@ class Client:
             columns=columns,
             schema=schema,
             prepare=prepare,
+            workers=prepare_workers,
+            cache=cache,
+            fingerprint=fingerprint,
             options=storage_options,
         )
         window_bytes = window or default_window_bytes(ShardLayout(*corpus.layout))
-        shards, origin = len(corpus.sizes), corpus.origin(fingerprint, window_bytes)
-        spec = StreamSpec(outputs=shards, origin=origin, **_storage(replicas, ttl))
-        return Stream(await open_name(self._connector, name, spec, timeout), corpus, timeout)
+        corpus.origin = replace(corpus.origin, window=window_bytes)
+        reference = await open_stream(
+            self._connector, name, corpus, _storage(replicas, ttl), timeout
+        )
+        return Stream(reference, corpus, timeout)
 
     async def weights(
         self,
@@ -660,7 +680,7 @@ class Client:
         deadline = session.deadline(f"deleting {name!r}")
         # In two steps, so that a request that is sent twice cannot delete a later use of the name.
         if found := await session.registry.call(m.Lookup(session.name(name)), deadline):
-            await session.registry.call(m.Release(found.collection), deadline)
+            await session.registry.call(m.Release(found.collection, True), deadline)
             session.note_end(found.collection)
         return found is not None
 

@@ -17,8 +17,8 @@ from shuffled.client.core.recovery import Recompute
 from shuffled.client.core.reference import Reference
 from shuffled.client.dataset.from_files import FileShards, releasing_if_unloadable
 from shuffled.client.dataset.handle import checkpointed
-from shuffled.client.dataset.loading import MAX_LOADS
 from shuffled.client.dataset.reader import RowReader
+from shuffled.client.dataset.threads import MAX_LOADS
 from shuffled.loader.batching import Tail, check_batching
 from shuffled.loader.checkpoints import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
@@ -153,10 +153,14 @@ class Stream(Handle[StreamSpec]):
         raise freed
 
     async def _hold_window(self, shards: Ints) -> Reference[WindowSpec]:
+        from shuffled.client.dataset.identifying import hash_window
+
         operation, nonce = await self._reference.begin("loading"), secrets.token_bytes(16)
+        job = self._reference.connector.options.job
+        contents = await hash_window(operation, job, self._corpus, shards.tolist())
         with operation.session.taking_hold() as hold:
             numbers = shards.astype("<u4").tobytes()
-            id = await operation.call(OpenWindow(self._id, numbers, nonce, hold))
+            id = await operation.call(OpenWindow(self._id, numbers, contents, nonce, hold))
         spec = WindowSpec(outputs=len(shards))
         window = Reference(self._reference.connector, self.name, self._label, id, spec)
         window.bind(operation.session, hold)

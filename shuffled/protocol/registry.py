@@ -173,6 +173,7 @@ class Opened(Struct):
 
     collection: bytes
     spec: OpenableSpec
+    replaced: OpenableSpec | None = None  # the arguments that the name had, if they gave other rows
 
 
 class Open(Request[Opened | None]):
@@ -336,6 +337,7 @@ class Release(Request[None]):
     """This request frees the data of a collection and its name."""
 
     collection: bytes
+    with_earlier: bool = False  # also frees the versions that it has outdated, if they are held
 
 
 class ListNodes(Wait[list[NodeStatus]]):

@@ -130,12 +130,39 @@ class Collections:
         """Find the collection of a name, or create it if there is a nonce."""
         if collection := self.named.get(name):
             check_kind(collection, spec)
+            if nonce is not None and collection.is_outdated_by(spec):
+                return self._replace(collection, spec, nonce, now)
             outputs = collection.record.outputs if nonce is None else spec.outputs
             collection.reopen(replace(spec, outputs=outputs))
             return collection
         if nonce is None:
             return None
         return self.create(name, spec, nonce, self._next_version(name), now)
+
+    def outdated(self, collection: Collection) -> list[Collection]:
+        """Return the versions from other files that are still kept under a collection's name."""
+        if not collection.can_be_outdated:
+            return []
+        kept = (each for each in self.all.values() if each.record.superseded)
+        return [e for e in kept if e.name == collection.name and type(e) is type(collection)]
+
+    def _replace(self, old: Collection, spec: Spec, nonce: bytes, now: float) -> Collection:
+        """Give a name to another collection, which may be an earlier one that is still held."""
+        for new in self.outdated(old):
+            if new.record.aborted is None and not new.is_outdated_by(spec):
+                new.reopen(spec)
+                self.effects.check_room()
+                new.update(superseded=False)
+                self.give_name(new, now)
+                break
+        else:
+            new = self.create(old.name, spec, nonce, self._next_version(old.name), now)
+        new.replaced = old.spec
+        old.update(superseded=True)
+        bases = new.take_over(old)
+        for each in (*old.kept_bases(), old):
+            self.keep_as_base(each, now, each.record.ttl_s if each in bases else 0)
+        return new
 
     def create(self, name: Name, spec: Spec, nonce: bytes, version: int, now: float) -> Collection:
         """Create a collection for a name. With version 0, it has the name only once it is given."""
@@ -265,6 +292,8 @@ class Collections:
         self.keep_as_base(collection, now, BASE_S if is_spread else 0)
 
     def keep_as_base(self, collection: Collection, now: float, for_s: float) -> None:
+        if collection.has_ended:  # It has gone with another, whose base it was.
+            return
         collection.base_until = now + for_s if for_s else 0.0
         if collection.holds or for_s:
             self.start_ttl(collection, now)

@@ -73,9 +73,12 @@ class FromClients:
         if collection is None:
             return None
         self._collections.hold(peer, request.hold, collection, now)
-        spec = collection.spec
+        spec, replaced = collection.spec, collection.replaced
         assert isinstance(spec, OpenableSpec)
-        return m.Opened(collection.record.id, spec)
+        assert isinstance(replaced, OpenableSpec | None)
+        if not collection.kept_bases():  # Later openers have no use for it.
+            collection.replaced = None
+        return m.Opened(collection.record.id, spec, replaced)
 
     @handler
     def _hold(self, request: m.Hold, peer: Peer, now: float) -> None:
@@ -112,6 +115,9 @@ class FromClients:
     def _release(self, request: m.Release, peer: Peer, now: float) -> None:
         if collection := self._collections.all.get(request.collection):
             self._collections.end(collection, collection.release_fate)
+            for each in self._collections.outdated(collection) if request.with_earlier else ():
+                if not each.has_ended:
+                    self._collections.end(each, each.release_fate)
 
     @handler
     def _list_names(self, request: m.ListNames, peer: Peer, now: float) -> list[m.Entry]:

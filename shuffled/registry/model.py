@@ -146,6 +146,7 @@ class Collection:
         self.expires_at = math.inf
         self.holds = 0
         self.base_until = 0.0  # it is superseded, but hosts may yet fetch a difference from it
+        self.replaced: Spec | None = None  # what its name had before, if it has outdated that
         self.outputs: dict[int, Output] = {}
         self.metas: dict[bytes, MetaRecord] = {}
         self.meta_bytes = 0
@@ -261,6 +262,18 @@ class Collection:
         for key in sorted(stated, key=lambda key: key in ("ttl_s", "replicas")):  # those last
             if stated[key] is not None:
                 self.check_argument(arguments.get(key, key), existing[key], stated[key])
+
+    @property
+    def can_be_outdated(self) -> bool:
+        return False
+
+    def is_outdated_by(self, spec: Spec) -> bool:
+        """Tell whether a call with this spec of the same kind takes the name away from it."""
+        return False
+
+    def take_over(self, old: "Collection") -> list["Collection"]:
+        """Succeed an outdated collection, and return the earlier versions that are still of use."""
+        return []
 
     def admit(self, number: int, seal: Seal) -> None:
         """Refuse an output, or take note of it, before it is committed for the first time."""

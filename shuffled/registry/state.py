@@ -16,6 +16,7 @@ from shuffled.registry.handlers import Blocked, handlers_of
 from shuffled.registry.kinds.block import BlockHandlers
 from shuffled.registry.locating import Locating
 from shuffled.registry.members import Members
+from shuffled.registry.memo import Memo
 from shuffled.registry.model import Member, Peer
 from shuffled.registry.records import ClusterRecord, JournalRecord, NodeRecord
 from shuffled.registry.replicas import Replicas
@@ -57,7 +58,7 @@ class Registry:
         self._from_clients = FromClients(*shared, settles_at)
         of_kinds = (each(self.collections, locating) for each in kinds.HANDLER_TYPES)
         self._handlers = handlers_of(
-            self._from_nodes, self._from_clients, self._claims, blocks, *of_kinds
+            self._from_nodes, self._from_clients, self._claims, Memo(), blocks, *of_kinds
         )
         self.requests = {request.__name__: request for request in self._handlers}
 

@@ -4,27 +4,26 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
 
 import shuffled
-from tests.loader.corpora import a_shard_for_each_file, flat, numbered, take, write_parquet
+from tests.loader.corpora import Gate, a_shard_for_each_file, flat, numbered, take, write_parquet
 from tests.support import eventually, fill_dataset
 
 ROWS = 240
+ROOT = Path(__file__).parents[2]
 
 STUCK = """
-import pickle, sys, time
+import pickle, sys
 from shuffled.sources.loading import shards
+from tests.loader.corpora import Gate
 shards.GROUP_BYTES = 1, 1
-def prepare(table):
-    print("loading", flush=True)
-    time.sleep(60)
-pickle.load(sys.stdin.buffer).dataset_from_files("d", sys.argv[1], prepare=prepare)
+pickle.load(sys.stdin.buffer).dataset_from_files("d", sys.argv[1], prepare=Gate(sys.argv[2]))
 """
 
 
@@ -38,44 +37,50 @@ def assert_whole(dataset):
     assert dataset.take(range(len(dataset))).equals(numbered(0, ROWS))
 
 
-def test_callers_share_the_shards_and_a_later_one_loads_none(cluster, client, namespace, folder):
-    loaded = []
+def test_callers_share_the_shards_and_a_later_one_loads_none(
+    cluster, client, namespace, folder, tmp_path
+):
+    gate = Gate(tmp_path / "gate")
 
-    def load(caller):
-        def prepare(table):
-            loaded.append((table["id"][0].as_py(), caller))
-            eventually(lambda: len({caller for _, caller in loaded}) == 3)
-            return table
-
+    def load(_):
         with cluster.connect(namespace=namespace) as own:
-            assert_whole(own.dataset_from_files("d", folder, prepare=prepare))
+            assert_whole(own.dataset_from_files("d", folder, prepare=gate, prepare_workers=1))
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(load, range(3)))
+        loads = pool.map(load, range(3))
+        eventually(lambda: len({pid for pid, _ in gate.calls()}) == 3, 60)
+        gate.open()
+        list(loads)
     load(3)
-    assert sorted(first for first, _ in loaded) == list(range(0, ROWS, 20))
+    assert sorted(first for _, first in gate.calls()) == list(range(0, ROWS, 20))
     assert_whole(client.dataset("d"))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_shards_of_a_process_that_dies_or_freezes_go_to_another(client, folder, fault):
-    command, pipe = [sys.executable, "-c", STUCK, folder], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as process:
+def test_the_shards_of_a_process_that_dies_or_freezes_go_to_another(
+    client, folder, tmp_path, fault
+):
+    gate = Gate(tmp_path / "gate")
+    command = [sys.executable, "-c", STUCK, folder, tmp_path / "gate"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT) as process:
         try:
             pickle.dump(client, process.stdin)
             process.stdin.close()
-            assert process.stdout.read(7) == b"loading"
+            eventually(gate.calls, 60)
             process.send_signal(fault)
-            assert_whole(client.dataset_from_files("d", folder, prepare=lambda table: table))
+            gate.open()
+            assert_whole(client.dataset_from_files("d", folder, prepare=gate))
         finally:
             process.kill()
 
 
-def test_an_error_of_prepare_names_the_rows_and_leaves_the_shard_to_others(client, folder):
+def test_an_error_of_prepare_names_the_rows(client, folder):
     def prepare(table):
         return 1 / (table["id"][0].as_py() - 100) and table
 
-    with pytest.raises(ZeroDivisionError, match=r"prepare, for rows 0 to 19 of .*005\.parquet"):
+    with pytest.raises(
+        ZeroDivisionError, match=r"(?s)in prepare\n.*1 / .*rows 0 to 19 of .*005\.parquet"
+    ):
         client.dataset_from_files("d", folder, prepare=prepare)
     with pytest.raises(TypeError, match="prepare must return"):
         client.dataset_from_files("e", folder, prepare=lambda table: None)
@@ -88,12 +93,14 @@ def test_a_wait_lasts_while_anyone_makes_progress_and_ends_once_nobody_does(clie
         return table
 
     assert_whole(client.dataset_from_files("slow", folder, prepare=slow, timeout=3))
-    stuck = threading.Event()
-    try:
+    for least_rows in (0, 20):  # It hangs on the few rows that it is tried on, or only later.
+
+        def stuck(table, least_rows=least_rows):
+            time.sleep(60 * (len(table) >= least_rows))
+            return table
+
         with pytest.raises(shuffled.DeadlineError, match="0 of 12 shards are loaded.*prepare"):
-            client.dataset_from_files("d", folder, prepare=lambda _: stuck.wait(), timeout=0.5)
-    finally:
-        stuck.set()
+            client.dataset_from_files("d", folder, prepare=stuck, timeout=0.5)
 
 
 def test_a_lost_shard_is_loaded_again_unless_its_file_has_changed(folder):
@@ -110,19 +117,28 @@ def test_a_lost_shard_is_loaded_again_unless_its_file_has_changed(folder):
             assert_whole(copy)
 
 
-def test_a_name_with_other_files_or_arguments_is_a_conflict(client, folder):
-    client.dataset_from_files("d", folder, fingerprint="v1")
-    assert client.dataset("d", fingerprint="v1").fingerprint == "v1"
+def test_other_files_or_arguments_replace_a_dataset_but_not_one_that_was_written(
+    client, folder, caplog
+):
     for message, change in {
-        "other files": {"paths": folder / "00*"},
-        "fingerprint='v1', not None": {"fingerprint": None},
-        "without prepare": {"prepare": lambda table: table},
-        "columns=None": {"columns": ["id"]},
-        "format='parquet'": {"format": "files"},
-        "another schema": {"schema": pa.schema({"id": pa.int32()})},
+        "a file was added, removed": {"paths": folder / "00*"},
+        "argument fingerprint": {"fingerprint": None},
+        "the code of prepare": {"prepare": lambda table: table},
+        "argument columns": {"columns": ["id"]},
+        "argument format": {"format": "files"},
+        "argument schema": {"schema": pa.schema({"id": pa.int32()})},
     }.items():
-        with pytest.raises(shuffled.ConflictError, match=message):
-            client.dataset_from_files("d", **{"paths": folder, "fingerprint": "v1"} | change)
+        first = client.dataset_from_files("d", folder, fingerprint="v1")
+        assert client.dataset("d", fingerprint="v1").fingerprint == "v1"
+        caplog.clear()
+        other = client.dataset_from_files("d", **{"paths": folder, "fingerprint": "v1"} | change)
+        assert message in caplog.text
+        assert client.dataset("d").take([0]).equals(other.take([0]))
+        assert_whole(first)
+    with pytest.raises(shuffled.ConflictError, match="replicas"):
+        client.dataset_from_files("d", folder, fingerprint="v1", replicas=2)
+    with pytest.raises(shuffled.ConflictError, match="not free for a stream"):
+        client.stream_from_files("d", folder)
     fill_dataset(client, "written")
     with pytest.raises(shuffled.ConflictError, match="not loaded from files"):
         client.dataset_from_files("written", folder)
@@ -160,26 +176,23 @@ def test_shared_memory_is_not_set_by_text(cluster):
 
 
 def test_those_who_wait_hear_why_another_process_cannot_load_the_files(client, tmp_path):
-    def prepare(table):
-        has_begun.set()
-        go.wait(60)
-        return table
-
-    def load(prepare):
-        return client.dataset_from_files("d", tmp_path / "*.jsonl", prepare=prepare)
+    def load(client):
+        options = {"prepare": gate, "prepare_workers": 1}
+        return client.dataset_from_files("d", tmp_path / "*.jsonl", **options)
 
     for number in range(12):  # more than a process loads at once, so the last is left to the other
-        (tmp_path / f"{number:02}.jsonl").write_text('{"a": ' + "1}" * (number < 11))
-    has_begun, go = threading.Event(), threading.Event()
+        (tmp_path / f"{number:02}.jsonl").write_text(
+            (f'{{"id": {number}' + "}\n" * (number < 11)) * 9
+        )
+    gate = Gate(tmp_path / "gate", holds=0)
     with a_shard_for_each_file(), ThreadPoolExecutor(2) as pool:
-        waiting = pool.submit(load, prepare)
-        assert has_begun.wait(60)
+        waiting = pool.submit(load, client)
+        eventually(gate.calls, 60)
         other = pickle.loads(pickle.dumps(client))  # which has loading threads of its own
         with pytest.raises(shuffled.SchemaError) as found:
-            other.dataset_from_files("d", tmp_path / "*.jsonl", prepare=lambda table: table)
+            load(other)
         with pytest.raises(shuffled.SchemaError) as heard:
             waiting.result(60)
-        go.set()
     assert str(heard.value) == str(found.value)
     assert "11.jsonl" in str(heard.value)
     assert client.list() == []

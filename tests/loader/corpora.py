@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import os
+import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -32,6 +35,39 @@ def write_jsonl(path, records):
 
 def a_shard_for_each_file():
     return mock.patch.object(shards, "GROUP_BYTES", (1, 1))
+
+
+class Gate:
+    """A `prepare` that notes its calls, and holds them up until it is opened.
+
+    It lets the few rows pass on which it is tried. With `holds`, it holds up only the table that
+    begins with that id.
+    """
+
+    def __init__(self, folder, holds=None):
+        self.folder, self.holds = Path(folder), holds
+        self.folder.mkdir(exist_ok=True)
+
+    def __call__(self, table):
+        if len(table) > 8:
+            first = table["id"][0].as_py()
+            (self.folder / f"{os.getpid()} {first} {time.time_ns()}").touch()
+            until = time.monotonic() + 60
+            while self.holds in (None, first) and not self.is_open and time.monotonic() < until:
+                time.sleep(0.02)
+        return table
+
+    @property
+    def is_open(self):
+        return (self.folder / "open").exists()
+
+    def open(self):
+        (self.folder / "open").touch()
+        return self
+
+    def calls(self):
+        """Return the process and the first id of each call."""
+        return [tuple(map(int, path.name.split()[:2])) for path in self.folder.glob("* *")]
 
 
 def ids(batches):

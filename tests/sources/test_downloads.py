@@ -65,17 +65,11 @@ def test_the_rows_that_give_the_types_are_downloaded_by_one_rank_for_all(
     with ThreadPoolExecutor(2) as pool:
         dataset, _ = pool.map(lambda rank: rank.dataset_from_files("d", server.url), ranks)
     assert sum(server.sizes) == 2 * size_bytes  # for the types, and for the one shard
-    loads = []  # the second rank may come too late for the first one's window
-
-    def prepare(table):
-        loads.append(len(table))
-        return table
-
-    sampler, other = (rank.stream_from_files("s", server.url, prepare=prepare) for rank in ranks)
-    for stream in (sampler, other):
+    for stream in [rank.stream_from_files("s", server.url) for rank in ranks]:
         [batch] = stream.loader(len(dataset), seed=None)
         assert batch.equals(dataset.take(range(len(dataset))))
-    assert sum(server.sizes) == (2 + 1 + len(loads)) * size_bytes
+    # The second rank may come too late for the first one's window.
+    assert sum(server.sizes) in [(2 + 1 + loads) * size_bytes for loads in (1, 2)]
 
 
 def test_small_files_are_downloaded_side_by_side(client, server):

@@ -111,7 +111,8 @@ def test_tables_end_where_the_values_say_whatever_the_format(client, tmp_path):
     pq.write_table(table, tmp_path / "b.parquet")
     saved(tmp_path / "c.txt", "\n".join(table["line"].to_pylist()))
     for path in sorted(tmp_path.iterdir()):
-        client.dataset_from_files(path.name, path, prepare=lambda t: cuts.append(len(t)) or t)
+        dataset = client.dataset_from_files("d", path, prepare=lambda t: {"rows": [len(t)]})
+        cuts += dataset.take(range(len(dataset)))["rows"].to_pylist()
     weights = [16 + len(line) for line in table["line"].to_pylist()]
     assert sum(weights[:4499]) < 4 * MIB <= sum(weights[:4500])
     assert cuts == [4500, 4213, 287] * 3

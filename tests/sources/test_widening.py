@@ -197,9 +197,10 @@ def test_json_columns_reach_pandas_and_a_transform_as_values(client, tmp_path):
 def test_many_small_files_count_as_progress(tmp_path, monkeypatch):
     write(tmp_path, "jsonl", [[n] for n in range(5)])
     options = dict.fromkeys(["format", "format_options", "columns", "schema", "prepare", "options"])
+    options |= dict.fromkeys(["workers", "cache", "fingerprint"])
     monkeypatch.setattr("shuffled.sources.loading.shards.GROUP_BYTES", (999, 999))
     corpus, calls = Corpus(tmp_path, is_stream=False, **options), []
     corpus.types.inferred = corpus.types.infer(lambda: calls.append("types"), of_all_rows=False)
-    *_, table = corpus.batches(0, lambda: calls.append("rows"))
+    *_, [(table, _, _)] = corpus.tables(0, lambda: calls.append("rows"))
     assert len(table) == 5
     assert min(calls.count("types"), calls.count("rows")) >= 5

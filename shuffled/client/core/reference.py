@@ -56,6 +56,7 @@ class Reference(Generic[S]):
         self.label = label  # such as "shuffle 'x'"
         self.id = id
         self.spec = spec
+        self.replaced: S | None = None  # The name had these arguments, which gave other rows.
         self.let_go: Callable[[], object] = lambda: None  # ends the hold before the object does
         self._bound: tuple[Session, Locator] | None = None
         self._inherited = located
@@ -116,5 +117,6 @@ async def open_name(
             await session.registry.call(m.AwaitName(key, 0, wait_s=deadline.poll_s), deadline)
     label = f"{spec.kind} {name!r}"
     reference = Reference(connector, name, label, opened.collection, cast(Openable, opened.spec))
+    reference.replaced = cast("Openable | None", opened.replaced)
     reference.bind(session, hold)
     return reference

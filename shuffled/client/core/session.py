@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import itertools
 import logging
 import os
 import socket
 import time
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shuffled.base import cgroup
 from shuffled.base.address import Addresses
@@ -21,7 +20,7 @@ from shuffled.base.checks import check_name, check_seconds
 from shuffled.base.deadline import Deadline
 from shuffled.base.environment import default_host_id
 from shuffled.base.errors import CLOSED, ShuffledError, again
-from shuffled.base.tasks import Background, together
+from shuffled.base.tasks import Background, in_thread, together
 from shuffled.base.wording import list_ids
 from shuffled.net.connection import Counters
 from shuffled.net.credentials import Credentials
@@ -36,9 +35,13 @@ from shuffled.transfer.registry_client import Channel, RegistryClient
 from shuffled.transfer.routes import Routes
 from shuffled.transfer.upload import Upload
 
+if TYPE_CHECKING:
+    from shuffled.sources.preparing.pool import Pool
+
 log = logging.getLogger("shuffled")
 
 MAX_LOADING_THREADS = 8
+_POOL_TICK_S = 10.0
 REPORT_PROGRESS_S = 0.2  # the least time between two reports of one write
 
 # Owns the sessions' tasks. In a forked child it also keeps the parent's from being finalised.
@@ -94,6 +97,9 @@ class Session:
         self.versions_seen = OrderedDict[Name, tuple[int, bytes]]()  # each with its collection
         self.locators = weakref.WeakSet[Locator]()  # of the handles
         self._hold_numbers = itertools.count()
+        self._slots: dict[int, asyncio.Semaphore] = {}
+        self._pools: dict[int, Pool] = {}
+        self._openings = Counter[str]()
         self._background = Background()
         self._closing = asyncio.Event()
         self._reason = CLOSED
@@ -104,18 +110,40 @@ class Session:
     def is_here(self) -> bool:
         return self._pid == os.getpid() and self._loop is asyncio.get_running_loop()
 
-    @functools.cached_property
-    def loading_threads(self) -> asyncio.Semaphore:
-        """This process's share of the cores, but enough for a download to overlap other work."""
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        cores = cgroup.usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
-        return asyncio.Semaphore(min(max(cores, 2), MAX_LOADING_THREADS))
+    def loading_slots(self, pool: "Pool | None") -> asyncio.Semaphore:
+        """Return slots for enough shards to keep a pool busy, and for a download to overlap."""
+        count = max(
+            min(max(_share_of_cores(), 2), MAX_LOADING_THREADS), pool.size + 1 if pool else 0
+        )
+        return self._slots.setdefault(count, asyncio.Semaphore(count))
+
+    def pool(self, workers: int | None) -> "Pool | None":
+        """Return the processes for `prepare`: by default, this process's share of the cores."""
+        from shuffled.sources.preparing.pool import Pool  # It needs pyarrow, which is optional.
+
+        cores = _share_of_cores()
+        if (size := cores if workers is None else workers) and size not in self._pools:
+            self._pools[size] = Pool(size, max(1, cores // size))
+            self.start(self._keep(self._pools[size]))
+        return self._pools.get(size)
+
+    async def _keep(self, pool: "Pool") -> None:
+        while True:
+            await asyncio.sleep(_POOL_TICK_S)
+            await in_thread(pool.close_unused)
+
+    def count_opening(self, name: str) -> int:
+        """Count a call that opens files under a name. The ranks of a job count alike."""
+        self._openings[name] += 1
+        return self._openings[name]
 
     async def _live(self) -> None:
         try:
             await self._closing.wait()
         finally:
             self.routes.close(self._reason)
+            for pool in self._pools.values():
+                pool.close()
             await self._background.close()
             await self.registry.close(self._reason)
 
@@ -273,6 +301,11 @@ class Connector:
             await self._session.close(self.closed)
         elif self._session is not None:
             self._session.close_soon()
+
+
+def _share_of_cores() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(cgroup.usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
 
 
 def _process_name() -> str:

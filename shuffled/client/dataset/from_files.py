@@ -1,9 +1,9 @@
 """Datasets that load their shards from files, at first and again after a loss."""
 
+import asyncio
 import contextlib
 import functools
 import logging
-import pickle
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shuffled.base.errors import (
     AbortedError,
     MisfitError,
+    OutOfSpaceError,
     ReleasedError,
     RetypeError,
     SchemaError,
@@ -22,13 +23,13 @@ from shuffled.client.core.reading import Reading
 from shuffled.client.core.reference import Reference, open_name
 from shuffled.client.core.session import Connector
 from shuffled.client.dataset.handle import Dataset
-from shuffled.client.dataset.loading import ShardLoading, TypeInference
+from shuffled.client.dataset.memo import Memo
 from shuffled.client.dataset.reader import RowReader
 from shuffled.protocol.claims import Claim, MissingOutputs
 from shuffled.protocol.codec import Failure, replace
-from shuffled.protocol.kinds.dataset import DatasetSpec
+from shuffled.protocol.kinds.dataset import DatasetSpec, DropBases
 from shuffled.protocol.kinds.stream import StreamSpec, WindowSpec
-from shuffled.protocol.registry import MAX_REASON_CHARS, Abort, Release
+from shuffled.protocol.registry import HEARTBEAT_S, MAX_REASON_CHARS, Abort, Release
 from shuffled.rows.schemas.schema import MismatchError, OutputName
 from shuffled.rows.stored.shards import ShardIndex
 from shuffled.transfer.locations import Repair
@@ -40,38 +41,85 @@ log = logging.getLogger("shuffled")
 
 
 async def find_corpus(paths: Any, **options: Any) -> "Corpus":
+    """List the files. All else that needs pyarrow, which is optional, is imported after this."""
     need_arrow("loading files")
     from shuffled.sources.loading.corpus import Corpus
 
     return await in_thread(lambda: Corpus(paths, **options))
 
 
+async def open_stream(
+    connector: Connector,
+    name: str,
+    corpus: "Corpus",
+    storage: dict[str, Any],
+    timeout: float | None,
+) -> Reference[StreamSpec]:
+    """`storage` has the fields of the spec that all kinds of data have."""
+    from shuffled.client.dataset.identifying import identify, log_replacement
+
+    await identify(connector, name, corpus, timeout)
+    spec = StreamSpec(outputs=len(corpus.sizes), origin=corpus.origin, **storage)
+    log_replacement(reference := await open_name(connector, name, spec, timeout))
+    return reference
+
+
 async def load_dataset(
-    connector: Connector, name: str, spec: DatasetSpec, corpus: "Corpus", timeout: float | None
+    connector: Connector,
+    name: str,
+    corpus: "Corpus",
+    storage: dict[str, Any],
+    timeout: float | None,
 ) -> Dataset:
     """Load a dataset with the types of its first rows, and again if later rows need others.
 
-    The process that finds out aborts the dataset, so all who wait for it begin again.
+    The process that finds out aborts the dataset, so all who wait for it begin again. A note spares
+    later loads the first attempt, in which `prepare` would be given tables that no cache has.
     """
+    from shuffled.client.dataset.identifying import identify, log_replacement
+    from shuffled.sources.cache import NOTES
+
+    await identify(connector, name, corpus, timeout)
+    memo, key = (
+        Memo(connector.session(), corpus.cache, f"opening {name!r}", timeout),
+        corpus.survey_key,
+    )
+    surveys = bool(corpus.prepare and await memo.get(key, NOTES))
+    spec = DatasetSpec(outputs=len(corpus.sizes), origin=corpus.origin, surveys=surveys, **storage)
     while True:
-        reference = await open_name(connector, name, spec, timeout)
-        corpus.types.inferred = None
-        files = FileShards(reference, corpus, range(reference.spec.outputs), reference.id)
-        dataset = LoadedDataset(reference, files)
+        log_replacement(reference := await open_name(connector, name, spec, timeout))
         try:
             async with releasing_if_unloadable(reference):
-                await files.load(timeout)
-                await dataset.count(timeout=timeout)  # which checks that the shards' types agree
-                if corpus.types.may_lack_columns:
-                    await in_thread(
-                        corpus.types.check_loaded, await dataset.take([], timeout=timeout)
-                    )
-            return dataset
+                return await _load(reference, corpus, timeout)
         except RetypeError as error:
             log.info("inferring the types of %s from all rows, as %s", reference.label, error)
             with contextlib.suppress(ShuffledError):  # The process that aborted it may have died.
                 await reference.end("releasing", Release(reference.id))
+            await memo.put({key: b"yes"}, NOTES)
             spec = replace(spec, surveys=True)
+
+
+async def _load(
+    reference: Reference[DatasetSpec], corpus: "Corpus", timeout: float | None
+) -> Dataset:
+    corpus.types.inferred = None
+    files = FileShards(reference, corpus, range(reference.spec.outputs), reference.id)
+    operation = await reference.begin("loading", timeout)
+    try:
+        await files.load(timeout)
+    except OutOfSpaceError:
+        if not reference.replaced:
+            raise
+        await operation.call(DropBases(reference.id))  # The earlier version may take the room.
+        await asyncio.sleep(HEARTBEAT_S)
+        await files.load(timeout)
+    if reference.replaced:
+        await operation.call(DropBases(reference.id))
+    dataset = LoadedDataset(reference, files)
+    await dataset.count(timeout=timeout)  # which checks that the shards' types agree
+    if corpus.types.may_lack_columns:
+        await in_thread(corpus.types.check_loaded, await dataset.take([], timeout=timeout))
+    return dataset
 
 
 @contextlib.asynccontextmanager
@@ -83,7 +131,7 @@ async def releasing_if_unloadable(
     No process could ever load it, and the call with the right arguments would be a conflict. The
     other processes that wait for it raise the same error.
     """
-    from shuffled.sources.loading.corpus import IN_PREPARE
+    from shuffled.sources.loading.shard_load import IN_PREPARE
 
     try:
         yield
@@ -117,8 +165,16 @@ class FileShards:
     def _surveys(self) -> bool:
         return isinstance(spec := self.reference.spec, DatasetSpec) and bool(spec.surveys)
 
+    @property
+    def _has_base(self) -> bool:
+        """Whether the name's earlier version was prepared in the same way."""
+        old = getattr(self.reference.replaced, "origin", None)
+        return old is not None and old.recipe == self.corpus.origin.recipe
+
     async def load(self, timeout: float | None) -> None:
         """Return once all shards are there, and meanwhile share in the loading."""
+        from shuffled.client.dataset.loading import ShardLoading, TypeInference
+
         operation = await self.reference.begin("loading", timeout)
         if not (await operation.call(Claim(MissingOutputs(operation.collection)))).left:
             return
@@ -126,7 +182,7 @@ class FileShards:
             inference = TypeInference(operation, self.corpus, self.owner, self._surveys)
             self.corpus.types.inferred = await inference.types()
         with self._naming_files():
-            await ShardLoading(operation, self.corpus, self.numbers).run()
+            await ShardLoading(operation, self.corpus, self.numbers, has_base=self._has_base).run()
 
     def repair(self, timeout: float | None) -> Repair:
         return lambda _: self.load(timeout)
@@ -175,9 +231,7 @@ class LoadedDataset(Dataset):
         self._files = files
 
     def __reduce__(self) -> tuple[object, ...]:
-        try:
-            pickle.dumps(self._files.corpus.prepare)
-        except (pickle.PicklingError, AttributeError, TypeError):
+        if (prepare := self._files.corpus.prepare) and not prepare.can_be_pickled:
             return Dataset, (self._reference,)
         return LoadedDataset, (self._reference, self._files)
 

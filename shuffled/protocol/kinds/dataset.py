@@ -1,7 +1,10 @@
 """The messages of a dataset, whose outputs are its shards."""
 
-from shuffled.protocol.codec import Request, Struct
-from shuffled.protocol.common import Spec
+from shuffled.base.units import MIB
+from shuffled.protocol.codec import Request, Struct, replace
+from shuffled.protocol.common import Seal, Spec
+
+MAX_NOTE_BYTES = 1 * MIB
 
 
 class Origin(Struct):
@@ -14,8 +17,18 @@ class Origin(Struct):
     window: int | None  # of a stream, in bytes
     cutting: int  # the version of the rules that cut files into shards and tables
     schema: str | None = None  # a digest of the types that were given
-    is_prepared: bool = False
     format_options: str | None = None  # as JSON
+    content: str | None = None  # a digest of the files' bytes; for a stream, of its sample's
+    # These are digests of `prepare`: of its code, of all else that it uses, and of its result for
+    # a few rows.
+    source: str | None = None
+    values: str | None = None
+    trial: str | None = None
+
+    @property
+    def recipe(self) -> "Origin":
+        """This is all but the files. Datasets with one recipe may have shards in common."""
+        return replace(self, files="", content=self.content and "known")
 
 
 class DatasetSpec(Spec, kw_only=True):
@@ -45,4 +58,34 @@ class GetTypes(Request[bytes | None]):
     """This request asks for the types that were shared. A registry that restarts forgets them."""
 
     shows_journal = False
+    collection: bytes
+
+
+class Remember(Request[list[bytes]]):
+    """This request leaves notes under their keys. The registry may forget them at any time."""
+
+    shows_journal = False
+    namespace: str
+    notes: list[tuple[bytes, bytes]]
+    keeps_first: bool = False  # Earlier notes stay, and the answer has those that count.
+
+
+class Recall(Request[list[bytes | None]]):
+    """This request asks for the notes under some keys."""
+
+    shows_journal = False
+    namespace: str
+    keys: list[bytes]
+
+
+class GetSeal(Request[Seal | None]):
+    """This request asks for the seal of a dataset's shard, if it has a live copy."""
+
+    collection: bytes
+    number: int
+
+
+class DropBases(Request[None]):
+    """This request says that no more shards will be copied from a dataset's earlier versions."""
+
     collection: bytes

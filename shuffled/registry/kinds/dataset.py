@@ -1,8 +1,17 @@
 """The rules of a dataset, and those that it shares with a stream when it has files. No I/O."""
 
-from shuffled.protocol.codec import Struct, asdict, replace
-from shuffled.protocol.common import Spec
-from shuffled.protocol.kinds.dataset import DatasetSpec, GetTypes, Origin, ShareTypes
+from collections.abc import Sequence
+
+from shuffled.protocol.codec import Struct, replace
+from shuffled.protocol.common import Seal, Spec
+from shuffled.protocol.kinds.dataset import (
+    DatasetSpec,
+    DropBases,
+    GetSeal,
+    GetTypes,
+    Origin,
+    ShareTypes,
+)
 from shuffled.registry.collections import Collections
 from shuffled.registry.handlers import handler
 from shuffled.registry.locating import Locating
@@ -20,8 +29,11 @@ class StoredOrigin(Struct):
     window: int | None
     cutting: int
     schema: str | None = None
-    is_prepared: bool = False
     format_options: str | None = None
+    content: str | None = None
+    source: str | None = None
+    values: str | None = None
+    trial: str | None = None
 
 
 class DatasetRecord(CollectionRecord, tag="dataset", kw_only=True):
@@ -38,15 +50,17 @@ class LoadableState(Collection):
 
     inferred_types: bytes | None = None  # not journaled, as they can be inferred again
 
-    def check_origin(self, found: StoredOrigin | None, origin: Origin) -> None:
-        if found is None:
-            self.refuse("exists, and was not loaded from files")
-        if origin.files != found.files:
-            self.refuse("exists with other files, or with other sizes or another order of them")
-        for key, stated in asdict(origin).items():
-            if key == "is_prepared" and stated != found.is_prepared:
-                self.refuse(f"exists, and was loaded {'without' if stated else 'with'} prepare")
-            self.check_argument(key, getattr(found, key), stated)
+    @property
+    def can_be_outdated(self) -> bool:
+        """Rows from files can always be loaded again, so nothing is lost if others replace them."""
+        return _origin_of(self.spec) is not None
+
+    def is_outdated_by(self, spec: Spec) -> bool:
+        return self.can_be_outdated and _origin_of(spec) not in (None, _origin_of(self.spec))
+
+
+def _origin_of(spec: Spec) -> Origin | None:
+    return getattr(spec, "origin", None)
 
 
 class DatasetState(LoadableState):
@@ -56,20 +70,31 @@ class DatasetState(LoadableState):
     record_type = DatasetRecord
     lists_gaps = True
     record: DatasetRecord
+    _bases: Sequence[Collection] = ()
 
     def reopen(self, spec: Spec) -> None:
         assert isinstance(spec, DatasetSpec)
         origin = self.record.origin
-        if spec.origin:
-            self.check_origin(origin, spec.origin)
+        if spec.origin and not origin:
+            self.refuse("exists, and was not loaded from files")
         if origin and spec.fingerprint is not None:
             self.check_argument("fingerprint", origin.fingerprint, spec.fingerprint)
             spec = replace(spec, fingerprint=None)
         super().reopen(replace(spec, surveys=None))
 
+    def take_over(self, old: Collection) -> list[Collection]:
+        """An earlier version stays while this one loads, if only the files tell the two apart."""
+        origins = ((each, _origin_of(each.spec)) for each in (self, old, *old.kept_bases()))
+        (_, mine), *others = ((each, origin and origin.recipe) for each, origin in origins)
+        self._bases = [each for each, recipe in others if recipe == mine and not self.complete]
+        return self._bases
+
+    def kept_bases(self) -> list[Collection]:
+        return [each for each in self._bases if each.record.superseded and not each.has_ended]
+
 
 class DatasetHandlers:
-    """This class passes the types that one process has inferred from files on to the others."""
+    """This class answers the processes that load files: about types, and about earlier shards."""
 
     def __init__(self, collections: Collections, locating: Locating) -> None:
         self._collections = collections
@@ -84,3 +109,18 @@ class DatasetHandlers:
     @handler
     def _get_types(self, request: GetTypes, peer: Peer, now: float) -> bytes | None:
         return self._collections.get_as(LoadableState, request.collection).inferred_types
+
+    @handler
+    def _get_seal(self, request: GetSeal, peer: Peer, now: float) -> Seal | None:
+        collection = self._collections.all.get(request.collection)
+        output = collection.outputs.get(request.number) if collection else None
+        if not (collection and output and output.has_live_copy):
+            return None
+        record = output.record
+        meta = next(meta for meta, each in collection.metas.items() if each.number == record.meta)
+        return Seal(record.digest, record.size_bytes, record.footer_bytes, meta, b"", record.footer)
+
+    @handler
+    def _drop_bases(self, request: DropBases, peer: Peer, now: float) -> None:
+        for base in self._collections.get_as(DatasetState, request.collection).kept_bases():
+            self._collections.keep_as_base(base, now, 0)

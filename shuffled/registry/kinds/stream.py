@@ -6,8 +6,8 @@ import struct
 import xxhash
 
 from shuffled.base.errors import ConflictError
-from shuffled.protocol.common import Seal, Spec
-from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec, WindowSpec
+from shuffled.protocol.common import Seal
+from shuffled.protocol.kinds.stream import CONTENT_BYTES, OpenWindow, StreamSpec, WindowSpec
 from shuffled.registry.collections import Collections
 from shuffled.registry.handlers import handler
 from shuffled.registry.kinds.dataset import LoadableState, StoredOrigin
@@ -26,6 +26,7 @@ class WindowRecord(CollectionRecord, tag="window", kw_only=True):
     """This record keeps which shards of its stream a window has."""
 
     shards: bytes  # the number in the stream of each output, as little-endian uint32
+    contents: bytes = b""  # the digest of each one's bytes in the files
 
 
 class DigestRecord(ItemRecord):
@@ -35,6 +36,7 @@ class DigestRecord(ItemRecord):
 
     table = "digest"
     digest: bytes
+    content: bytes = b""  # The shard was loaded from bytes with this digest.
 
 
 class StreamState(LoadableState):
@@ -51,15 +53,10 @@ class StreamState(LoadableState):
     def _digests(self) -> dict[int, DigestRecord]:
         return {}
 
-    def reopen(self, spec: Spec) -> None:
-        assert isinstance(spec, StreamSpec)
-        self.check_origin(self.record.origin, spec.origin)
-        super().reopen(spec)
-
-    def check_digest(self, shard: int, digest: bytes) -> None:
+    def check_digest(self, shard: int, content: bytes, digest: bytes) -> None:
         """A slow rank may load a window again, and must then get the rows that its peers did."""
-        if shard not in self._digests:
-            self.take_in(record := DigestRecord(self.record.id, shard, digest))
+        if shard not in self._digests or self._digests[shard].content != content:
+            self.take_in(record := DigestRecord(self.record.id, shard, digest, content))
             self.effects.save(record)
         elif self._digests[shard].digest != digest:
             raise ConflictError(f"shard {shard} of {self} had other rows when it was first loaded")
@@ -88,7 +85,8 @@ class WindowState(Collection):
     def admit(self, number: int, seal: Seal) -> None:
         assert isinstance(self.parent, StreamState)
         (shard,) = struct.unpack_from("<I", self.record.shards, 4 * number)
-        self.parent.check_digest(shard, seal.digest)
+        content = self.record.contents[CONTENT_BYTES * number : CONTENT_BYTES * (number + 1)]
+        self.parent.check_digest(shard, content, seal.digest)
 
 
 class StreamHandlers:
@@ -100,9 +98,8 @@ class StreamHandlers:
     @handler
     def _open_window(self, request: OpenWindow, peer: Peer, now: float) -> bytes:
         stream, shards = self._collections.get_as(StreamState, request.stream), request.shards
-        key, outputs = xxhash.xxh3_128_hexdigest(shards), len(shards) // 4
-        window = self._collections.open_part(
-            WindowState, stream, key, request.nonce, now, outputs=outputs, shards=shards
-        )
+        key = xxhash.xxh3_128_hexdigest(shards + request.contents)
+        fields = {"outputs": len(shards) // 4, "shards": shards, "contents": request.contents}
+        window = self._collections.open_part(WindowState, stream, key, request.nonce, now, **fields)
         self._collections.hold(peer, request.hold, window, now)
         return window.record.id

@@ -69,7 +69,7 @@ def _typed(item: Any, declared: Schema | None) -> Iterator[Typed]:
         raise _not_a_batch(item)
     if isinstance(item, Strings):
         yield LineSchema(), item
-    elif isinstance(item, Mapping) and not _is_table(item, declared):
+    elif isinstance(item, Mapping) and not is_table(item, declared):
         if item:
             yield ArraySchema.of(item)
     else:
@@ -83,7 +83,7 @@ def _typed(item: Any, declared: Schema | None) -> Iterator[Typed]:
                 yield ArrowSchema.of(batch), batch
 
 
-def _is_table(columns: Mapping[Any, Any], declared: Schema | None) -> bool:
+def is_table(columns: Mapping[Any, Any], declared: Schema | None) -> bool:
     """Return whether a dict of columns counts as Arrow data.
 
     Lists may hold text, nulls and other lists, so they are Arrow data whatever they hold.

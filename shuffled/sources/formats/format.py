@@ -153,6 +153,10 @@ class Format(abc.ABC):
             self.agree(splits := self.splits(file, WHOLE_FILE))
             yield from numbered(self.read(splits[0], self.context.needed))
 
+    def ranges_read(self, file: File, start: int, stop: int) -> list[tuple[int, int]] | None:
+        """Return where the bytes lie that decide the rows of a range, if that is easy to tell."""
+        return [(start, stop)] if stop - start == file.size_bytes else None
+
     @abc.abstractmethod
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         """Return the columns of a batch. Errors name `file`, which it came from."""

@@ -149,6 +149,17 @@ class Parquet(tables.Tables):
             rows = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
             yield from self._read(file, parquet, tables.share(file, start, stop, rows), None, True)
 
+    def ranges_read(self, file: File, start: int, stop: int) -> list[tuple[int, int]] | None:
+        is_small = self.context.needed is None or file.size_bytes < 4 * MIB
+        if stop - start == file.size_bytes and is_small:
+            return [(start, stop)]
+        with open_file(file, "us") as parquet:
+            metadata, used = parquet.metadata, self._used(parquet.schema_arrow)
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        mine = tables.share(file, start, stop, [group.num_rows for group in groups])
+        footer = file.size_bytes - metadata.serialized_size - 8, file.size_bytes
+        return [footer, *(chunk for number in mine for chunk in _chunks(groups[number], used))]
+
     def _read(
         self, file: File, parquet: Any, groups: range, columns: Sequence[str] | None, probes: bool
     ) -> Iterator[Numbered]:

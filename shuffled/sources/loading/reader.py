@@ -47,13 +47,21 @@ class ShardReader:
         return self.inputs.new_format(needed=self.wanted, schema=self.schema)
 
     def read(
-        self, numbers: Iterable[int] | None = None, progress: Progress = workers.check
+        self,
+        numbers: Iterable[int] | None = None,
+        progress: Progress = workers.check,
+        *,
+        only_head: bool = False,
     ) -> Iterator[ShardBatch]:
-        """Yield the batches of some shards, or of all. Each file begins with one without rows."""
+        """Yield the batches of some shards, or of all. Each file begins with one without rows.
+
+        With `only_head`, the caller will soon stop, so no file is downloaded ahead.
+        """
         name = self.inputs.format_name
         reads_all = name not in ("parquet", "files") or self.wanted is None
         for number in range(len(self.shards)) if numbers is None else numbers:
-            for piece in opening.open_all(self.shards[number], reads_all=reads_all):
+            shard = self.shards[number]
+            for piece in shard if only_head else opening.open_all(shard, reads_all=reads_all):
                 format, file = self.new_format(), piece.file
                 source = str(piece if name in ("text", "jsonl") else file)
                 for first_row, rows in format.read_range(*piece):

@@ -45,11 +45,11 @@ class ShardTypes:
         format = reader.new_format()
         self._infers = format.infers
         # Even with a schema, the sample of CSV must show how numbers and dates are spelled.
-        self._samples = format.infers and not (reader.schema and format.has_late_columns)
+        self.samples = format.infers and not (reader.schema and format.has_late_columns)
 
     def needs_inference(self, *, of_all_rows: bool) -> bool:
         """If this is true, `inferred` must be set from `infer` before a shard can be read."""
-        return self.inferred is None and (self._samples or of_all_rows)
+        return self.inferred is None and (self.samples or of_all_rows)
 
     @property
     def may_change(self) -> bool:

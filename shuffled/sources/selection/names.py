@@ -12,7 +12,8 @@ _BOOKKEEPING = re.compile(
     r"\..*|_(SUCCESS|UNFINISHED|FAILED|DONE|READY|metadata|common_metadata|logs|checkpoints?"
     r"|temporary([-_]\w+)?|(task_)?tmp(\.(-ext-)?\d[\d_]*)?|(started|committed)_(vacuum)?\d+"
     r"|spark_metadata|delta_log|impala_insert_staging|symlink_format_manifest|orc_acid_version"
-    r"|_magic(_job-.*)?|_MACOSX|_pycache__)|lost\+found|.*(_\$folder\$|\._COPYING_|\.crc)",
+    r"|_magic(_job-.*)?|_MACOSX|_pycache__)|lost\+found|shuffled-cache-\d+"
+    r"|.*(_\$folder\$|\._COPYING_|\.crc)",
     re.DOTALL,
 )
 _ROUTINE = re.compile(r"_SUCCESS|.*(_\$folder\$|\.crc)")

@@ -63,7 +63,7 @@ def total_bytes(content_range: str | None) -> int | None:
 class Store:
     """This serves any file system of fsspec. Subclasses do better for the stores that they know.
 
-    `upload` repeats what fails. The other methods must be called through `request`.
+    `write` and `upload` repeat what fails. The other methods must be called through `request`.
     """
 
     is_flat = False  # In a flat store, `day` may name a file and a folder at once.
@@ -101,6 +101,11 @@ class Store:
     def is_pinned(self, file: Entry) -> bool:
         """Return whether `read` gives nothing but the listed version of a file."""
         return False
+
+    def write(self, path: str, data: bytes, url: str) -> None:
+        if not self.is_flat:
+            request(url, lambda: self.system.makedirs(path.rpartition("/")[0], True))
+        request(url, functools.partial(self.system.pipe_file, path, data))
 
     def upload(self, local: Path, path: str, url: str) -> None:
         request(url, lambda: self.system.makedirs(path.rpartition("/")[0], True))
