@@ -172,7 +172,7 @@ def factor():
 
 def prepare(table):
     ids = table["id"].to_numpy() * factor() + Settings().added + Kind.PLAIN.value
-    return {"id": ids + (ids > 30) * Settings.LATE, "pid": ids * 0 + os.getpid()}
+    return {"id": ids + (ids > 30) * Settings.LATE, "parent": ids * 0 + os.getppid()}
 """
 
 
@@ -199,7 +199,7 @@ def test_a_worker_has_a_module_as_the_caller_has_it_and_not_as_its_file_is(clien
     path = Path(helper.__file__)
     path.write_text(path.read_text().replace("added: int = 0", "added: int = 1000"))
     stream, last = opened()
-    assert (last, os.getpid() in column(stream, "pid")) == (178, False)
+    assert (last, set(column(stream, "parent"))) == (178, {os.getpid()})
     importlib.reload(helper)
     assert opened()[1] == 1039
 

@@ -6,7 +6,7 @@ import json
 import logging
 import pickle
 import threading
-from collections import Counter
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shuffled
-from tests.loader.corpora import flat, ids, in_step, take, write_parquet
+from tests.loader.corpora import Gate, flat, ids, in_step, take, write_parquet
 from tests.support import eventually, shards_in_windows, status
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -72,7 +72,7 @@ def test_a_checkpoint_resumes_at_its_row_on_any_ranks_without_the_windows_before
         seen.extend(table["id"].to_pylist())
         return table
 
-    stream = client.stream_from_files("s", folder, window=3500, prepare=prepare)
+    stream = client.stream_from_files("s", folder, window=3500, prepare=prepare, prepare_workers=0)
     order, state, done = flat(stream.loader(ROWS, seed=7)), None, []
     for size, world, steps in [(3, 2, 4), (16, 1, 5), (5, 3, 1), (50, 2, 2), (1, 4, None)]:
         loaders = ranks(stream, size, world, tail="keep")
@@ -100,12 +100,7 @@ def test_a_loop_goes_on_after_a_break_and_set_epoch_keeps_only_the_current_epoch
 
 
 def test_ranks_in_step_load_each_shard_once_and_hold_three_windows_at_most(client, tmp_path):
-    folder, loads = write_parquet(tmp_path / "data", [50] * 30), Counter()
-
-    def prepare(table):
-        loads[table["id"][0].as_py()] += 1
-        return table
-
+    folder, prepare = write_parquet(tmp_path / "data", [50] * 30), Gate(tmp_path / "gate").open()
     size_bytes = (folder / "029.parquet").stat().st_size
     stream = client.stream_from_files("s", folder, window=3 * size_bytes, prepare=prepare)
     shards = []
@@ -116,7 +111,7 @@ def test_ranks_in_step_load_each_shard_once_and_hold_three_windows_at_most(clien
 
     for _ in zip(*ranks(stream, 10, 3), strict=True):
         eventually(holds_three_at_most)  # the registry frees a window at its next tick
-    assert set(loads.values()) == {1}
+    assert sorted(first for _, first in prepare.calls()) == list(range(0, 1500, 50))
     assert max(shards) > 3
     eventually(lambda: not copies(client))
 
@@ -144,9 +139,8 @@ def test_a_window_that_was_freed_too_early_is_loaded_again(client, folder):
 
 
 def test_a_shard_that_gives_other_rows_the_next_time_is_refused_by_name(client, folder):
-    calls = iter(range(10**6))
     stream = client.stream_from_files(
-        "s", folder, window=3500, prepare=lambda table: {"id": np.full(len(table), next(calls))}
+        "s", folder, window=3500, prepare=lambda table: {"id": np.full(len(table), time.time_ns())}
     )
     loader = stream.loader(16, seed=7)
     list(loader)
@@ -241,7 +235,7 @@ def test_a_node_that_is_lost_in_the_middle_of_a_window_costs_no_row(folder):
 def test_a_restarted_registry_remembers_what_each_shard_held(daemons, folder):
     registry, shift = daemons.start(), 0
     stream = daemons.connect(registry).stream_from_files(
-        "s", folder, window=3500, prepare=lambda table: table[shift:]
+        "s", folder, window=3500, prepare=lambda table: table[shift:], prepare_workers=0
     )
     order = flat(stream.loader(ROWS, seed=7))
     registry.restart()

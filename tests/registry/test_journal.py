@@ -26,12 +26,15 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 ORIGIN = Origin("files", "parquet", ["text"], "v1", 1 << 30, 1)
 
 
-def open_window(bench, shards=(2,)):
+def open_window(bench, shards=(2,), content=b"a"):
     """Open a window of a stream with three shards."""
     spec = StreamSpec(outputs=3, origin=ORIGIN)
     stream = bench.ask(m.Open(Name("ns", "web"), spec, b"w" * 16, next(bench.numbers))).collection
     numbers = struct.pack(f"<{len(shards)}I", *shards)
-    return bench.ask(OpenWindow(stream, numbers, secrets.token_bytes(16), next(bench.numbers)))
+    contents = content * 16 * len(shards)
+    return bench.ask(
+        OpenWindow(stream, numbers, contents, secrets.token_bytes(16), next(bench.numbers))
+    )
 
 
 def write_example(path):
@@ -81,14 +84,16 @@ def test_nothing_that_was_written_is_forgotten(restarted):
 
 
 @pytest.mark.parametrize(
-    "restarted", ["fresh", "journal-2.sqlite", "journal-3.sqlite"], indirect=True
+    ("restarted", "knows_content"),
+    [("fresh", True), ("journal-2.sqlite", False), ("journal-3.sqlite", False)],
+    indirect=["restarted"],
 )
-def test_a_stream_remembers_what_its_shards_held(restarted):
+def test_a_stream_remembers_what_its_shards_held_for_the_same_bytes(restarted, knows_content):
     assert restarted.names() == ["half", "aborted", "model", "web"]
     node, window = restarted.join("b", port=2), open_window(restarted, [2, 0])
-    with pytest.raises(ConflictError):
+    with pytest.raises(ConflictError) if knows_content else contextlib.nullcontext():
         restarted.commit(node, window, 0, b"other")
-    restarted.commit(node, window, 0, b"first")
+    restarted.commit(node, open_window(restarted, [2, 0], b"b"), 0, b"edited")
 
 
 @pytest.mark.parametrize("format", [1, 2])

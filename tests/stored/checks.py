@@ -14,11 +14,18 @@ def read_expected(folder):
     return json.loads((folder / "expected.json").read_text())
 
 
-def check_held_window(client, folder):
-    """Call this first, as a restarted registry keeps a window only a few seconds for its holder."""
-    loader = writer.open_loader(writer.open_held(client, folder / "files"))
-    assert writer.take_batches(loader, 1) == [read_expected(folder)["held"]]
+def check_loaded(client, folder):
+    """Datasets from files open whole by their names.
+
+    Release 0.2.0 kept no digests of the files, so a call with the files loads them again.
+    """
+    expected = read_expected(folder)
+    datasets = {name: client.dataset(name) for name in expected["loaded"]}
+    assert writer.read_datasets(datasets) == expected["loaded"]
     assert client.stats()["bytes_sent"] == 0
+    assert writer.read_datasets(writer.open_loaded(client, folder / "files")) == expected["loaded"]
+    loader = writer.open_loader(writer.open_held(client, folder / "files"))
+    assert writer.take_batches(loader, 1) == [expected["held"]]
 
 
 def check_ended(client):
@@ -49,12 +56,11 @@ def epochs_of_streams(state):
 
 
 def check_unchanged(daemons, registry, folder):
-    """Read all that `go_on` leaves as it is. Nothing but a stream may be loaded again."""
+    """Read all that `go_on` leaves as it is."""
     client, expected = daemons.connect(registry), read_expected(folder)
     assert client.list() == expected["names"]
     assert writer.read_outputs(client) == expected["outputs"]
-    assert writer.read_datasets(writer.open_loaded(client, folder / "files")) == expected["loaded"]
-    assert client.stats()["bytes_sent"] == 0
+    check_loaded(client, folder)
     assert plain(client.get("value")) == plain(writer.value(1))
     assert client.latest("being-read") == (2, b"new")
     assert client.get("file") == writer.FILE_BYTES
@@ -70,11 +76,9 @@ def check_conflicts(client, folder):
     for call in (
         lambda: client.shuffle("keyed", maps=2, partitions=3, by="id"),
         lambda: client.dataset("written", shards=2, fingerprint="v2"),
-        lambda: client.dataset_from_files("jsonl", files / "csv"),
-        lambda: client.dataset_from_files("prepared", files / "jsonl", fingerprint="squares"),
-        lambda: client.dataset_from_files("typed", files / "jsonl"),
+        lambda: client.dataset("prepared", fingerprint="cubes"),
+        lambda: client.dataset_from_files("written", files / "csv"),
         lambda: client.dataset_from_files("stream", files / "jsonl"),
-        lambda: client.stream_from_files("stream", files / "jsonl", window=501),
         lambda: client.weights("policy", keep=3),
         lambda: client.weights("written"),
         lambda: client.put("value", b"other"),
@@ -121,7 +125,6 @@ def check_gone_on(client):
 def check_everything(daemons, registry, folder, restart):
     """Open all data, go on with it, and open it again after `restart` has restarted the cluster."""
     client = daemons.connect(registry)
-    check_held_window(client, folder)
     check_unchanged(daemons, registry, folder)
     check_conflicts(client, folder)
     listing = cli("ls", "--registry", registry.address, env={"SHUFFLED_TOKEN": TOKEN}).stdout

@@ -64,7 +64,7 @@ class Caller:
 
     def __init__(self, function: Callable[[pa.Table], Any], reach: Reach) -> None:
         self._function = function
-        self._caches = reach.caches
+        self._caches, self._source_files = reach.caches, reach.source_files
         self._files: set[str] = set()
 
     def run(self, table: pa.Table) -> Prepared:
@@ -87,7 +87,7 @@ class Caller:
         while self._caches:  # They may hold what was read from a file before it was edited.
             self._caches.pop().cache_clear()
         digest = None
-        with files_read.watching() as files, contextlib.suppress(BaseException):
+        with files_read.watching(self._source_files) as files, contextlib.suppress(BaseException):
             digest = rows_digest([from_bytes(self.run(table).data)])
         self._files |= files
         return Trial(digest, self._files)

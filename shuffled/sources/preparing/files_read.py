@@ -1,51 +1,74 @@
 """Finds the files that `prepare` reads, such as those of a tokenizer that it loads by itself."""
 
+import collections
 import contextlib
 import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from shuffled.sources.preparing import modules
 
-_NOT_DATA = "/proc/", "/sys/", "/dev/", "/etc/"
+_NOT_DATA = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo/"
 _TOKENIZER_SUFFIXES = ".json", ".model"
 
 _this_thread = threading.local()
+# A module reads its files only when it is first imported, but they count for each function that
+# uses it. The keys are the files of the user's modules.
+_read_by_import = collections.defaultdict[str, set[str]](set)
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[set[str]]:
-    """Give a set, which afterwards has the files that this thread has read and has not written."""
+def watching(source_files: Iterable[str] = ()) -> Iterator[set[str]]:
+    """Give a set, which afterwards has the files that this thread has read and has not written.
+
+    It also has those that were read when any of `source_files` was imported.
+    """
     _add_hook()
-    found, modules_before = set[str](), modules.own_files()
-    _this_thread.opened = opened = list[tuple[Any, ...]]()
+    found, written, modules_before = set[str](), set[str](), modules.own_files()
+    _this_thread.opened = opened = list[tuple[Any, int, str | None]]()
     try:
         yield found
     finally:
         _this_thread.opened = None
-    written = set[str]()
-    for path, _, flags in opened:
-        if isinstance(path, str | bytes | os.PathLike):
-            name = str(Path(os.fsdecode(path)).absolute())
-            (written if flags & (os.O_WRONLY | os.O_RDWR) else found).add(name)
-    found -= {name for name in found if name.endswith(".pyc") or name.startswith(_NOT_DATA)}
-    found -= written | {
-        name for name in found if not (_is_file(name) and modules.is_own_file(name))
-    }
-    found |= modules.own_files() - modules_before
+    for path, flags, importing in opened:
+        if not isinstance(path, str | bytes | os.PathLike):
+            continue
+        name = str(Path(os.fsdecode(path)).absolute())
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            written.add(name)
+        elif _is_data(name) and (importing is None or modules.is_own_file(importing)):
+            found.add(name)
+            if importing:
+                _read_by_import[importing].add(name)
+    found.update(modules.own_files() - modules_before)
+    found.update(*(_read_by_import.get(file, ()) for file in source_files))
+    found -= written
+
+
+def _is_data(path: str) -> bool:
+    is_pythons = path.endswith(".pyc") or not modules.is_own_file(path)
+    return not (is_pythons or path.startswith(_NOT_DATA)) and _is_file(path)
 
 
 @functools.cache
 def _add_hook() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and (opened := getattr(_this_thread, "opened", None)) is not None:
-            opened.append(arguments)
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            importing = next((f.f_code.co_filename for f in frames if _is_import(f)), None)
+            opened.append((arguments[0], arguments[2], importing))
 
     sys.addaudithook(note)
+
+
+def _is_import(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
 
 
 def named_tokenizers(texts: set[str]) -> set[str]:
