@@ -43,6 +43,7 @@ nav:
       - reference/data.md
       - reference/files.md
       - reference/loading.md
+      - reference/preparing.md
       - reference/packing.md
       - reference/guarantees.md
       - reference/cli.md
