@@ -31,6 +31,18 @@ def receive(pipe):
     return pipe.recv()
 
 
+def _reply(pipe, function, *arguments):
+    pipe.send(function(*arguments))
+
+
+def in_new_process(function, *arguments):
+    """Return the result of a call in a process that has nothing from earlier runs."""
+    with process(_reply, function, *arguments) as pipe:
+        result = receive(pipe)
+        pipe.poll(STOP_S)  # The process gets the time to end its own children.
+    return result
+
+
 def _serve(pipe, job, rank, *arguments):
     with job(rank, *arguments) as (run, summarise):
         pipe.send("ready")

@@ -1,4 +1,4 @@
-"""The benchmarks' check of a shuffle's output, and the proof that it can fail."""
+"""The benchmarks' checks of their contenders' output, and the proof that they can fail."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +8,7 @@ import pytest
 
 from bench import tables, workloads
 from bench.peers import files
+from bench.training import sequences, texts, topics
 
 KEYED = [
     kind(rows=4096, row_bytes=32, maps=2, keyed=True)
@@ -101,3 +102,50 @@ def test_wrong_files_fail(tmp_path, order, ids, complaint):
         files.verify(tmp_path / "in", tmp_path / "good", good)
     with pytest.raises(AssertionError, match=complaint):
         files.verify(tmp_path / "in", tmp_path / "bad", order)
+
+
+def test_tokens_pass_with_any_padding_but_not_with_one_lost():
+    expected = np.bincount([5, 5, 7, texts.END])
+    texts.verify(np.bincount([7, 5, texts.END, 5, texts.FILLER]), expected, "a peer")
+    with pytest.raises(AssertionError, match="a peer gave other tokens"):
+        texts.verify(np.bincount([7, 5, texts.END, texts.FILLER]), expected, "a peer")
+
+
+SEQUENCES = pa.table({"input_ids": [[1, 2, 3], [4, 5]], "labels": [[-100, 2, 3], [-100, 5]]})
+PACKED = {
+    "input_ids": [[4, 5, 1, 2, 3, 0]],
+    "labels": [[-100, 5, -100, 2, 3, -100]],
+    "position_ids": [[0, 1, 0, 1, 2, 0]],
+}
+PADDED = {
+    "input_ids": [[4, 5, 0], [1, 2, 3]],
+    "labels": [[-100, 5, -100], [-100, 2, 3]],
+    "attention_mask": [[1, 1, 0], [1, 1, 1]],
+}
+
+
+@pytest.mark.parametrize("batch", [PACKED, PADDED])
+def test_whole_sequences_pass_and_their_share_of_the_cells_is_given(batch):
+    assert sequences.verify(SEQUENCES, [batch]) == 5 / 6
+
+
+@pytest.mark.parametrize(
+    ("batches", "complaint"),
+    [
+        ([PACKED, PACKED], "other sequences"),
+        ([PACKED | {"position_ids": [[0, 1, 0, 1, 0, 0]]}], "other sequences"),
+        ([PACKED | {"input_ids": [[4, 5, 2, 1, 3, 0]]}], "other sequences"),
+        ([PACKED | {"labels": [[-100, 5, 1, 2, 3, -100]]}], "other sequences"),
+        ([PACKED | {"labels": [[-100, 5, -100, 2, 3, 0]]}], "padding has labels"),
+        ([PADDED | {"attention_mask": [[1, 1, 1], [1, 1, 1]]}], "mask is wrong"),
+    ],
+)
+def test_wrong_sequences_fail(batches, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        sequences.verify(SEQUENCES, batches)
+
+
+def test_one_badly_mixed_twentieth_decides_the_count_of_topics():
+    mixed = np.tile(np.arange(16), 20)
+    assert topics.fewest_topics(mixed) == 16
+    assert topics.fewest_topics(np.append(mixed[:-16], [3] * 16)) == 1

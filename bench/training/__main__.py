@@ -10,7 +10,20 @@ from pathlib import Path
 
 from bench import isolation
 from bench.peers import ray
-from bench.training import accuracy, from_files, ours, peers, streams
+from bench.training import (
+    accuracy,
+    busy_trainer,
+    from_files,
+    many_sources,
+    ours,
+    peers,
+    preparing,
+    streams,
+    texts,
+    token_lists,
+    tokenizing,
+    topics,
+)
 from bench.training.corpora import Corpora, Shape
 from bench.turns import compare
 from tools import s3_server
@@ -70,53 +83,91 @@ FROM_FILES = {
     "many-files-s3": (from_files.first_batch, *MANY_FILES, True),
 }
 
+# Each is a function that gives a report's lines.
+FROM_TEXT = {
+    "prepare": functools.partial(preparing.epochs, starts=preparing.STARTS),
+    "prepare-first": functools.partial(preparing.epochs, starts=[preparing.FIRST]),
+    "prepare-restart": functools.partial(preparing.epochs, starts=[preparing.RESTART]),
+    "prepare-change": functools.partial(preparing.epochs, starts=[preparing.CHANGE]),
+    "packing": token_lists.packing,
+    "padding": token_lists.padding,
+    "busy-trainer": busy_trainer.waits,
+    "many-sources": many_sources.mixture,
+    "topics": topics.first_batch,
+}
+TINY_SIZE = 0.02
+
 
 class Bench:
-    """What the cases from files share."""
+    """This holds what the cases from files and from text share."""
 
-    def __init__(self, stack, repeats):
-        self.repeats = repeats
-        self._stack, self._scratch = stack, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.corpora = Corpora(stack, self._scratch)
+    def __init__(self, stack, arguments):
+        self.repeats, self.contenders = arguments.repeats, arguments.contenders
+        self.size = arguments.size or (TINY_SIZE if arguments.tiny else 1)
+        self._stack, self.scratch = stack, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.corpora = Corpora(stack, self.scratch)
 
     @functools.cached_property
     def ranks(self):
-        return from_files.Ranks(self._stack, self._scratch, self.corpora)
+        return from_files.Ranks(self._stack, self.scratch, self.corpora)
 
 
 def _arguments():
     parser = argparse.ArgumentParser(prog="make bench-training ARGS=", description=__doc__)
-    groups = {name: [name] for name in CASES | FROM_FILES}
+    groups = {name: [name] for name in CASES | FROM_FILES | FROM_TEXT}
     groups["from-files"] = [name for name in FROM_FILES if name != "many-files-s3"]  # a slow upload
+    groups["from-text"] = [name for name in FROM_TEXT if not name.startswith("prepare-")]
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(groups))
     parser.add_argument("--repeats", type=int, default=5, help="after one warm-up")
     parser.add_argument("--tiny", action="store_true", help="few files, to check that all works")
+    parser.add_argument("--size", type=float, help="scales the data of the cases in from-text")
+    parser.add_argument(
+        "--contenders",
+        type=lambda names: names.split(","),
+        default=list(tokenizing.USUAL),
+        metavar="A,B",
+        help=f"for the cases of prepare, some of {', '.join(tokenizing.CONTENDERS)}",
+    )
     arguments = parser.parse_args()
+    if unknown := set(arguments.contenders) - set(tokenizing.CONTENDERS):
+        parser.error(f"there is no contender {min(unknown)!r}")
+    if arguments.size is not None and not arguments.size >= 0.01:
+        parser.error("--size must be at least 0.01")
     if unknown := set(arguments.cases) - set(groups):
         parser.error(f"there is no case {min(unknown)!r}")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
-    names = [name for each in arguments.cases for name in groups[each]] or [*CASES, *FROM_FILES]
-    return names, arguments.repeats, arguments.tiny
+    names = [name for each in arguments.cases for name in groups[each]]
+    return names or [*CASES, *FROM_FILES, *groups["from-text"]], arguments
+
+
+def _show(title, report):
+    began, lines = time.monotonic(), list(report)
+    print("", f"{title}, in {time.monotonic() - began:.0f} s", *lines, sep="\n", flush=True)
 
 
 def main():
-    names, repeats, is_tiny = _arguments()
+    names, arguments = _arguments()
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+    if FROM_TEXT.keys() & names:
+        texts.download_tokenizer()  # Nothing can be reached from the namespace.
     isolation.enter()
     os.environ |= s3_server.variables()
+    os.environ.pop("SHUFFLED_CACHE", None)  # Each case says what is cached.
     if pairs := [name for name in names if name in CASES]:
         print(f"{'case':<14}{'ours':>9}{'baseline':>10}{'ratio':>8}  the unit; the baseline")
     for name in pairs:
         measure, legend = CASES[name]
-        mine, theirs = measure(repeats)
+        mine, theirs = measure(arguments.repeats)
         print(f"{name:<14}{mine:>9.3f}{theirs:>10.3f}{mine / theirs:>8.3f}  {legend}", flush=True)
     with contextlib.ExitStack() as stack:
-        bench = Bench(stack, repeats)
+        bench = Bench(stack, arguments)
         for name in filter(FROM_FILES.__contains__, names):
             report, *shapes, on_s3 = FROM_FILES[name]
-            began, lines = time.monotonic(), list(report(bench, shapes[is_tiny], on_s3))
-            title = f"{name}: {shapes[is_tiny]}, in {time.monotonic() - began:.0f} s"
-            print("", title, *lines, sep="\n", flush=True)
+            shape = shapes[arguments.tiny]
+            _show(f"{name}: {shape}", report(bench, shape, on_s3))
+        for name in filter(FROM_TEXT.__contains__, names):
+            _show(name, FROM_TEXT[name](bench))
 
 
 if __name__ == "__main__":
