@@ -1,9 +1,12 @@
-"""Pretrains a tiny language model on two corpora, mixed 70 to 30, straight from their files.
+"""Pretrains a tiny language model on a mixture of two corpora, straight from their files.
 
-    torchrun --standalone --nproc-per-node 3 examples/pretrain.py s3://corpus/web/ code/
+    torchrun --standalone --nproc-per-node 3 examples/pretrain.py s3://corpus/web/ code/ \\
+        --cache s3://corpus/prepared/
 
-Both corpora need the column `text`. Stop the job at any time, and start it again on any number of
-ranks: it goes on with the same batches. With `--tensor-parallel 2`, pairs of ranks share one model.
+Both corpora need the column `text`. The share of code rises from 30% to 70% at `--more-code-after`.
+Stop the job at any time, and start it again on any number of ranks: each step has the same rows,
+and what is in the cache is not tokenized again. With `--tensor-parallel 2`, pairs of ranks share
+one model.
 """
 
 import argparse
@@ -22,6 +25,7 @@ import shuffled
 
 TOKENIZER = "distilbert/distilgpt2"
 LENGTH, WIDTH = 32, 16
+IGNORED = -100  # This is the label of padding, and of the first token of each document.
 
 
 class Model(nn.Module):
@@ -32,26 +36,37 @@ class Model(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
         self.head = nn.Linear(WIDTH, vocabulary)
 
-    def forward(self, input_ids, position_ids):
+    def forward(self, input_ids, position_ids, labels):
+        """Return the sum of the losses of all tokens that have a label."""
         x = self.tokens(input_ids) + self.places(position_ids)
         parts = self.attention(x).chunk(3, dim=-1)
         x = x + nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
         x = x + self.down(self.up(x).relu())
-        return nn.functional.cross_entropy(
-            self.head(x[:, :-1]).flatten(0, 1), input_ids[:, 1:].flatten()
-        )
+        logits, wanted = self.head(x[:, :-1]).flatten(0, 1), labels[:, 1:].flatten()
+        return nn.functional.cross_entropy(logits, wanted, ignore_index=IGNORED, reduction="sum")
 
 
 def open_corpora(client, tokenizer, arguments):
     def prepare(table):
+        print(f"tokenizing {len(table)} documents\n", end="", flush=True)
         tokens = [each.ids for each in tokenizer.encode_batch(table["text"].to_pylist())]
         end = tokenizer.token_to_id("<|endoftext|>")
         return shuffled.pack(tokens, LENGTH, separator=end, positions=True)
 
-    options = {"columns": ["text"], "prepare": prepare, "fingerprint": f"{TOKENIZER} {LENGTH}"}
+    options = {"columns": ["text"], "prepare": prepare, "cache": arguments.cache}
     web = client.stream_from_files("web", arguments.web, window=arguments.window, **options)
     code = client.dataset_from_files("code", arguments.code, **options)
-    return shuffled.mix({web: 0.7, code: 0.3}, source_column="source")
+    later = arguments.more_code_after * arguments.batch  # A schedule counts the rows of all ranks.
+    weights = {web: {0: 0.7, later: 0.3}, code: {0: 0.3, later: 0.7}}
+    return shuffled.mix(weights, source_column="source")
+
+
+def mean_loss(model, batch, group):
+    """Return a loss whose mean over the ranks weighs all labelled tokens of the step alike."""
+    count = (batch["labels"][:, 1:] != IGNORED).sum()
+    dist.all_reduce(count, group=group)
+    total = model(batch["input_ids"], batch["position_ids"], batch["labels"])
+    return total * group.size() / count.clamp(min=1)
 
 
 def descend(model, group, rate=0.5):
@@ -102,7 +117,7 @@ def train(client, arguments):
     greeting = f"rank {dist.get_rank()} begins after step {done}, as process {os.getpid()}\n"
     print(greeting, end="", flush=True)
     for step, batch in zip(range(done + 1, arguments.steps + 1), batches, strict=False):
-        loss = model(batch["input_ids"], batch["position_ids"])
+        loss = mean_loss(model, batch, group)
         loss.backward()
         descend(model, group)
         if step % arguments.save_every == 0:
@@ -119,7 +134,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("web", help="files that are streamed")
     parser.add_argument("code", help="files that are loaded once")
-    parser.add_argument("--window", default="1GiB")
+    parser.add_argument("--cache", help="a folder or a URL that keeps the tokenized files")
+    parser.add_argument("--window", help="the bytes of the web's files that are shuffled together")
+    parser.add_argument("--more-code-after", type=int, default=800, metavar="STEPS")
     parser.add_argument("--batch", type=int, default=12, help="the rows of all ranks in one step")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--save-every", type=int, default=100)
