@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from shuffled.base.tasks import abandon, together
+from shuffled.base.tasks import together
 from shuffled.loader.batching import Batching
 from shuffled.loader.checkpoints import Identity
 from shuffled.loader.cursor import Bookmark
@@ -29,7 +29,7 @@ from shuffled.transfer.prefetch import READ_AHEAD_BYTES, READ_STEP_BYTES, READ_S
 
 _GROWTH = 4  # Each fetch has so many times the steps of the last, until they have their full size.
 
-_INSTALMENTS_AT_ONCE = 3
+_READS_AT_ONCE = 3  # So many groups of windows are read at once.
 _LOADS_AT_ONCE = 8  # So many windows load ahead of their use, or so many datasets are opened.
 
 # A feed yields one of these at a time. It has some steps' batches, each with the bookmark after it.
@@ -39,7 +39,7 @@ Arrival = Iterator[tuple[Any, Bookmark]]
 class _PendingFetch(NamedTuple):
     """This is a fetch that was started, and whose batches the consumer has not all been given."""
 
-    instalments: deque[asyncio.Task[list[Any]]]
+    fetch: Fetch
     size_bytes: int
     bookmarks: Iterator[Bookmark]
     end: Bookmark
@@ -71,7 +71,7 @@ class Feed:
         self._order = Order(data.identities, data.weights, batching, start)
         self._datasets: dict[int, DatasetWindow] = {}
         self._types = list(start.types or [""] * len(data.sources))
-        self._read_turns = asyncio.Semaphore(_INSTALMENTS_AT_ONCE)
+        self._read_turns = asyncio.Semaphore(_READS_AT_ONCE)
         load_turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._streams = {
             number: HeldWindows(source, batching.seed, repeats, self._types[number], load_turns)
@@ -88,11 +88,10 @@ class Feed:
         """Yield the batches as they come. To ask for more frees the windows before those."""
         try:
             while self._pending or await self._start_when_ready():
-                instalments, _, bookmarks, end = self._pending[0]
-                batches = await self._with_recompute(instalments[0])
-                instalments.popleft()
-                arrival = zip(batches, bookmarks, strict=False)
-                if instalments:
+                fetch, _, bookmarks, end = self._pending[0]
+                batches = await self._with_recompute(fetch.take())
+                arrival = zip(batches, bookmarks, strict=False)  # The others come with later ones.
+                if not fetch.is_done:
                     yield arrival
                     continue
                 self._pending.popleft()
@@ -106,7 +105,8 @@ class Feed:
             self._close()  # This must not await, since the collector may be closing the generator.
 
     def _close(self) -> None:
-        abandon(task for fetch in self._pending for task in fetch.instalments)
+        for pending in self._pending:
+            pending.fetch.abandon()
         for stream in self._streams.values():
             stream.close()
 
@@ -169,7 +169,7 @@ class Feed:
         """Start as many fetches as the budget and the open windows allow, without waiting."""
         while not self._order.has_ended or (self._repeats and self._go_to_next_epoch()):
             self._poll_streams()
-            ahead_bytes = sum(fetch.size_bytes for fetch in self._pending)
+            ahead_bytes = sum(each.size_bytes for each in self._pending)
             if ahead_bytes + READ_STEP_BYTES > READ_AHEAD_BYTES:
                 return
             if not (steps := self._order.count_ready_steps(self._most_steps)):
@@ -195,7 +195,7 @@ class Feed:
         size_bytes = int(READ_STEP_BYTES * max(steps / fitting, 1))
         if self._is_first:  # It takes the whole budget, so that no other fetch delays it.
             size_bytes, self._is_first = READ_AHEAD_BYTES, False
-        self._pending.append(_PendingFetch(deque(fetch.start()), size_bytes, bookmarks, plan.end))
+        self._pending.append(_PendingFetch(fetch, size_bytes, bookmarks, plan.end))
         self._most_steps = max(1, min(self._most_steps * _GROWTH, int(fitting)))
 
     def _count_fitting_steps(self) -> float:

@@ -5,27 +5,33 @@ order of their first use, and each *instalment* of steps is handed on as soon as
 """
 
 import asyncio
+import functools
+import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shuffled.base.tasks import in_thread, start_ahead, together
+from shuffled.base.tasks import abandon, in_thread, start_ahead, together
 from shuffled.loader.order import StepPlan
 from shuffled.loader.sources import Window
 from shuffled.loader.step_rows import WindowRequest
 from shuffled.rows.lanes import Rows
+from shuffled.rows.ranges import Ints
 
-_INSTALMENT_WINDOWS = 16  # An instalment waits for about so many more windows than the one before.
+_GROUP_WINDOWS = 16  # So many windows are read in one turn.
+# If there are several such groups, an instalment has no more than this.
+_INSTALMENT_STEPS, _INSTALMENT_ROWS = 1 << 11, 1 << 14
 
 # It makes a batch for each step from the steps' bounds, their padding, and the requests with rows.
 Decode = Callable[[list[int], int, list[WindowRequest], list[Rows]], list[Any]]
 
 
 class Fetch:
-    """This starts a task for each instalment of a plan, whose result is a batch for each step.
+    """This reads all rows of a plan at once, and decodes them one instalment ahead of their use.
 
-    An instalment reads only while it holds one of the `turns`, which all fetches of a feed share.
+    A group of windows is read only in one of the `turns`, which all fetches of a feed share.
     """
 
     def __init__(
@@ -36,45 +42,77 @@ class Fetch:
         turns: asyncio.Semaphore,
     ) -> None:
         self._bounds, self._padding = plan.bounds, plan.padding
-        self._windows = sorted(requests, key=lambda window: requests[window].first_slot)
-        self._requests = [requests[window] for window in self._windows]
+        pairs = sorted(requests.items(), key=lambda pair: pair[1].first_slot)
+        self._requests = [request for _, request in pairs]
         self._decode = decode
-        self._turns = turns
-        self._rows: dict[int, Rows] = {}
+        self._rows: list[Rows] = []  # The first requests have fetched these.
+        self._used = [0] * len(pairs)  # So many rows of each are in the instalments so far.
+        self._reads = deque(
+            start_ahead(_read(pairs[first : first + _GROUP_WINDOWS], turns))
+            for first in range(0, len(pairs), _GROUP_WINDOWS)
+        )
+        self._instalments = deque(itertools.starmap(range, itertools.pairwise(self._cuts())))
+        self._next = start_ahead(self._make(self._instalments[0]))
 
-    def start(self) -> list[asyncio.Task[list[Any]]]:
-        first_slots = np.array([request.first_slot for request in self._requests])
-        cuts = np.searchsorted(self._bounds, first_slots[::_INSTALMENT_WINDOWS][1:], "right") - 1
-        stops = [*sorted(set(cuts.tolist()) - {0}), len(self._bounds) - 1]
-        counts = first_slots.searchsorted([self._bounds[stop] for stop in stops[:-1]]).tolist()
-        tasks: list[asyncio.Task[list[Any]]] = []
-        steps = windows = range(0)
-        for stop, count in zip(stops, [*counts, len(first_slots)], strict=True):
-            steps, windows = range(steps.stop, stop), range(windows.stop, count)
-            tasks.append(start_ahead(self._run(steps, windows, tasks[-1:])))
-        return tasks
+    def _cuts(self) -> list[int]:
+        """Return the steps at which instalments begin, and the number of all steps."""
+        steps, slots = len(self._bounds) - 1, self._bounds[-1]
+        if len(self._reads) == 1:
+            return [0, steps]
+        firsts = [request.first_slot for request in self._requests[::_GROUP_WINDOWS]]
+        most = min(_INSTALMENT_ROWS, _INSTALMENT_STEPS * self._bounds[1])
+        cuts = np.searchsorted(self._bounds, [*firsts, *range(0, slots, most)], "right") - 1
+        return sorted({*cuts.tolist(), steps})
 
-    async def _run(
-        self, steps: range, windows: range, before: list[asyncio.Task[list[Any]]]
-    ) -> list[Any]:
-        async with self._turns:
-            rows = await together(self._windows[n].gather(self._requests[n]) for n in windows)
-        self._rows.update(zip(windows, rows, strict=True))
-        if before:
-            await before.pop()
-        return await in_thread(self._batches, steps, windows.stop)
+    @property
+    def is_done(self) -> bool:
+        return not self._instalments
 
-    def _batches(self, steps: range, windows: int) -> list[Any]:
-        requests, rows = self._requests[:windows], [self._rows[n] for n in range(windows)]
+    async def take(self) -> list[Any]:
+        """Return a batch for each step of the next instalment."""
+        batches = await self._next
+        self._instalments.popleft()
+        if self._instalments:
+            self._next = start_ahead(self._make(self._instalments[0]))
+        return batches
+
+    def abandon(self) -> None:
+        abandon([*self._reads, self._next])
+
+    async def _make(self, steps: range) -> list[Any]:
+        stop = max(self._bounds[steps.stop], 1)  # A batch without rows still needs the columns.
+        while self._reads and self._requests[len(self._rows)].first_slot < stop:
+            self._rows += await self._reads[0]
+            self._reads.popleft()
+        batches = await in_thread(self._batches, steps)
+        if steps.stop == len(self._bounds) - 1:
+            self._rows = []
+        return batches
+
+    @functools.cached_property
+    def _owners(self) -> Ints:
+        """For each slot, this has the number of the request that fills it."""
+        owners = np.empty(self._bounds[-1], np.int64)
+        for number, request in enumerate(self._requests):
+            owners[request.slots] = number
+        return owners
+
+    def _batches(self, steps: range) -> list[Any]:
         if len(steps) == len(self._bounds) - 1:
-            return self._decode(self._bounds, self._padding, requests, rows)
+            return self._decode(self._bounds, self._padding, self._requests, self._rows)
         start, stop = self._bounds[steps.start], self._bounds[steps.stop]
-        some_requests, some_rows = [], []
-        for request, fetched in zip(requests, rows, strict=True):
-            first, last = request.slots.searchsorted((start, stop)).tolist()
-            if first < last:
-                some_requests.append(request.between(start, stop))
-                some_rows.append(fetched.slice(first, last))
+        requests, rows = [], []
+        counts = np.bincount(self._owners[start:stop])
+        for number in np.flatnonzero(counts).tolist():
+            first = self._used[number]
+            last = self._used[number] = first + counts.item(number)
+            requests.append(self._requests[number].part(first, last, start))
+            rows.append(self._rows[number].slice(first, last))
         bounds = [bound - start for bound in self._bounds[steps.start : steps.stop + 1]]
         padding = self._padding if steps.stop == len(self._bounds) - 1 else 0
-        return self._decode(bounds, padding, some_requests, some_rows)
+        return self._decode(bounds, padding, requests, rows)
+
+
+async def _read(pairs: list[tuple[Window, WindowRequest]], turns: asyncio.Semaphore) -> list[Rows]:
+    async with turns:
+        return await together(window.gather(request) for window, request in pairs)

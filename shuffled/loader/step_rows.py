@@ -38,13 +38,14 @@ class WindowRequest:
     def first_slot(self) -> int:
         return int(slots[0]) if len(slots := self.picks[0].slots) else 0
 
-    def between(self, start: int, stop: int) -> "WindowRequest":
-        """Return the request for only these slots, which then count from `start`."""
+    def part(self, start: int, stop: int, first_slot: int) -> "WindowRequest":
+        """Return the request for some of these rows, whose slots then count from `first_slot`."""
         picks = []
         for source, window, positions, slots in self.picks:
-            some = slice(*slots.searchsorted((start, stop)).tolist())
-            if some.start < some.stop:
-                picks.append(WindowPick(source, window, positions[some], slots[some] - start))
+            if start < len(slots) and stop > 0:
+                some = slice(max(start, 0), stop)
+                picks.append(WindowPick(source, window, positions[some], slots[some] - first_slot))
+            start, stop = start - len(slots), stop - len(slots)
         return WindowRequest(self.identity, self.schema, self.name_row, picks)
 
     def numbers(self) -> Ints:

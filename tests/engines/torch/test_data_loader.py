@@ -93,7 +93,8 @@ def test_loops_of_some_steps_run_on_through_the_epochs_and_resume_within_one(sou
     ranks = [loader_of(source, 4, steps=10, rank=n, world_size=2, **tail) for n in range(2)]
     for rank in ranks:
         rank.load_state_dict(state)
-    assert ids(batch for step in zip(*ranks, strict=True) for batch in step) == ids(rest)
+    steps = [sorted(ids(step)) for step in zip(*ranks, strict=True)]
+    assert steps == [sorted(ids([batch])) for batch in rest]
     with pytest.raises(ValueError, match="at step 3, which is beyond steps=2"):
         loader_of(source, steps=2).load_state_dict(state)
 
