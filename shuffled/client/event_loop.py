@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import contextlib
 import contextvars
 import os
 import queue
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from shuffled.base.deadline import MIN_PEER_TIMEOUT_S
+from shuffled.base.tasks import start_ahead
 from shuffled.client.core.user_thread import UserThread, calling_thread
 
 T = TypeVar("T")
@@ -68,19 +70,15 @@ os.register_at_fork(after_in_child=lambda: _threads.append(_LoopThread()))
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    loop, thread, running = _threads[-1].loop, UserThread(), threading.Lock()
-    if asyncio._get_running_loop() is loop:
-        coroutine.close()
-        raise RuntimeError(
-            "a blocking call of shuffled cannot be made from an async iterable that a blocking "
-            "write is reading: use a plain generator, or the client of shuffled.aio"
-        )
+    """Run a coroutine on the loop and wait for it. Ctrl-C cancels it, or closes it unstarted."""
+    unstarted = [coroutine]  # The thread that pops it decides whether it runs.
     tasks: list[asyncio.Task[T]] = []
 
     def start() -> None:
         calling_thread.set(thread)
-        tasks.append(task := loop.create_task(coroutine))
-        task.add_done_callback(end)
+        with contextlib.suppress(IndexError):
+            tasks.append(task := loop.create_task(unstarted.pop()))
+            task.add_done_callback(end)
 
     def end(task: asyncio.Task[T]) -> None:
         if not task.cancelled():
@@ -88,13 +86,22 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         running.release()
         thread.close()
 
-    running.acquire()
     try:
+        loop, thread, running = _threads[-1].loop, UserThread(), threading.Lock()
+        if asyncio._get_running_loop() is loop:
+            raise RuntimeError(
+                "a blocking call of shuffled cannot be made from an async iterable that a blocking "
+                "write is reading: use a plain generator, or the client of shuffled.aio"
+            )
+        running.acquire()
         loop.call_soon_threadsafe(start, context=contextvars.Context())
         thread.serve()
-    except BaseException:  # Ctrl-C
-        loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
-        running.acquire(timeout=MIN_PEER_TIMEOUT_S)
+    except BaseException:
+        try:
+            unstarted.pop().close()
+        except IndexError:
+            loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+            running.acquire(timeout=MIN_PEER_TIMEOUT_S)
         raise
     return tasks.pop().result()
 
@@ -115,7 +122,7 @@ def iterate_ahead(items: AsyncGenerator[T]) -> Generator[T]:
     finished = queue.SimpleQueue[asyncio.Task[list[T]]]()
 
     def begin() -> None:
-        steps[:] = [loop.create_task(_step(items))]
+        steps[:] = [start_ahead(_step(items))]
         steps[0].add_done_callback(finished.put)
 
     try:

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import inspect
 import itertools
 import json
 import os
@@ -115,6 +116,38 @@ def test_an_epoch_that_is_collected_in_a_cycle_ends_without_a_word(client, caplo
         gc.collect()
         client.nodes()
     assert caplog.text == ""
+
+
+def test_a_client_that_is_closed_during_a_prefetch_ends_without_a_word(
+    cluster, namespace, client, caplog
+):
+    name = fill_dataset(client).name
+
+    async def read():
+        address, token = cluster.address, cluster.token
+        async with await shuffled.aio.connect(address, token=token, namespace=namespace) as other:
+            dataset = await other.dataset(name)
+            cycle = [(await dataset.loader(1, seed=0)).epoch(0)]
+            cycle.append(cycle)
+            await anext(cycle[0])
+        await asyncio.sleep(0.1)  # The fetches that had begun fail now.
+        del cycle
+        for _ in range(3):
+            gc.collect()
+            await asyncio.sleep(0)
+
+    asyncio.run(read())
+    assert caplog.text == ""
+
+
+def test_ctrl_c_before_a_call_has_reached_the_loop_leaves_no_coroutine_behind(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(event_loop, "UserThread", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        event_loop.run(coroutine := asyncio.sleep(0))
+    assert inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED
 
 
 def test_a_pickled_loader_has_the_place_of_the_original(client):
