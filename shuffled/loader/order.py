@@ -45,11 +45,6 @@ class StepPlan(NamedTuple):
     bookmarks: Iterator[Bookmark]  # There is one after each step.
     end: Bookmark  # This is the last of them.
 
-    @property
-    def repeated(self) -> list[bool]:
-        """For each step, whether its batch only repeats a row. Only an epoch's last one can."""
-        return [False] * (len(self.bounds) - 2) + [self.end.repeated]
-
 
 class _MixturePositions(Sequence[Position]):
     """These are the sources' positions after some step. They are worked out only on demand."""

@@ -35,11 +35,6 @@ class Pass:
         self._busy: dict[None, object] = {}  # This has the caller whose call is running.
 
     @property
-    def repeated(self) -> bool:
-        """Whether the last batch only repeats a row, as tail="even" had none left for this rank."""
-        return self.bookmark.repeated
-
-    @property
     def began_before_fork(self) -> bool:
         return self._pid != os.getpid()
 

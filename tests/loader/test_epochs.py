@@ -134,10 +134,8 @@ def steps_over_windows(sizes, batching, most):
             continue
         plan = order.plan(order.count_ready_steps(most))
         rows = [row + sum(sizes[: p.window.start.window]) for p in plan.picks for row in p.rows()]
-        bookmarks = list(plan.bookmarks)
-        assert plan.repeated == [bookmark.repeated for bookmark in bookmarks]
         batches = (rows[start:stop] for start, stop in itertools.pairwise(plan.bounds))
-        yield from zip(batches, bookmarks, strict=True)
+        yield from zip(batches, plan.bookmarks, strict=True)
 
 
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=6), st.integers(1, 4), st.integers(1, 6))
