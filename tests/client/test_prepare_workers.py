@@ -74,11 +74,10 @@ def test_a_worker_ends_once_it_has_been_idle_for_long(client, folder, monkeypatc
 
 
 HANGING = """
-import os, pickle, sys, time
+import os, pickle, re, sys
 def prepare(table):
     print(os.getpid(), flush=True)
-    while True:
-        pass
+    re.match("(a*)*b", "a" * 32)  # This keeps the GIL for minutes.
 pickle.load(sys.stdin.buffer).dataset_from_files("d", sys.argv[1], prepare=prepare)
 """
 
@@ -225,6 +224,61 @@ def test_a_file_that_prepare_reads_must_not_change_under_a_stream(client, folder
     path.write_text("2")
     with pytest.raises(shuffled.ConflictError, match=r"added\.json, which it reads"):
         column(stream)
+
+
+def test_a_module_that_is_imported_only_later_must_not_change_under_a_stream(
+    client, folder, tmp_path, monkeypatch
+):
+    (path := tmp_path / "users_late.py").write_text("ADDED = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def prepare(table):
+        if len(table) > 8:
+            import users_late
+
+            return {"id": table["id"].to_numpy() + users_late.ADDED}
+        return table
+
+    stream = client.stream_from_files("s", folder, prepare=prepare, prepare_workers=1)
+    path.write_text("ADDED = 2")
+    with pytest.raises(shuffled.ConflictError, match=r"users_late\.py, which it reads"):
+        column(stream)
+
+
+def test_in_this_process_a_variable_must_not_change_under_a_stream(client, folder):
+    added, calls = 1000, 0
+
+    def prepare(table):
+        nonlocal calls
+        calls += 1
+        return {"id": table["id"].to_numpy() + added}
+
+    options = {"prepare": prepare, "prepare_workers": 0}
+    assert column(client.stream_from_files("first", folder, **options))[0] == 1000
+    stream = client.stream_from_files("s", folder, **options)
+    added = 2000
+    with pytest.raises(shuffled.ConflictError, match="a variable that it uses has another value"):
+        column(stream)
+
+
+@pytest.mark.parametrize("needs_rows", [0, 9])
+def test_a_file_counts_that_only_the_rows_of_one_dataset_lead_to(client, tmp_path, needs_rows):
+    def prepare(table):
+        assert len(table) > needs_rows
+        ids = table["id"].to_pylist()
+        last = int((tmp_path / f"{ids[0]}.txt").read_text())
+        return {"id": [last if id % 10 == 9 else id for id in ids]}
+
+    for first, last in (0, 1), (10, 2), (10, 3):
+        (tmp_path / f"{first}.txt").write_text(str(last))
+        folder = write_parquet(tmp_path / f"data-{first}", [10], first)
+        assert column(client.dataset_from_files(str(first), folder, prepare=prepare))[-1] == last
+
+
+def test_a_function_that_looks_into_the_main_program_runs_there(client, folder):
+    space = {"__name__": "__main__"}
+    exec("LAST = 1\nprepare = lambda t: {'id': [globals()['last'.upper()]]}", space)
+    assert column(client.dataset_from_files("d", folder, prepare=space["prepare"])) == [1] * 4
 
 
 class OddError(Exception):

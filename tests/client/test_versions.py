@@ -133,8 +133,11 @@ def test_in_a_job_prepare_may_differ_in_values_that_do_not_show(ranks, client, t
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(load, ranks, range(2), [0, 0])) == [30, 30]
-    assert [load(client, rank, 0) for rank in range(2)] == [30, 30]
+    assert [load(ranks[rank], rank, 0) for rank in (1, 0)] == [30, 30]
+    assert [load(ranks[rank], rank, 0) for rank in (0, 1)] == [30, 30]
     assert len(gate.calls()) == 3
+    assert [load(client, rank, 0) for rank in range(2)] == [30, 30]  # Neither is in that job.
+    assert len(gate.calls()) == 9
     load(ranks[0], 0, 1)
     with pytest.raises(shuffled.ConflictError, match="another result for the same rows"):
         load(ranks[1], 1, 2)

@@ -233,13 +233,13 @@ def test_a_node_that_is_lost_in_the_middle_of_a_window_costs_no_row(folder):
 
 
 def test_a_restarted_registry_remembers_what_each_shard_held(daemons, folder):
-    registry, shift = daemons.start(), 0
+    registry, shift = daemons.start(), [0]
     stream = daemons.connect(registry).stream_from_files(
-        "s", folder, window=3500, prepare=lambda table: table[shift:], prepare_workers=0
+        "s", folder, window=3500, prepare=lambda table: table[shift[0] :], prepare_workers=0
     )
     order = flat(stream.loader(ROWS, seed=7))
     registry.restart()
     assert flat(stream.loader(ROWS, seed=7)) == order
-    shift = 1
+    shift[0] = 1
     with pytest.raises(shuffled.ConflictError, match="gave other rows"):
         list(stream.loader(1, seed=8))

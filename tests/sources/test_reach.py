@@ -1,5 +1,7 @@
 """Which changes make a function another, and which do not."""
 
+import functools
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from shuffled.sources.preparing import files_read
+from shuffled.sources.preparing import files_read, modules
 from shuffled.sources.preparing.reach import Reach
 
 PROGRAM = """
@@ -91,10 +93,44 @@ def test_processes_agree_whatever_the_order_of_their_sets():
     assert len(found) == 1
 
 
-def test_tokenizers_are_found_by_the_texts_that_name_them(tmp_path):
-    for name in ("tokenizer.json", "other.json"):
-        (tmp_path / name).write_text('{"version": "1.0", "added_tokens": []}')
-    (tmp_path / "metrics.json").write_text("{}")
-    texts = {str(tmp_path), "other.json", "metrics.json", "x" * 5000 + ".json", ""}
-    found = files_read.named_tokenizers(texts)
-    assert {Path(path).name for path in found} == {"tokenizer.json", "other.json"}
+@pytest.mark.parametrize(
+    ("body", "counts"),
+    [
+        ("args.length + args.model.depth", False),
+        ("[args.length for _ in table]", False),
+        ("vars(args)", True),
+        ("args.length + len(str(args))", True),
+        ("args.__repr__()", True),
+        ("args.rate", True),
+    ],
+)
+def test_of_an_object_only_the_attributes_count_that_are_used(body, counts):
+    program = (
+        "from argparse import Namespace\n"
+        "args = Namespace(length=1, rate=2, model=Namespace(depth=3, rate=2))\n"
+        f"def prepare(table): return {body}"
+    )
+    assert (digests(program.replace("rate=2", "rate=4")) != digests(program)) == counts
+    assert body == "args.rate" or digests(program.replace("length=1", "length=4")) != digests(
+        program
+    )
+
+
+def test_annotations_count_and_a_text_is_no_variable_of_the_environment(monkeypatch):
+    program = "def tool(city: str): ...\ndef prepare(table): return tool, 'USERS_VARIABLE'"
+    before = digests(program)
+    monkeypatch.setenv("USERS_VARIABLE", "set")
+    assert digests(program) == before != digests(program.replace("str", "int"))
+
+
+def test_a_library_is_found_where_its_distribution_has_another_name():
+    assert modules.version_of("dateutil").startswith(importlib.metadata.version("python-dateutil"))
+
+
+def test_files_are_found_by_the_texts_that_name_them(tmp_path):
+    found = {"tokenizer.json", "block.parquet", "bpe.json", "vocab.txt"}
+    for name in (*found, "calls.log", "unnamed.json"):
+        (tmp_path / name).touch()
+    texts = {str(tmp_path), "block.parquet", "/bpe.json", "calls.log", "x" * 999 + ".json", ""}
+    texts |= Reach(functools.partial(print, tmp_path / "vocab.txt")).texts
+    assert {Path(path).name for path in files_read.named_files(texts)} == found

@@ -23,7 +23,6 @@ from shuffled.client.core.reading import Reading
 from shuffled.client.core.reference import Reference, open_name
 from shuffled.client.core.session import Connector
 from shuffled.client.dataset.handle import Dataset
-from shuffled.client.dataset.memo import Memo
 from shuffled.client.dataset.reader import RowReader
 from shuffled.protocol.claims import Claim, MissingOutputs
 from shuffled.protocol.codec import Failure, replace
@@ -79,11 +78,7 @@ async def load_dataset(
     from shuffled.client.dataset.identifying import identify, log_replacement
     from shuffled.sources.cache import NOTES
 
-    await identify(connector, name, corpus, timeout)
-    memo, key = (
-        Memo(connector.session(), corpus.cache, f"opening {name!r}", timeout),
-        corpus.survey_key,
-    )
+    memo, key = await identify(connector, name, corpus, timeout), corpus.survey_key
     surveys = bool(corpus.prepare and await memo.get(key, NOTES))
     spec = DatasetSpec(outputs=len(corpus.sizes), origin=corpus.origin, surveys=surveys, **storage)
     while True:

@@ -1,32 +1,25 @@
 """Finds out which rows a call asks for: the content of its files, and the version of `prepare`."""
 
-import asyncio
-import contextlib
 import logging
 import random
 import secrets
 from collections.abc import Iterator, Sequence
 
 import msgspec
-import pyarrow as pa
 
 from shuffled.base.errors import ConflictError
-from shuffled.base.tasks import abandon, in_thread, together
+from shuffled.base.tasks import in_thread, together
 from shuffled.base.units import MIB
 from shuffled.client.core.reference import Operation, Reference
-from shuffled.client.core.session import Connector, JobRun, Session
+from shuffled.client.core.session import Connector, JobRun
 from shuffled.client.dataset.memo import Memo
-from shuffled.client.dataset.threads import loading_thread
+from shuffled.client.dataset.trial import Trial
 from shuffled.protocol.codec import asdict, replace
 from shuffled.protocol.kinds.dataset import DatasetSpec, Origin
 from shuffled.protocol.kinds.stream import StreamSpec
-from shuffled.protocol.registry import HEARTBEAT_S
-from shuffled.rows.conversion import arrow_tables
 from shuffled.sources.cache import LABEL, NOTES
 from shuffled.sources.contents import key_of
 from shuffled.sources.loading.corpus import Corpus
-from shuffled.sources.preparing.pool import WorkerDiedError
-from shuffled.sources.preparing.prepare import Waiting
 
 log = logging.getLogger("shuffled")
 
@@ -62,21 +55,18 @@ def log_replacement(reference: Reference[DatasetSpec] | Reference[StreamSpec]) -
         log.warning("%s is loaded anew, as %s", reference.label, _difference(old, new))
 
 
-async def identify(connector: Connector, name: str, corpus: Corpus, timeout: float | None) -> None:
+async def identify(connector: Connector, name: str, corpus: Corpus, timeout: float | None) -> Memo:
     """Complete a corpus's `origin`, as the ranks of a job have agreed on it, and its `version`."""
     memo = Memo(session := connector.session(), corpus.cache, f"opening {name!r}", timeout)
     job, turn = connector.options.job, session.count_opening(name)
-    visit = corpus.contents.visit = f"{job.attempt} {turn} {name}" if job else secrets.token_hex()
-    shards = corpus.identifying_shards
-    content, trial = await together(
-        [hash_shards(memo, corpus, shards), _Trial(session, memo, corpus, name, timeout).run()]
-    )
+    corpus.contents.visit = f"{job.attempt} {turn} {name}" if job else secrets.token_hex()
+    shards, trial = corpus.identifying_shards, Trial(session, memo, corpus, name, timeout)
+    first = await hash_shards(memo, corpus, [0] if corpus.prepare else [])
+    content, result = await together([hash_shards(memo, corpus, shards), trial.run(first)])
     origin = replace(corpus.origin, content=key_of(content).hex())
     if prepare := corpus.prepare:
-        own = key_of(prepare.values, prepare.files)
-        alias = key_of("alias", prepare.source, own, trial)
-        values = await memo.get(alias, NOTES) or own
-        origin = replace(origin, source=prepare.source, values=values.hex(), trial=trial.hex())
+        values = key_of(prepare.values, prepare.files).hex()
+        origin = replace(origin, source=prepare.source, values=values, trial=result.hex())
         if prepare.opaque:
             log.warning(
                 "prepare uses a %s, whose state cannot be seen, so no later call can use the rows "
@@ -85,18 +75,41 @@ async def identify(connector: Connector, name: str, corpus: Corpus, timeout: flo
                 name,
             )
     if job and job.size > 1:
-        packed = await memo.agree(key_of("origin", visit), msgspec.msgpack.encode(origin))
-        first = msgspec.msgpack.decode(packed, type=Origin)
-        if first != (mine := replace(origin, values=first.values)):
-            raise _other_rows(repr(name), f"on this rank {_difference(first, mine)}")
-        if first != origin:  # The next job finds these rows, whichever of its ranks comes first.
-            await memo.put({alias: bytes.fromhex(first.values or "")}, NOTES)
-        origin = first
+        origin = await _agree(memo, name, corpus, origin)
+    elif prepare and await memo.get(_mixed_key(origin), NOTES):
+        origin = replace(origin, values=key_of("alone", origin.values).hex())
     corpus.origin = origin
     corpus.version = key_of(origin.source, origin.values, origin.trial, origin.fingerprint)
     if corpus.cache and not await in_thread(corpus.cache.get, corpus.group, LABEL):
         label = f"{name}, by {prepare.name}" if prepare else f"{name}, without prepare"
         await in_thread(corpus.cache.put, corpus.group, LABEL, label.encode(errors="replace"))
+    return memo
+
+
+async def _agree(memo: Memo, name: str, corpus: Corpus, own: Origin) -> Origin:
+    """Return the origin of the first rank that has come, if this one's gives the same rows.
+
+    The values of `prepare` may differ between the ranks. A note then leads the next such job to the
+    same origin, whichever of its ranks comes first. Another keeps a single process away from it.
+    """
+    mine, program = own, corpus.prepare.program if corpus.prepare else ""
+    if program and (packed := await memo.get(_mixed_key(own), NOTES)):
+        source, values = msgspec.msgpack.decode(packed)
+        mine = replace(own, source=source, values=values)
+    key = key_of("origin", corpus.contents.visit)
+    packed = await memo.agree(key, msgspec.msgpack.encode((mine, program)))
+    first, first_program = msgspec.msgpack.decode(packed, type=tuple[Origin, str])
+    source = first.source if program == first_program else mine.source
+    if first != (alike := replace(mine, source=source, values=first.values)):
+        raise _other_rows(repr(name), f"on this rank {_difference(first, alike)}")
+    if first != mine:
+        packed = msgspec.msgpack.encode((first.source, first.values))
+        await memo.put(dict.fromkeys(map(_mixed_key, (own, first)), packed), NOTES)
+    return first
+
+
+def _mixed_key(origin: Origin) -> bytes:
+    return key_of("mixed", origin.source, origin.values, origin.trial)
 
 
 async def hash_window(
@@ -151,59 +164,3 @@ async def hash_shards(memo: Memo, corpus: Corpus, numbers: Sequence[int]) -> byt
         rounds = (left[start : start + size] for start in range(0, len(left), size))
         await together(work(rounds) for _ in range(_HASHING_THREADS))
     return b"".join(contents.digests[number] for number in numbers)
-
-
-class _Trial:
-    """This runs `prepare` on a few rows, since its result shows what nothing else does.
-
-    The rows are those that it was first tried on. The first rows of today's files would make an
-    edit of one file look like another `prepare`.
-    """
-
-    def __init__(
-        self, session: Session, memo: Memo, corpus: Corpus, name: str, timeout: float | None
-    ) -> None:
-        self._memo = memo
-        self._corpus = corpus
-        self._pool = session.pool(corpus.workers) if corpus.prepare else None
-        self._deadline = session.deadline(f"loading {name!r}", timeout)
-
-    async def run(self) -> bytes:
-        if (prepare := self._corpus.prepare) is None:
-            return b""
-        memo, key = self._memo, key_of("trial", prepare.source, self._corpus.reading)
-        if earlier := await memo.get(key, NOTES):
-            with contextlib.suppress(WorkerDiedError):
-                earlier = await memo.agree(key, earlier)
-                if result := await self._try(earlier):
-                    return result
-        table = await in_thread(self._corpus.first_rows)
-        rows = None if table is None else arrow_tables.write_table(table).to_pybytes()
-        if not (rows and rows != earlier and (result := await self._try(rows))):
-            return b""
-        if not earlier and (first := await memo.agree(key, rows)) != rows:
-            rows, result = first, await self._try(first) or result
-        await memo.put({key: rows}, NOTES)
-        return result
-
-    async def _try(self, rows: bytes) -> bytes | None:
-        table: pa.Table = arrow_tables.read_table(rows)
-        prepare, deadline = self._corpus.prepare, self._deadline
-        assert prepare is not None
-        with loading_thread() as (thread, check):
-
-            def progress() -> None:
-                check()
-                deadline.progress()
-
-            deadline.progress()
-            call = thread.run(lambda: prepare.tried(table, Waiting(self._pool, check, progress)))
-            task = asyncio.ensure_future(call)
-            try:
-                while not (await asyncio.wait([task], timeout=HEARTBEAT_S))[0]:
-                    shards = len(self._corpus.sizes)
-                    state = f"0 of {shards} shards are loaded, and prepare has a few rows to try"
-                    deadline.check(state, "look at prepare, or pass a longer timeout")
-                return task.result()
-            finally:
-                abandon([task])

@@ -89,11 +89,10 @@ class Corpus:
         sizes = (sum(piece.stop - piece.start for piece in shard) for shard in self._shards)
         self.sizes = np.fromiter(sizes, np.int64)  # Each shard takes up so many bytes of the files.
         self.origin = origin = self._origin(fingerprint)
-        # This is a digest of how the files are read.
-        self.reading = key_of(origin.format, origin.columns, origin.schema, origin.format_options)
         context = self._inputs.context
+        options_digest = key_of(origin.format, origin.columns, origin.schema, origin.format_options)
         rules = VERSION, sorted(context.text_keys), context.is_guessed, context.is_alone
-        self.contents = ShardContents(reader, key_of(self.reading, rules))
+        self.contents = ShardContents(reader, key_of(options_digest, rules))
         # A stream deals its shards to windows by this. It has the fields of a `ShardLayout`.
         per_group = (
             shards.count_per_row_group(self._shards, reader.new_format()) if is_stream else 1
@@ -131,7 +130,7 @@ class Corpus:
     @property
     def survey_key(self) -> bytes:
         """The key of a note which says that the first rows once did not show the right types."""
-        return key_of("survey", self.reading, self.version)
+        return key_of("survey", self.contents.reading, self.version)
 
     def name_shard(self, number: int) -> str:
         return shards.name(self._shards[number])
@@ -141,12 +140,12 @@ class Corpus:
         types = msgspec.msgpack.encode(self.types.inferred), self.types.is_stream
         return key_of("shard", self.contents.key(number), types, self.version)
 
-    def first_rows(self) -> pa.Table | None:
-        """Return a few rows to try `prepare` on. What is wrong with them is left to the load."""
+    def first_rows(self, most: int | None = TRIAL_ROWS) -> pa.Table | None:
+        """Return some rows to try `prepare` on. What is wrong with them is left to the load."""
         with contextlib.suppress(SchemaError, ValueError):
             for batch in self._reader.read(only_head=True):
                 if count_rows(batch.rows):
-                    return compact(self._reader.table(batch, batch.scan({})).slice(0, TRIAL_ROWS))
+                    return compact(self._reader.table(batch, batch.scan({})).slice(0, most))
         return None
 
     def tables(self, number: int, progress: Progress) -> Iterator[list[TableSlice]]:

@@ -5,7 +5,7 @@ import logging
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,13 +50,14 @@ class Prepared(NamedTuple):
     data: bytes  # `from_bytes` makes the batch of it.
     seconds: float
     records: list[tuple[int, str, str]]  # Each has a level, a template and a message for the log.
+    files: files_read.Opened
 
 
 class Trial(NamedTuple):
     """This is what a call with a few rows has shown."""
 
     digest: bytes | None  # It is that of the resulting rows, or None if the call has raised.
-    files: set[str]  # The function has read these.
+    files: files_read.Opened
 
 
 class Caller:
@@ -65,29 +66,41 @@ class Caller:
     def __init__(self, function: Callable[[pa.Table], Any], reach: Reach) -> None:
         self._function = function
         self._caches, self._source_files = reach.caches, reach.source_files
-        self._files: set[str] = set()
+        self._read: set[str] = set()
 
     def run(self, table: pa.Table) -> Prepared:
-        """What this library logs meanwhile is held back, as each table would give the same line."""
-        began, thread, records = time.monotonic(), threading.get_ident(), []
-
-        def passes(record: logging.LogRecord) -> bool:
-            if is_ours := threading.get_ident() == thread:
-                records.append((record.levelno, str(record.msg), record.getMessage()))
-            return not is_ours
-
-        log.addFilter(passes)
-        try:
-            return Prepared(to_bytes(self._function(table)), time.monotonic() - began, records)
-        finally:
-            log.removeFilter(passes)
+        began = time.monotonic()
+        with _holding_back_log() as records, files_read.watching() as files:
+            data = to_bytes(self._function(table))
+        return Prepared(data, time.monotonic() - began, records, files)
 
     def trial(self, table: pa.Table) -> Trial:
         """An error is left to the call with a whole table, which can name its rows."""
         while self._caches:  # They may hold what was read from a file before it was edited.
             self._caches.pop().cache_clear()
         digest = None
-        with files_read.watching(self._source_files) as files, contextlib.suppress(BaseException):
-            digest = rows_digest([from_bytes(self.run(table).data)])
-        self._files |= files
-        return Trial(digest, self._files)
+        with (
+            _holding_back_log(),
+            files_read.watching(self._source_files) as files,
+            contextlib.suppress(BaseException),
+        ):
+            digest = rows_digest([from_bytes(to_bytes(self._function(table)))])
+        self._read |= files.read
+        return Trial(digest, files._replace(read=self._read))
+
+
+@contextlib.contextmanager
+def _holding_back_log() -> Iterator[list[tuple[int, str, str]]]:
+    """Gather what this library logs on this thread, as each table would give the same line."""
+    thread, records = threading.get_ident(), []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if is_ours := threading.get_ident() == thread:
+            records.append((record.levelno, str(record.msg), record.getMessage()))
+        return not is_ours
+
+    log.addFilter(passes)
+    try:
+        yield records
+    finally:
+        log.removeFilter(passes)

@@ -4,18 +4,21 @@ import collections
 import contextlib
 import functools
 import os
+import re
 import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from shuffled.sources.preparing import modules
 
 _NOT_DATA = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo/"
-_TOKENIZER_SUFFIXES = ".json", ".model"
+_FILE_NAME = re.compile(r"[^\n]*\w\.\w+")
+# Such a file is seldom read by native code, and often written while the job runs.
+_LOG_OR_CODE = re.compile(r"(?!.*(vocab|merges)[^/]*$).*\.(log|out|txt|jsonl|py|ipynb)")
 
 _this_thread = threading.local()
 # A module reads its files only when it is first imported, but they count for each function that
@@ -23,17 +26,24 @@ _this_thread = threading.local()
 _read_by_import = collections.defaultdict[str, set[str]](set)
 
 
-@contextlib.contextmanager
-def watching(source_files: Iterable[str] = ()) -> Iterator[set[str]]:
-    """Give a set, which afterwards has the files that this thread has read and has not written.
+class Opened(NamedTuple):
+    """These are the files that a thread has opened, and the user's modules that it has imported."""
 
-    It also has those that were read when any of `source_files` was imported.
+    read: set[str]
+    written: set[str]
+
+
+@contextlib.contextmanager
+def watching(source_files: Iterable[str] = ()) -> Iterator[Opened]:
+    """Give sets which are filled afterwards. A file that was written does not count as read.
+
+    What was read when any of `source_files` was imported counts too.
     """
     _add_hook()
     found, written, modules_before = set[str](), set[str](), modules.own_files()
     _this_thread.opened = opened = list[tuple[Any, int, str | None]]()
     try:
-        yield found
+        yield Opened(found, written)
     finally:
         _this_thread.opened = None
     for path, flags, importing in opened:
@@ -71,23 +81,19 @@ def _is_import(frame: FrameType) -> bool:
     return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
 
 
-def named_tokenizers(texts: set[str]) -> set[str]:
-    """Return the tokenizers' files that some texts name, whole or as a folder and a name.
+def named_files(texts: set[str]) -> set[str]:
+    """Return the files that some texts name, whole or as a folder and a name.
 
-    The libraries `tokenizers` and `sentencepiece` open those in native code, which no hook sees.
+    Libraries such as tokenizers, pyarrow and SQLite open files in native code, which no hook sees.
     """
-    names = {text for text in texts if text.endswith(_TOKENIZER_SUFFIXES)}
-    folders = [text for text in texts if os.path.isdir(text)]  # noqa: PTH112
-    joined = (Path(folder, name) for folder in folders for name in (*names, "tokenizer.json"))
+    names = set(filter(_FILE_NAME.fullmatch, texts))
+    folders = {text for text in texts if os.path.isdir(text)}  # noqa: PTH112
+    folders |= {str(Path(name).parent) for name in names if name.endswith(".py")}
+    below = "tokenizer.json", *(name.lstrip("/") for name in names)
+    joined = (Path(folder, name) for folder in folders for name in below)
     paths = {str(path.absolute()) for path in (*map(Path, names), *joined)}
-    return {path for path in paths if _is_file(path) and _is_tokenizer(Path(path))}
+    return {path for path in paths if not _LOG_OR_CODE.fullmatch(path) and _is_data(path)}
 
 
 def _is_file(path: str) -> bool:
     return os.path.isfile(path)  # noqa: PTH113  `Path.is_file` raises for a name that is too long.
-
-
-def _is_tokenizer(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return path.suffix == ".model" or b'"added_tokens"' in file.read(4096)
-    return False

@@ -57,10 +57,20 @@ def own_files() -> set[str]:
 @functools.cache
 def version_of(package: str) -> str:
     """Return the version of a library, without importing it."""
-    if package not in sys.stdlib_module_names:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
-            return importlib.metadata.version(package)
-    return ""
+    if package in sys.stdlib_module_names or not find_file(package):
+        return ""
+    try:
+        found = [importlib.metadata.distribution(package)]
+    except importlib.metadata.PackageNotFoundError:
+        found = list(map(importlib.metadata.distribution, _distributions().get(package, ())))
+    # One that was installed from a folder or from git may change and keep its version.
+    return " ".join(
+        each.version + (each.read_text("RECORD") or "") * bool(each.read_text("direct_url.json"))
+        for each in found
+    )
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:

@@ -31,8 +31,8 @@ POLL_S = 0.1
 
 # The caller's `sys.path` comes first, as this library itself may be found only there.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from shuffled.sources.preparing.worker import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[4:]; from shuffled.sources.preparing.worker import main; "
+    "main(*map(int, sys.argv[1:4]))"
 )
 _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"
 
@@ -54,12 +54,14 @@ class Worker:
         self._parent = os.getpid()
         self._link, theirs = socket.socketpair()
         self._link.setblocking(True)
-        numbers = map(str, (theirs.fileno(), self._parent))
-        with theirs:
+        lifeline, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb")
+        numbers = map(str, (theirs.fileno(), lifeline, self._parent))
+        with theirs, os.fdopen(lifeline):
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *numbers, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), lifeline],
                 env=dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(os.environ),
                 process_group=0,  # Ctrl-C is for the caller, and `kill` reaches its children too.
             )
@@ -128,6 +130,7 @@ class Worker:
     def close(self) -> None:
         self.kill()
         self._link.close()
+        self._lifeline.close()
 
 
 def _raised(answer: worker.Answer) -> BaseException:

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,8 +18,9 @@ from shuffled.rows.schemas.arrow import compact
 from shuffled.sources.contents import KnownFile
 from shuffled.sources.preparing import files_read, shipping
 from shuffled.sources.preparing.calls import Caller, Prepared, Trial
+from shuffled.sources.preparing.hasher import digest_of
 from shuffled.sources.preparing.pool import POLL_S, Check, Pool
-from shuffled.sources.preparing.reach import Reach, digest_of
+from shuffled.sources.preparing.reach import Reach
 from shuffled.sources.preparing.shipping import Shipment, UnshippableError
 
 log = logging.getLogger("shuffled")
@@ -59,14 +61,18 @@ class Prepare:
         reach = Reach(function)
         self.name = getattr(function, "__qualname__", type(function).__qualname__)
         self.source, self.values = digest_of([self.name, reach.source]), reach.values
+        self.program = digest_of([self.name, reach.program])
         self.opaque = [] if is_vouched else sorted(reach.opaque)
         if self.opaque:
             self.values = secrets.token_hex(16)
         self._key = digest_of([self.source, self.values, secrets.token_hex() * bool(reach.opaque)])
         self._here: Caller | None = Caller(function, reach)
-        self._named = files_read.named_tokenizers(reach.texts)
+        self._live: tuple[Callable[..., Any], Reach] | None = function, reach
+        self._digests = reach.source, reach.values
+        self._named = files_read.named_files(reach.texts)
         self._source_files = reach.source_files
-        self._files: list[KnownFile] = []
+        self._unloaded = {path: KnownFile.of(path) for path in reach.unloaded_files}
+        self._files: dict[str, KnownFile] = {}
         self._logged: set[str] = set()
         self._obstacle = ""  # This says why it cannot run in a worker.
         self._parcel = _parcels.get(self._key)
@@ -84,31 +90,35 @@ class Prepare:
     def __getstate__(self) -> dict[str, Any]:
         if self._obstacle:
             raise TypeError(f"prepare cannot go to another process, as {self._obstacle}")
-        return vars(self) | {"_here": None}
+        return vars(self) | {"_here": None, "_live": None}
 
     def tried(self, table: pa.Table, waiting: Waiting) -> bytes | None:
         """Return the digest of the result for a few rows, or None if the function raises."""
         if waiting.pool:
             waiting.pool.refresh()
         trial: Trial = self._call("trial", table, waiting)
+        self._named -= trial.files.written
         if waiting.pool:
-            waiting.pool.note_read(trial.files | self._named)
-        read = (trial.files | self._named) - self._source_files
-        self._files = list(map(KnownFile.of, sorted(read)))
+            waiting.pool.note_read(trial.files.read | self._named)
+        read = (trial.files.read | self._named) - self._source_files
+        self._files |= {path: KnownFile.of(path) for path in read - self._files.keys()}
         return trial.digest
 
     @property
     def files(self) -> str:
-        """This is a digest of the files that the function has read when it was tried."""
-        return digest_of(sorted(file.digest for file in self._files))
+        """This is a digest of the files that it names, or has read when it was tried."""
+        return digest_of(sorted((Path(path).name, f.digest) for path, f in self._files.items()))
 
     def run(self, table: pa.Table, waiting: Waiting) -> Prepared:
+        """Rows that another version has made are refused, or the cache would keep them for this."""
         prepared: Prepared = self._call("run", table, waiting)
         for record in prepared.records:
             self._log(*record)
-        for file in self._files:
-            if file.has_changed():
-                raise _changed(f"{file.path}, which it reads, is not what it was")
+        self._named = self._named - prepared.files.written
+        known = self._files | self._unloaded
+        for path in (prepared.files.read | self._named) & known.keys():
+            if known[path].has_changed():
+                raise _changed(f"{path}, which it reads, is not what it was")
         return prepared
 
     def _call(self, method: str, table: pa.Table, waiting: Waiting) -> Any:
@@ -125,7 +135,10 @@ class Prepare:
         while not _one_at_a_time.acquire(timeout=POLL_S):
             waiting.check()
         try:
-            return getattr(self._caller(), method)(table)
+            self._check_variables()
+            result = getattr(self._caller(), method)(table)
+            self._check_variables()
+            return result
         finally:
             _one_at_a_time.release()
 
@@ -144,6 +157,14 @@ class Prepare:
                 pool.note_read(worker.load(self._key, self._parcel.shipment, importing))
             self._has_shipped = True
             return worker.call(method, self._key, data, check)
+
+    def _check_variables(self) -> None:
+        """In this process there is no copy, so the program may have changed the function since."""
+        if self._live and self._live[1].is_rebound:
+            reach = Reach(function := self._live[0])
+            if (reach.source, reach.values) != self._digests:
+                raise _changed("a variable that it uses has another value")
+            self._live = function, reach
 
     def _caller(self) -> Caller:
         if self._here is None:

@@ -6,35 +6,24 @@ two processes for no reason, as in the order of a set or the file name of a note
 
 import collections
 import contextlib
-import dis
-import functools
 import importlib
 import os
-import pickle
+import re
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import xxhash
 
-from shuffled.rows.conversion import tensors
-from shuffled.rows.conversion.ndarrays import stable_bytes
-from shuffled.sources.preparing import modules
+from shuffled.sources.preparing import modules, variables
+from shuffled.sources.preparing.hasher import CACHED_FUNCTION, Hasher, digest_of
 
-CACHED_FUNCTION: Any = type(functools.cache(len))
-
-_PLAIN = {int, float, complex, bool, bytes, tuple, type(None)}
-_LOCKS = type(threading.Lock()), type(threading.RLock())
 _SLOTS = types.MemberDescriptorType, types.GetSetDescriptorType
-_MOST_TEXTS = 1000  # of one value, as a vocabulary has many thousands
-
-
-def digest_of(parts: Iterable[object]) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(list(parts)).encode(errors="surrogatepass"))
+_SETTINGS = int, float, str, bytes, tuple, list, dict, set, type(None), types.FunctionType
+_DESCRIPTIONS = "__annotations__", "__doc__", "__pydantic_fields__"
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Reach:
@@ -51,6 +40,10 @@ class Reach:
         self.texts: set[str] = set()  # These may name a file, an attribute or a variable.
         self.caches: list[Any] = []  # These are the user's functions under `functools.cache`.
         self.opaque: set[str] = set()  # Objects of these types do not show their state.
+        self.unloaded_files: set[str] = set()  # A function may yet import these.
+        self.uses_globals = False  # The main program's variables may be reached by any name.
+        self._variables: list[tuple[variables.Variable, object]] = []
+        self._stored: set[str] = set()
         self._has_loaded = set(sys.modules if loaded is None else loaded).__contains__
         self._waiting = collections.deque[Any]()
         self._met: dict[int, object] = {}
@@ -71,15 +64,31 @@ class Reach:
 
     @property
     def source(self) -> str:
-        """This digest covers only what the user has written, which all ranks of a job share."""
+        """This digest covers only what the user has written."""
         return digest_of([sorted(self._code), sorted(self._sources.items())])
+
+    @property
+    def program(self) -> str:
+        """This digest covers the user's files, which ranks share even in other branches."""
+        with contextlib.suppress(OSError):
+            if script := modules.file_of(sys.modules["__main__"]):
+                return digest_of([Path(script).read_bytes(), sorted(self._sources.items())])
+        return self.source
+
+    @property
+    def is_rebound(self) -> bool:
+        """Whether a variable has been given another object since, not by the function itself."""
+        return any(
+            variable.get() is not value and self._stored.isdisjoint(variable.name.split("."))
+            for variable, value in self._variables
+        )
 
     @property
     def values(self) -> str:
         """This digest covers all else that is in memory."""
         versions = {name: modules.version_of(name) for name in sorted(self._libraries)}
-        variables = {name: os.environ[name] for name in sorted(self.texts & os.environ.keys())}
-        return digest_of([*self._all, versions, variables])
+        named = self.texts & os.environ.keys() if self._names & {"environ", "getenv"} else set()
+        return digest_of([*self._all, versions, {name: os.environ[name] for name in sorted(named)}])
 
     @property
     def imported(self) -> str:
@@ -88,7 +97,7 @@ class Reach:
 
     def digest(self, value: object) -> str:
         if id(value) not in self._digests:
-            hasher = _Hasher(self)
+            hasher = Hasher(self)
             try:
                 hasher.dump(value)
             except Exception:
@@ -142,20 +151,21 @@ class Reach:
 
     def _parts_of_function(self, function: types.FunctionType, is_imported: bool) -> list[Any]:
         code, space = function.__code__, function.__globals__
-        parts = [function.__defaults__, function.__kwdefaults__]
+        parts: list[Any] = [function.__defaults__, function.__kwdefaults__]
         parts += [pair for pair in vars(function).items() if not pair[0].startswith("__")]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
-                parts.append(cell.cell_contents)
         if not modules.is_own_file(code.co_filename):
-            return parts
+            return parts + list(map(variables.in_cell, function.__closure__ or ()))
+        parts.append(_described(function.__annotations__))
         if not is_imported:
             self._code.add(self.digest(code))
-        for each in modules.with_inner(code):
-            self._names.update(each.co_names)
-            for step in dis.get_instructions(each):
-                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in space:
-                    parts += [step.argval, space[step.argval]]
+        self._names.update(name for each in modules.with_inner(code) for name in each.co_names)
+        self._stored |= variables.stored_by(code)
+        for variable in variables.used_by(function):
+            self._variables.append((variable, value := variable.get()))
+            parts += [variable.name, value]
+            if variable.name == "globals" and space.get("__name__") == "__main__":
+                self.uses_globals = True
+                self.opaque.add("call of globals")
         for name in modules.imported_by(code, space.get("__package__")):
             self._add_import(name)
             if self._has_loaded(name) and modules.is_own(module := importlib.import_module(name)):
@@ -166,7 +176,10 @@ class Reach:
     def _visit_attributes(self, module: types.ModuleType) -> None:
         """Visit those attributes of a module that any of the code has a name for."""
         space, done = vars(module), self._attributes[module]
-        for name in sorted((self._names | self.texts) & space.keys() - done):
+        names = self._names | self.texts
+        if names & {"getattr", "vars", "__dict__"}:  # The code may make up any name.
+            names |= {name for name, value in space.items() if isinstance(value, _SETTINGS)}
+        for name in sorted(names & space.keys() - done):
             done.add(name)
             is_submodule = sys.modules.get(f"{module.__name__}.{name}", done) is space[name]
             if not name.startswith("__") and (name in self._names or not is_submodule):
@@ -201,16 +214,24 @@ class Reach:
         source = self._read_source(name, file)
         if not self._has_loaded(name):
             self._imported.add(xxhash.xxh3_128_hexdigest(source))
+            self.unloaded_files.add(file)
         package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
         with contextlib.suppress(SyntaxError, ValueError):
-            for inner in modules.imported_by(compile(source, file, "exec"), package):
+            code = compile(source, file, "exec")
+            for each in modules.with_inner(code):
+                self._names.update({"environ", "getenv"}.intersection(each.co_names))
+            self.digest(code)  # This notes its texts.
+            for inner in modules.imported_by(code, package):
                 self._add_import(inner)
 
 
 def _members(kind: type) -> list[tuple[str, object]]:
     """Return a class's methods and values, without what Python and libraries note down in it."""
     methods = types.FunctionType, staticmethod, classmethod, property
-    return [
+    described: list[tuple[str, object]] = [
+        (name, _described(vars(kind).get(name) or None)) for name in _DESCRIPTIONS
+    ]
+    return described + [
         (name, value)
         for name, value in sorted(vars(kind).items())
         if isinstance(value, methods)
@@ -218,60 +239,6 @@ def _members(kind: type) -> list[tuple[str, object]]:
     ]
 
 
-class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
-    """This hashes one value as pickle would write it, in a form that is equal in all processes."""
-
-    def __init__(self, reach: Reach) -> None:
-        self.hash = xxhash.xxh3_128()
-        super().__init__(types.SimpleNamespace(write=self.hash.update), 4)
-        self.fast = True  # The memo would show which equal strings happen to be one object.
-        self._reach = reach
-        self._met: dict[int, tuple[int, object]] = {}
-        self._texts = 0
-
-    def persistent_id(self, value: Any) -> str | None:
-        """Return a text that stands for a value, or None to have the value pickled."""
-        if (kind := type(value)) is str:
-            if self._texts < _MOST_TEXTS and "\0" not in value:
-                self._texts += 1
-                self._reach.texts.add(value)
-            return None
-        if kind in _PLAIN:
-            return None
-        if issubclass(kind, type | types.FunctionType | types.ModuleType | CACHED_FUNCTION):
-            return self._reach.name(value)
-        if kind is types.CodeType:
-            return self._reach.digest(_without_place(value))
-        if kind in _LOCKS:
-            return "lock"
-        if id(value) in self._met:
-            return f"again {self._met[id(value)][0]}"
-        self._met[id(value)] = len(self._met), value
-        if kind in (set, frozenset):
-            return digest_of(sorted(map(self._of_item, value)))
-        if tensors.is_tensor(value):  # Its pickle has the address of its memory.
-            data = stable_bytes(tensors.to_array(value)).data
-            return f"{value.dtype} {value.shape} {xxhash.xxh3_128_hexdigest(data)}"
-        return None
-
-    def _of_item(self, item: object) -> str:
-        return repr(item) if type(item) in (str, int, bytes) else self._reach.digest(item)
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in self.dispatch_table:
-            return NotImplemented
-        try:
-            reduced = value.__reduce_ex__(4)
-        except (pickle.PicklingError, TypeError, RuntimeError, ValueError, NotImplementedError):
-            self._reach.opaque.add(type(value).__qualname__)
-            return str, (type(value).__qualname__,)
-        if isinstance(reduced, str):  # It is pickled by its name, as a built-in function is.
-            return str, (reduced, self._reach.name(type(value)), getattr(value, "__wrapped__", 0))
-        return reduced
-
-
-def _without_place(code: types.CodeType) -> tuple[object, ...]:
-    """Return what some code does, without the file and the lines in which it stands."""
-    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    return code.co_code, code.co_exceptiontable, code.co_consts, counts, names
+def _described(value: object) -> bytes:
+    """Annotations and the like may shape the rows, as in a chat template's list of tools."""
+    return _ADDRESS.sub("", repr(value)).encode(errors="replace")

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from shuffled.base.units import MIB
-from shuffled.sources.preparing.reach import CACHED_FUNCTION, Reach
+from shuffled.sources.preparing import tokenizers
+from shuffled.sources.preparing.hasher import CACHED_FUNCTION
+from shuffled.sources.preparing.reach import Reach
 
 _MOST_MODULE_BYTES = 64 * MIB  # A copy of the user's modules may add so much to a pickle.
 
@@ -55,6 +57,8 @@ class Shipment(NamedTuple):
 
 
 def pack(function: Callable[..., Any], reach: Reach) -> Shipment:
+    if reach.uses_globals:
+        raise UnshippableError("it calls globals()")
     try:
         pickles = [_dumps(function, (), sys.maxsize)]
     except Exception as error:
@@ -101,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             value.__module__ in self._copied or "<" in value.__qualname__
         ):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if tokenizers.is_backend(value):
+            return tokenizers.reduced(value)
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fcntl
 import logging
 import os
 import pickle
@@ -77,13 +78,13 @@ class _Server:
                 self._callers[key] = Caller(*Shipment.unpack(argument))
             if len(self._callers) > MOST_FUNCTIONS:
                 self._callers.popitem(last=False)
-            return files
+            return files.read
         self._callers.move_to_end(key)
         return getattr(self._callers[key], method)(pickle.loads(argument))
 
 
-def main(descriptor: int, parent: int) -> None:
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+def main(descriptor: int, lifeline: int, parent: int) -> None:
+    _end_with(lifeline, parent)
     os.nice(_NICENESS)
     os.set_inheritable(descriptor, False)
     link, server = socket.socket(fileno=descriptor), _Server()
@@ -98,8 +99,19 @@ def main(descriptor: int, parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _end_with(parent: int) -> None:
-    """The end of the socket is no sure sign, since a fork of the parent keeps that open."""
-    while os.getppid() == parent:
-        time.sleep(_WATCH_S)
-    os.killpg(0, signal.SIGKILL)
+def _end_with(lifeline: int, parent: int) -> None:
+    """End this process and its children when the parent ends.
+
+    Linux does that with SIGIO once the pipe is closed, even if native code keeps the GIL.
+    The thread is for other systems, and for a fork of the parent that keeps the pipe open.
+    """
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_WATCH_S)
+        os.killpg(0, signal.SIGKILL)
+
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, daemon=True).start()
