@@ -197,18 +197,18 @@ class Order:
         picks = self._pick(positions)
         totals = step_bounds[1:].tolist()
         self._position = totals[-1]
-        bookmark_at = functools.partial(_bookmark_at, self._schedule, self._start, known)
+        bookmarks_at = functools.partial(_mixture_bookmarks, self._schedule, self._start, known)
         if not self._is_mixture:
-            bookmark_at = functools.partial(_bookmark_in, known[0])
+            bookmarks_at = functools.partial(_source_bookmarks, known[0])
         if self.has_ended:  # The last step leads to the next epoch, whatever its tail.
             repeated = padding > 0 and self._batching.tail == "even"
             end = Bookmark((self.sources[0].following,), repeated=repeated)
         else:
-            end = bookmark_at(totals[-1])
+            [end] = bookmarks_at(totals[-1:])
         offsets = self._offsets(0).tolist()
         for number, source in self.sources.items():
             source.forget_before(offsets[number])
-        bookmarks = itertools.chain(map(bookmark_at, totals[:-1]), [end])
+        bookmarks = itertools.chain(bookmarks_at(totals[:-1]), [end])
         return StepPlan(picks, bounds, padding, bookmarks, end)
 
     def _count_legacy_steps(self, known: dict[int, KnownWindows], firsts: Ints) -> int:
@@ -259,11 +259,16 @@ class Order:
         return Order([source.identity], None, self._batching, Bookmark((source.following,)))
 
 
-def _bookmark_at(
-    schedule: Schedule, start: Bookmark, known: dict[int, KnownWindows], total: int
-) -> Bookmark:
-    return Bookmark(_MixturePositions(schedule, start, known, total), total)
+def _mixture_bookmarks(
+    schedule: Schedule, start: Bookmark, known: dict[int, KnownWindows], totals: list[int]
+) -> Iterator[Bookmark]:
+    return (Bookmark(_MixturePositions(schedule, start, known, total), total) for total in totals)
 
 
-def _bookmark_in(known: KnownWindows, offset: int) -> Bookmark:
-    return Bookmark((known.position_at(offset),))
+def _source_bookmarks(known: KnownWindows, offsets: list[int]) -> Iterator[Bookmark]:
+    """This runs at each step of a plain loader, so it looks a window up only on entering it."""
+    end = 0
+    for offset in offsets:
+        if offset >= end:
+            _, (epoch, number, _, rows, digest, legacy), first, end = known.listed_at(offset)
+        yield Bookmark((Position(epoch, number, offset - first, rows, digest, legacy),))
