@@ -406,6 +406,7 @@ class Client:
             FileNotFoundError: A path matches no file.
         """
         corpus = await find_corpus(
+            self._connector,
             paths,
             is_stream=False,
             format=format,
@@ -476,6 +477,7 @@ class Client:
         if window is not None:
             window = check_int(parse_size(window, "window"), "window", 1, 1 << 62)
         corpus = await find_corpus(
+            self._connector,
             paths,
             is_stream=True,
             format=format,

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequen
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from shuffled.base.checks import check_int
 from shuffled.base.errors import (
     AbortedError,
     MisfitError,
@@ -38,13 +39,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("shuffled")
 
+MAX_PREPARE_WORKERS = 1024
 
-async def find_corpus(paths: Any, **options: Any) -> "Corpus":
+
+async def find_corpus(
+    connector: Connector, paths: Any, prepare: Any, workers: int | None, **options: Any
+) -> "Corpus":
     """List the files. All else that needs pyarrow, which is optional, is imported after this."""
     need_arrow("loading files")
+    if workers is not None:
+        workers = check_int(workers, "prepare_workers", 0, MAX_PREPARE_WORKERS)
+    if prepare is not None and (pool := connector.session().pool(workers)):
+        await in_thread(pool.start_ahead)
     from shuffled.sources.loading.corpus import Corpus
 
-    return await in_thread(lambda: Corpus(paths, **options))
+    return await in_thread(lambda: Corpus(paths, prepare=prepare, workers=workers, **options))
 
 
 async def open_stream(

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shuffled.base.checks import FilePath, check_int, check_name
+from shuffled.base.checks import FilePath, check_name
 from shuffled.base.errors import SchemaError
 from shuffled.base.version import VERSION
 from shuffled.protocol.kinds.dataset import Origin
@@ -35,7 +35,6 @@ from shuffled.sources.storage import Options
 
 log = logging.getLogger("shuffled")
 
-MAX_PREPARE_WORKERS = 1024
 TRIAL_ROWS = 8
 WORTH_A_CACHE_S = 60.0
 
@@ -67,8 +66,6 @@ class Corpus:
             raise ValueError("paths is empty")
         if fingerprint is not None:
             check_name(fingerprint, "fingerprint", 0)
-        if workers is not None:
-            workers = check_int(workers, "prepare_workers", 0, MAX_PREPARE_WORKERS)
         self.workers = workers
         self.prepare = None
         if prepare is not None:

@@ -40,7 +40,7 @@ def watching(source_files: Iterable[str] = ()) -> Iterator[Opened]:
     What was read when any of `source_files` was imported counts too.
     """
     _add_hook()
-    found, written, modules_before = set[str](), set[str](), modules.own_files()
+    found, written, modules_before = set[str](), set[str](), set(sys.modules)
     _this_thread.opened = opened = list[tuple[Any, int, str | None]]()
     try:
         yield Opened(found, written)
@@ -52,24 +52,25 @@ def watching(source_files: Iterable[str] = ()) -> Iterator[Opened]:
         name = str(Path(os.fsdecode(path)).absolute())
         if flags & (os.O_WRONLY | os.O_RDWR):
             written.add(name)
-        elif _is_data(name) and (importing is None or modules.is_own_file(importing)):
+        elif (importing is None or modules.is_own_file(importing)) and _is_data(name):
             found.add(name)
             if importing:
                 _read_by_import[importing].add(name)
-    found.update(modules.own_files() - modules_before)
+    found.update(modules.own_files(set(sys.modules) - modules_before))
     found.update(*(_read_by_import.get(file, ()) for file in source_files))
     found -= written
 
 
 def _is_data(path: str) -> bool:
-    is_pythons = path.endswith(".pyc") or not modules.is_own_file(path)
-    return not (is_pythons or path.startswith(_NOT_DATA)) and _is_file(path)
+    return modules.is_own_file(path) and not path.startswith(_NOT_DATA) and _is_file(path)
 
 
 @functools.cache
 def _add_hook() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (opened := getattr(_this_thread, "opened", None)) is not None:
+        if event != "open" or str(arguments[0]).endswith(".pyc"):
+            return
+        if (opened := getattr(_this_thread, "opened", None)) is not None:
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
             importing = next((f.f_code.co_filename for f in frames if _is_import(f)), None)
             opened.append((arguments[0], arguments[2], importing))

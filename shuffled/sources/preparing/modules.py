@@ -9,7 +9,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType
@@ -29,8 +29,11 @@ def is_own_file(path: str) -> bool:
     """Tell whether a file is none of Python's, of an installed package's or of this library's."""
     if path.startswith("<"):
         return not path.startswith("<frozen")
-    real = os.path.realpath(path)
-    return not (real.startswith(_library_folders()) or any(name in real for name in _INSTALLED))
+    return not (_is_in_library(path) or _is_in_library(os.path.realpath(path)))
+
+
+def _is_in_library(path: str) -> bool:
+    return path.startswith(_library_folders()) or any(name in path for name in _INSTALLED)
 
 
 def file_of(module: object) -> str | None:
@@ -48,9 +51,9 @@ def is_own(module: object) -> bool:
     return any(isinstance(path, str) and is_own_file(path) for path in paths)
 
 
-def own_files() -> set[str]:
-    """Return the files of the user's modules that this process has imported."""
-    files = map(file_of, list(sys.modules.values()))
+def own_files(names: Iterable[str]) -> set[str]:
+    """Return the files of those of some imported modules that are the user's."""
+    files = (file_of(sys.modules.get(name)) for name in names)
     return {file for file in files if file and is_own_file(file)}
 
 
@@ -63,11 +66,13 @@ def version_of(package: str) -> str:
         found = [importlib.metadata.distribution(package)]
     except importlib.metadata.PackageNotFoundError:
         found = list(map(importlib.metadata.distribution, _distributions().get(package, ())))
-    # One that was installed from a folder or from git may change and keep its version.
-    return " ".join(
-        each.version + (each.read_text("RECORD") or "") * bool(each.read_text("direct_url.json"))
-        for each in found
-    )
+    return " ".join(f"{each.version} {_installed_sources(each)}".strip() for each in found)
+
+
+def _installed_sources(distribution: importlib.metadata.Distribution) -> str:
+    """A package that was installed from a folder or from git may change and keep its version."""
+    record = distribution.read_text("direct_url.json") and distribution.read_text("RECORD")
+    return " ".join(line for line in (record or "").splitlines() if ".py," in line)
 
 
 _distributions = functools.cache(importlib.metadata.packages_distributions)

@@ -29,10 +29,11 @@ from shuffled.sources.preparing.shipping import Shipment
 IDLE_S = 60.0  # A worker ends when it has had no call for so long.
 POLL_S = 0.1
 
-# The caller's `sys.path` comes first, as this library itself may be found only there.
+# The caller's `sys.path` comes first, as this library itself may be found only there. Imports make
+# no garbage, so the collector is off until the worker has a function.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[4:]; from shuffled.sources.preparing.worker import main; "
-    "main(*map(int, sys.argv[1:4]))"
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[4:]; "
+    "from shuffled.sources.preparing.worker import main; main(*map(int, sys.argv[1:4]))"
 )
 _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"
 
@@ -206,6 +207,13 @@ class Pool:
                 self._context, self._read = context, {}
                 self._current.clear()
                 self._close_idle(lambda _: True)
+
+    def start_ahead(self) -> None:
+        """Let a first worker start while the caller is still busy with its function."""
+        self.refresh()
+        with self._lock:
+            if not (self._current or self._is_closed):
+                self._idle.append(self._start())
 
     def close_unused(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import pickle
@@ -76,6 +77,9 @@ class _Server:
         if method == "load":
             with files_read.watching() as files:
                 self._callers[key] = Caller(*Shipment.unpack(argument))
+            if not gc.isenabled():
+                gc.freeze()
+                gc.enable()
             if len(self._callers) > MOST_FUNCTIONS:
                 self._callers.popitem(last=False)
             return files.read
