@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shuffled.base.errors import MisfitError, ReleasedError
+from shuffled.base.errors import ConflictError, MisfitError, ReleasedError
 from shuffled.base.tasks import in_thread
 from shuffled.base.units import format_size
 from shuffled.base.wording import counted
@@ -22,6 +22,7 @@ from shuffled.client.dataset.threads import MAX_LOADS
 from shuffled.loader.batching import Tail, check_batching
 from shuffled.loader.checkpoints import Identity
 from shuffled.loader.loader import Item, Loader, check_transform
+from shuffled.loader.packing.rows import packs_with_default_tail
 from shuffled.loader.sources import LoaderInput, StreamSource
 from shuffled.loader.windows import ShardLayout, WindowCutter
 from shuffled.protocol.kinds.stream import OpenWindow, StreamSpec, WindowSpec
@@ -36,6 +37,8 @@ log = logging.getLogger("shuffled")
 
 T = TypeVar("T")
 _Loaded = tuple[Reference[WindowSpec], RowReader]  # a window's hold, and its rows
+
+_TRIED_ROWS = 256  # So many are likely to reach `pack`, even if `prepare` filters them first.
 
 
 class Stream(Handle[StreamSpec]):
@@ -108,9 +111,23 @@ class Stream(Handle[StreamSpec]):
             windows=WindowCutter(ShardLayout(*self._corpus.layout), self._window_bytes),
             typing=f"{origin.schema} {origin.format_options}",
             former_files=self._corpus.former_digests,
+            pads_by_default=self._pads_by_default,
         )
         source = StreamSource(identity, self._open_window, self._explain)
         return LoaderInput([source])
+
+    def _pads_by_default(self) -> bool:
+        """Try `prepare` in this process, and return whether it calls `pack` without `tail`."""
+        from shuffled.sources.preparing.prepare import Waiting
+
+        prepare = self._corpus.prepare
+        if prepare is None or (table := self._corpus.first_rows(_TRIED_ROWS)) is None:
+            return False
+        here = Waiting(None, lambda: None, lambda: None)
+        try:
+            return packs_with_default_tail(lambda: prepare.tried(table, here))
+        except ConflictError:  # A variable has changed here, and the workers still have their copy.
+            return False
 
     async def _explain(self, shards: Ints, so_far: Schema | None) -> None:
         await in_thread(self._corpus.types.explain_mismatch, shards.tolist(), so_far)

@@ -68,6 +68,8 @@ class Identity(NamedTuple):
     typing: str = ""  # A stream's types and digests hold only while this stays the same.
     # This gives the digests that `origin` would have had for these files in format 1.
     former_files: Callable[[], Iterable[str]] = tuple
+    # This tries whether a stream's `prepare` leaves `tail` to `pack`, which dropped it in format 1.
+    pads_by_default: Callable[[], bool] = bool
 
     @property
     def kind(self) -> str:
@@ -158,6 +160,12 @@ class Identity(NamedTuple):
             position, types = position._replace(legacy_window=size_bytes), state.get("types") or {}
             if self._shards_so_far(position, seed) is None:
                 raise ValueError(f"the checkpoint is at window {window}, and there are fewer")
+            if self.pads_by_default():  # The checkpoint counts the rows of one window at most.
+                raise ValueError(
+                    "the checkpoint is of release 0.2.0, in which shuffled.pack dropped the short "
+                    f"last row of each table, but the prepare of {self.label} now pads that row: "
+                    'pass tail="drop" to shuffled.pack, and the checkpoint resumes at its exact row'
+                )
             return position, str(types["so_far"]) if types.get("given") == self.typing else ""
         check_form(state, "stream", ("digest", "shards", "typing", "types"))
         for key, value in self._reading().items():

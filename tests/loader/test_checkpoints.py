@@ -188,6 +188,31 @@ def test_one_of_format_1_names_the_tail_that_pack_had(client, tmp_path, kind):
     assert rest("dropped", tail="drop") == [b"def", b"ghi"]
 
 
+@pytest.mark.parametrize(
+    "place",
+    [{"window": 1}, {"position": 1, "window_rows": 2}, {"epoch": 1, "window": 1}],
+    ids=["between two windows", "in a window without padding", "in a later epoch"],
+)
+def test_one_of_format_1_names_that_tail_wherever_a_stream_stood(client, tmp_path, place):
+    for name, text in ("a", "abcdef"), ("b", "ghijklm"):
+        (tmp_path / f"{name}.txt").write_text(text)
+    state = former_state([("a.txt", 6), ("b.txt", 7)], window=1, position=0, window_rows=0) | place
+
+    def loader(**options):
+        def prepare(table):
+            return shuffled.pack([list(t.encode()) for t in table[0].to_pylist()], 3, **options)
+
+        return resumed(client.stream_from_files("s", tmp_path, prepare=prepare), state, 1, None)
+
+    def rest(**options):
+        return [bytes(np.asarray(b["input_ids"])[0].tolist()) for b in loader(**options)]
+
+    with pytest.raises(ValueError, match='tail="drop"'):
+        loader()
+    assert rest(tail="drop") == [b"def"] * state["position"] + [b"ghi", b"jkl"]
+    assert rest(tail="pad")[-1] == b"m\0\0"
+
+
 def test_one_of_format_1_goes_on_once_the_files_that_it_read_are_named(client, tmp_path):
     for name in ("_new_/a.txt", "test/b.txt", "train/c.txt"):
         (tmp_path / name).parent.mkdir()

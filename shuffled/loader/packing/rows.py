@@ -1,7 +1,8 @@
 """The function `pack`, which makes the rows of a layout, with their labels and positions."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -27,12 +28,20 @@ IGNORED_LABEL = -100  # The losses of torch and transformers skip this label.
 LARGE_SHARE = 0.1  # More padding than this, or more dropped tokens, is worth a line in the log.
 
 
+class _Default(str):
+    """This tells an option that was left out from the same value that was passed."""
+
+
+_DEFAULT_TAIL: Any = _Default("pad")
+_was_tail_left_out = ContextVar("was_tail_left_out", default=False)
+
+
 def pack(
     sequences: Any,
     length: int,
     *,
     separator: int | None = None,
-    tail: Literal["pad", "drop"] = "pad",
+    tail: Literal["pad", "drop"] = _DEFAULT_TAIL,
     positions: bool = False,
     whole: bool = False,
     too_long: Literal["raise", "split", "truncate"] = "raise",
@@ -73,6 +82,8 @@ def pack(
     if separator is not None:
         separator = check_int(separator, "separator", -(2**63), 2**63 - 1)
     _check_options(tail, whole, too_long)
+    if tail is _DEFAULT_TAIL:
+        _was_tail_left_out.set(True)
     given = read_sequences(sequences)
     if positions and POSITIONS in given.columns:
         raise ValueError(f"positions=True makes the column {POSITIONS!r}: do not give it to pack")
@@ -97,6 +108,13 @@ def pack(
     rows = len(layout.used) if tail == "pad" else int(sizes.sum()) // length
     _log_waste(int(layout.used.sum()), rows, length)
     return {name: each[: rows * length].reshape(rows, length) for name, each in flat.items()}
+
+
+def packs_with_default_tail(call: Callable[[], object]) -> bool:
+    """Make a call, and return whether it has used `pack` without `tail` on this thread."""
+    _was_tail_left_out.set(False)
+    call()
+    return _was_tail_left_out.get()
 
 
 def _check_options(tail: Any, whole: bool, too_long: Any) -> None:
