@@ -110,6 +110,7 @@ class Stream(Handle[StreamSpec]):
             *(self.name, None, origin.fingerprint, checkpointed(origin)),
             windows=WindowCutter(ShardLayout(*self._corpus.layout), self._window_bytes),
             typing=f"{origin.schema} {origin.format_options}",
+            prepare=origin.values,  # `source` would also change as `schema` is added in its file.
             former_files=self._corpus.former_digests,
             pads_by_default=self._pads_by_default,
         )

@@ -66,6 +66,7 @@ class Identity(NamedTuple):
     digest: str | None = None  # This is that of a dataset's rows.
     windows: WindowCutter | None = None  # A stream has this.
     typing: str = ""  # A stream's types and digests hold only while this stays the same.
+    prepare: str | None = None  # This is a digest of a stream's `prepare`, if it has one.
     # This gives the digests that `origin` would have had for these files in format 1.
     former_files: Callable[[], Iterable[str]] = tuple
     # This tries whether a stream's `prepare` leaves `tail` to `pack`, which dropped it in format 1.
@@ -95,6 +96,8 @@ class Identity(NamedTuple):
             state["kind"], state["origin"], state["typing"] = "stream", self._reading(), self.typing
             state["window"], state["window_rows"] = position.window, position.rows
             state["shards"], state["types"] = self._shards_so_far(position, seed), types
+            if self.prepare:
+                state["prepare"] = self.prepare
         return state
 
     def _reading(self) -> dict[str, Any]:
@@ -149,7 +152,8 @@ class Identity(NamedTuple):
     def _load_stream(self, state: State, start: Position, seed: int | None) -> tuple[Position, str]:
         """After a `SchemaError`, a user may resume with another `schema` or `format_options`.
 
-        The same rows then have another digest, so only their number and shards are compared.
+        The same rows then have another digest, so only their number and shards are compared. If
+        `prepare` has changed too, nothing but the digest could show that they are the same.
         """
         check_form(state, "stream", ("window", "window_rows"))
         rows, origin = number_in(state, "window_rows"), _origin_of(state)
@@ -177,9 +181,10 @@ class Identity(NamedTuple):
                 "its epoch had reached has another size or place in the list. To resume, pass the "
                 f"files as they were, and mix new ones in as another source; or {_NO_RESUME}"
             )
-        if state["typing"] != self.typing:
-            return position, ""
-        return position._replace(digest=state["digest"]), str(state["types"])
+        is_retyped = state["typing"] != self.typing
+        if not is_retyped or state.get("prepare") != self.prepare:
+            position = position._replace(digest=state["digest"])
+        return position, "" if is_retyped else str(state["types"])
 
 
 def is_legacy(state: State) -> bool:

@@ -123,6 +123,21 @@ def test_after_another_schema_a_checkpoint_can_be_saved_again_at_once(client, tm
     assert flat(resumed(wider, resumed(wider, state).state_dict())) == list(map(str, flat(loader)))
 
 
+def test_another_schema_does_not_hide_another_prepare(client, tmp_path):
+    def stream(name, step, **options):
+        folder, prepare = write_lines(tmp_path, 100), lambda table: table[::step]
+        return client.stream_from_files(name, folder, window=1, prepare=prepare, **options)
+
+    state = state_after(loader := stream("first", 1).loader(1, seed=7), 5)
+    rest, schema = list(map(str, flat(loader))), pa.schema({"id": pa.string()})
+    assert flat(resumed(stream("wider", 1, schema=schema), state)) == rest
+    edited = stream("edited", -1, schema=schema)
+    for saved in state, resumed(edited, state).state_dict():
+        with pytest.raises(ValueError, match="'digest' to None"):
+            take(resumed(edited, saved), 1)
+    assert len(flat(resumed(edited, state | {"digest": None}))) == len(rest)
+
+
 def golden_sources(client, folder, **window):
     for number in range(9):
         records = [{"id": 100 * number + n} for n in range(5 + number)]
