@@ -15,9 +15,9 @@ import pytest
 
 from shuffled.base.units import MIB
 from shuffled.sources.loading import shards
-from tests.loader.corpora import flat, in_step, take, write_parquet
+from tests.loader.corpora import Gate, flat, in_step, take, write_parquet
 from tests.s3 import proxy, server, url
-from tests.support import eventually, shards_in_windows
+from tests.support import cli, eventually, shards_in_windows
 from tools.s3_server import SERVER
 
 ROWS = 240
@@ -142,3 +142,23 @@ def test_a_file_that_was_uploaded_in_part_is_named(client, server, small):
     server.pipe(name := f"{small}/005.parquet", server.cat(name)[:-100])
     with pytest.raises(ValueError, match=name):
         client.dataset_from_files("d", small)
+
+
+def test_a_cache_on_s3_serves_a_copy_of_the_files_and_can_be_pruned(
+    cluster, namespace, server, small, url, tmp_path
+):
+    gate, cache = Gate(tmp_path / "gate").open(), f"{url}/prepared"
+
+    def load(paths):
+        with cluster.connect(namespace=f"{namespace} {len(gate.calls())} {paths}") as client:
+            dataset = client.dataset_from_files("d", paths, prepare=gate, cache=cache)
+            assert flat(dataset.loader(ROWS, seed=None)) == list(range(ROWS))
+            dataset.release()
+        return len(gate.calls())
+
+    assert (load(small), load(tmp_path / "data")) == (12, 12)
+    assert "d, by Gate" in cli("cache", "ls", cache).stdout
+    assert "removed 0 entries" in cli("cache", "prune", cache, "--max-age", "1d").stdout
+    cli("cache", "prune", cache, "--max-size", "0")
+    assert "has 0 entries" in cli("cache", "ls", cache).stdout
+    assert load(small) == 24
