@@ -12,7 +12,7 @@ from shuffled.cli import console
 if TYPE_CHECKING:
     from shuffled.sources.cache import Cache
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS = {"": 0, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 _place = click.argument("place", metavar="[CACHE]", envvar="SHUFFLED_CACHE", required=False)
 
@@ -64,7 +64,9 @@ def prune(place: str | None, max_size: str | None, max_age: str | None) -> None:
 
 
 def _parse_age(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([smhdw]?)", text.strip(), re.ASCII)):
+    if not (
+        match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([smhdw]|(?<=^0))", text.strip(), re.ASCII)
+    ):
         raise ValueError(f"--max-age must be a time such as 90s, 30m, 12h or 30d, not {text!r}")
     return float(match[1]) * _SECONDS[match[2]]
 

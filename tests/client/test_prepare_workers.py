@@ -281,6 +281,14 @@ def test_a_function_that_looks_into_the_main_program_runs_there(client, folder):
     assert column(client.dataset_from_files("d", folder, prepare=space["prepare"])) == [1] * 4
 
 
+def test_prepare_may_return_a_dict_of_arrow_columns(client, folder):
+    def prepare(table):
+        return {"id": table["id"], "twice": table["id"].to_numpy() * 2}
+
+    dataset = client.dataset_from_files("d", folder, prepare=prepare)
+    assert dataset.take([3]).to_pylist() == [{"id": 3, "twice": 6}]
+
+
 class OddError(Exception):
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")

@@ -200,7 +200,7 @@ def test_ls_and_prune_show_and_bound_only_the_entries(load, tmp_path):
     [
         (["ls"], "SHUFFLED_CACHE"),
         (["prune", "."], "--max-size"),
-        (["prune", ".", "--max-age", "1y"], "30d"),
+        (["prune", ".", "--max-age", "30"], "30d"),
     ],
 )
 def test_the_commands_say_what_they_lack(words, message):

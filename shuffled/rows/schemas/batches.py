@@ -88,7 +88,10 @@ def is_table(columns: Mapping[Any, Any], declared: Schema | None) -> bool:
 
     Lists may hold text, nulls and other lists, so they are Arrow data whatever they hold.
     """
-    has_lists = any(isinstance(column, list | tuple) for column in columns.values())
+    has_lists = any(
+        isinstance(column, list | tuple) or type(column).__module__.startswith("pyarrow.")
+        for column in columns.values()
+    )
     return has_lists or (declared is not None and declared.kind == "arrow")
 
 

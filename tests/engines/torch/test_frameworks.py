@@ -177,6 +177,27 @@ def test_trainer_goes_on_at_the_row_with_another_batch_size(new_loader, tmp_path
 
 
 @only_a_dataset
+def test_trainer_neither_adds_nor_skips_an_epoch_after_another_batch_size(
+    new_loader, tmp_path, caplog
+):
+    seen, _ = train(new_loader(), tmp_path, save_steps=14)
+    resume = {"folder": tmp_path, "resume": tmp_path / "checkpoint-14", "save_strategy": "no"}
+    assert train(new_loader(2), **resume)[0] == seen[14 * BATCH :]
+    assert "about 0.5 times the rows" in caplog.text
+    with pytest.raises(ValueError, match="none of those that are left"):
+        train(new_loader(8), **resume)
+
+
+@only_a_dataset
+def test_trainer_must_know_of_the_ranks_that_share_the_rows(new_loader, tmp_path, monkeypatch):
+    made = transformers.Trainer(Model(), transformers.TrainingArguments(tmp_path, use_cpu=True))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="use_cpu=True"):
+        shuffled.torch.feed_trainer(made, new_loader())
+
+
+@only_a_dataset
 def test_trainer_refuses_a_checkpoint_without_a_position(new_loader, tmp_path):
     train(new_loader(), tmp_path, max_steps=2, save_steps=1)
     path = tmp_path / "checkpoint-1" / "trainer_state.json"

@@ -33,6 +33,14 @@ def share_batches(trainer: Any, loader: DataLoader) -> None:
     elif (parts := tensor_parts * row_parts) > 1:
         accelerator = trainer.accelerator
         loader._adopt_ranks(accelerator.process_index // parts, accelerator.num_processes // parts)
+    elif not any(loader._ranks_from) and (
+        trainer.accelerator.num_processes == 1 < (ranks := loader._batching.world_size)
+    ):
+        raise ValueError(
+            f"this job has {ranks} ranks, but Trainer takes each for a job of its own, so each "
+            "would train another model on a part of the rows: without a GPU, pass use_cpu=True to "
+            "TrainingArguments"
+        )
 
 
 class PackedRows:

@@ -1,5 +1,6 @@
 """Lets Hugging Face's Trainer read a data loader, and keep its position in the checkpoints."""
 
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from shuffled.engines.torch.data_loader import DataLoader
 from shuffled.engines.torch.trainer.evaluation import Evaluations, check_evaluation_loader
 from shuffled.engines.torch.trainer.models import PackedRows, share_batches
+
+log = logging.getLogger("shuffled")
 
 _KEY = "shuffled"  # The position has this key among the callbacks' states in trainer_state.json.
 
@@ -82,10 +85,14 @@ class _TrainerCheckpoint:
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
+        self._last_epoch = math.inf  # The training ends once the loader has left this epoch.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._last_epoch = math.inf
         if _KEY in state.stateful_callbacks:
             self._loader.load_state_dict(state.stateful_callbacks[_KEY])
+            if args.max_steps < 0 and self._loader._steps is None and state.epoch:
+                self._check_end(args, state)
         elif state.global_step:
             raise ValueError(
                 "the checkpoint was written without feed_trainer, so it does not say which rows "
@@ -93,7 +100,26 @@ class _TrainerCheckpoint:
             )
         state.stateful_callbacks[_KEY] = self._loader._state_for_framework()
 
+    def _check_end(self, args: Any, state: Any) -> None:
+        """Trainer ends by its count of steps, which another number of rows in a step upsets."""
+        steps = math.ceil(len(self._loader) / args.gradient_accumulation_steps)
+        if abs(state.epoch * steps - state.global_step) < 1:
+            return
+        self._last_epoch = self._loader.current_epoch + args.num_train_epochs - int(state.epoch) - 1
+        ratio = state.global_step / (state.epoch * steps)
+        problem = (
+            f"a step has about {ratio:.2g} times the rows that it had before the checkpoint, and "
+            "Trainer counts steps"
+        )
+        advice = "keep the product of ranks, batch size and accumulation, or pass max_steps"
+        if state.global_step >= state.max_steps and state.epoch < args.num_train_epochs:
+            raise ValueError(f"{problem}, so it would take none of those that are left: {advice}")
+        effect = "ends early" if ratio > 1 else "does not lower the learning rate to its end"
+        log.warning("%s, so it %s: %s", problem, effect, advice)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._loader.current_epoch >= self._last_epoch + 1:
+            control.should_training_stop = True
         state.stateful_callbacks[_KEY] = self._loader._state_for_framework()
         steps, done = len(self._loader), self._loader._count_steps_done()
         # Trainer counts the share of the epoch from where it resumed.
