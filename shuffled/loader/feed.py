@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shuffled.base.tasks import together
 from shuffled.loader.batching import Batching
@@ -13,7 +13,7 @@ from shuffled.loader.checkpoints import Identity
 from shuffled.loader.cursor import Bookmark
 from shuffled.loader.fetch import Fetch
 from shuffled.loader.held_windows import HeldWindows
-from shuffled.loader.order import Order, StepPlan
+from shuffled.loader.order import Order, Picks
 from shuffled.loader.source_order import WindowOrder
 from shuffled.loader.sources import (
     DatasetSource,
@@ -22,7 +22,7 @@ from shuffled.loader.sources import (
     StreamSource,
     Window,
 )
-from shuffled.loader.step_rows import BatchColumns, StepRows, WindowRequest, joint_schema
+from shuffled.loader.step_rows import BatchColumns, Bundle, StepRows, WindowRequest, joint_schema
 from shuffled.rows.lanes import Rows
 from shuffled.rows.schemas.schema import Schema
 from shuffled.transfer.prefetch import READ_AHEAD_BYTES, READ_STEP_BYTES, READ_STEP_ROWS
@@ -31,6 +31,10 @@ _GROWTH = 4  # Each fetch has so many times the steps of the last, until they ha
 
 _READS_AT_ONCE = 3  # So many groups of windows are read at once.
 _LOADS_AT_ONCE = 8  # So many windows load ahead of their use, or so many datasets are opened.
+
+_WIDE_SOURCES = 64  # A mixture with more is *wide*: its time goes into the number of its reads.
+# A bundle has up to so many windows, and up to this share of a plan's rows.
+_BUNDLE_WINDOWS, _BUNDLE_SHARE = 16, 1 / 60
 
 # A feed yields one of these at a time. It has some steps' batches, each with the bookmark after it.
 Arrival = Iterator[tuple[Any, Bookmark]]
@@ -48,9 +52,9 @@ class _PendingFetch(NamedTuple):
 class Feed:
     """A feed fetches the steps of an order ahead of their use, within a budget of memory.
 
-    The first fetch has one step, so that the first batch comes soon, and later ones grow. `decode`
-    makes a batch for each step of a fetch, and runs off the event loop. The feed ends with the
-    epoch of `start`, unless it `repeats` or reads a mixture.
+    The first fetch has one step, so that the first batch comes soon, and later ones grow. Only a
+    wide mixture begins at full size. `decode` makes a batch for each step of a fetch, and runs off
+    the event loop. The feed ends with the epoch of `start`, unless it `repeats` or reads a mixture.
     """
 
     def __init__(
@@ -68,10 +72,13 @@ class Feed:
         self._columns = BatchColumns(columns, batching.tail == "pad", data.source_column)
         self._decode = decode
         self._repeats = repeats
-        self._order = Order(data.identities, data.weights, batching, start)
+        self._identities = data.identities
+        self._order = Order(self._identities, data.weights, batching, start)
         self._datasets: dict[int, DatasetWindow] = {}
         self._types = list(start.types or [""] * len(data.sources))
-        self._read_turns = asyncio.Semaphore(_READS_AT_ONCE)
+        self._is_wide = len(self._order.sources) > _WIDE_SOURCES
+        # Small reads keep the event loop busy, so more at once would only delay the first of them.
+        self._read_turns = asyncio.Semaphore(1 if self._is_wide else _READS_AT_ONCE)
         load_turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._streams = {
             number: HeldWindows(source, batching.seed, repeats, self._types[number], load_turns)
@@ -81,7 +88,7 @@ class Feed:
         self._mixture_schema: Schema | None = None
         self._first_schemas: dict[int, Schema] = {}  # It is made of these, one for each source.
         self._pending = deque[_PendingFetch]()
-        self._is_first = True
+        self._has_begun = False  # Some batches have arrived.
         self._most_steps = 1  # The next fetch may have so many.
 
     async def arrivals(self) -> AsyncGenerator[Arrival]:
@@ -90,6 +97,10 @@ class Feed:
             while self._pending or await self._start_when_ready():
                 fetch, _, bookmarks, end = self._pending[0]
                 batches = await self._with_recompute(fetch.take())
+                # The first read of each source is slow, so only the first batch waits for those.
+                while self._is_wide and not (self._has_begun or fetch.is_done):
+                    batches += await fetch.take()
+                self._has_begun = True
                 arrival = zip(batches, bookmarks, strict=False)  # The others come with later ones.
                 if not fetch.is_done:
                     yield arrival
@@ -143,6 +154,8 @@ class Feed:
             for number, order, _ in self._order.upcoming():
                 self._first_schemas[number] = self._window(number, order).schema
             self._mixture_schema = joint_schema(self._named(self._first_schemas.items()))
+            if self._is_wide:  # A short fetch would take as many reads as one of full size.
+                self._most_steps = max(1, int(self._count_fitting_steps()))
         self._start_fetches()
         return True
 
@@ -181,20 +194,22 @@ class Feed:
         fitting = self._count_fitting_steps()
         plan = self._order.plan(steps)
         so_far = {number: each.so_far for number, each in self._streams.items() if each.so_far}
-        requests = self._requests(plan)
-        schemas = [*so_far.items(), *((r.picks[0].source, r.schema) for r in requests.values())]
-        schema = functools.cache(functools.partial(self._joint_schema, schemas))
-        fetch = Fetch(
-            plan, requests, functools.partial(self._make_batches, schema), self._read_turns
-        )
+        windows = list(map(self._window, plan.picks.sources, plan.picks.windows))
+        numbers = [*so_far, *plan.picks.sources]
+        schemas = [*so_far.values(), *(window.schema for window in windows)]
+        schema = functools.cache(functools.partial(self._joint_schema, numbers, schemas))
+        decode = functools.partial(self._make_batches, schema, [each.name_row for each in windows])
+        fetch = Fetch(plan, _requests(plan.picks, windows, schema), decode, self._read_turns)
         bookmarks = plan.bookmarks
         for number in so_far:
             self._types[number] = self._streams[number].saved_types
         if any(types := tuple(self._types)):
             bookmarks = (bookmark._replace(types=types) for bookmark in bookmarks)
         size_bytes = int(READ_STEP_BYTES * max(steps / fitting, 1))
-        if self._is_first:  # It takes the whole budget, so that no other fetch delays it.
-            size_bytes, self._is_first = READ_AHEAD_BYTES, False
+        if self._is_wide:  # Its rows are held twice while it is decoded.
+            size_bytes += size_bytes // 2
+        if not self._has_begun:  # The first takes the whole budget, so that no other delays it.
+            size_bytes = READ_AHEAD_BYTES
         self._pending.append(_PendingFetch(fetch, size_bytes, bookmarks, plan.end))
         self._most_steps = max(1, min(self._most_steps * _GROWTH, int(fitting)))
 
@@ -207,36 +222,62 @@ class Feed:
             rows = min(rows, shards.rows_in(READ_STEP_BYTES * world_size, start) / world_size)
         return max(rows, 1) / size
 
-    def _requests(self, plan: StepPlan) -> dict[Window, WindowRequest]:
-        """Make one request for each window. A small dataset may be picked from in many epochs."""
-        requests: dict[Window, WindowRequest] = {}
-        for pick in plan.picks:
-            if (window := self._window(pick.source, pick.window)) not in requests:
-                identity = self._data.sources[pick.source].identity
-                requests[window] = WindowRequest(identity, window.schema, window.name_row, [])
-            requests[window].picks.append(pick)
-        return requests
+    def _named(self, schemas: Iterable[tuple[int, Schema]]) -> Iterator[tuple[Identity, Schema]]:
+        return ((self._identities[number], schema) for number, schema in schemas)
 
-    def _named(self, schemas: Iterable[tuple[int, Schema]]) -> list[tuple[Identity, Schema]]:
-        return [(self._data.sources[number].identity, schema) for number, schema in schemas]
-
-    def _joint_schema(self, schemas: list[tuple[int, Schema]]) -> Schema:
+    def _joint_schema(self, numbers: list[int], schemas: list[Schema]) -> Schema:
         """Return the schema of a fetch's batches, from some schemas of the numbered sources."""
-        new = [(n, schema) for n, schema in schemas if schema is not self._first_schemas.get(n)]
-        if self._mixture_schema is not None:
-            new.insert(0, (schemas[0][0], self._mixture_schema))
+        pairs = zip(numbers, schemas, strict=True)
+        new = itertools.chain(
+            [] if self._mixture_schema is None else [(numbers[0], self._mixture_schema)],
+            ((n, schema) for n, schema in pairs if schema is not self._first_schemas.get(n)),
+        )
         self._columns.check(joint := joint_schema(self._named(new)), self._data.label)
         return joint
 
     def _make_batches(
         self,
         schema: Callable[[], Schema],
+        name_rows: list[Callable[[int], str]],
         bounds: list[int],
         padding: int,
         requests: list[WindowRequest],
         rows: list[Rows],
     ) -> list[Any]:
-        return self._decode(StepRows(bounds, padding, requests, rows, schema(), self._columns))
+        names = self._identities, name_rows
+        return self._decode(
+            StepRows(bounds, padding, requests, rows, schema(), self._columns, *names)
+        )
+
+
+def _requests(
+    picks: Picks, windows: list[Window], schema: Callable[[], Schema]
+) -> dict[Window, WindowRequest]:
+    """Make one request for each window, or for each bundle of windows that are first used together.
+
+    `windows` has the window of each pick. A small dataset may be picked from in many epochs.
+    """
+    chosen: dict[Window, tuple[int, ...]] = {}
+    for number, window in enumerate(windows):
+        chosen[window] = (*chosen.get(window, ()), number)
+    counts = {each: sum(len(picks.slots[n]) for n in numbers) for each, numbers in chosen.items()}
+    most_rows, room = sum(counts.values()) * _BUNDLE_SHARE, 0.0
+    bundles: list[list[Window]] = []
+    for window in sorted(chosen, key=lambda each: sum(picks.slots[chosen[each][0]][:1].tolist())):
+        if counts[window] >= room or len(bundles[-1]) == _BUNDLE_WINDOWS:
+            bundles.append([])
+            room = most_rows
+        bundles[-1].append(window)
+        room -= counts[window]
+    requests = {}
+    for some in bundles:
+        numbers = [number for window in some for number in chosen[window]]
+        if len(some) == 1:
+            requests[some[0]] = WindowRequest.of(picks, numbers, some[0].schema)
+        else:  # A fetch needs nothing of a window but `gather`.
+            bundle = cast(Window, Bundle(some, [counts[window] for window in some], schema))
+            requests[bundle] = WindowRequest.of(picks, numbers, None)
+    return requests
 
 
 async def _open(source: DatasetSource) -> DatasetWindow:

@@ -7,7 +7,7 @@ nothing here is done for each source at each step either.
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,10 +36,43 @@ class WindowPick(NamedTuple):
         return self.window.permutation.rows_at(self.positions)
 
 
+class Picks(Sequence[WindowPick]):
+    """This holds the picks of a plan as columns, and makes each `WindowPick` only on demand.
+
+    Thousands of objects that live as long as a plan would set off full garbage collections.
+    """
+
+    def __init__(self, picks: Iterable[WindowPick]) -> None:
+        self._columns: tuple[list[Any], ...] = [], [], [], []
+        for pick in picks:
+            for column, value in zip(self._columns, pick, strict=True):
+                column.append(value)
+        self.sources, self.windows, self.positions, self.slots = self._columns
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: Any) -> Any:
+        return WindowPick(*[column[index] for column in self._columns])
+
+    def pop(self) -> WindowPick:
+        """Remove the last pick and return it."""
+        return WindowPick(*[column.pop() for column in self._columns])
+
+    @functools.cached_property
+    def by_slot(self) -> tuple[Ints, Ints]:
+        """For each slot, this has the number of the pick that fills it, and the row's position."""
+        slots = np.concatenate(self.slots)
+        numbers, positions = np.empty((2, len(slots)), np.int64)
+        numbers[slots] = np.repeat(np.arange(len(self)), list(map(len, self.slots)))
+        positions[slots] = np.concatenate(self.positions)
+        return numbers, positions
+
+
 class StepPlan(NamedTuple):
     """A plan says which rows are in one rank's batches of some consecutive steps."""
 
-    picks: list[WindowPick]
+    picks: Picks
     bounds: list[int]  # Each batch has the slots between two of these.
     padding: int  # So many of the last slots repeat a row, to fill the last step of an epoch.
     bookmarks: Iterator[Bookmark]  # There is one after each step.
@@ -55,23 +88,15 @@ class _MixturePositions(Sequence[Position]):
         self._schedule, self._start, self._known, self._total = schedule, start, known, total
 
     @functools.cached_property
-    def _all(self) -> tuple[Position, ...]:
-        offsets = self._schedule.counts(self._total).tolist()
-        return tuple(
-            self._known[number].position_at(offset) if offset else start
-            for number, (start, offset) in enumerate(
-                zip(self._start.positions, offsets, strict=True)
-            )
-        )
+    def _offsets(self) -> list[int]:
+        return list(self._schedule.counts(self._total).tolist())
 
     def __len__(self) -> int:
         return len(self._start.positions)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._all[index]
-
-    def __iter__(self) -> Iterator[Position]:
-        return iter(self._all)
+        offset = self._offsets[index]
+        return self._known[index].position_at(offset) if offset else self._start.positions[index]
 
 
 class Order:
@@ -194,7 +219,7 @@ class Order:
         if self._is_mixture and self._batching.world_size > 1:
             kept = self._count_legacy_steps(known, step_bounds[:-1])
             positions[bounds[kept] :] = deal(self._batching, step_bounds[kept:-1])
-        picks = self._pick(positions)
+        picks = Picks(self._pick(positions))
         totals = step_bounds[1:].tolist()
         self._position = totals[-1]
         bookmarks_at = functools.partial(_mixture_bookmarks, self._schedule, self._start, known)
@@ -226,20 +251,20 @@ class Order:
         self._is_legacy = False
         return bisect.bisect_left(firsts.tolist(), True, key=is_over)
 
-    def _pick(self, positions: Ints) -> list[WindowPick]:
+    def _pick(self, positions: Ints) -> Iterator[WindowPick]:
         if not len(positions):  # A batch without rows still needs the columns of some window.
-            return [WindowPick(n, window, positions, positions) for n, window, _ in self.upcoming()]
+            return (WindowPick(n, window, positions, positions) for n, window, _ in self.upcoming())
         if not self._is_mixture:
-            return list(self._pick_from(0, positions, np.arange(len(positions))))
+            return self._pick_from(0, positions, np.arange(len(positions)))
         sources, offsets = self._schedule.locate(positions)
         slots = np.argsort(sources.astype(np.min_scalar_type(sources.max())), kind="stable")
         offsets, stops = offsets[slots], np.bincount(sources).cumsum().tolist()
-        return [
+        return (
             pick
             for number, (start, stop) in enumerate(itertools.pairwise([0, *stops]))
             if start < stop
             for pick in self._pick_from(number, offsets[start:stop], slots[start:stop])
-        ]
+        )
 
     def _pick_from(self, source: int, offsets: Ints, slots: Ints) -> Iterator[WindowPick]:
         for window, some in self.sources[source].split(offsets):

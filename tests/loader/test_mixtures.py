@@ -193,6 +193,40 @@ def test_many_sources_take_little_memory_and_each_keeps_its_order(client):
         assert np.array_equal(mine, np.concatenate(epochs)[: len(mine)])
 
 
+@pytest.mark.parametrize("batch_size", [3, 700])
+def test_small_sources_that_are_read_together_keep_their_rows_and_types(client, batch_size):
+    def row(number, at):
+        words = None if number % 7 == at else ["w" * at, None, str(number)][: at % 4]
+        return {"id": 1000 * number + at, "words": words}
+
+    sizes, weights = [1 + number % 9 for number in range(150)], {}
+    for number, size in enumerate(sizes):
+        types = {"id": pa.int32() if number % 2 else pa.int64(), "words": pa.list_(pa.string())}
+        table = pa.Table.from_pylist([row(number, at) for at in range(size)], pa.schema(types))
+        (source := client.dataset(str(number), shards=1)).write(0, table)
+        weights[source] = 1 if number else 20
+    loader = shuffled.mix(weights, source_column="from").loader(batch_size, seed=None)
+    sources, offsets = Schedule(
+        [str(number) for number in range(150)], [{0: weight} for weight in weights.values()]
+    ).locate(np.arange(8400))
+    assert pa.concat_tables(take(loader, 8400 // batch_size)).to_pylist() == [
+        row(number, offset % sizes[number]) | {"from": number}
+        for number, offset in zip(sources.tolist(), offsets.tolist(), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_long_rows_stay_intact_while_later_ones_are_fetched(
+    cluster, client, namespace, shared_memory
+):
+    rows = np.arange(3_000_000, dtype=np.int32).reshape(-1, 100)
+    client.dataset("long", shards=1).write(0, {"x": rows})
+    with cluster.connect(namespace=namespace, timeout=30, shared_memory=shared_memory) as own:
+        batches = take(shuffled.mix({own.dataset("long"): 1}).loader(3000, seed=7), 40)
+    order = [EpochOrder(7, epoch, len(rows)).rows_at(np.arange(len(rows))) for epoch in range(4)]
+    assert np.array_equal(np.concatenate([b["x"] for b in batches]), rows[np.concatenate(order)])
+
+
 def test_a_stream_holds_windows_only_around_its_part_of_a_schedule(client, sources):
     web, _, tiny = sources
     loader = shuffled.mix({web: {0: 0, 10**4: 0, 20_000: 1, 20_100: 0}, tiny: 1}).loader(

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from shuffled.base.tasks import in_thread
+from shuffled.base.units import KIB, MIB
 from shuffled.client.core.reading import Reading
 from shuffled.rows import ranges
 from shuffled.rows.lanes import Rows
@@ -19,12 +20,16 @@ from shuffled.transfer.prefetch import READ_STEP_BYTES, READ_STEP_ROWS, Buffers,
 
 T = TypeVar("T")
 
+# Up to these sizes, the work on a light request takes less time than a hand-over to a thread.
+_LIGHT_ROWS, _LIGHT_BYTES = 1 << 11, 256 * KIB
+
 
 class _Take(NamedTuple):
     """This `RowRequest` asks for some rows as one batch."""
 
     rows: Ints
     schema: Schema
+    is_light: bool = False
 
     def numbers(self) -> Ints:
         return self.rows
@@ -77,11 +82,19 @@ class RowReader:
                 return
 
     async def gather(self, request: RowRequest[T]) -> T:
-        plan = await in_thread(lambda: TakePlan(self.shards, request.numbers()))
+        is_light = request.is_light and len(request.numbers()) <= _LIGHT_ROWS
+        plan = await _run(lambda: TakePlan(self.shards, request.numbers()), is_light)
         if len(plan.index_extents):
             await self._reading.fetch(plan.index_extents, plan.index)
         extents, size_bytes = plan.extents()
         await self._reading.fetch(extents, buffer := self._buffers.take(size_bytes))
-        decoded = await in_thread(lambda: request.decode(plan.rows(buffer, self.schema.stored)))
-        self._buffers.give_back(buffer)
-        return decoded
+        is_light = is_light and size_bytes <= _LIGHT_BYTES
+        made = await _run(lambda: request.decode(plan.rows(buffer, self.schema.stored)), is_light)
+        # In a mixture, each of thousands of readers would keep its small buffers.
+        if size_bytes >= MIB and not plan.keeps_buffer:
+            self._buffers.give_back(buffer)
+        return made
+
+
+async def _run(function: Callable[[], T], is_light: bool) -> T:
+    return function() if is_light else await in_thread(function)

@@ -16,6 +16,11 @@ from shuffled.rows.stored.records import OFFSET
 T_co = TypeVar("T_co", covariant=True)
 
 
+_FEW_ROWS = 256  # To look up so many takes less time than a further call of NumPy.
+_DIRECT_BYTES = 256  # Shorter records are faster to fetch in their order, and to copy once more.
+_NO_EXTENTS = Extents.of([], [], [])
+
+
 class ShardIndex:
     """This finds the shard and the run that hold any row of a complete dataset.
 
@@ -58,7 +63,7 @@ class ShardIndex:
 
         `rows` are sorted, so the shorter list can be looked up in the longer.
         """
-        if len(rows) < len(self.first_row):
+        if len(rows) < max(len(self.first_row), _FEW_ROWS):
             return self.first_row.searchsorted(rows, "right") - 1
         return np.repeat(np.arange(len(self.shard)), np.diff(rows.searchsorted(self.first_row)))
 
@@ -78,8 +83,12 @@ class ShardIndex:
 class RowRequest(Protocol[T_co]):
     """A request names some rows of a dataset, and says what to make of them.
 
-    Both calls run off the event loop.
+    Both calls run off the event loop, unless the request is light and small.
     """
+
+    @property
+    def is_light(self) -> bool:
+        """Whether both calls return at once."""
 
     def numbers(self) -> Ints: ...
     def decode(self, rows: Rows) -> T_co: ...
@@ -95,14 +104,21 @@ class TakePlan:
 
     def __init__(self, shards: ShardIndex, wanted: Ints) -> None:
         self._shards = shards
-        self._order = np.argsort(wanted)
+        self._order = wanted.argsort()
         wanted = wanted[self._order]
         self._runs = runs = shards.runs_of(wanted)
         self._within = wanted - shards.first_row[runs]
-        self._indexed = np.flatnonzero(shards.index_bytes[runs])
+        self._indexed = shards.index_bytes[runs].nonzero()[0]
+        # Long records of only one lane are fetched straight to their places in it.
+        widths = shards.even_widths or [0]
+        self.keeps_buffer = sum(widths) == max(widths) >= _DIRECT_BYTES
         runs, within = runs[self._indexed], self._within[self._indexed]
         entries = shards.offset[runs] + within * OFFSET.itemsize
-        self.index_extents = Extents.of(shards.shard[runs], entries, 2 * OFFSET.itemsize)
+        self.index_extents = (
+            Extents.of(shards.shard[runs], entries, 2 * OFFSET.itemsize)
+            if len(runs)
+            else _NO_EXTENTS
+        )
         self.index = np.empty(len(runs) * 2 * OFFSET.itemsize, np.uint8)
 
     def extents(self) -> tuple[Extents, int]:
@@ -110,6 +126,11 @@ class TakePlan:
         shards, runs = self._shards, self._runs
         sizes = shards.record_bytes[runs]
         starts = self._within * sizes
+        if self.keeps_buffer:
+            extents = Extents(
+                shards.shard[runs], starts + shards.offset[runs], sizes, self._order * sizes
+            )
+            return extents, extents.size_bytes
         bounds = self.index.view(OFFSET).reshape(-1, 2)
         starts[self._indexed], sizes[self._indexed] = bounds[:, 0], bounds[:, 1] - bounds[:, 0]
         if len(bounds) and (bounds.min() < 0 or sizes.min() < 0):
@@ -122,21 +143,27 @@ class TakePlan:
     def rows(self, buffer: Bytes, stored: Schema) -> Rows:
         """Return the rows in the order asked and as `stored`.
 
-        They share no memory with `buffer`.
+        They share memory with `buffer` only if the plan `keeps_buffer`.
         """
         shards, fetched = self._shards, np.empty_like(self._order)
         if shards.even_widths is not None:
             schema = shards.groups[0].schema
-            rows = records.unpack_even(schema.layout, buffer, shards.even_widths, self._order)
-            return stored.adopt(rows, schema)
+            count, widths = len(self._order), shards.even_widths
+            if self.keeps_buffer:
+                rows = Rows(
+                    schema.layout, count, [buffer[: count * w].reshape(count, w) for w in widths]
+                )
+            else:
+                rows = records.unpack_even(schema.layout, buffer, widths, self._order)
+            return rows if stored is schema else stored.adopt(rows, schema)
         fetched[self._order] = np.arange(len(fetched))
         runs, starts = self._runs[fetched], self._targets[fetched]
         parts, places = [], []
         for number, group in enumerate(shards.groups):
             if len(mine := np.flatnonzero(shards.group[runs] == number)):
                 in_group = shards.place_in_group[runs[mine]]
-                layout, widths = group.schema.layout, group.lane_widths
-                rows = records.unpack(layout, buffer, starts[mine], widths, in_group)
+                layout = group.schema.layout
+                rows = records.unpack(layout, buffer, starts[mine], group.lane_widths, in_group)
                 parts.append(stored.adopt(rows, group.schema))
                 places.append(mine)
         if len(parts) <= 1:
