@@ -1,5 +1,6 @@
 """The queue between a feed on the event loop and the caller of a `Loader`."""
 
+import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,9 @@ from shuffled.loader.passes import Steps
 from shuffled.rows.schemas.schema import Batch
 
 Run = Callable[[Coroutine[Any, Any, None]], None]  # It runs a coroutine for a blocking caller.
+
+# So many steps get their bookmarks at a time. Thousands would set off full garbage collections.
+_UNPACKED_STEPS = 64
 
 
 class BatchQueue:
@@ -26,6 +30,7 @@ class BatchQueue:
         self._workers = workers
         self._pool = ThreadPoolExecutor(workers, "shuffled-transform") if workers else None
         self._arrived = deque[tuple[Batch, Bookmark]]()
+        self._rest: Arrival = iter(())  # These steps of the last arrival follow those.
         self._started = deque[Future[Any]]()  # These transform the first of those that arrived.
 
     def __aiter__(self) -> Self:
@@ -33,7 +38,7 @@ class BatchQueue:
 
     async def __anext__(self) -> tuple[Any, Bookmark]:
         try:
-            while self._is_short:
+            while not self._top_up():
                 await self._refill()
             if not self._arrived:
                 raise StopAsyncIteration
@@ -46,7 +51,7 @@ class BatchQueue:
         """Yield the steps on the caller's thread. Only a refill goes through the event loop."""
         try:
             while True:
-                while self._is_short:
+                while not self._top_up():
                     run(self._refill())
                 if not self._arrived:
                     return
@@ -54,13 +59,15 @@ class BatchQueue:
         finally:
             self._clear()
 
-    @property
-    def _is_short(self) -> bool:
-        return len(self._arrived) <= self._workers and self._arrivals is not None
+    def _top_up(self) -> bool:
+        """Take more steps of the last arrival if few are left. Return False if a refill is due."""
+        if len(self._arrived) <= 2 * self._workers:
+            self._arrived += itertools.islice(self._rest, 2 * self._workers + _UNPACKED_STEPS)
+        return len(self._arrived) > self._workers or self._arrivals is None
 
     async def _refill(self) -> None:
         if self._arrivals and (arrival := await anext(self._arrivals, None)):
-            self._arrived += arrival
+            self._rest = arrival
         else:
             self._arrivals = None
 
@@ -79,6 +86,7 @@ class BatchQueue:
     def _clear(self) -> None:
         """Free the feed and the batches, since a traceback may keep the queue itself for long."""
         self._arrivals = self._pool = None
+        self._rest = iter(())
         self._arrived.clear()
         self._started.clear()
 
