@@ -138,7 +138,7 @@ async def hash_shards(memo: Memo, corpus: Corpus, numbers: Sequence[int]) -> byt
     Each process takes the shards in an order of its own, and leaves notes. So those that see the
     same files share the work.
     """
-    contents = corpus.contents
+    contents, waiting = corpus.contents, memo.deadline()
     unknown = [number for number in numbers if number not in contents.digests]
     is_worth_notes = corpus.sizes[unknown].sum() > _FEW_BYTES
 
@@ -154,6 +154,9 @@ async def hash_shards(memo: Memo, corpus: Corpus, numbers: Sequence[int]) -> byt
             stamps = await look_up(some, None)
             digests = await in_thread(dict, zip(stamps, map(contents.hash, stamps), strict=True))
             contents.digests |= digests
+            if waiting.report_due:
+                done = sum(number in contents.digests for number in numbers)
+                waiting.report(f"{done} of {len(numbers)} shards are hashed")
             if is_worth_notes:
                 await memo.put({key: digests[n] for n, key in stamps.items() if key}, NOTES)
 

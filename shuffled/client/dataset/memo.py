@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
+from shuffled.base.deadline import Deadline
 from shuffled.base.tasks import in_thread, together
 from shuffled.client.core.session import Session
 from shuffled.protocol.codec import Reply, Request
@@ -29,9 +30,11 @@ class Memo:
         self._cache = cache
         self._doing, self._timeout = doing, timeout
 
+    def deadline(self) -> Deadline:
+        return self._session.deadline(self._doing, self._timeout)
+
     async def _call(self, request: Request[Reply]) -> Reply:
-        deadline = self._session.deadline(self._doing, self._timeout)
-        return await self._session.registry.call(request, deadline)
+        return await self._session.registry.call(request, self.deadline())
 
     async def get(self, key: bytes, group: str | None = None) -> bytes | None:
         """With `group`, the note is also looked for in that group of the cache."""
