@@ -4,6 +4,7 @@ Release 0.2.0 runs the cluster and the program that fills it. This code then ope
 """
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -38,10 +39,12 @@ class Cluster:
         own += ["--dir", self._daemons.folder / name]
         return self._daemons.start(*own, *flags, command=self.command)
 
-    def run(self, *arguments):
-        command = [*self.command, *arguments, "--registry", self.registry.address]
+    def drain(self, name):
+        """The command of 0.2.0 sometimes crashes as Python exits, after it has done its work."""
+        command = [*self.command, "drain", name, "--registry", self.registry.address]
         done = subprocess.run(command, env=with_token(), capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert "is empty, and can be stopped" in done.stdout, done.stderr
+        assert done.returncode in (0, -signal.SIGSEGV), done.stderr
 
     def stop(self):
         for daemon in (self.registry, *self.nodes.values()):
@@ -77,7 +80,7 @@ def test_the_upgrade_step_keeps_all_live_data(install_release, daemons, journal_
     with subprocess.Popen(command, env=with_token(), text=True, **pipes) as program:
         assert program.stdout.readline() == "filled\n"
         for name in NODES:
-            cluster.run("drain", name)
+            cluster.drain(name)
             stop(cluster.nodes[name])
             cluster.start_node(name, "--persist")
         cluster.stop()

@@ -133,7 +133,8 @@ def checkpoints(client, name, die_at=None):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     data = client.dataset("tokens", shards=1, fingerprint="1", replicas=2)
     data.write(0, {"token": np.arange(100) % 11})
-    batches = shuffled.torch.DataLoader(data, 12 // WORLD, seed=7, steps=12)
+    # The mean of the ranks' losses is the same for any number of ranks only with full batches.
+    batches = shuffled.torch.DataLoader(data, 12 // WORLD, seed=7, steps=12, tail="drop")
     series, done = client.weights(name, replicas=2), 0
 
     def state():
