@@ -5,6 +5,7 @@ loaded, so the caller reports each window to `SourceOrder.add_window`.
 """
 
 import bisect
+import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -37,7 +38,9 @@ class Permutation:
         first, last = int(positions.min()), int(positions.max())
         if (kept := self._kept) and kept[0] <= first and last < kept[0] + len(kept[1]):
             return kept[1][positions - kept[0]].astype(np.int64)
-        following = np.arange(last, min(last + _KEPT_ROWS, self._count))
+        # With equal stretches, all sources of a mixture would sort again in the same step.
+        rows = _KEPT_ROWS // 4 + secrets.randbelow(_KEPT_ROWS)
+        following = np.arange(last, min(last + rows, self._count))
         self._kept = last, order.rows_at(following).astype(np.uint16)
         return order.rows_at(positions)
 

@@ -14,6 +14,7 @@ from shuffled.rows.conversion import arrow_tables
 from shuffled.sources.cache import NOTES
 from shuffled.sources.contents import key_of
 from shuffled.sources.loading.corpus import Corpus
+from shuffled.sources.loading.cutting import TABLE_BYTES
 from shuffled.sources.preparing.pool import WorkerDiedError
 from shuffled.sources.preparing.prepare import Waiting
 
@@ -38,12 +39,14 @@ class Trial:
         corpus, memo = self._corpus, self._memo
         if corpus.prepare is None or not (rows := await self._first_rows(first_shard)):
             return b""
-        if not (result := await self._try(table := arrow_tables.read_table(rows))):
+        table = arrow_tables.read_table(rows)
+        key = key_of("trial", corpus.prepare.source, sorted(table.column_names))
+        if (known := await memo.get(key, NOTES)) is None and self._pool:  # No table is cached.
+            corpus.prepare.load_ahead(self._pool, int(corpus.sizes.sum()) // TABLE_BYTES)
+        if not (result := await self._try(table)):
             if len(whole := await in_thread(corpus.first_rows, None) or table) > len(table):
                 await self._try(whole)  # It may have raised for so few rows, before it read a file.
             return b""
-        key = key_of("trial", corpus.prepare.source, sorted(table.column_names))
-        known = await memo.get(key, NOTES)
         if (earlier := await memo.agree(key, known or rows)) != known:
             await memo.put({key: earlier}, NOTES)
         with contextlib.suppress(WorkerDiedError):

@@ -57,13 +57,15 @@ class Worker:
         self._link.setblocking(True)
         lifeline, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb")
+        limits = dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        limits |= {"TOKENIZERS_PARALLELISM": "false"} if threads == 1 else {}
         numbers = map(str, (theirs.fileno(), lifeline, self._parent))
         with theirs, os.fdopen(lifeline):
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *numbers, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), lifeline],
-                env=dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(os.environ),
+                env=limits | dict(os.environ),
                 process_group=0,  # Ctrl-C is for the caller, and `kill` reaches its children too.
             )
         _workers.add(self)

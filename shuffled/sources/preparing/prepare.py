@@ -1,12 +1,13 @@
 """The user's `prepare`, as it was when it was passed."""
 
+import contextlib
 import inspect
 import logging
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from shuffled.sources.contents import KnownFile
 from shuffled.sources.preparing import files_read, shipping
 from shuffled.sources.preparing.calls import Caller, Prepared, Trial
 from shuffled.sources.preparing.hasher import digest_of
-from shuffled.sources.preparing.pool import POLL_S, Check, Pool
+from shuffled.sources.preparing.pool import POLL_S, Check, Pool, Worker
 from shuffled.sources.preparing.reach import Reach
 from shuffled.sources.preparing.shipping import Shipment, UnshippableError
 
@@ -143,20 +144,39 @@ class Prepare:
             _one_at_a_time.release()
 
     def _call_worker(self, method: str, table: pa.Table, waiting: Waiting) -> Any:
+        data = cloudpickle.dumps(compact(table))  # Unlike IPC, this brings its extension types.
+        with self._worker(waiting) as worker:
+            return worker.call(method, self._key, data, waiting.check)
+
+    @contextlib.contextmanager
+    def _worker(self, waiting: Waiting) -> Iterator[Worker]:
+        """Borrow a worker, and give it the function unless it has that."""
         pool, check, progress = waiting
         assert pool is not None
         assert self._parcel is not None
-        data = cloudpickle.dumps(compact(table))  # Unlike IPC, this brings its extension types.
         with pool.lend(self._key, check) as worker:
+            until = time.monotonic() + MAX_IMPORT_S
+
+            def importing() -> None:
+                (progress if time.monotonic() < until else check)()
+
             if not worker.has(self._key):
-                until = time.monotonic() + MAX_IMPORT_S
-
-                def importing() -> None:
-                    (progress if time.monotonic() < until else check)()
-
                 pool.note_read(worker.load(self._key, self._parcel.shipment, importing))
             self._has_shipped = True
-            return worker.call(method, self._key, data, check)
+            yield worker
+
+    def load_ahead(self, pool: Pool, workers: int) -> None:
+        """Have further workers make their imports while the first is given the trial."""
+
+        def load() -> None:
+            with (
+                contextlib.suppress(Exception),
+                self._worker(Waiting(pool, lambda: None, lambda: None)),
+            ):
+                pass  # The trial meets the same errors, and the pool's end kills a stuck worker.
+
+        for _ in range(0 if self._obstacle else min(workers, pool.size) - 1):
+            threading.Thread(target=load, name="shuffled-prepare", daemon=True).start()
 
     def _check_variables(self) -> None:
         """In this process there is no copy, so the program may have changed the function since."""
