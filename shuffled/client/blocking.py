@@ -438,8 +438,9 @@ class Weights(_Wrapper[weights.Weights]):
     def publish(
         self,
         version: int,
-        state: dict[Any, Any],
+        state: Any,
         *,
+        dtype: Any = None,
         rank: int = 0,
         world_size: int = 1,
         attempt: str | None = None,
@@ -470,7 +471,9 @@ class Weights(_Wrapper[weights.Weights]):
             OutOfSpaceError: No node has room for the part.
         """
         return event_loop.run(
-            self._aio.publish(version, state, rank=rank, world_size=world_size, attempt=attempt)
+            self._aio.publish(
+                version, state, dtype=dtype, rank=rank, world_size=world_size, attempt=attempt
+            )
         )
 
     def load(
@@ -479,6 +482,7 @@ class Weights(_Wrapper[weights.Weights]):
         *,
         after: int | None = None,
         version: int | None = None,
+        abandoned: bool = False,
         cast: bool = False,
         timeout: float | None = None,
     ) -> tuple[int, Any]:
@@ -508,7 +512,9 @@ class Weights(_Wrapper[weights.Weights]):
             DeadlineError: No such version appeared in time.
         """
         return event_loop.run(
-            self._aio.load(into, after=after, version=version, cast=cast, timeout=timeout)
+            self._aio.load(
+                into, after=after, version=version, abandoned=abandoned, cast=cast, timeout=timeout
+            )
         )
 
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:

@@ -287,7 +287,7 @@ def test_half_a_tensor_is_neither_published_alone_nor_loaded(client, policy, mon
         policy.publish(1, {"w": half})
     assert (policy.versions(), copies(client)) == ([], 0)
     unchecked = RankState({"w": half}, is_alone=False, has_all_ranks=False)
-    monkeypatch.setattr("shuffled.client.weights.handle.RankState", lambda *_, **__: unchecked)
+    monkeypatch.setattr("shuffled.client.weights.publishing.RankState", lambda *_, **__: unchecked)
     policy.publish(1, {})
     for into in (None, {"w": np.zeros(4)}):
         with pytest.raises(shuffled.CorruptionError, match=r"lacks the elements \[2:4\] of 'w'"):

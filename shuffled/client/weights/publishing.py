@@ -4,14 +4,19 @@ import contextlib
 import functools
 import logging
 import secrets
+import sys
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from typing import Any
 
+from shuffled.base.checks import check_int, check_name
 from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
 from shuffled.base.tasks import in_thread, together
-from shuffled.client.core.reference import Operation
+from shuffled.client.core.reference import Operation, Reference
 from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
+from shuffled.client.weights.slices import wait_for_devices
 from shuffled.protocol import registry as m
+from shuffled.protocol.common import MAX_MAPS
 from shuffled.protocol.kinds import weights as w
 from shuffled.rows.stored import values
 from shuffled.rows.stored.outputs import OutputBuffers
@@ -36,6 +41,47 @@ class _Bytes:
     def _encode(self) -> OutputBuffers:
         pieces = list(values.write_raw(self._views()))
         return OutputBuffers([view for piece in pieces for view in piece.views], pieces[-1].seal)
+
+
+class Publisher:
+    """This class checks the arguments of a handle's `publish`, and knows its attempt."""
+
+    def __init__(self, reference: Reference[w.WeightsSpec]) -> None:
+        self._reference = reference
+
+    async def publish(
+        self, version: int, state: Any, dtype: Any, rank: int, world_size: int, attempt: str | None
+    ) -> bool:
+        number = check_int(version, "version", 0, w.MAX_VERSION)
+        world_size = check_int(world_size, "world_size", 1, MAX_MAPS)
+        if (rank := check_int(rank, "rank", 0, MAX_MAPS)) >= world_size:
+            raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
+        key = w.VersionKey(number, self._attempt(attempt, world_size), world_size)
+        operation = await self._reference.begin(f"publishing version {number} of")
+
+        def gather() -> RankState:
+            part = RankState(
+                state, is_alone=world_size == 1, has_all_ranks=world_size == _group_size()
+            )
+            wait_for_devices(part.slices)
+            return part
+
+        return await Publishing(operation, key, rank, await in_thread(gather)).run()
+
+    def _attempt(self, given: str | None, world_size: int) -> str:
+        if given is not None:
+            return check_name(given, "attempt")
+        job = self._reference.connector.options.job
+        if job is not None and world_size <= job.size:
+            return job.attempt
+        if world_size > 1:
+            supplied = f"only up to its job's size, which is {job.size}" if job else "by itself"
+            raise ValueError(
+                "with a world_size above 1, pass attempt: text that all ranks of this run share "
+                "and that differs after a restart. A client from shuffled.torch.init supplies it "
+                f"{supplied}"
+            )
+        return ""
 
 
 class Publishing:
@@ -133,3 +179,8 @@ class Publishing:
         except (ConflictError, DataLostError) as refusal:
             await operation.call(w.RevealVersion(version.collection, str(refusal)))
             raise type(refusal)(f"{reader.label} will not appear, as {refusal}") from None
+
+
+def _group_size() -> int | None:
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else None
