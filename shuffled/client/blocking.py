@@ -534,6 +534,29 @@ class Weights(_Wrapper[weights.Weights]):
         """
         return event_loop.run(self._aio.wait(after, timeout))
 
+    def prefetch(
+        self, after: int | None = None, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Wait for a version, and bring it to this host's node while the engine goes on.
+
+        The version then stays until this handle has loaded it, or has prefetched another. What the
+        host has no node or no room for is left for the load to fetch.
+
+        Args:
+            after: Bring the newest version, once there is one above this number.
+            version: Bring exactly this version.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            The version's number, to pass as `version` to the call that reads it.
+
+        Raises:
+            ReleasedError: `version` is not above the newest, and is not kept.
+            DataLostError: A part of the version has no copy left.
+            DeadlineError: No such version appeared in time.
+        """
+        return event_loop.run(self._aio.prefetch(after, version, timeout))
+
     def versions(self) -> list[int]:
         """List the versions that can be loaded.
 

@@ -57,12 +57,17 @@ def test_a_state_comes_back_with_its_structure_its_ties_and_any_layout(policy, s
     assert found["others"] == state["others"]
 
 
-def test_only_the_newest_versions_are_kept_and_none_changes(client, policy, caplog):
+def test_only_the_newest_versions_are_kept_and_none_changes(client, policy):
     for step in (10, 20, 30):
         assert policy.publish(step, model(step))
-    assert not policy.publish(30, model(0))
-    assert not policy.publish(25, model(0))
-    assert "version 25 of weights 'policy' was not stored" in caplog.text
+    assert not policy.publish(30, model(30))
+    assert not policy.publish(20, model(20))
+    for other in (model(0), model(30) | {"step": 0}, model(30, 999)):
+        with pytest.raises(shuffled.ConflictError, match="other values for version 30"):
+            policy.publish(30, other)
+    for step in (10, 25):
+        with pytest.raises(shuffled.ConflictError, match="is not above version 30"):
+            policy.publish(step, model(step))
     assert (policy.versions(), policy.wait(), policy.wait(after=10)) == ([20, 30], 30, 30)
     assert_same(policy.load(after=10), (30, model(30)))
     assert_same(pickle.loads(pickle.dumps(policy)).load(version=20), (20, model(20)))
@@ -88,7 +93,8 @@ def test_readers_wait_for_all_ranks_and_no_rank_waits(policy):
         assert policy.publish(2, {"layers": {1: np.ones(2)}}, rank=1, **options)
         expected = 2, {"layers": {rank: np.ones(2) for rank in range(3)}, **model(2)}
         assert_same([newest.result(), exact.result()], [expected] * 2)
-    assert not policy.publish(1, {}, rank=1, **options)
+    with pytest.raises(shuffled.ConflictError, match="is not above version 2"):
+        policy.publish(1, {}, rank=1, **options)
     assert policy.versions() == [2]
 
 

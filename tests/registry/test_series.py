@@ -69,3 +69,100 @@ def test_the_last_rank_is_told_which_manifests_lack_a_replica():
     version = send(bench, first, 1, "a", 1)
     bench.commit(second, version, 1)
     assert bench.ask(w.DescribeVersion(version)).short == [0]
+
+
+def publish(bench, node, number, attempt):
+    send(bench, node, number, attempt, 0)
+    bench.ask(w.RevealVersion(version := send(bench, node, number, attempt, 1)))
+    return version
+
+
+def versions(bench):
+    answer = bench.ask(w.FindVersion(open_series(bench), -1))
+    return answer.loadable, answer.abandoned
+
+
+@pytest.mark.parametrize(
+    ("keep", "published", "kept", "abandoned"),
+    [
+        (3, "a4 a5 a6 b5", [4, 5], [6]),
+        (3, "a4 a5 a6 b5 b6", [4, 5, 6], [6]),
+        (3, "a4 a5 a6 b5 b6 b7", [5, 6, 7], []),
+        (2, "a5 a6 b7", [6, 7], []),
+        (2, "a5 a6 b6 c7", [6, 7], []),
+        (1, "a9 b1", [1], [9]),
+        (1, "a9 b1 b2", [2], []),
+        (2, "a9 b1 c1 d1 e0", [0], [1, 9]),
+        (4, "a9 b7 b8 c5 c6 d1", [1], [6, 9]),
+    ],
+)
+def test_what_is_left_after_going_back_also_after_a_restart(keep, published, kept, abandoned):
+    bench = Bench()
+    node = bench.join("a")
+    open_series(bench, keep=keep)
+    for attempt, number in published.split():
+        publish(bench, node, int(number), attempt)
+    assert versions(bench) == versions(bench.restarted()) == (kept, abandoned)
+    assert len(node.member.copies) == 4 * len(kept + abandoned)
+
+
+@pytest.mark.parametrize("format", [2, 3])
+def test_a_reader_of_a_version_from_an_old_journal_goes_back_too(tmp_path, format):
+    shutil.copy(FIXTURES / f"weights-journal-{format}.sqlite", tmp_path / "journal")
+    bench = reopen(tmp_path / "journal")
+    node, series = bench.join("b", port=2), open_series(bench)
+    serial = bench.ask(w.FindVersion(series, -1)).found.serial
+    assert bench.ask(w.FindVersion(series, 2, serial=serial)).found.number == 3
+    assert bench.ask(after_it := w.FindVersion(series, 3, serial=serial)).is_awaited
+    publish(bench, node, 2, "c")
+    assert (bench.ask(after_it).found.number, versions(bench)) == (2, ([1, 2], [3]))
+
+
+def persisting(keep, *numbers):
+    """Attempt "a" has its versions on one node's disk, and the other node's disk is stalled."""
+    bench = Bench()
+    safe, stalled = bench.join("a", persists=True), bench.join("b", port=2, persists=True)
+    open_series(bench, keep=keep)
+    for number in numbers:
+        publish(bench, safe, number, "a")
+        reach_disk(bench, safe)
+    return bench, safe, stalled
+
+
+def reach_disk(bench, node):
+    bench.ask(m.Persisted([(copy, True) for copy in node.member.copies]), node)
+
+
+def lose_copies(bench, node):
+    for copy in list(node.member.copies):
+        bench.ask(m.Lose(copy, "its node has crashed"), node)
+
+
+def test_an_abandoned_version_stays_on_disk_until_a_new_one_is_there():
+    bench, safe, stalled = persisting(1, 9)
+    for number in (1, 2, 3):
+        publish(bench, stalled, number, "b")
+    assert (versions(bench), len(safe.member.copies)) == (([3], []), 4)
+    reach_disk(bench, stalled)
+    assert not safe.member.copies
+
+
+@pytest.mark.parametrize("numbers", [[1], [1, 2, 3]])
+def test_the_loss_of_the_new_versions_does_not_make_an_abandoned_one_current(numbers):
+    bench, safe, stalled = persisting(1, 9)
+    for number in numbers:
+        publish(bench, stalled, number, "b")
+    lose_copies(bench, stalled)
+    assert versions(bench) == ([], [9])
+    publish(bench, safe, 1, "b")
+    assert versions(bench) == ([1], [9])
+
+
+def test_a_lost_attempt_falls_back_to_the_version_that_it_went_on_from():
+    bench, safe, stalled = persisting(2, 4, 9)
+    for number in (5, 6):
+        publish(bench, stalled, number, "b")
+    lose_copies(bench, stalled)
+    assert versions(bench)[0] == [4]
+    publish(bench, safe, 5, "b")
+    assert versions(bench)[0] == [4, 5]

@@ -112,3 +112,29 @@ def test_a_link_counts_as_fast_by_all_of_its_fetches_together(monkeypatch, secon
     with links.timing("a", 32 * MIB), links.timing("a", 32 * MIB):
         now[0] += seconds
     assert (links.is_fast("a"), links.is_fast("b")) == (is_fast, False)
+
+
+def test_after_prefetch_a_load_needs_no_other_host_whatever_is_published(daemons, stack):
+    hosts = Hosts(daemons, stack)
+    writer, reader = hosts.writer.weights("w", keep=1), hosts.reader.weights("w")
+    writer.publish(1, {"w": hosts.values})
+    assert reader.prefetch() == 1
+    assert (before := hosts.proxy.passed["down"]) >= SIZE_BYTES
+    for version in (2, 3):
+        writer.publish(version, {})
+    assert np.array_equal(reader.load(version=1)[1]["w"], hosts.values)
+    assert hosts.proxy.passed["down"] - before < 20_000
+    eventually(lambda: sum(node.usage.copies for node in status(hosts.reader)) == 2)
+
+
+def test_without_a_node_prefetch_holds_the_last_version_that_it_has_returned(daemons, caplog):
+    daemon = daemons.start()
+    writer = daemons.connect(daemon).weights("w", keep=1)
+    reader = (client := daemons.connect(daemon, host_id="no node")).weights("w")
+    for version in (1, 2):
+        writer.publish(version, {"step": version})
+        assert reader.prefetch(after=version - 1) == version
+    writer.publish(3, {})
+    eventually(lambda: sum(node.usage.copies for node in status(client)) == 4)
+    assert reader.load(version=2) == (2, {"step": 2})
+    assert caplog.text.count("this host has no node") == 1

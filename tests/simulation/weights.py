@@ -1,4 +1,4 @@
-"""Two ranks that publish weights, die half way and restart, and read them, sometimes late."""
+"""Two ranks that publish weights, die half way and go back, and read them, sometimes late."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class WeightsJob:
     def __init__(self, scenario):
         self._scenario, self._rng = scenario, scenario.rng
         self._keep, self._restart_at = self._rng.choice([1, 2]), self._rng.randrange(2 * STEPS)
-        self._attempts = {}  # of each version that a reader has seen
+        self._restart_from = self._rng.randint(0, self._restart_at)
 
     async def run(self, client, rank):
         options = {"keep": self._keep, "replicas": self._scenario.replicas}
@@ -43,18 +43,24 @@ class WeightsJob:
         await asyncio.gather(self._publish(series, rank), self._follow(series))
 
     async def finish(self, client):
-        """Once the faults are over, a third attempt must get a version through."""
-        series = await client.weights("weights")
+        """Once the faults are over, a third attempt must get a version through to each reader."""
+        series, last = await client.weights("weights"), None
+        kept, number = await series.versions(), self._rng.randrange(STEPS + 1)
+        if kept:
+            last = await series.wait()
         for rank in range(2):
-            state = part_of(STEPS, "c", rank)
-            assert await series.publish(STEPS, state, rank=rank, world_size=2, attempt="c")
-        version, state = await series.load()
-        assert version == STEPS, "versions went backwards"
+            state = part_of(number, "c", rank)
+            assert await series.publish(number, state, rank=rank, world_size=2, attempt="c")
+        version, state = await series.load(after=last)
+        assert (version, state["attempt of 0"]) == (number, "c"), "an abandoned run has won"
         check(version, state)
+        if last in kept and last >= number:
+            check(*(abandoned := await series.load(abandoned=True, version=last)))
+            assert abandoned[1]["attempt of 0"] != "c", "a current version counts as abandoned"
 
     async def _publish(self, series, rank):
         steps = [("a", step) for step in range(min(STEPS, self._restart_at + 1))]
-        steps += [("b", step) for step in range(self._restart_at, STEPS)]
+        steps += [("b", step) for step in range(self._restart_from, STEPS)]
         for attempt, step in steps:
             await self._scenario.pause(1)
             state = part_of(step, attempt, rank)
@@ -63,16 +69,18 @@ class WeightsJob:
                     await series.publish(step, state, rank=rank, world_size=2, attempt=attempt)
 
     async def _follow(self, series):
-        newest = -1
+        had, attempt = None, ""
         for _ in range(STEPS):
             await self._scenario.pause(2)
             with (
                 contextlib.suppress(DeadlineError, UnreachableError),
                 self._scenario.excusing_loss(),
             ):
-                version, state = await series.load(after=newest, timeout=2)
-                assert version > newest, "versions went backwards"
-                check(newest := version, state)
-                attempt = self._attempts.setdefault(version, state["attempt of 0"])
-                assert attempt == state["attempt of 0"], "a version has changed"
-                self._scenario.note(f"loaded version {version}")
+                if self._rng.random() < 0.3:
+                    await series.prefetch(after=had, timeout=2)
+                version, state = await series.load(after=had, timeout=2)
+                check(version, state)
+                found = state["attempt of 0"], version
+                assert found > (attempt, had), "versions went backwards"
+                attempt, had = found
+                self._scenario.note(f"loaded version {version} of attempt {attempt}")

@@ -1,43 +1,124 @@
 """Which version of a series a reader gets, and how it holds that version while it reads."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+import enum
+import functools
+import logging
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from shuffled.base.checks import check_int
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import DataLostError, ReleasedError
+from shuffled.base.tasks import together
+from shuffled.client.core.reading import bring_near
 from shuffled.client.core.reference import Operation, Reference
+from shuffled.client.core.session import Session
 from shuffled.client.weights.reader import VersionReader
 from shuffled.protocol.kinds import weights as w
+from shuffled.protocol.registry import MAX_PULLS
+from shuffled.transfer.locations import Locator
+
+log = logging.getLogger("shuffled")
+
+MAX_REMEMBERED = 1024  # numbers that a handle has returned
+PREFETCHED_AT_ONCE = 2 * MAX_PULLS  # pieces
 
 T = TypeVar("T")
+
+
+class _Call(enum.IntEnum):
+    """These calls return a version's number. Each does what the ones before it do, and more."""
+
+    WAIT = 0
+    PREFETCH = 1
+    LOAD = 2
+
+
+class Returned:
+    """This class remembers which version a handle has meant by each number that it has returned.
+
+    After a restart, two versions can have one number. If `wait(after=5)` returns the new version 5,
+    the next such `wait` must block, but `load(after=5)` must not: the caller still has the old one.
+    So a call goes by what the same call, or one that does more, has returned last.
+    """
+
+    def __init__(self) -> None:
+        self._serials = OrderedDict[int, dict[_Call, int]]()
+        self._announced: tuple[int, int] | None = None  # by the last call, unless that was a load
+
+    def note(self, call: _Call, version: w.LocatedVersion) -> None:
+        serials = self._serials.pop(version.number, {})
+        self._serials[version.number] = serials | {c: version.serial for c in _Call if c <= call}
+        if len(self._serials) > MAX_REMEMBERED:
+            self._serials.popitem(last=False)
+        self._announced = None if call is _Call.LOAD else (version.number, version.serial)
+
+    def serial_of(self, call: _Call, number: int) -> int | None:
+        serials = self._serials.get(number, {})
+        return serials.get(call, serials.get(_Call.WAIT))
+
+    def announced(self, number: int) -> int | None:
+        """Return the serial of this number, if the caller has just been told to load it."""
+        return self._announced[1] if self._announced and self._announced[0] == number else None
+
+
+class _Wanted(NamedTuple):
+    """These are the checked arguments with which a call chooses its version."""
+
+    call: _Call
+    after: int
+    exactly: int | None = None
+    abandoned: bool = False
+
+    @classmethod
+    def of(
+        cls, call: _Call, after: int | None, version: int | None = None, abandoned: bool = False
+    ) -> "_Wanted":
+        if after is not None and (version is not None or abandoned):
+            raise ValueError(
+                f"pass after or {'abandoned' if abandoned else 'version'}, but not both"
+            )
+        if version is not None:
+            exactly = check_int(version, "version", 0, w.MAX_VERSION)
+            return cls(call, exactly - 1, exactly, bool(abandoned))
+        above = -1 if after is None else check_int(after, "after", -(2**63), w.MAX_VERSION)
+        return cls(call, max(-1, above), None, bool(abandoned))
 
 
 class Finder:
     """This class finds versions for one handle."""
 
-    def __init__(self, reference: Reference[w.WeightsSpec]) -> None:
+    def __init__(self, reference: Reference[w.WeightsSpec], returned: Returned | None) -> None:
+        self.returned = returned or Returned()
         self._reference = reference
         self._id, self._label = reference.id, reference.label
+        self._let_prefetched_go: Callable[[], object] = lambda: None
+        self._prefetched_serial = 0
+        self._has_warned = False
 
     @contextlib.asynccontextmanager
     async def holding(
         self, after: int | None, version: int | None, abandoned: bool, timeout: float | None
     ) -> AsyncIterator[tuple[int, VersionReader]]:
-        """Wait for a version, and give its number and a reader for as long as the block runs."""
-        if after is not None and version is not None:
-            raise ValueError("pass after or version, but not both")
-        exactly = None if version is None else check_int(version, "version", 0, w.MAX_VERSION)
-        above, operation = _check_after(after), await self._reference.begin("loading", timeout)
+        """Wait for a version, and give its number and a reader for as long as the block runs.
+
+        The number counts as returned if the block ends without an error.
+        """
+        wanted = _Wanted.of(_Call.LOAD, after, version, abandoned)
+        operation = await self._reference.begin("loading", timeout)
         session, deadline = operation.session, operation.deadline()
         hold = session.new_hold()
         try:
-            found = await self._find(operation, deadline, above, exactly, hold)
-            session.keep(hold, found.collection)
+            found = await self._find(operation, deadline, wanted, hold)
             yield found.number, VersionReader(session, found, self._label, deadline)
         finally:
             session.unhold(hold)
+        self.returned.note(_Call.LOAD, found)
+        if found.serial >= self._prefetched_serial:
+            self._let_prefetched_go()
 
     async def read(
         self,
@@ -49,58 +130,120 @@ class Finder:
     ) -> tuple[int, T]:
         """Call `read` for a version, and again for the newest one if that version has gone."""
         while True:
-            async with self.holding(after, version, abandoned, timeout) as (number, reader):
-                try:
+            reader = None
+            try:
+                async with self.holding(after, version, abandoned, timeout) as (number, reader):
                     return number, await read(reader)
+            except ReleasedError:
+                # A hold ends with its connection, and newer versions may come before the next.
+                # A version that is lost before it is on disk gives way to an earlier one.
+                if reader is None or version is not None:
+                    raise
+
+    async def prefetch(self, after: int | None, version: int | None, timeout: float | None) -> int:
+        """Bring a version to this host, and hold it until the next load or prefetch has ended."""
+        wanted = _Wanted.of(_Call.PREFETCH, after, version)
+        operation = await self._reference.begin("prefetching", timeout)
+        session, deadline = operation.session, operation.deadline()
+        with session.taking_hold() as hold:
+            while True:
+                found = await self._find(operation, deadline, wanted, hold)
+                try:
+                    await self._bring(session, found, deadline)
+                    break
                 except ReleasedError:
-                    # A hold ends with its connection, and newer versions may come before the next.
-                    # A version that is lost before it is on disk gives way to an earlier one.
                     if version is not None:
                         raise
+        self._let_prefetched_go()
+        self._let_prefetched_go = finalizer = weakref.finalize(self, session.unhold_soon, hold)
+        finalizer.atexit = False
+        self._prefetched_serial = found.serial
+        self.returned.note(_Call.PREFETCH, found)
+        return found.number
+
+    async def _bring(self, session: Session, version: w.LocatedVersion, deadline: Deadline) -> None:
+        label, host_id = f"version {version.number} of {self._label}", session.options.host_id
+        locate = functools.partial(Locator, session.registry)
+
+        async def bring_each(outputs: Iterator[tuple[bytes, int]]) -> None:
+            for collection, number in outputs:
+                await (locator := locate(collection, label, only=number)).refresh(deadline)
+                if not locator.loss():
+                    await bring_near(session, locator, deadline)
+                if locator.loss():
+                    raise DataLostError(f"{label} is lost with a node")
+
+        nodes = await session.placement.refresh(deadline)
+        if any(node.info.host_id == host_id and node.state == "live" for node in nodes):
+            outputs = _outputs(version)
+            await together(bring_each(outputs) for _ in range(PREFETCHED_AT_ONCE))
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "this host has no node to prefetch %s to, so each load will fetch it from other "
+                "hosts: run `shuffled serve --join` here",
+                self._label,
+            )
 
     async def wait(self, after: int | None, timeout: float | None) -> int:
+        wanted = _Wanted.of(_Call.WAIT, after)
         operation = await self._reference.begin("waiting for", timeout)
-        return (await self._find(operation, operation.deadline(), _check_after(after))).number
+        found = await self._find(operation, operation.deadline(), wanted)
+        self.returned.note(_Call.WAIT, found)
+        return found.number
 
     async def loadable(self) -> list[int]:
         operation = await self._reference.begin("listing the versions of")
         return (await operation.call(w.FindVersion(self._id, w.MAX_VERSION))).loadable
 
     async def _find(
-        self,
-        operation: Operation,
-        deadline: Deadline,
-        after: int,
-        exactly: int | None = None,
-        hold: int | None = None,
+        self, operation: Operation, deadline: Deadline, wanted: _Wanted, hold: int | None = None
     ) -> w.LocatedVersion:
-        after = after if exactly is None else exactly - 1
+        call, after, exactly, abandoned = wanted
+        returned = self.returned
+        serial = returned.serial_of(call, after) if exactly is None else returned.announced(exactly)
         while True:
-            request = w.FindVersion(self._id, after, exactly, hold, wait_s=deadline.poll_s)
-            answer = await operation.session.registry.call(request, deadline)
-            if (found := answer.found) and (hold is None or found.number in answer.loadable):
-                deadline.progress()
-                return found
-            kept = f"the versions that can be loaded are {answer.loadable}"
-            if found:
-                raise DataLostError(
-                    f"version {found.number} of {self._label} is lost with a node; {kept}"
-                )
-            if answer.newest is not None and answer.newest > after:
-                raise ReleasedError(
-                    f"version {exactly} of {self._label} is not kept, or never appeared; {kept}"
-                )
-            deadline.progress(answer.idle_s)
-            newest = (
-                "no version has appeared"
-                if answer.newest is None
-                else f"its newest version is {answer.newest}"
+            request = w.FindVersion(
+                self._id, after, exactly, hold, serial, abandoned, wait_s=deadline.poll_s
             )
-            state = ", and ".join(filter(None, [newest, answer.unfinished]))
-            wanted = f"a version above {after}" if exactly is None else f"version {exactly}"
-            is_any = exactly is None and after < 0
-            deadline.check(state if is_any else f"{wanted} is wanted, but {state}")
+            answer = await operation.session.registry.call(request, deadline)
+            if answer.found:
+                if hold is not None:
+                    operation.session.keep(hold, answer.found.collection)
+                deadline.progress()
+                return answer.found
+            if not answer.is_awaited:
+                choice = w.list_versions(answer.loadable, answer.abandoned)
+                raise ReleasedError(f"{self._explain_absence(wanted, answer)}; {choice}")
+            deadline.progress(answer.idle_s)
+            deadline.check(_explain_wait(wanted, answer))
+
+    def _explain_absence(self, wanted: _Wanted, answer: w.Versions) -> str:
+        number = wanted.exactly
+        if wanted.abandoned or number is None:
+            which = "version" if number is None else f"version {number}"
+            return f"{self._label} keeps no abandoned {which}"
+        if number in answer.abandoned or number > (answer.newest or 0):
+            return f"version {number} of {self._label} is abandoned, as a new attempt has gone back"
+        return f"version {number} of {self._label} is not kept, or never appeared"
 
 
-def _check_after(after: int | None) -> int:
-    return -1 if after is None else max(-1, check_int(after, "after", -(2**63), w.MAX_VERSION))
+def _outputs(version: w.LocatedVersion) -> Iterator[tuple[bytes, int]]:
+    """The ranks take turns, so that the pieces come from all of their hosts at once."""
+    for number in range(max(version.pieces)):
+        for tensors, pieces in zip(version.tensors, version.pieces, strict=True):
+            if number < pieces:
+                yield tensors, number
+    for rank in range(len(version.tensors)):
+        yield version.collection, rank
+
+
+def _explain_wait(wanted: _Wanted, answer: w.Versions) -> str:
+    newest, exactly = answer.newest, wanted.exactly
+    facts = ["no version has appeared" if newest is None else f"its newest version is {newest}"]
+    if answer.abandoned:
+        facts.append(f"a new attempt has abandoned version {answer.abandoned[-1]}")
+    state = ", and ".join(filter(None, [*facts, answer.unfinished]))
+    if exactly is not None:
+        return f"version {exactly} is wanted, but {state}"
+    return state if wanted.after < 0 else f"a version above {wanted.after} is wanted, but {state}"

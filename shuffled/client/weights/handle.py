@@ -6,7 +6,7 @@ from shuffled.base.errors import ShuffledError
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.handle import Handle
 from shuffled.client.core.reference import Reference
-from shuffled.client.weights.finding import Finder
+from shuffled.client.weights.finding import Finder, Returned
 from shuffled.client.weights.plans import LoadPlan, check_into
 from shuffled.client.weights.publishing import Publisher
 from shuffled.client.weights.reader import VersionReader
@@ -21,9 +21,14 @@ class Weights(Handle[w.WeightsSpec]):
     has a handle to it.
     """
 
-    def __init__(self, reference: Reference[w.WeightsSpec]) -> None:
+    def __init__(
+        self, reference: Reference[w.WeightsSpec], returned: Returned | None = None
+    ) -> None:
         super().__init__(reference)
-        self._publisher, self._finder = Publisher(reference), Finder(reference)
+        self._publisher, self._finder = Publisher(reference), Finder(reference, returned)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._reference, self._finder.returned)
 
     def __repr__(self) -> str:
         return f"<{self._label}>"
@@ -131,6 +136,29 @@ class Weights(Handle[w.WeightsSpec]):
             DeadlineError: No such version appeared in time.
         """
         return await self._finder.wait(after, timeout)
+
+    async def prefetch(
+        self, after: int | None = None, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Wait for a version, and bring it to this host's node while the engine goes on.
+
+        The version then stays until this handle has loaded it, or has prefetched another. What the
+        host has no node or no room for is left for the load to fetch.
+
+        Args:
+            after: Bring the newest version, once there is one above this number.
+            version: Bring exactly this version.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            The version's number, to pass as `version` to the call that reads it.
+
+        Raises:
+            ReleasedError: `version` is not above the newest, and is not kept.
+            DataLostError: A part of the version has no copy left.
+            DeadlineError: No such version appeared in time.
+        """
+        return await self._finder.prefetch(after, version, timeout)
 
     async def versions(self) -> list[int]:
         """List the versions that can be loaded.

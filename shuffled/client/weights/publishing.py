@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import secrets
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
@@ -12,6 +11,7 @@ from shuffled.base.checks import check_int, check_name
 from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
 from shuffled.base.tasks import in_thread, together
 from shuffled.client.core.reference import Operation, Reference
+from shuffled.client.weights.attempts import OwnAttempt
 from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.reader import VersionReader
 from shuffled.client.weights.slices import wait_for_devices
@@ -21,8 +21,6 @@ from shuffled.protocol.kinds import weights as w
 from shuffled.rows.stored import values
 from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.upload import Upload, UploadLostError
-
-log = logging.getLogger("shuffled")
 
 PIECES_AT_ONCE = 3  # so that hashing, copying from a device and committing overlap
 
@@ -48,6 +46,7 @@ class Publisher:
 
     def __init__(self, reference: Reference[w.WeightsSpec]) -> None:
         self._reference = reference
+        self._own_attempt = OwnAttempt(reference)
 
     async def publish(
         self, version: int, state: Any, dtype: Any, rank: int, world_size: int, attempt: str | None
@@ -56,7 +55,7 @@ class Publisher:
         world_size = check_int(world_size, "world_size", 1, MAX_MAPS)
         if (rank := check_int(rank, "rank", 0, MAX_MAPS)) >= world_size:
             raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
-        key = w.VersionKey(number, self._attempt(attempt, world_size), world_size)
+        shared = self._shared_attempt(attempt, world_size)
         operation = await self._reference.begin(f"publishing version {number} of")
 
         def gather() -> RankState:
@@ -66,9 +65,13 @@ class Publisher:
             wait_for_devices(part.slices)
             return part
 
-        return await Publishing(operation, key, rank, await in_thread(gather)).run()
+        part = await in_thread(gather)
+        own = self._own_attempt.publishing(number)
+        with own if shared is None else contextlib.nullcontext(shared) as name:
+            key = w.VersionKey(number, name, world_size)
+            return await Publishing(operation, key, rank, part).run(afresh=shared is None)
 
-    def _attempt(self, given: str | None, world_size: int) -> str:
+    def _shared_attempt(self, given: str | None, world_size: int) -> str | None:
         if given is not None:
             return check_name(given, "attempt")
         job = self._reference.connector.options.job
@@ -81,7 +84,7 @@ class Publisher:
                 "and that differs after a restart. A client from shuffled.torch.init supplies it "
                 f"{supplied}"
             )
-        return ""
+        return None
 
 
 class Publishing:
@@ -94,43 +97,25 @@ class Publishing:
         self._rank = rank
         self._part = part
 
-    async def run(self) -> bool:
-        """Without an attempt, only its values tell a restarted publisher from the one before."""
+    async def run(self, *, afresh: bool) -> bool:
+        """Return whether the version is new. Sending one again shows whether it is the same."""
+        operation, key, nonce = self._operation, self._key, secrets.token_bytes(16)
+        begun = await operation.call(
+            w.BeginVersion(operation.collection, key, self._rank, self._part.pieces, nonce, afresh)
+        )
         try:
-            return await self._publish(afresh=False)
-        except ConflictError:
-            if self._key.attempt:
-                raise
-        return await self._publish(afresh=True)
+            await self._send(begun.version, begun.tensors)
+        except ReleasedError as error:
+            await self._check_attempt()
+            raise ConflictError(str(error)) from None
+        if not begun.has_appeared:
+            await self._reveal(begun.version)
+        return not begun.has_appeared
 
-    async def _publish(self, afresh: bool) -> bool:
-        begun = await self._begin(secrets.token_bytes(16), afresh)
-        if (version := begun.version) and begun.tensors:
-            try:
-                await self._send(version, begun.tensors)
-            except ReleasedError as error:
-                begun = await self._begin(None)
-                if not self._is_stale(begun):
-                    raise ConflictError(str(error)) from None
-            else:
-                await self._reveal(version)
-                return True
-        log.warning(
-            "version %d of %s was not stored, as version %s has appeared already",
-            self._key.number,
-            self._label,
-            begun.newest,
-        )
-        return False
-
-    def _is_stale(self, begun: w.Begun) -> bool:
-        return begun.newest is not None and begun.newest >= self._key.number
-
-    async def _begin(self, nonce: bytes | None, afresh: bool = False) -> w.Begun:
-        series, pieces = self._operation.collection, self._part.pieces
-        return await self._operation.call(
-            w.BeginVersion(series, self._key, self._rank, pieces, nonce, afresh)
-        )
+    async def _check_attempt(self) -> int | None:
+        """Raise if the series or this attempt has ended, and else return its newest version."""
+        operation = self._operation
+        return await operation.call(w.CheckAttempt(operation.collection, self._key.attempt))
 
     async def _send(self, version: bytes, tensors: bytes) -> None:
         """The manifest comes last, so a version that has all manifests has all its bytes."""
@@ -146,10 +131,7 @@ class Publishing:
             manifest = _Bytes(lambda: [memoryview(self._part.manifest())])
             await self._upload(version, self._rank).run(manifest)
         except ConflictError:
-            raise ConflictError(
-                f"rank {self._rank} has sent other values for version {self._key.number} of "
-                f"{self._label} before: give each process its own rank, and a restart a new attempt"
-            ) from None
+            raise ConflictError(w.other_values(self._rank, self._key.number, self._label)) from None
 
     def _upload(self, collection: bytes, number: int) -> Upload:
         """A rank keeps to one node, which can then send the difference between two versions."""
@@ -168,7 +150,7 @@ class Publishing:
                 await self._check(whole)
             await operation.call(w.RevealVersion(version))
         except ReleasedError as error:
-            if not self._is_stale(await self._begin(None)):
+            if (newest := await self._check_attempt()) is None or newest < self._key.number:
                 raise ConflictError(str(error)) from None
 
     async def _check(self, version: w.LocatedVersion) -> None:

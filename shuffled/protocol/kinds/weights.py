@@ -36,26 +36,45 @@ class VersionKey(Struct):
 
 
 class Begun(Struct):
-    """This message tells a rank which collections to write to, if its version is still wanted."""
+    """This message tells a rank which collections to write to."""
 
-    newest: int | None  # of the versions that have appeared
-    version: bytes | None = None  # unless the version is not above the newest, or is gone
-    tensors: bytes | None = None  # the rank's own part
+    version: bytes
+    tensors: bytes  # the rank's own part
+    has_appeared: bool  # so the rank can only confirm what it has sent before
 
 
 class BeginVersion(Request[Begun]):
-    """This request opens a version for one rank's part. Without a nonce it creates nothing."""
+    """This request opens a version for one rank's part."""
 
     series: bytes
     key: VersionKey
     rank: int
-    pieces: int
-    nonce: bytes | None
-    afresh: bool = False  # discards what other calls have sent under this key
+    pieces: int | None  # None leaves it to `CountPieces`
+    nonce: bytes
+    afresh: bool = False  # discards what other calls have left unfinished under this key
 
     def __post_init__(self) -> None:
         check_int(self.key.world_size, "world_size", 1, MAX_MAPS)
+        if self.pieces is not None:
+            check_int(self.pieces, "the number of pieces", 1, MAX_MAPS)
+
+
+class CountPieces(Request[None]):
+    """This request says that a rank's part has at least so many pieces, or in the end exactly."""
+
+    tensors: bytes
+    pieces: int
+    is_final: bool
+
+    def __post_init__(self) -> None:
         check_int(self.pieces, "the number of pieces", 1, MAX_MAPS)
+
+
+class CheckAttempt(Request[int | None]):
+    """This request gives an attempt's newest version, or fails if a later attempt has begun."""
+
+    series: bytes
+    attempt: str
 
 
 class RevealVersion(Request[None]):
@@ -73,9 +92,11 @@ class LocatedVersion(Struct):
     """
 
     number: int
+    serial: int  # counts the versions of the series in the order in which they have appeared
     collection: bytes
     manifests: Located
     tensors: list[bytes]  # each rank's part
+    pieces: list[int]  # of each rank
     short: list[int]  # the ranks whose manifests lack a replica
 
 
@@ -83,14 +104,16 @@ class Versions(Struct):
     """This message tells which versions a series has, and what the next one still lacks."""
 
     loadable: list[int]
+    abandoned: list[int]  # that can be loaded
     newest: int | None
+    is_awaited: bool  # What was asked for may still appear.
     idle_s: float  # since a publisher last made progress
     unfinished: str  # what the highest unfinished version lacks
     found: LocatedVersion | None
 
 
 class FindVersion(Wait[Versions]):
-    """This request waits for a version above `after`, and finds the newest or `exactly` that one.
+    """This request waits for a version after `after`, and finds the newest or `exactly` that one.
 
     With a hold, the version stays until the hold ends.
     """
@@ -99,6 +122,9 @@ class FindVersion(Wait[Versions]):
     after: int
     exactly: int | None = None
     hold: int | None = None
+    # The reader means the version with this serial by `exactly`, or else by `after`.
+    serial: int | None = None
+    abandoned: bool = False  # looks among the abandoned versions instead, and does not wait
 
 
 class DescribeVersion(Request[LocatedVersion | None]):
@@ -108,3 +134,17 @@ class DescribeVersion(Request[LocatedVersion | None]):
     """
 
     version: bytes
+
+
+def list_versions(loadable: list[int], abandoned: list[int]) -> str:
+    """Tell a reader who has not got a version what else there is."""
+    others = f", and with abandoned=True {abandoned}" if abandoned else ""
+    return f"the versions that can be loaded are {loadable}{others}"
+
+
+def other_values(rank: int, number: int, series: str) -> str:
+    """Tell a publisher that its part differs from the one that was sent in its place."""
+    return (
+        f"rank {rank} has sent other values for version {number} of {series} before: give each "
+        "version its own number, each process its own rank, and a restart a new attempt"
+    )

@@ -17,6 +17,7 @@ from shuffled.registry.records import CollectionRecord
 
 MAX_UNFINISHED = 16  # versions of a series, past which the lowest is discarded
 MAX_ATTEMPTS = 256  # that a series remembers
+MIN_SUCCESSORS = 2  # that end an abandoned version, so that one call cannot, even with `keep=1`
 
 
 class SeriesRecord(CollectionRecord, tag="weights", kw_only=True):
@@ -26,6 +27,7 @@ class SeriesRecord(CollectionRecord, tag="weights", kw_only=True):
 
     keep: int | None = None
     attempts: tuple[str, ...] = ()  # the latest last
+    last_serial: int = 0
 
 
 class VersionRecord(CollectionRecord, tag="weights version", kw_only=True):
@@ -34,6 +36,9 @@ class VersionRecord(CollectionRecord, tag="weights version", kw_only=True):
     number: int
     attempt: str
     has_appeared: bool = False
+    serial: int = 0  # counts the versions in the order in which they have appeared
+    # If it is abandoned, these are the numbers of the versions that have taken its place.
+    successors: tuple[int, ...] = ()
 
 
 class TensorsRecord(CollectionRecord, tag="weights tensors", kw_only=True):
@@ -50,14 +55,24 @@ class SeriesState(Collection):
     def versions(self) -> list["VersionState"]:
         """Return all versions, the lowest first."""
         versions = (each for each in self.parts.values() if isinstance(each, VersionState))
-        return sorted(versions, key=lambda each: each.record.number)
+        return sorted(versions, key=lambda each: (each.record.number, each.record.serial))
+
+    def appeared(self) -> list["VersionState"]:
+        return [each for each in self.versions() if each.record.has_appeared]
 
     def kept(self) -> list["VersionState"]:
-        appeared = (each for each in self.versions() if each.record.has_appeared)
-        return [each for each in appeared if not each.record.superseded]
+        return [e for e in self.appeared() if not (e.record.superseded or e.is_abandoned)]
 
-    def newest_version(self) -> Collection | None:
+    def abandoned(self) -> list["VersionState"]:
+        """Return the abandoned versions that can still be asked for."""
+        return [e for e in self.appeared() if e.is_abandoned and not e.record.superseded]
+
+    def newest_version(self) -> "VersionState | None":
         return next(reversed(self.kept()), None)
+
+    def newest_of(self, attempt: str) -> int | None:
+        newest = self.newest_version()
+        return newest.record.number if newest and newest.record.attempt == attempt else None
 
     def unfinished(self) -> list["VersionState"]:
         return [each for each in self.versions() if not each.record.has_appeared]
@@ -97,6 +112,10 @@ class VersionState(_SeriesPart):
     record: VersionRecord
     parent: SeriesState
 
+    @property
+    def is_abandoned(self) -> bool:
+        return bool(self.record.successors)
+
 
 class TensorsState(_SeriesPart):
     """This part has one rank's tensors in one version, with an output for each piece."""
@@ -107,6 +126,7 @@ class TensorsState(_SeriesPart):
     def earlier_versions(self, output: Output) -> list[Output]:
         """Return the same piece of the same rank in the other versions, the latest first."""
         versions = [each for each in self.parent.parent.versions() if each is not self.parent]
+        versions.sort(key=lambda each: (not each.record.has_appeared, each.record.serial))
         parts = (each.parts.get(self.record.part_key) for each in reversed(versions))
         pieces = (each.outputs.get(output.record.number) for each in parts if each)
         return [each for each in pieces if each]
@@ -126,38 +146,56 @@ class WeightsHandlers:
         collections, key, nonce = self._collections, request.key, request.nonce
         series = collections.get_as(SeriesState, request.series)
         self._enter_attempt(series, key.attempt)
-        newest = max((each.record.number for each in series.kept()), default=None)
-        if nonce is None or (newest is not None and key.number <= newest):
-            return m.Begun(newest)
         part_key = f"{key.number} {key.world_size} {key.attempt}"
         known, id = series.parts.get(part_key), collections.id_for(nonce)
-        if request.afresh and isinstance(known, VersionState) and known.record.id != id:
-            self._discard(known, "another call has published other values for it")
+        if (newest := series.newest_of(key.attempt)) is not None and key.number <= newest:
+            if known not in series.kept():
+                raise ConflictError(
+                    f"version {key.number} of {series} is not above version {newest}, which the "
+                    "same attempt has published: pass a higher number, or a new attempt to go back"
+                )
+        elif (
+            isinstance(known, VersionState)
+            and known.record.id != id
+            and (
+                request.afresh or known.record.has_appeared  # as a fallback has taken its place
+            )
+        ):
+            self._discard(known, "another call has published it again")
         fields = {"outputs": key.world_size, "number": key.number, "attempt": key.attempt}
         version = collections.open_part(VersionState, series, part_key, nonce, now, **fields)
         rank, nonce = str(request.rank), xxhash.xxh3_128_digest(nonce)
         tensors = collections.open_part(
-            TensorsState, version, rank, nonce, now, outputs=request.pieces
+            TensorsState, version, rank, nonce, now, outputs=request.pieces or 1
         )
-        if tensors.record.outputs != request.pieces:
-            raise ConflictError(
-                f"rank {rank} has sent tensors of another size for version {key.number} of "
-                f"{series} before: give each process its own rank, and a restart a new attempt"
-            )
+        if request.pieces not in (None, tensors.record.outputs):
+            raise _other_size(tensors)
         others = [each for each in series.unfinished() if each is not version]
         for lowest in others[: max(0, len(others) + 1 - MAX_UNFINISHED)]:
             self._discard(lowest, f"{MAX_UNFINISHED} other versions are unfinished")
-        return m.Begun(newest, version.record.id, tensors.record.id)
+        return m.Begun(version.record.id, tensors.record.id, version.record.has_appeared)
+
+    @handler
+    def _count_pieces(self, request: m.CountPieces, peer: Peer, now: float) -> None:
+        tensors = self._collections.get_as(TensorsState, request.tensors)
+        has_manifest = int(tensors.record.part_key) in tensors.parent.outputs
+        if request.pieces > tensors.record.outputs and not has_manifest:
+            tensors.effects.check_room()
+            tensors.update(outputs=request.pieces)
+        pieces = tensors.record.outputs
+        if request.pieces > pieces or (request.is_final and request.pieces < pieces):
+            raise _other_size(tensors)
+
+    @handler
+    def _check_attempt(self, request: m.CheckAttempt, peer: Peer, now: float) -> int | None:
+        series = self._collections.get_as(SeriesState, request.series)
+        _refuse_if_earlier(series, request.attempt)
+        return series.newest_of(request.attempt)
 
     def _enter_attempt(self, series: SeriesState, attempt: str) -> None:
-        attempts = series.record.attempts
-        if not attempt or attempts[-1:] == (attempt,):
+        _refuse_if_earlier(series, attempt)
+        if attempt in (attempts := series.record.attempts):
             return
-        if attempt in attempts:
-            raise ConflictError(
-                f"attempt {attempt!r} may no longer publish to {series}, as the later attempt "
-                f"{attempts[-1]!r} has begun: end this process, or give all ranks the same attempt"
-            )
         series.effects.check_room()
         series.update(attempts=(*attempts[1 - MAX_ATTEMPTS :], attempt))
         for version in series.unfinished():
@@ -188,9 +226,9 @@ class WeightsHandlers:
             self._discard(version, why := f"a part of it was lost when {lost.loss}")
             raise DataLostError(f"version {number} of {version} will not appear, as {why}")
         series.effects.check_room()
-        if replaced := series.newest_version():
-            self._collections.keep_as_fallback(replaced)
-        version.update(has_appeared=True)
+        self._give_way(series, number, now)
+        series.update(last_serial=series.record.last_serial + 1)
+        version.update(has_appeared=True, serial=series.record.last_serial)
         series.effects.wake(series)
         for other in series.versions():
             if other.record.superseded:
@@ -203,34 +241,107 @@ class WeightsHandlers:
             if keep > 1 and old.base_until:  # a version that is kept serves as the base
                 self._collections.keep_as_base(old, now, 0)
 
+    def _give_way(self, series: SeriesState, number: int, now: float) -> None:
+        """Abandon the versions that are not below one that is about to appear.
+
+        Of those that it abandons, the newest stays. So does the highest of those abandoned before,
+        which outlasts a stray job that starts again and again.
+        """
+        collections, before = self._collections, series.abandoned()
+        newest = series.kept()[-1:]
+        lower = [each for each in series.kept() if each.record.number < number][-1:]
+        for replaced in dict.fromkeys([*(newest or before[-1:]), *lower]):
+            collections.keep_as_fallback(replaced)
+        for each in series.appeared():
+            if each.is_abandoned or each.record.number >= number:
+                successors = [n for n in each.record.successors if n < number]
+                each.update(successors=(*successors[-m.MAX_KEEP :], number))
+        enough = max(series.record.keep or m.DEFAULT_KEEP, MIN_SUCCESSORS)
+        staying = [*newest, *before[-1:]] if newest != lower else before
+        for each in series.abandoned():
+            if each not in staying or len(each.record.successors) >= enough:
+                collections.supersede(each, now)
+
     # Reading.
 
     @handler
     def _find(self, request: m.FindVersion, peer: Peer, now: float) -> m.Versions | Blocked:
         series, after = self._collections.get_as(SeriesState, request.series), request.after
-        kept = {each.record.number: each for each in series.kept()}
-        newest, found = max(kept, default=None), None
-        if request.wait_s and (newest is None or newest <= after):
+        newest, found = series.newest_version(), None
+        is_awaited = not (request.abandoned or (newest and _ends_wait(newest, request)))
+        if is_awaited and request.wait_s:
             return Blocked(
                 series, lambda: f"a version{f' after {after}' * (after >= 0)} of {series}"
             )
-        number = newest if request.exactly is None else request.exactly
-        if number is not None and number > after and number in kept:
-            found = self._locate(kept[number], now)
+        if not is_awaited and (version := _choose(series, request)):
+            found = self._locate(version, now)
             if request.hold is not None:
-                self._collections.hold(peer, request.hold, kept[number], now)
-        loadable = [number for number, each in kept.items() if not self._lost(each, now)]
-        return m.Versions(loadable, newest, now - series.progress_at, _lack(series), found)
+                if self._lost(version, now):
+                    raise DataLostError(self._explain_loss(version, now))
+                self._collections.hold(peer, request.hold, version, now)
+        return m.Versions(
+            loadable=self._loadable(series.kept(), now),
+            abandoned=self._loadable(series.abandoned(), now),
+            newest=newest.record.number if newest else None,
+            is_awaited=is_awaited,
+            idle_s=now - series.progress_at,
+            unfinished=_lack(series),
+            found=found,
+        )
+
+    def _loadable(self, versions: list[VersionState], now: float) -> list[int]:
+        return [each.record.number for each in versions if not self._lost(each, now)]
+
+    def _explain_loss(self, version: VersionState, now: float) -> str:
+        series = version.parent
+        others = (self._loadable(each, now) for each in (series.kept(), series.abandoned()))
+        choice = m.list_versions(*others)
+        return f"version {version.record.number} of {series} is lost with a node; {choice}"
 
     def _locate(self, version: VersionState, now: float) -> m.LocatedVersion:
         record, manifests = version.record, self._locating.collection(version, -1, now)
-        tensors = [version.parts[str(rank)].record.id for rank in range(record.outputs)]
+        parts = [version.parts[str(rank)].record for rank in range(record.outputs)]
+        tensors, pieces = [each.id for each in parts], [each.outputs for each in parts]
         short = [n for n, each in version.outputs.items() if len(each.settled) < version.replicas]
-        return m.LocatedVersion(record.number, record.id, manifests, tensors, short)
+        return m.LocatedVersion(
+            record.number, record.serial, record.id, manifests, tensors, pieces, short
+        )
 
     def _lost(self, version: VersionState, now: float) -> Output | None:
         lost = (each for holder in version.family() for each in self._locating.lost(holder, now))
         return next(lost, None)
+
+
+def _refuse_if_earlier(series: SeriesState, attempt: str) -> None:
+    if attempt in (attempts := series.record.attempts)[:-1]:
+        raise ConflictError(
+            f"attempt {attempt!r} may no longer publish to {series}, as the later attempt "
+            f"{attempts[-1]!r} has begun: end this process, or give all publishers of one run the "
+            "same attempt"
+        )
+
+
+def _other_size(tensors: TensorsState) -> ConflictError:
+    rank, version = tensors.record.part_key, tensors.parent
+    return ConflictError(m.other_values(int(rank), version.record.number, str(version)))
+
+
+def _ends_wait(newest: VersionState, request: m.FindVersion) -> bool:
+    """A version that has appeared after the reader's is higher, or has abandoned the reader's."""
+    record = newest.record
+    if request.serial is None:
+        return record.number > request.after
+    return (record.serial, record.number) > (request.serial, request.after)
+
+
+def _choose(series: SeriesState, request: m.FindVersion) -> VersionState | None:
+    """A version that is no longer kept can be asked for by its number while someone holds it."""
+    versions = series.abandoned() if request.abandoned else series.kept()
+    if request.exactly is not None:
+        held = [each for each in series.appeared() if each.holds and not each.is_abandoned]
+        versions = versions if request.abandoned else held + versions
+        versions = [each for each in versions if each.record.number == request.exactly]
+    return versions[-1] if versions else None
 
 
 def _lack(series: SeriesState) -> str:
