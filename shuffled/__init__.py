@@ -29,6 +29,8 @@ from shuffled.client.blocking import (
     Dataset,
     Loader,
     Mixture,
+    Queue,
+    QueueLoader,
     Shuffle,
     Stream,
     Weights,
@@ -36,6 +38,7 @@ from shuffled.client.blocking import (
     mix,
 )
 from shuffled.client.client import Node
+from shuffled.client.queue.loader import QueueItem
 from shuffled.cluster.local import LocalCluster
 from shuffled.loader.packing.rows import pack
 from shuffled.rows.schemas.schema import Batch
@@ -56,6 +59,9 @@ __all__ = [
     "Mixture",
     "Node",
     "OutOfSpaceError",
+    "Queue",
+    "QueueItem",
+    "QueueLoader",
     "ReleasedError",
     "SchemaError",
     "Shuffle",

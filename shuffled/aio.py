@@ -3,6 +3,8 @@
 from shuffled.client.client import Client, connect
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.mixture import Mixture, mix
+from shuffled.client.queue.handle import Queue
+from shuffled.client.queue.loader import QueueItem, QueueLoader
 from shuffled.client.shuffle.handle import Shuffle
 from shuffled.client.stream import Stream
 from shuffled.client.weights.handle import Weights
@@ -13,6 +15,9 @@ __all__ = [
     "Dataset",
     "Loader",
     "Mixture",
+    "Queue",
+    "QueueItem",
+    "QueueLoader",
     "Shuffle",
     "Stream",
     "Weights",

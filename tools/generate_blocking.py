@@ -15,7 +15,9 @@ from shuffled.client import blocking as generated
 
 TARGET = Path(generated.__file__)
 WRAPPED = ("Client", "Dataset", "Epoch", "Loader", "Mixture", "Shuffle", "Stream", "Weights")
-PASSED_AS = {"sources": "_unwrapped(sources)"}
+WRAPPED += ("Queue", "QueueLoader")
+# A value for a queue is encoded on the caller's thread, which spares two changes of thread.
+PASSED_AS = {"mix.sources": "_unwrapped(sources)", "Queue.put.value": "encode(value, key)"}
 STRETCH = re.compile(r"^( *)(# Generated from (\w+)\.(\w+)\.\n).*?(?= *# End of gen)", re.S | re.M)
 
 
@@ -28,10 +30,11 @@ def docstring(node):
     return f'"""{text}\n"""\n' if "\n" in text else f'"""{text}"""\n'
 
 
-def blocking(function, owner):
+def blocking(function, owner, prefix=""):
     """The source of a `def` that calls `function`, which is an attribute of `owner`."""
     given = function.args
-    arguments = [PASSED_AS.get(each.arg, each.arg) for each in given.args if each.arg != "self"]
+    names = [each.arg for each in given.args if each.arg != "self"]
+    arguments = [PASSED_AS.get(f"{prefix}{function.name}.{name}", name) for name in names]
     arguments += [f"{each.arg}={each.arg}" for each in given.kwonlyargs]
     arguments += [f"**{given.kwarg.arg}"] if given.kwarg else []
     is_property = bool(function.decorator_list)
@@ -53,7 +56,7 @@ def members(kind):
     for base in kind.__mro__:
         for node in definition(base).body if base.__module__.startswith("shuffled.") else ():
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name[0] != "_":
-                yield blocking(node, "self._aio")
+                yield blocking(node, "self._aio", f"{kind.__name__}.")
 
 
 def stretch(match):

@@ -1,7 +1,7 @@
 """The error tree, and the codes under which its members cross the wire."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 _BY_CODE: dict[str, type["ShuffledError"]] = {}
 
@@ -21,9 +21,9 @@ class ShuffledError(Exception):
 class _MissingError(ShuffledError):
     """This is the base of the errors that list the outputs which a call lacks."""
 
-    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+    def __init__(self, message: str, missing: Iterable[Any] = ()) -> None:
         super().__init__(message)
-        self.missing: list[int] = list(missing)
+        self.missing: list[Any] = list(missing)
 
     def __reduce__(self) -> tuple[object, ...]:
         # OSError, a base of DeadlineError, has a pickled form of its own.
@@ -35,7 +35,7 @@ class DeadlineError(_MissingError, TimeoutError, code="deadline"):
 
 
 class DataLostError(_MissingError, code="lost"):
-    """No live copy is left. `missing` lists the map ids to write again."""
+    """No live copy is left. `missing` lists the map ids or the keys to write again."""
 
 
 class UnreachableError(ShuffledError, code="unreachable"):

@@ -5,18 +5,32 @@ To change one, change the asyncio class that it names.
 """
 
 import builtins
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, Generic, Self, TypeVar
 
 from shuffled.base.checks import FilePath
 from shuffled.base.deadline import DEFAULT_TIMEOUT_S
 from shuffled.client import client, event_loop, mixture, stream
 from shuffled.client.block import OnProgress
-from shuffled.client.client import DEFAULT_KEEP, DEFAULT_REPLICAS, Node
+from shuffled.client.client import DEFAULT_CAPACITY, DEFAULT_KEEP, DEFAULT_REPLICAS, Node
 from shuffled.client.core.reading import Size
 from shuffled.client.core.recovery import Recompute
 from shuffled.client.core.writer import IfExists
 from shuffled.client.dataset import handle as dataset
+from shuffled.client.queue import handle as queue
+from shuffled.client.queue import loader as queue_loader
+from shuffled.client.queue.handle import K
+from shuffled.client.queue.keys import Key
+from shuffled.client.queue.loader import QueueItem
+from shuffled.client.queue.putting import encode
 from shuffled.client.shuffle import handle as shuffle
 from shuffled.client.weights import handle as weights
 from shuffled.loader import loader
@@ -868,6 +882,243 @@ class Dataset(_Wrapper[dataset.Dataset]):
         return True  # else `if dataset` would wait for all shards
 
 
+class QueueLoader(_Wrapper[queue_loader.QueueLoader]):
+    # Generated from queue_loader.QueueLoader.
+    """A queue's loader gives one rank's items, a list at each step. `Queue.loader` makes one.
+
+    A loop over it waits for items, and ends once the queue is finished and has no more. After a
+    `break`, an error or Ctrl-C, it goes on with the step that was due.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Make a checkpoint of the position after the last step that this loader has yielded.
+
+        Returns:
+            A small dict that JSON can hold. It is the same on all ranks after the same step.
+        """
+        return self._aio.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint, which may come from another batch size or number of ranks.
+
+        The items that were handed out since then come again in the same order, and then new ones.
+
+        Args:
+            state: The `state_dict` of a loader of the same queue.
+
+        Raises:
+            ReleasedError: A later state has been committed.
+            ValueError: The state is of another queue.
+        """
+        self._aio.load_state_dict(state)
+
+    # End of generated code.
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[QueueItem]:
+        if (items := self._aio._hand_out(event_loop.run(self._aio._fetch_step()))) is None:
+            raise StopIteration
+        return items
+
+
+class Queue(_Wrapper[queue.Queue]):
+    # Generated from queue.Queue.
+    """A queue carries items from producers to the ranks of a trainer. `Client.queue` makes one.
+
+    An item stays until the trainer commits a checkpoint that lies after it. An exception that
+    leaves a `with` block on the queue aborts it. A handle can be pickled.
+    """
+
+    def put(
+        self,
+        value: Any,
+        *,
+        key: Key | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> bool:
+        """Add an item, and wait while `capacity` items are unread.
+
+        On return the item has its replicas and outlives this process, and its arrays may be reused.
+
+        Args:
+            value: Anything that `Client.put` takes.
+            key: Text, bytes, an integer or a tuple of those, which tells the item from all others.
+            version: An integer for `discard`, such as that of the weights which made the item.
+            timeout: Seconds without a trainer's step after which to give up. By default the
+                client's.
+
+        Returns:
+            True, unless the queue has seen the key. Then nothing is stored. The key of a lost item
+                restores that item in its place.
+
+        Raises:
+            DeadlineError: The queue has stayed full. Nothing is stored.
+            OutOfSpaceError: No node has room beside the items that are not yet committed.
+            ConflictError: The queue is finished.
+            AbortedError: The queue was aborted after this handle was opened.
+        """
+        return event_loop.run(
+            self._aio.put(encode(value, key), key=key, version=version, timeout=timeout)
+        )
+
+    def put_many(
+        self,
+        values: Iterable[Any] | AsyncIterable[Any],
+        *,
+        keys: Iterable[Key | None] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> list[bool]:
+        """Add many items in their order, as `put` would, but with one request for many of them.
+
+        There may be more of them than `capacity`. If the call fails, the first of them may have
+        been stored, and with `keys` it can simply be made again.
+
+        Args:
+            values: The values. An iterator is consumed in bounded memory.
+            keys: The key of each value.
+            version: The version of all of them.
+            timeout: Seconds without a trainer's step after which to give up. By default the
+                client's.
+
+        Returns:
+            For each value, what `put` would have returned.
+
+        Raises:
+            DeadlineError: The queue has stayed full.
+            OutOfSpaceError: No node has room beside the items that are not yet committed.
+            ConflictError: The queue is finished.
+            AbortedError: The queue was aborted after this handle was opened.
+        """
+        return event_loop.run(
+            self._aio.put_many(values, keys=keys, version=version, timeout=timeout)
+        )
+
+    def missing(self, keys: Iterable[K]) -> list[K]:
+        """Find what producers have yet to put.
+
+        Args:
+            keys: The keys to ask about.
+
+        Returns:
+            Those that the queue has not seen, or whose items it has discarded or lost, in their
+                order.
+        """
+        return event_loop.run(self._aio.missing(keys))
+
+    def finish(self) -> None:
+        """Say that no more items come, once all producers are done. Loaders then yield the rest."""
+        event_loop.run(self._aio.finish())
+
+    def loader(
+        self,
+        batch_size: int,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float | None = None,
+    ) -> QueueLoader:
+        """Make a loader for one rank, which begins at the last commit.
+
+        The lists of all ranks at one step, joined in the order of the ranks, are the next items.
+        The last step of a finished queue may be shorter, and may give a rank an empty list.
+
+        Args:
+            batch_size: The number of items that this rank gets at each step.
+            rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
+                pass it.
+            world_size: The number of processes that share each step.
+            timeout: Seconds without a new item after which a step gives up. By default the
+                client's.
+
+        Returns:
+            An iterator over lists of `QueueItem`.
+
+        Raises:
+            ValueError: A step of all ranks has more items than `capacity`.
+        """
+        return QueueLoader(
+            event_loop.run(
+                self._aio.loader(batch_size, rank=rank, world_size=world_size, timeout=timeout)
+            )
+        )
+
+    def unread(self) -> int:
+        """Count the items that no step has had yet. On a blocking handle, `len` does the same.
+
+        Returns:
+            Their number, which is at most `capacity`.
+        """
+        return event_loop.run(self._aio.unread())
+
+    def commit(self, state: Mapping[str, Any]) -> None:
+        """Free the items before a checkpoint. Call this once all ranks have saved it durably.
+
+        Args:
+            state: A loader's `state_dict`. If a later one was committed, nothing changes.
+
+        Raises:
+            ValueError: The state is of another queue.
+        """
+        event_loop.run(self._aio.commit(state))
+
+    def discard(
+        self, before: int | None = None, after: int | None = None, *, lost: bool = False
+    ) -> int:
+        """Drop unread items by their version. Their keys may be put again.
+
+        Items without a version stay, and so do those that a step has had.
+
+        Args:
+            before: Drop the versions below this one, as they are stale.
+            after: Drop the versions above this one, as the run has gone back to it.
+            lost: Also give up all items that are lost, whether or not a step has had them.
+
+        Returns:
+            The number of items that were dropped.
+        """
+        return event_loop.run(self._aio.discard(before, after, lost=lost))
+
+    def abort(self, reason: object) -> None:
+        """Make every waiting and later call of the open handles fail with `AbortedError`.
+
+        The items stay, and a handle that is opened later works, so the job can resume.
+
+        Args:
+            reason: Text or an exception, which the other processes see in their errors.
+        """
+        event_loop.run(self._aio.abort(reason))
+
+    @property
+    def name(self) -> str:
+        """The name under which it was created."""
+        return self._aio.name
+
+    def release(self) -> None:
+        """Free the data on all nodes, and free the name for another use.
+
+        Later reads and writes through any handle to this data raise `ReleasedError`.
+        """
+        event_loop.run(self._aio.release())
+
+    # End of generated code.
+
+    def __len__(self) -> int:
+        return self.unread()
+
+    def __bool__(self) -> bool:
+        return True  # also if it is empty
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        event_loop.run(self._aio.__aexit__(kind, error, trace))
+
+
 class Client(_Wrapper[client.Client]):
     # Generated from client.Client.
     """A client opens, stores and lists the data of one cluster. `connect` makes one.
@@ -1186,6 +1437,34 @@ class Client(_Wrapper[client.Client]):
         """
         return Weights(
             event_loop.run(self._aio.weights(name, keep=keep, replicas=replicas, ttl=ttl))
+        )
+
+    def queue(
+        self,
+        name: str,
+        *,
+        capacity: int = DEFAULT_CAPACITY,
+        replicas: int = DEFAULT_REPLICAS,
+        ttl: float | None = None,
+    ) -> Queue:
+        """Create a queue from producers to the ranks of a trainer, or open it if it exists.
+
+        A caller that leaves `capacity` or `replicas` out follows those who state them.
+
+        Args:
+            name: Any text that nothing else in the namespace has.
+            capacity: How many items may be unread before producers wait.
+            replicas: How many nodes keep a copy, on different hosts if there are enough.
+            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+
+        Returns:
+            A handle, which keeps the queue from expiring.
+
+        Raises:
+            ConflictError: The name is in use for something else, or with other arguments.
+        """
+        return Queue(
+            event_loop.run(self._aio.queue(name, capacity=capacity, replicas=replicas, ttl=ttl))
         )
 
     def put(

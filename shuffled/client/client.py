@@ -31,6 +31,7 @@ from shuffled.client.core.reference import open_name
 from shuffled.client.core.session import Connector, Options
 from shuffled.client.dataset.from_files import find_corpus, load_dataset, open_stream
 from shuffled.client.dataset.handle import Dataset
+from shuffled.client.queue.handle import Queue, open_queue
 from shuffled.client.shuffle.handle import Shuffle, check_by
 from shuffled.client.stream import Stream
 from shuffled.client.weights.handle import Weights
@@ -41,7 +42,7 @@ from shuffled.protocol import registry as m
 from shuffled.protocol.codec import replace
 from shuffled.protocol.common import MAX_MAPS, NodeStatus, check_replicas, check_ttl
 from shuffled.protocol.frames import Compression, check_compression
-from shuffled.protocol.kinds import weights
+from shuffled.protocol.kinds import queue, weights
 from shuffled.protocol.kinds.dataset import DatasetSpec
 from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS, ShuffleSpec
 from shuffled.protocol.kinds.weights import MAX_KEEP, WeightsSpec
@@ -50,6 +51,7 @@ from shuffled.rows.stored import values
 from shuffled.server.child import Child, check_options
 
 DEFAULT_KEEP: int = Unstated(weights.DEFAULT_KEEP)
+DEFAULT_CAPACITY: int = Unstated(queue.DEFAULT_CAPACITY)
 DEFAULT_REPLICAS: int = Unstated(1)
 
 
@@ -544,6 +546,39 @@ class Client:
         copies = None if isinstance(replicas, Unstated) else replicas
         spec = WeightsSpec(keep=kept, **_storage(copies, ttl))
         return Weights(await open_name(self._connector, name, spec))
+
+    async def queue(
+        self,
+        name: str,
+        *,
+        capacity: int = DEFAULT_CAPACITY,
+        replicas: int = DEFAULT_REPLICAS,
+        ttl: float | None = None,
+    ) -> Queue:
+        """Create a queue from producers to the ranks of a trainer, or open it if it exists.
+
+        A caller that leaves `capacity` or `replicas` out follows those who state them.
+
+        Args:
+            name: Any text that nothing else in the namespace has.
+            capacity: How many items may be unread before producers wait.
+            replicas: How many nodes keep a copy, on different hosts if there are enough.
+            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+
+        Returns:
+            A handle, which keeps the queue from expiring.
+
+        Raises:
+            ConflictError: The name is in use for something else, or with other arguments.
+        """
+        most = (
+            None
+            if isinstance(capacity, Unstated)
+            else check_int(capacity, "capacity", 1, queue.MAX_CAPACITY)
+        )
+        copies = None if isinstance(replicas, Unstated) else replicas
+        spec = queue.QueueSpec(capacity=most, **_storage(copies, ttl))
+        return await open_queue(await open_name(self._connector, name, spec))
 
     async def put(
         self,

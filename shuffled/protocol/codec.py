@@ -42,6 +42,9 @@ class Request(Struct, Generic[Reply]):
 
     reply_type: ClassVar[Any]
     shows_journal: ClassVar[bool] = True  # else the registry answers without waiting for its disk
+    frees_copies: ClassVar[bool] = (
+        False  # if so, the answer waits until the nodes have dropped them
+    )
 
     def __init_subclass__(cls) -> None:
         for base in cls.__dict__.get("__orig_bases__", ()):

@@ -10,7 +10,7 @@ MAX_MAPS = 1 << 20
 MAX_REPLICAS = 16
 
 NodeState = Literal["live", "draining", "suspect"]
-Category = Literal["shuffle", "dataset", "block"]
+Category = Literal["shuffle", "dataset", "block", "queue"]
 
 
 def check_replicas(value: Any) -> int | None:

@@ -133,6 +133,7 @@ class Destination(Struct):
     keep_existing: bool = False
     block: NewBlock | None = None
     source: bytes | None = None  # the collection from which it is copied, and which goes afterwards
+    attachment: bytes = b""  # for the rules of its kind, which answer with a receipt
 
 
 class Committed(Struct):
@@ -143,6 +144,7 @@ class Committed(Struct):
     wanted: bool  # else the node drops this copy
     replicas: int = 1
     staged: bool = False  # a block that overwrites once it has its replicas, and gets `Publish`
+    receipt: bytes = b""  # for the destination's attachment
 
 
 class Commit(Request[Committed]):
@@ -353,6 +355,7 @@ class AwaitName(Wait[bool]):
 class Abort(Request[None]):
     """This request frees the data of a collection, but keeps its name to tell the reason."""
 
+    frees_copies = True
     collection: bytes
     reason: str
     cause: Failure | None = None  # which the errors of all other processes then carry
@@ -361,6 +364,7 @@ class Abort(Request[None]):
 class Release(Request[None]):
     """This request frees the data of a collection and its name."""
 
+    frees_copies = True
     collection: bytes
     with_earlier: bool = False  # also frees the versions that it has outdated, if they are held
 
@@ -380,6 +384,15 @@ class AskVersion(Request[str]):
 
 class AskSecret(Request[str]):
     """This request asks for the secret with which this cluster's clients encrypt their pickles."""
+
+
+class Backlog(Struct):
+    """This message counts the items of a queue."""
+
+    capacity: int
+    unread: int
+    uncommitted: int  # that were handed out
+    is_finished: bool
 
 
 class Entry(Struct):
@@ -403,6 +416,7 @@ class Entry(Struct):
     replicas: int
     short: int  # outputs that have a copy, but fewer than `replicas`
     unavailable: int  # outputs that are not yet lost, but have no live copy
+    backlog: Backlog | None = None  # of a queue, whose other counts are of items too
 
 
 class ListNames(Request[list[Entry]]):

@@ -93,7 +93,9 @@ class Collections:
         if held.pending or not self.is_ours(held.collection) or held.collection in self.tombstones:
             return False
         collection = self.all.get(held.collection)
-        return collection is None or collection.record.aborted is None
+        return collection is None or not (
+            collection.record.aborted is not None or collection.frees_outputs
+        )
 
     def get(self, id: bytes) -> Collection:
         if (collection := self.all.get(id)) is None:
@@ -233,11 +235,9 @@ class Collections:
     def commit(
         self, collection: Collection, destination: Destination, seal: Seal, now: float
     ) -> Output | None:
-        """Return the output with this content, or None if another is to be kept in its place."""
+        """Return the output with this content, or None if the content is not to be kept."""
         number, id = destination.output, collection.record.id
-        if not 0 <= number < collection.record.outputs:
-            raise ProtocolError(f"{collection} has no output {number}")
-        if (output := collection.outputs.get(number)) is None:
+        if collection.lacks(destination):
             self.effects.check_room()
             if seal.meta not in collection.metas:
                 _check_schema_bytes(collection, seal.meta)
@@ -247,8 +247,9 @@ class Collections:
             meta = collection.metas[seal.meta].number
             sizes = seal.size_bytes, seal.footer_bytes
             self._keep(collection, OutputRecord(id, number, seal.digest, *sizes, meta, seal.footer))
-            output = collection.outputs[number]
-        elif output.record.digest != seal.digest:
+        if (output := collection.outputs.get(number)) is None:
+            return None
+        if output.record.digest != seal.digest:
             if destination.keep_existing and output.has_live_copy:
                 return None
             raise ConflictError(collection.explain_conflict(number))
@@ -338,10 +339,20 @@ class Collections:
         for part in list(collection.parts.values()):
             self.end(part, fate, cause)
         for output in collection.outputs.values():
-            for member, copy_id in list(output.copies.items()):
-                self._members.drop(member, copy_id)
+            self._drop_copies(output)
         collection.clear()
         self.effects.wake(collection)
+
+    def free_spent(self, collection: Collection, now: float) -> None:
+        for output in collection.spent_outputs(now):
+            self._drop_copies(output)
+            del collection.outputs[output.record.number]
+            collection.without_copy.discard(output.record.number)
+            self.effects.delete(output.record)
+
+    def _drop_copies(self, output: Output) -> None:
+        for member, copy_id in list(output.copies.items()):
+            self._members.drop(member, copy_id)
 
     # Fallbacks, whose rules are in `Fallbacks`.
 

@@ -21,6 +21,7 @@ EventKind = Literal[
     "data_lost",
     "data_removed",
     "quota_set",
+    "queue_aborted",
     "copy_failed",
     "journal_full",
     "journal_writable",

@@ -127,7 +127,7 @@ class FromClients:
 
     def _log_removal(self, peer: Peer, verb: str, collection: Collection) -> None:
         if not (collection.parent or collection.is_staged):
-            size = format_size(collection.entry(0).size_bytes)
+            size = format_size(collection.entry([]).size_bytes)
             text = f"{peer} {verb} {collection.full_label} ({size})"
             self._collections.effects.tell("data_removed", text)
 
@@ -137,7 +137,7 @@ class FromClients:
 
     def entries(self, request: m.ListNames, now: float) -> list[m.Entry]:
         return [
-            collection.entry(len(self._locating.lost(collection, now)))
+            collection.entry(self._locating.lost(collection, now))
             for name, collection in self._collections.named.items()
             if request.namespace in (None, name.namespace) and name.name.startswith(request.prefix)
         ]
@@ -167,8 +167,11 @@ class FromClients:
 
     @handler
     def _await_copies(self, request: m.AwaitCopies, peer: Peer, now: float) -> m.Copies | Blocked:
+        collection = self._collections.get(request.collection)
+        if collection.frees_outputs and request.output not in collection.outputs:
+            return m.Copies(0, collection.replicas, True, False, "")  # Its writer was too slow.
         output = self._collections.output(request.collection, request.output)
-        collection, is_lost = output.collection, self._locating.is_gone(output)
+        is_lost = self._locating.is_gone(output)
         self._replicas.note_writer_waits(output, now)
         if collection.is_staged:  # it stays for as long as its writer asks
             self._collections.start_ttl(collection, now)

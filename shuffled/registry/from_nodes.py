@@ -143,9 +143,11 @@ class FromNodes:
             self._replicas.note_writer_waits(output, now)
         if output:
             self._blocks.note_copy(output, now)
+        receipt = collection.acknowledge(destination, self._locating.is_gone, now)
+        self._collections.free_spent(collection, now)
         record = collection.record
         return m.Committed(
-            record.id, record.version, wanted, collection.replicas, collection.is_staged
+            record.id, record.version, wanted, collection.replicas, collection.is_staged, receipt
         )
 
     @handler

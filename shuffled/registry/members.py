@@ -1,7 +1,7 @@
 """Which nodes live, and which copies each of them holds. No I/O."""
 
 import itertools
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from shuffled.base.errors import ConflictError
@@ -266,15 +266,15 @@ class Members:
 
     def lose(self, member: Member, copy_ids: Iterable[int], cause: str) -> None:
         """Copies have gone that nobody ordered dropped. Tell of those that were the last."""
-        losses, why = Counter[Collection](), f"{member.info} {cause}"
+        losses, why = defaultdict[Collection, list[Output]](list), f"{member.info} {cause}"
         for copy_id in copy_ids:
             if (output := member.copies.get(copy_id)) and len(output.copies) == 1:
-                losses[output.collection] += 1
+                losses[output.collection].append(output)
             self.detach(member, copy_id, why)
         if losses:
             named = ", ".join(
-                f"{each.name_outputs(count)} in namespace {each.name.namespace!r}"
-                for each, count in losses.most_common(_MOST_LOSSES)
+                f"{each.name_outputs(losses[each])} in namespace {each.name.namespace!r}"
+                for each in sorted(losses, key=lambda each: -len(losses[each]))[:_MOST_LOSSES]
             )
             more = f" and {len(losses) - _MOST_LOSSES} more" if len(losses) > _MOST_LOSSES else ""
             self._effects.tell("data_lost", f"lost {named}{more} on {member.info}")

@@ -2,14 +2,14 @@
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NoReturn
 
 import numpy as np
 import xxhash
 
-from shuffled.base.errors import ConflictError
+from shuffled.base.errors import ConflictError, ProtocolError
 from shuffled.base.wording import counted
 from shuffled.protocol.codec import asdict, recast, replace
 from shuffled.protocol.common import (
@@ -23,7 +23,7 @@ from shuffled.protocol.common import (
     Usage,
 )
 from shuffled.protocol.monitoring import Skew
-from shuffled.protocol.registry import MAX_PULLS, Entry
+from shuffled.protocol.registry import MAX_PULLS, Destination, Entry
 from shuffled.registry.effects import Effects
 from shuffled.registry.records import CollectionRecord, ItemRecord, MetaRecord, OutputRecord
 
@@ -130,6 +130,9 @@ class Output:
         return any(member.live for member in self.copies)
 
 
+IsGone = Callable[[Output], bool]
+
+
 class Collection:
     """A collection is one creation of a name, or a part of one, with its committed outputs.
 
@@ -141,6 +144,7 @@ class Collection:
     record_type: ClassVar[type[CollectionRecord]]
     release_fate: ClassVar[str] = "was released"
     lists_gaps: ClassVar[bool] = False  # whether the status page names its missing outputs
+    frees_outputs: ClassVar[bool] = False  # whether `spent_outputs` may return any
 
     def __init__(
         self, record: CollectionRecord, parent: "Collection | None", effects: Effects, now: float
@@ -211,13 +215,13 @@ class Collection:
 
     def table(self, only: int | None = None) -> LocationTable:
         if only is not None:
-            return self._table_of([self.outputs[only]], metas=[])
+            return self.table_of([self.outputs[only]], metas=[])
         if self._table is None or self._table.version != self.table_version:
             outputs = [self.outputs[number] for number in range(len(self.outputs))]
-            self._table = self._table_of(outputs, list(self.metas))
+            self._table = self.table_of(outputs, list(self.metas))
         return self._table
 
-    def _table_of(self, outputs: list[Output], metas: list[bytes]) -> LocationTable:
+    def table_of(self, outputs: list[Output], metas: list[bytes]) -> LocationTable:
         places = dict.fromkeys(member for output in outputs for member in output.copies)
         numbers = {member: number for number, member in enumerate(places)}
         return LocationTable(
@@ -234,7 +238,8 @@ class Collection:
             digest=xxhash.xxh3_128_digest(b"".join(output.record.digest for output in outputs)),
         )
 
-    def entry(self, lost: int) -> Entry:
+    def entry(self, lost_outputs: Sequence[Output]) -> Entry:
+        lost = len(lost_outputs)
         record, spec_type, holders = self.record, self.spec_type, self.holders()
         outputs = [output for holder in holders for output in holder.outputs.values()]
         expected = sum(holder.record.outputs for holder in holders)
@@ -299,6 +304,20 @@ class Collection:
         """Whether a fallback may take its place, now that some of it is lost."""
         return True
 
+    def lacks(self, destination: Destination) -> bool:
+        """Tell whether a commit to this destination makes a new output."""
+        if not 0 <= destination.output < self.record.outputs:
+            raise ProtocolError(f"{self} has no output {destination.output}")
+        return destination.output not in self.outputs
+
+    def acknowledge(self, destination: Destination, is_gone: IsGone, now: float) -> bytes:
+        """Act on the attachment of a commit, also of a repeated one, and return the receipt."""
+        return b""
+
+    def spent_outputs(self, now: float) -> list[Output]:
+        """Return the outputs that are no longer of use, although the collection stays."""
+        return []
+
     def admit(self, number: int, seal: Seal) -> None:
         """Refuse an output, or take note of it, before it is committed for the first time."""
 
@@ -349,9 +368,9 @@ class Collection:
         state = f"{written} of {expected} {self.spec_type.noun}s written"
         return state + (f", {lost} lost" if lost else "")
 
-    def name_outputs(self, count: int) -> str:
-        """Name so many of its outputs in a message."""
-        return f"{counted(count, self.spec_type.noun)} of {self}"
+    def name_outputs(self, outputs: Sequence[Output]) -> str:
+        """Name some of its outputs in a message."""
+        return f"{counted(len(outputs), self.spec_type.noun)} of {self}"
 
     def skew(self) -> Skew | None:
         """Show for the status page how unevenly its bytes are spread, if that can matter."""

@@ -40,7 +40,7 @@ class Quotas:
         collection = collections.all.get(id)
         name = block.name if block else collections.get(id).name
         namespace, quota_bytes = name.namespace, self._quotas.get(name.namespace)
-        if quota_bytes is None or (collection and destination.output in collection.outputs):
+        if quota_bytes is None or (collection and not collection.lacks(destination)):
             return None
         if self._upper_bounds.get(namespace, quota_bytes + 1) + size_bytes <= quota_bytes:
             return namespace

@@ -123,7 +123,7 @@ class ItemRecord(JournalRecord):
 
     @property
     def key(self) -> bytes:
-        return self.collection + self.number.to_bytes(4)
+        return self.collection + self.number.to_bytes(4 if self.number < 2**32 else 8)
 
 
 class MetaRecord(ItemRecord):

@@ -145,7 +145,7 @@ class Term:
             return self._reply_on_news(connection, peer, call.number, request)
         answer = self._answer(peer, call.number, request)
         group = self._group_shown(request, answer)
-        if isinstance(request, m.Release | m.Abort):
+        if request.frees_copies:
             return self._reply_once_freed(connection, answer, group)
         if group:
             return self._reply(connection, answer, group, began)

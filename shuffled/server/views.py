@@ -10,7 +10,7 @@ from shuffled.protocol.quotas import NamespaceTotal
 
 # The JSON is public, so its fields are spelled out here and not taken from private classes.
 
-LISTS = {"shuffles": "shuffle", "datasets": "dataset", "blocks": "block"}  # by category
+LISTS = {"shuffles": "shuffle", "datasets": "dataset", "blocks": "block", "queues": "queue"}
 
 
 def nodes_json(nodes: list[NodeStatus]) -> dict[str, Any]:
@@ -63,6 +63,17 @@ def _entry_fields(entry: m.Entry) -> dict[str, Any]:
             "unavailable": bool(entry.unavailable),
             "replicas": entry.replicas,
             "short_of_replicas": bool(entry.short),
+        }
+    if backlog := entry.backlog:
+        return common | {
+            "capacity": backlog.capacity,
+            "unread": backlog.unread,
+            "uncommitted": backlog.uncommitted,
+            "finished": backlog.is_finished,
+            "items_lost": entry.lost,
+            "items_unavailable": entry.unavailable,
+            "replicas": entry.replicas,
+            "items_short_of_replicas": entry.short,
         }
     outputs = f"{entry.noun}s"
     return common | {

@@ -64,6 +64,7 @@ class Upload:
         report_progress: Callable[[], None],
     ) -> None:
         self.report_progress = report_progress
+        self.receipt = b""  # for the destination's attachment, once the output is committed
         self._routes = routes
         self._placement = placement
         self._destination = destination
@@ -83,6 +84,7 @@ class Upload:
             try:
                 async with contextlib.aclosing(payload.pieces()) as pieces:
                     committed = await self._send_all(pieces)
+                self.receipt = committed.receipt
                 return await self._settle(committed)
             except OutOfSpaceError as error:
                 await self._placement.registry.tell_of_no_room(error)

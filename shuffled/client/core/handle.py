@@ -32,6 +32,10 @@ def pack_schema(schema: Any) -> bytes | None:
     return None if schema is None else declare_schema(schema).pack()
 
 
+def reason_of(reason: object) -> str:
+    return (repr(reason) if isinstance(reason, BaseException) else str(reason))[:MAX_REASON_CHARS]
+
+
 class Handle(Generic[S]):
     """This is the base of all handles. It has the reference to the handle's collection."""
 
@@ -133,5 +137,4 @@ class RowsHandle(Handle[RowsSpec], abc.ABC, Generic[RowsSpec, Reader]):
         Args:
             reason: Text or an exception, which the other processes see in their errors.
         """
-        text = repr(reason) if isinstance(reason, BaseException) else str(reason)
-        await self._reference.end("aborting", m.Abort(self._id, text[:MAX_REASON_CHARS]))
+        await self._reference.end("aborting", m.Abort(self._id, reason_of(reason)))

@@ -80,6 +80,7 @@ class Session:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.process_name = _process_name()
         self.counters = Counters()
         credentials, host_id = options.credentials, options.host_id
         self.registry = RegistryClient(options.addresses, credentials, self._greet, self.counters)
@@ -207,7 +208,7 @@ class Session:
         return Name(self.options.namespace, name)
 
     async def _greet(self, channel: Channel) -> None:
-        await channel.call(m.Introduce(self.options.namespace, _process_name()))
+        await channel.call(m.Introduce(self.options.namespace, self.process_name))
         holds = list(self._holds.items())
         for start in range(0, len(holds), MAX_CALLS):
             page = holds[start : start + MAX_CALLS]

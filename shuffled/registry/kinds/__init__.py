@@ -6,7 +6,7 @@ knows it only from the lists below. Blocks are the exception: as a commit create
 of writes call `BlockHandlers`.
 """
 
-from shuffled.registry.kinds import block, dataset, shuffle, stream, weights
+from shuffled.registry.kinds import block, dataset, queue, shuffle, stream, weights
 
 COLLECTION_TYPES = (  # each kind before its parts
     shuffle.ShuffleState,
@@ -17,6 +17,12 @@ COLLECTION_TYPES = (  # each kind before its parts
     weights.SeriesState,
     weights.VersionState,
     weights.TensorsState,
+    queue.QueueState,
 )
-ITEM_RECORD_TYPES = (stream.DigestRecord,)
-HANDLER_TYPES = (dataset.DatasetHandlers, stream.StreamHandlers, weights.WeightsHandlers)
+ITEM_RECORD_TYPES = (stream.DigestRecord, *queue.ITEM_RECORD_TYPES)
+HANDLER_TYPES = (
+    dataset.DatasetHandlers,
+    stream.StreamHandlers,
+    weights.WeightsHandlers,
+    queue.QueueHandlers,
+)

@@ -1,6 +1,7 @@
 """The rules of a block: when a version takes the name, and how long the last one stays. No I/O."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from shuffled.base.errors import ConflictError
 from shuffled.protocol.codec import asdict, recast, replace
@@ -55,7 +56,7 @@ class BlockState(Collection):
     def summary(self, written: int, expected: int, lost: int) -> str:
         return f"version {self.record.version}" + (", lost" if lost else "")
 
-    def name_outputs(self, count: int) -> str:
+    def name_outputs(self, outputs: Sequence[Output]) -> str:
         return str(self)
 
 

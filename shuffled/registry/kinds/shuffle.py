@@ -1,6 +1,7 @@
 """The rules of a shuffle. No I/O."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from shuffled.protocol.common import Seal
 from shuffled.protocol.kinds.shuffle import ShuffleSpec
 from shuffled.protocol.monitoring import Skew
 from shuffled.protocol.registry import Entry
-from shuffled.registry.model import Collection
+from shuffled.registry.model import Collection, Output
 from shuffled.registry.records import CollectionRecord
 from shuffled.rows.stored.tally import Tally
 
@@ -45,8 +46,8 @@ class ShuffleState(Collection):
         if self.record.partitions > 1:
             self._tally.add_map(seal.tally)
 
-    def entry(self, lost: int) -> Entry:
-        return replace(super().entry(lost), partitions=self.record.partitions)
+    def entry(self, lost_outputs: Sequence[Output]) -> Entry:
+        return replace(super().entry(lost_outputs), partitions=self.record.partitions)
 
     def skew(self) -> Skew | None:
         tally = self._tally

@@ -49,6 +49,20 @@ def write_value(value: object) -> Iterator[OutputBuffers]:
         yield from _pieces(flattener.views(), footer, TREE)
 
 
+def flatten(value: object) -> tuple[int, int, Iterable[memoryview]]:
+    """Return the size of a value, the size of its footer, and its bytes, which are made on demand.
+
+    Only plain bytes have no footer.
+    """
+    if isinstance(value, bytes | bytearray | memoryview):
+        view = flat_view(value, "the value")
+        return len(view), 0, [view]
+    flattener = _Flattener()
+    footer = pack(flattener.tree(value, "the value", 0))
+    flattener.end_with(footer)
+    return flattener.size_bytes, len(footer), flattener
+
+
 def to_bytes(value: object) -> tuple[bytes, int]:
     """Encode a small value that is not bytes itself, as the arguments of `read_value`."""
     flattener = _Flattener()
@@ -73,7 +87,7 @@ class _Flattener:
         self._leaves: list[Any] = []  # These are arrays, and tensors that may be on another device.
         # This has each tensor's offset, so that tied ones are stored once.
         self._tensors: dict[object, int] = {}
-        self._size_bytes = 0
+        self.size_bytes = 0
         self._classes: list[Any] = []  # Each class comes with the number of its node.
         self._nodes = 0
         self._text_chars = 0
@@ -151,12 +165,21 @@ class _Flattener:
         return ["tensor", array, kind.name, np.argsort(axes).tolist()]
 
     def _place(self, leaf: Any, alignment: int) -> int:
-        if padding := -self._size_bytes % alignment:
+        if padding := -self.size_bytes % alignment:
             self._leaves.append(np.zeros(padding, np.uint8))
-        offset = self._size_bytes + padding
+        offset = self.size_bytes + padding
         self._leaves.append(leaf)
-        self._size_bytes = offset + leaf.nbytes
+        self.size_bytes = offset + leaf.nbytes
         return offset
+
+    def end_with(self, footer: bytes) -> None:
+        """Add what follows the arrays, so that iterating gives all bytes of the value."""
+        ending = (pack(self._classes) if self._classes else b"") + footer
+        self._classes = []
+        self._place(np.frombuffer(ending, np.uint8), 1)
+
+    def __iter__(self) -> Iterator[memoryview]:
+        return self.views()
 
     def views(self) -> Iterator[memoryview]:
         for leaf in self._leaves:

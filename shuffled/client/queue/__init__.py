@@ -1,0 +1,1 @@
+"""A queue of items, whose readers acknowledge them with their checkpoints."""

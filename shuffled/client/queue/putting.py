@@ -1,0 +1,171 @@
+"""Putting items: their values go to a node as one output, which is then offered to the queue."""
+
+import itertools
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+from shuffled.base.deadline import TICK_S, Deadline
+from shuffled.base.errors import DataLostError, JournalFullError, OutOfSpaceError
+from shuffled.base.units import MIB
+from shuffled.client.core.reference import Operation
+from shuffled.client.core.user_thread import user_thread
+from shuffled.client.queue.keys import pack_key
+from shuffled.client.queue.senders import Sender, senders_of
+from shuffled.protocol.kinds import queue as q
+from shuffled.protocol.kinds.queue import MAX_OFFERED_ITEMS
+from shuffled.protocol.registry import Destination
+from shuffled.rows.stored import values
+from shuffled.rows.stored.outputs import OutputBuffers
+from shuffled.transfer.upload import MAX_RESTARTS
+
+OUTPUT_BYTES = 8 * MIB  # Smaller items share an output, until it has this much.
+
+
+class Encoded(NamedTuple):
+    """This is an item that is ready to be sent. A large one makes its bytes as they are sent."""
+
+    key: bytes | None
+    size_bytes: int
+    footer_bytes: int
+    views: Iterable[memoryview]
+
+
+def encode(value: Any, key: Any, *, copy: bool = False) -> Encoded:
+    """Call this on the user's thread, where tensors on a device are ready to be copied."""
+    packed_key = None if key is None else pack_key(key)
+    size_bytes, footer_bytes, views = values.flatten(value)
+    if size_bytes < OUTPUT_BYTES and (copy or footer_bytes):
+        views = [memoryview(b"".join(views))]
+    return Encoded(packed_key, size_bytes, footer_bytes, views)
+
+
+def groups(items: Iterable[Any], keys: Iterable[Any] | None) -> Iterator[list[Encoded]]:
+    """Encode values, and yield those that share an output. A slow iterator's go out in time."""
+    if isinstance(keys, str | bytes):
+        raise TypeError("keys must have one key for each value, and cannot be a single key")
+    if isinstance(items, Sized) and isinstance(keys, Sized) and len(items) != len(keys):
+        raise ValueError(f"there are {len(items)} values, but {len(keys)} keys")
+    may_reuse_memory = not isinstance(items, Sequence)
+    group, size_bytes, due_at = list[Encoded](), 0, time.monotonic() + TICK_S
+    each_key = itertools.repeat(None) if keys is None else keys
+    for value, key in zip(items, each_key, strict=keys is not None):
+        item = encode(value, key, copy=may_reuse_memory)
+        if group and item.size_bytes >= OUTPUT_BYTES:  # A large item is freed on its own.
+            yield group
+            group, size_bytes = [], 0
+        group.append(item)
+        size_bytes += item.size_bytes
+        if (
+            size_bytes >= OUTPUT_BYTES
+            or len(group) == MAX_OFFERED_ITEMS
+            or (may_reuse_memory and time.monotonic() >= due_at)
+        ):
+            yield group
+            group, size_bytes, due_at = [], 0, time.monotonic() + TICK_S
+    if group:
+        yield group
+
+
+class _Output(NamedTuple):
+    """This is the `Payload` with the values of some items."""
+
+    items: list[Encoded]
+    can_replay: bool = True
+
+    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
+        encoded = values.write_raw([view for item in self.items for view in item.views])
+        while True:
+            yield next(encoded)
+
+
+class _LargeOutput(NamedTuple):
+    """This is the `Payload` with one large value, whose bytes are made on the user's thread."""
+
+    item: Encoded
+    can_replay: bool = True
+
+    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
+        encoded = values.write_raw(self.item.views)
+        with user_thread() as thread:
+            while True:
+                yield await thread.run(encoded.__next__)
+
+
+class Putting:
+    """This class puts the items of one call. `stored` says what has become of those so far."""
+
+    def __init__(self, operation: Operation, access: q.Access, version: int | None) -> None:
+        self.stored: list[bool] = []
+        self._operation = operation
+        self._session = operation.session
+        self._access = access
+        self._version = version
+
+    async def put(self, items: list[Encoded]) -> None:
+        deadline = self._operation.deadline()
+        try:
+            async with senders_of(self._session).lend(self._access.queue, deadline) as sender:
+                await self._put(items, sender, deadline)
+        except JournalFullError:
+            raise
+        except OutOfSpaceError as error:
+            advice = "a queue's items take room until a trainer calls commit with a later state"
+            error.args = (f"{error}; {advice}",)
+            raise
+
+    async def _put(self, items: list[Encoded], sender: Sender, deadline: Deadline) -> None:
+        ticket, losses = sender.next_ticket(), 0
+        output, places = _lay_out(items)
+        try:
+            is_sent = False
+            while items:
+                producer = self._session.process_name
+                offer = q.Offer(self._access, ticket, output, places, self._version, producer)
+                if is_sent:
+                    receipt = await self._enqueue(offer, deadline)
+                else:
+                    receipt, is_sent = await self._send(offer, items, deadline), True
+                if receipt:
+                    self.stored += map(bool, receipt)
+                    items, places = items[len(receipt) :], places[len(receipt) :]
+                    ticket, losses = sender.next_ticket(), 0
+                elif receipt is None:
+                    if (losses := losses + 1) > MAX_RESTARTS:
+                        raise DataLostError(
+                            f"while {deadline.doing}, the data was lost {losses} times after it "
+                            "was sent: put it again"
+                        )
+                    (output, places), is_sent = _lay_out(items), False
+        except BaseException:
+            self._session.tell(q.Withdraw(self._access.queue, ticket, output))
+            raise
+
+    async def _send(self, offer: q.Offer, items: list[Encoded], deadline: Deadline) -> bytes:
+        destination = Destination(self._access.queue, offer.output, attachment=offer.attachment())
+        upload = self._session.upload(destination, offer.output, deadline)
+        is_large = items[0].size_bytes >= OUTPUT_BYTES
+        await upload.run(_LargeOutput(items[0]) if is_large else _Output(items))
+        return upload.receipt
+
+    async def _enqueue(self, offer: q.Offer, deadline: Deadline) -> bytes | None:
+        """Wait until the queue takes some items. Return None if their output is lost."""
+        while True:
+            request = q.Enqueue(offer, wait_s=deadline.poll_s)
+            answer = await self._session.registry.call(request, deadline)
+            if answer.delay is None:
+                deadline.progress()
+                return answer.receipt or None
+            deadline.progress(answer.delay.idle_s)
+            deadline.check(answer.delay.reason)
+
+
+def _lay_out(items: list[Encoded]) -> tuple[int, tuple[q.NewItem, ...]]:
+    """Choose the number of a new output, and the place of each item in it."""
+    offsets = itertools.accumulate([item.size_bytes for item in items], initial=0)
+    places = [
+        q.NewItem(offset, item.size_bytes, item.footer_bytes, item.key)
+        for offset, item in zip(offsets, items, strict=False)
+    ]
+    return secrets.randbits(63), tuple(places)
