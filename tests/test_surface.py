@@ -12,12 +12,19 @@ from pathlib import Path
 import shuffled
 from shuffled.cli import commands
 from shuffled.client import blocking
+from shuffled.client.weights import streaming
 from shuffled.cluster import local
 from shuffled.loader import loader
 
 FIXTURE = Path(__file__).parent / "fixtures" / "surface.txt"
 ADAPTERS = {"torch": "torch/**/*", "spark": "spark/adapter", "dask": "dask/adapter", "ray": "ray"}
-RETURNED = {"Epoch": blocking.Epoch, "aio.Epoch": loader.Epoch, "LocalNode": local.LocalNode}
+RETURNED = {
+    "Tensors": blocking.Tensors,
+    "aio.Tensors": streaming.Tensors,
+    "Epoch": blocking.Epoch,
+    "aio.Epoch": loader.Epoch,
+    "LocalNode": local.LocalNode,
+}
 PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitems__"}
 
 

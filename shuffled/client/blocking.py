@@ -33,6 +33,7 @@ from shuffled.client.queue.loader import QueueItem
 from shuffled.client.queue.putting import encode
 from shuffled.client.shuffle import handle as shuffle
 from shuffled.client.weights import handle as weights
+from shuffled.client.weights import streaming
 from shuffled.loader import loader
 from shuffled.loader.batching import Tail
 from shuffled.loader.loader import Item
@@ -441,6 +442,31 @@ class Stream(_Wrapper[stream.Stream]):
     # End of generated code.
 
 
+class Tensors(_Wrapper[streaming.Tensors]):
+    # Generated from streaming.Tensors.
+    """This iterator yields the `(name, tensor)` pairs of one version. `Weights.tensors` makes one.
+
+    The version is held from the first pair until the iterator ends, is closed or is dropped.
+    """
+
+    @property
+    def version(self) -> int | None:
+        """The number of the version, or None until the first pair has been asked for."""
+        return self._aio.version
+
+    def close(self) -> None:
+        """Stop early, and let the version go."""
+        event_loop.run(self._aio.close())
+
+    # End of generated code.
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Any]:
+        return self._aio._next_blocking(event_loop.run)
+
+
 class Weights(_Wrapper[weights.Weights]):
     # Generated from weights.Weights.
     """A series of weights keeps versions of a model's state. `Client.weights` makes one.
@@ -492,12 +518,13 @@ class Weights(_Wrapper[weights.Weights]):
 
     def load(
         self,
-        into: dict[Any, Any] | None = None,
+        into: Any = None,
         *,
         after: int | None = None,
         version: int | None = None,
         abandoned: bool = False,
         cast: bool = False,
+        strict: bool = True,
         timeout: float | None = None,
     ) -> tuple[int, Any]:
         """Read a version, and wait for it if it has not appeared.
@@ -505,12 +532,15 @@ class Weights(_Wrapper[weights.Weights]):
         A load never mixes versions. Once begun, it finishes whatever is published meanwhile.
 
         Args:
-            into: A state whose tensors are filled in place, on any device. It may leave tensors
-                out. A DTensor fetches only its own part. Without it, the tensors come back whole
-                and on the CPU.
+            into: A module, or a state, whose tensors are filled in place, on any device. It may
+                leave tensors out. A DTensor fetches only its own part. Without `into`, the tensors
+                come back whole and on the CPU.
             after: Read the newest version, once there is one above this number.
             version: Read exactly this version.
-            cast: Convert between types of floats, where `into` has another than was published.
+            cast: Convert between floats of 16 bits or more, where `into` has another type than was
+                published. A tensor that gets a narrower range is read twice, first to check it.
+            strict: With False, a tensor of `into` that the version lacks stays as it is, and is
+                left out of the result.
             timeout: Seconds without progress after which to give up. By default the client's.
 
         Returns:
@@ -519,17 +549,76 @@ class Weights(_Wrapper[weights.Weights]):
 
         Raises:
             SchemaError: `into` has a tensor that the version lacks, or one with another shape or
-                dtype, or an empty dict or a plain value in place of tensors. Nothing has been
-                changed.
+                dtype, or an empty dict or a plain value in place of tensors. Or it ties two names
+                whose tensors differ, or a cast would make a finite value infinite. Nothing has been
+                changed, unless the message says so.
             ReleasedError: `version` is not above the newest, and is not kept.
             DataLostError: A part of the version has no copy left.
             DeadlineError: No such version appeared in time.
         """
         return event_loop.run(
             self._aio.load(
-                into, after=after, version=version, abandoned=abandoned, cast=cast, timeout=timeout
+                into,
+                after=after,
+                version=version,
+                abandoned=abandoned,
+                cast=cast,
+                strict=strict,
+                timeout=timeout,
             )
         )
+
+    def tensors(
+        self, version: int | None = None, *, after: int | None = None, timeout: float | None = None
+    ) -> Tensors:
+        """Read a version one tensor at a time, as an engine's own `load_weights` takes it.
+
+        The tensors are whole, on the CPU and in the order in which they were published. Each has
+        its own memory, so the caller may keep or change it. A tied tensor comes under each of its
+        names. The keys of nested dicts are joined by dots, and other values are left out.
+
+        Args:
+            version: Read exactly this version. By default the newest is read.
+            after: Read the newest version, once there is one above this number.
+            timeout: Seconds without progress after which to give up. By default the client's. The
+                time that the caller spends between two tensors does not count.
+
+        Returns:
+            An iterator of `(name, tensor)`, whose `version` tells which version it reads. It raises
+                the errors of `load`.
+        """
+        return self._aio.tensors(version, after=after, timeout=timeout)
+
+    def save(
+        self,
+        folder: FilePath,
+        version: int | None = None,
+        *,
+        after: int | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Write the tensors of a version as safetensors files, with their index.
+
+        The files have the names and tensors that `tensors` yields. They replace the folder's
+        weights all at once, when they are complete and on the disk. Other files stay, such as
+        `config.json` and those of a tokenizer.
+
+        Args:
+            folder: A local folder, which is created if it is missing.
+            version: Save exactly this version. By default the newest is saved.
+            after: Save the newest version, once there is one above this number.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            The version's number.
+
+        Raises:
+            SchemaError: The version has no tensors, or one that safetensors cannot hold.
+            ReleasedError: `version` is not above the newest, and is not kept.
+            DataLostError: A part of the version has no copy left.
+            DeadlineError: No such version appeared in time.
+        """
+        return event_loop.run(self._aio.save(folder, version, after=after, timeout=timeout))
 
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:
         """Wait for a version without loading it.

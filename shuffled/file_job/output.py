@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shuffled.base.files import sync
-from shuffled.file_job.partial_folders import partial_folder
+from shuffled.base.partial_folders import partial_folder
 from shuffled.sources import storage, workers
 from shuffled.sources.selection.names import SUCCESS, UNFINISHED
 

@@ -11,9 +11,10 @@ import pytest
 from shuffled.base.errors import CorruptionError, UnsupportedError
 from shuffled.client.weights import manifests
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.plans import LoadPlan
+from shuffled.client.weights.plans import plan_new
 from shuffled.client.weights.rank_state import RankState
 from shuffled.client.weights.slices import TensorSlice
+from shuffled.rows.kernels import kernels
 from shuffled.rows.schemas.schema import pack, unpack
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "fixtures" / "weights-1.json").read_text())
@@ -41,17 +42,16 @@ def test_format_1_is_written_as_ever(monkeypatch, set_limits, rank):
 def test_format_1_is_read_as_ever():
     version = manifests.join([bytes.fromhex(rank["manifest"]) for rank in GOLDEN])
     assert not list(manifests.unverified_overlaps(version))
-    plan = LoadPlan(version, None, cast=False, label="it")
-    for slab, target in plan.copies:
-        pieces = list(map(bytes.fromhex, GOLDEN[slab.source.rank]["pieces"]))
-        data = b"".join(
-            pieces[number][offset : offset + length]
-            for number, extents in slab.extents().items()
-            for offset, length in zip(extents.offset, extents.length, strict=True)
-        )
-        target.write(slab.box, np.frombuffer(data, np.uint8), slab.dtype)
-    np.testing.assert_equal(plan.state, state(GRID))
-    assert plan.state["model"]["tied"] is plan.state["model"]["also"]
+    loaded, steps = plan_new(version, "it")
+    for step in steps:
+        memory = step.memory()
+        for (rank, number), extents in step.extents().items():
+            piece = np.frombuffer(bytes.fromhex(GOLDEN[rank]["pieces"][number]), np.uint8)
+            kernels.copy_ranges(memory, extents.target, piece, extents.offset, extents.length)
+        if step.is_staged:
+            step.write(memory)
+    np.testing.assert_equal(loaded, state(GRID))
+    assert loaded["model"]["tied"] is loaded["model"]["also"]
 
 
 def test_a_later_format_asks_for_an_upgrade():

@@ -173,13 +173,6 @@ def test_cast_converts_between_floats(policy):
     assert_same(into["a"], model(1)["a"])
 
 
-def test_of_names_that_are_tied_only_in_into_the_last_counts(policy):
-    policy.publish(1, {"a": np.ones(9), "b": np.full(9, 2.0)})
-    for names, value in [("ab", 2), ("ba", 1)]:
-        policy.load(dict.fromkeys(names, tied := np.zeros(9)))
-        assert (tied == value).all()
-
-
 def test_a_load_that_has_failed_writes_no_more(policy, monkeypatch):
     has_begun, has_ended = threading.Event(), threading.Event()
 

@@ -8,7 +8,9 @@ import xxhash
 
 from shuffled import AuthError, ShuffledError
 from shuffled.client.weights import manifests
-from shuffled.client.weights.plans import LoadPlan
+from shuffled.client.weights.copies import wanted_bytes
+from shuffled.client.weights.destination import Destination
+from shuffled.client.weights.plans import LoadPlan, steps_of
 from shuffled.client.weights.rank_state import RankState
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol import registry as m
@@ -98,8 +100,8 @@ def manifest(data):
         version = manifests.join(ranks)
         list(manifests.unverified_overlaps(version))
         into = {"x": np.empty_like(ARRAYS["x"])}
-        for slab, _ in LoadPlan(version, into, cast=True, label="it").copies:
-            slab.extents()
+        plan = LoadPlan(version, Destination(into), cast=True, strict=False, label="it")
+        wanted_bytes(steps_of(plan.fills))
 
 
 TABLE = pa.table(

@@ -1,5 +1,6 @@
 """Boxes of a tensor's elements: where they overlap, and which bytes hold a part of one."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Box":
-        return cls((0,) * len(shape), tuple(shape))
+        return _whole(tuple(shape))
 
     @property
     def size(self) -> int:
@@ -49,6 +50,17 @@ class Box(NamedTuple):
         cut = [axis for axis, size in enumerate(self.shape) if size != outer.shape[axis]]
         return cut[-1] if cut else 0
 
+    def count_runs(self, outer: "Box") -> int:
+        """Count the contiguous runs into which this box falls among the elements of `outer`."""
+        return math.prod(self.shape[: self._last_cut_axis(outer)])
+
+    def first_in(self, outer: "Box") -> int:
+        """Return the position of this box's first element among the elements of `outer`."""
+        position = 0
+        for start, origin, size in zip(self.start, outer.start, outer.shape, strict=True):
+            position = position * size + start - origin
+        return position
+
     def runs_in(self, outer: "Box") -> tuple[Ints, int]:
         """Locate this box among the elements of `outer`, which lie in C order.
 
@@ -74,6 +86,11 @@ class Box(NamedTuple):
             start[axis], shape[axis] = at, min(step or 1, self.stop[axis] - at)
             slab = Box(tuple(start), tuple(shape))
             yield from [slab] if step else slab.slabs(outer, most, axis + 1)
+
+
+@functools.lru_cache(maxsize=1024)  # A model has many tensors, but few shapes.
+def _whole(shape: tuple[int, ...]) -> Box:
+    return Box((0,) * len(shape), shape)
 
 
 def survey(shape: tuple[int, ...], boxes: Sequence[Box]) -> tuple[Box | None, bool]:

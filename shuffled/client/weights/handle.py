@@ -1,16 +1,18 @@
 """The handle of a series of weights, for asyncio."""
 
+import functools
 from typing import Any
 
+from shuffled.base.checks import FilePath
 from shuffled.base.errors import ShuffledError
-from shuffled.base.tasks import in_thread
 from shuffled.client.core.handle import Handle
 from shuffled.client.core.reference import Reference
+from shuffled.client.weights import loading, saving
+from shuffled.client.weights.destination import check_into
 from shuffled.client.weights.finding import Finder, Returned
-from shuffled.client.weights.plans import LoadPlan, check_into
 from shuffled.client.weights.publishing import Publisher
 from shuffled.client.weights.reader import VersionReader
-from shuffled.client.weights.slices import wait_for_devices
+from shuffled.client.weights.streaming import Tensors
 from shuffled.protocol.kinds import weights as w
 
 
@@ -72,12 +74,13 @@ class Weights(Handle[w.WeightsSpec]):
 
     async def load(
         self,
-        into: dict[Any, Any] | None = None,
+        into: Any = None,
         *,
         after: int | None = None,
         version: int | None = None,
         abandoned: bool = False,
         cast: bool = False,
+        strict: bool = True,
         timeout: float | None = None,
     ) -> tuple[int, Any]:
         """Read a version, and wait for it if it has not appeared.
@@ -85,12 +88,15 @@ class Weights(Handle[w.WeightsSpec]):
         A load never mixes versions. Once begun, it finishes whatever is published meanwhile.
 
         Args:
-            into: A state whose tensors are filled in place, on any device. It may leave tensors
-                out. A DTensor fetches only its own part. Without it, the tensors come back whole
-                and on the CPU.
+            into: A module, or a state, whose tensors are filled in place, on any device. It may
+                leave tensors out. A DTensor fetches only its own part. Without `into`, the tensors
+                come back whole and on the CPU.
             after: Read the newest version, once there is one above this number.
             version: Read exactly this version.
-            cast: Convert between types of floats, where `into` has another than was published.
+            cast: Convert between floats of 16 bits or more, where `into` has another type than was
+                published. A tensor that gets a narrower range is read twice, first to check it.
+            strict: With False, a tensor of `into` that the version lacks stays as it is, and is
+                left out of the result.
             timeout: Seconds without progress after which to give up. By default the client's.
 
         Returns:
@@ -99,8 +105,9 @@ class Weights(Handle[w.WeightsSpec]):
 
         Raises:
             SchemaError: `into` has a tensor that the version lacks, or one with another shape or
-                dtype, or an empty dict or a plain value in place of tensors. Nothing has been
-                changed.
+                dtype, or an empty dict or a plain value in place of tensors. Or it ties two names
+                whose tensors differ, or a cast would make a finite value infinite. Nothing has been
+                changed, unless the message says so.
             ReleasedError: `version` is not above the newest, and is not kept.
             DataLostError: A part of the version has no copy left.
             DeadlineError: No such version appeared in time.
@@ -111,7 +118,9 @@ class Weights(Handle[w.WeightsSpec]):
 
         async def read(reader: VersionReader) -> Any:
             readers.append(reader)
-            return await _load(reader, into, bool(cast))
+            if into is None:
+                return await loading.load_new(reader)
+            return await loading.load_into(reader, into, cast=bool(cast), strict=bool(strict))
 
         try:
             return await self._finder.read(read, after, version, abandoned, timeout)
@@ -119,6 +128,59 @@ class Weights(Handle[w.WeightsSpec]):
             if into is not None and any(reader.has_written for reader in readers):
                 _say_incomplete(error)
             raise
+
+    def tensors(
+        self, version: int | None = None, *, after: int | None = None, timeout: float | None = None
+    ) -> Tensors:
+        """Read a version one tensor at a time, as an engine's own `load_weights` takes it.
+
+        The tensors are whole, on the CPU and in the order in which they were published. Each has
+        its own memory, so the caller may keep or change it. A tied tensor comes under each of its
+        names. The keys of nested dicts are joined by dots, and other values are left out.
+
+        Args:
+            version: Read exactly this version. By default the newest is read.
+            after: Read the newest version, once there is one above this number.
+            timeout: Seconds without progress after which to give up. By default the client's. The
+                time that the caller spends between two tensors does not count.
+
+        Returns:
+            An iterator of `(name, tensor)`, whose `version` tells which version it reads. It raises
+                the errors of `load`.
+        """
+        return Tensors(functools.partial(self._finder.holding, after, version, False, timeout))
+
+    async def save(
+        self,
+        folder: FilePath,
+        version: int | None = None,
+        *,
+        after: int | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Write the tensors of a version as safetensors files, with their index.
+
+        The files have the names and tensors that `tensors` yields. They replace the folder's
+        weights all at once, when they are complete and on the disk. Other files stay, such as
+        `config.json` and those of a tokenizer.
+
+        Args:
+            folder: A local folder, which is created if it is missing.
+            version: Save exactly this version. By default the newest is saved.
+            after: Save the newest version, once there is one above this number.
+            timeout: Seconds without progress after which to give up. By default the client's.
+
+        Returns:
+            The version's number.
+
+        Raises:
+            SchemaError: The version has no tensors, or one that safetensors cannot hold.
+            ReleasedError: `version` is not above the newest, and is not kept.
+            DataLostError: A part of the version has no copy left.
+            DeadlineError: No such version appeared in time.
+        """
+        write = functools.partial(saving.save, folder=saving.check_folder(folder))
+        return (await self._finder.read(write, after, version, False, timeout))[0]
 
     async def wait(self, after: int | None = None, timeout: float | None = None) -> int:
         """Wait for a version without loading it.
@@ -167,19 +229,6 @@ class Weights(Handle[w.WeightsSpec]):
             Their numbers, the lowest first.
         """
         return await self._finder.loadable()
-
-
-async def _load(reader: VersionReader, into: Any, cast: bool) -> Any:
-    stored = await reader.state()
-
-    def prepare() -> LoadPlan:
-        plan = LoadPlan(stored, into, cast=cast, label=reader.label)
-        wait_for_devices([target for _, target in plan.copies])
-        return plan
-
-    plan = await in_thread(prepare)
-    await reader.copy(plan.copies)
-    return plan.state
 
 
 def _say_incomplete(error: Exception) -> None:

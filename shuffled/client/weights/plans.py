@@ -1,160 +1,201 @@
-"""Plans a load: checks `into` against a version, and lists which bytes go where."""
+"""Plans a load: checks `into` against a version, and lists which tensors go where."""
 
 import difflib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from shuffled.base.errors import SchemaError
-from shuffled.base.units import MIB
+from shuffled.client.weights import casts
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.manifests import PublishedSlice, PublishedTensor, check_whole
-from shuffled.client.weights.slices import Dtype, TensorSlice, is_tensor
-from shuffled.rows import ranges
+from shuffled.client.weights.copies import Copies, Region, Step
+from shuffled.client.weights.destination import Destination
+from shuffled.client.weights.manifests import PublishedSlice, PublishedTensor, tensors_of
+from shuffled.client.weights.slices import TensorSlice
 from shuffled.rows.conversion import trees
-from shuffled.rows.ranges import Extents
 
-SLAB_BYTES = 8 * MIB
+_ABSENT = object()
 
 
-class Slab(NamedTuple):
-    """A slab is a block of a published slice that is small enough to be copied in one step."""
+def plan_new(version: Any, label: str) -> tuple[Any, list[Step]]:
+    """Allocate a state for a whole version, and return it with the steps that fill it.
 
-    source: PublishedSlice
-    dtype: Dtype
-    box: Box
+    Tensors that were tied become one tensor again.
+    """
+    regions: list[Region] = []
+    numbers: list[int] = []  # Each tensor has the number of its region here.
+    by_first_byte: dict[object, int] = {}
+    for tensor in tensors_of(version):
+        region = Region(sources := tensor.sources(label), tensor.dtype, Box.whole(tensor.shape))
+        key = (sources[0].rank, sources[0].offset) if sources else object()
+        number = by_first_byte.setdefault(key, len(regions))
+        if number == len(regions) or regions[number] != region:
+            number = len(regions)
+            regions.append(region)
+        numbers.append(number)
+    arrays = (copies := Copies()).add_new(regions, may_share=True)
+    made = [region.dtype.wrap(array) for region, array in zip(regions, arrays, strict=True)]
+    values = map(made.__getitem__, numbers)
+    state = trees.rebuild(
+        version, lambda _, leaf: next(values) if type(leaf) is PublishedTensor else leaf
+    )
+    return state, copies.steps()
+
+
+class Fill(msgspec.Struct, gc=False):
+    """This is a tensor of the version, and the local one that it goes to."""
+
+    tensor: PublishedTensor
+    sources: tuple[PublishedSlice, ...]
+    target: TensorSlice
+    start: int  # The target's elements lie between these addresses.
+    stop: int
 
     @property
-    def size_bytes(self) -> int:
-        return self.box.size * self.dtype.carrier.itemsize
+    def name(self) -> str:
+        return trees.name_of(self.tensor.path)
 
-    def extents(self) -> dict[int, Extents]:
-        """Return the slab's extents in each of its rank's pieces. The targets lie end to end."""
-        assert self.source.offset is not None
-        item_bytes, piece_bytes = self.dtype.carrier.itemsize, self.source.piece_bytes
-        starts, count = self.box.runs_in(self.source.box)
-        starts, length = self.source.offset + starts * item_bytes, count * item_bytes
-        targets, found = np.arange(len(starts)) * length, {}
-        for piece in range(
-            starts.item(0) // piece_bytes, -(-(starts.item(-1) + length) // piece_bytes)
-        ):
-            begins = np.maximum(starts, first := piece * piece_bytes)
-            lengths = np.minimum(starts + length, first + piece_bytes) - begins
-            if len(extents := Extents.of(0, begins - first, lengths, targets + begins - starts)):
-                found[piece] = extents
-        return found
+    @property
+    def region(self) -> Region:
+        return Region(self.sources, self.tensor.dtype, self.target.box)
 
 
-def slabs(
-    source: PublishedSlice, dtype: Dtype, box: Box, needs_buffer: bool = True
-) -> Iterator[Slab]:
-    most_bytes = SLAB_BYTES if needs_buffer else max(SLAB_BYTES, source.piece_bytes)
-    most = max(1, most_bytes // max(dtype.carrier.itemsize, 2))  # a cast may widen them
-    return (Slab(source, dtype, slab) for slab in box.slabs(source.box, most))
-
-
-def check_into(into: Any) -> None:
-    if not isinstance(into, dict):
-        raise TypeError(
-            f"into must be a dict, such as model.state_dict(), not {type(into).__name__}"
-        )
-    for path, value in trees.leaves(into):
-        if callable(value) or hasattr(value, "state_dict"):
-            raise TypeError(
-                f"{trees.name_of(path)} in into is of type {type(value).__name__}, which cannot be "
-                "filled: pass the result of state_dict()"
-            )
+def steps_of(fills: list[Fill]) -> list[Step]:
+    copies = Copies()
+    for fill in fills:
+        dtype, target = fill.tensor.dtype, fill.target
+        address = target.address if dtype.same_as(target.dtype) else None
+        copies.add(fill.sources, dtype, target, address)
+    return copies.steps()
 
 
 class LoadPlan:
-    """This plans a load: it checks `into`, and lists which slab goes to which local tensor.
+    """This plans a load with `into`. Once `fills` are made, `state` is the load's result.
 
-    Once all `copies` are made, `state` is the result of the load.
+    Attributes:
+        fills: One for each tensor of `into` that has elements, and one for all names that it ties.
+        ties: Pairs that `into` ties but the version does not. Only their bytes show if they agree.
+        entangled: Pairs whose targets may have only some elements in common, or in another order.
+        narrowed: The fills with a cast that a large value would not survive.
     """
 
-    def __init__(self, version: Any, into: Any, *, cast: bool, label: str) -> None:
-        self.copies: list[tuple[Slab, TensorSlice]] = []
-        self._label = label
-        self._planned: dict[object, Any] = {}
-        check_whole(version, label)
-        if into is None:
-            self.state = trees.rebuild(version, lambda _, leaf: self._new(leaf))
-            return
-        stored = dict(trees.leaves(version))
-        given = {path: value for path, value in trees.leaves(into) if is_tensor(value)}
-        self._check_others(version, into, has_tensors=bool(given))
-        targets = {path: self._target(path, value, stored, cast) for path, value in given.items()}
-        # Of names that are tied in `into`, the last counts, as it does in `load_state_dict`.
-        for path in {target.tie_key: path for path, target in targets.items()}.values():
-            self._add(stored[path], targets[path])
+    def __init__(
+        self, version: Any, into: Destination, *, cast: bool, strict: bool, label: str
+    ) -> None:
+        self.fills: list[Fill] = []
+        self.ties: list[tuple[Fill, Fill]] = []
+        self.entangled: list[tuple[Fill, Fill]] = []
+        self.narrowed: list[Fill] = []
+        self._version, self._label = version, label
+        self._check_others(into, strict)
+        given, fills = {}, []
+        for path, value in into.tensors.items():
+            if type(tensor := trees.find(version, path, _ABSENT)) is PublishedTensor:
+                given[path] = value
+                if fill := self._fill(tensor, value, cast):
+                    fills.append(fill)
+            elif strict or tensor is not _ABSENT:
+                raise self._lacking(path, may_leave_out=tensor is _ABSENT)
+        if not strict:
+            self._check_modules(into, given)
+        self._untie(fills)
         self.state = trees.rebuild(
             version,
             lambda path, leaf: (
-                given.get(path, trees.LEFT_OUT) if isinstance(leaf, PublishedTensor) else leaf
+                given.get(path, trees.LEFT_OUT) if type(leaf) is PublishedTensor else leaf
             ),
         )
 
-    def _check_others(self, version: Any, into: Any, *, has_tensors: bool) -> None:
+    def _check_others(self, into: Destination, strict: bool) -> None:
         """Refuse a plain value in `into` where the caller expects a tensor to be filled."""
-        holds_tensors: dict[trees.Path, bool] = {}
-        for path, leaf in trees.leaves(version, with_empty=True):
-            for at in (path[:depth] for depth in range(len(path) + 1)):
-                holds_tensors[at] = holds_tensors.get(at) or isinstance(leaf, PublishedTensor)
-        for path, value in trees.leaves(into, with_empty=True):
-            if is_tensor(value) or (value is None and path and isinstance(path[-1], int)):
-                continue  # None keeps the place of a tensor that a list leaves out
-            name = trees.name_of(path)
-            if holds_tensors.get(path):
+        for path, value in into.others.items():
+            if value is None and path and isinstance(path[-1], int):
+                continue  # None keeps the place of a tensor that a list leaves out.
+            name, found = trees.name_of(path), trees.find(self._version, path, _ABSENT)
+            if tensors_of(found):
                 raise SchemaError(
                     f"into has {value!r:.40} for {name}, where {self._label} has tensors, so none "
                     "would be filled: leave out a key that you do not want. A new optimizer has "
                     "tensors only if you take its state from torch's get_state_dict"
                 )
-            if path not in holds_tensors and (isinstance(value, dict) or not has_tensors):
+            if strict and found is _ABSENT and (isinstance(value, dict) or not into.tensors):
                 raise SchemaError(f"into has the name {name}, and {self._label} has none")
 
-    def _new(self, leaf: Any) -> Any:
-        """Allocate a tensor to load into. Tensors that were tied become one tensor again."""
-        if not isinstance(leaf, PublishedTensor):
-            return leaf
-        key = leaf.dtype, leaf.shape, tuple(leaf.distinct) or id(leaf)
-        if key not in self._planned:
-            data = ranges.allocate(Box.whole(leaf.shape).size * leaf.dtype.carrier.itemsize)
-            value = leaf.dtype.view(data, leaf.shape, for_torch=leaf.dtype.of_torch is not None)
-            self._planned[key] = value
-            self._add(leaf, TensorSlice.of(value, "a tensor"))
-        return self._planned[key]
+    def _check_modules(self, into: Destination, given: dict[trees.Path, Any]) -> None:
+        """Refuse a module that would get nothing at all, as if a wrapper has changed its names."""
+        for root in into.modules:
+            paths = [path for path in into.tensors if path[: len(root)] == root]
+            if paths and given.keys().isdisjoint(paths):
+                raise self._lacking(paths[0], may_leave_out=False)
 
-    def _target(
-        self, path: trees.Path, value: Any, stored: dict[trees.Path, Any], cast: bool
-    ) -> TensorSlice:
+    def _lacking(self, path: trees.Path, *, may_leave_out: bool) -> SchemaError:
         name = trees.name_of(path)
-        if not isinstance(tensor := stored.get(path), PublishedTensor):
-            names = [
-                trees.name_of(at)
-                for at, leaf in stored.items()
-                if isinstance(leaf, PublishedTensor)
-            ]
-            near = difflib.get_close_matches(name, names, 1, 0)
-            hint = f"; the nearest name is {near[0]}" if near else ""
-            raise SchemaError(f"into has the tensor {name}, and {self._label} has none{hint}")
-        target = TensorSlice.of(value, name)
-        is_castable = target.dtype.is_float and tensor.dtype.is_float
-        if target.shape != tensor.shape or not (
-            target.dtype.same_as(tensor.dtype) or (cast and is_castable)
-        ):
-            advice = ": pass cast=True" * (is_castable and target.shape == tensor.shape)
-            found = f"{target.dtype}{list(target.shape)}"
-            raise SchemaError(f"{name} is {found} in into, but {tensor} in {self._label}{advice}")
+        names = [trees.name_of(tensor.path) for tensor in tensors_of(self._version)]
+        near = difflib.get_close_matches(name, names, 1, 0)
+        hint = f"; the nearest name is {near[0]}" if near else ""
+        advice = ". With strict=False, such a tensor is left as it is" * may_leave_out
+        return SchemaError(f"into has the tensor {name}, and {self._label} has none{hint}{advice}")
+
+    def _fill(self, tensor: PublishedTensor, value: Any, cast: bool) -> Fill | None:
+        target = TensorSlice.of(value, name := trees.name_of(tensor.path))
+        is_cast = not target.dtype.same_as(tensor.dtype)
+        if is_cast or target.shape != tensor.shape:
+            self._check_cast(tensor, target, cast)
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             raise ValueError(f"{name} in into is an array that cannot be written to")
-        return target
+        if not target.size_bytes:
+            return None
+        fill = Fill(tensor, tensor.sources(self._label), target, *target.span)
+        if not target.has_storage_up_to(fill.stop):
+            raise TypeError(f"{name} in into is a tensor whose storage has been freed")
+        if is_cast and casts.may_overflow(tensor.dtype, target.dtype):
+            self.narrowed.append(fill)
+        return fill
 
-    def _add(self, tensor: PublishedTensor, target: TensorSlice) -> None:
-        for source in tensor.distinct if target.size_bytes else ():
-            if box := source.box.overlap(target.box):
-                is_large = box.size * tensor.dtype.carrier.itemsize > SLAB_BYTES
-                is_direct = is_large and target.memory(box, tensor.dtype) is not None
-                found = slabs(source, tensor.dtype, box, needs_buffer=not is_direct)
-                self.copies += ((slab, target) for slab in found)
+    def _check_cast(self, tensor: PublishedTensor, target: TensorSlice, cast: bool) -> None:
+        advice = ""
+        if target.shape == tensor.shape and target.dtype.is_float and tensor.dtype.is_float:
+            if casts.is_quantized(target.dtype) or casts.is_quantized(tensor.dtype):
+                advice = (
+                    ": floats of fewer than 16 bits are never cast, since their scales would be "
+                    "ignored. Publish the type that the reader has, or give the result of "
+                    "tensors() to a loader that converts them"
+                )
+            elif cast:
+                return
+            else:
+                advice = ": pass cast=True"
+        name, found = trees.name_of(tensor.path), f"{target.dtype}{list(target.shape)}"
+        raise SchemaError(f"{name} is {found} in into, but {tensor} in {self._label}{advice}")
+
+    def _untie(self, fills: list[Fill]) -> None:
+        """Keep one fill for each tensor, and find those whose targets have memory in common."""
+        reaching: dict[object, Fill] = {}  # Of each device, this one has the highest address.
+        distinct: dict[object, Fill] = {}  # This has only the fills whose addresses overlap.
+        for fill in sorted(fills, key=operator.attrgetter("start")):
+            device = fill.target.local.device if fill.target.is_on_device else None
+            before = reaching.setdefault(device, fill)
+            if before is not fill and fill.start < before.stop:
+                distinct.setdefault(before.target.tie_key, before)
+                if (twin := distinct.setdefault(fill.target.tie_key, fill)) is not fill:
+                    self._tie(twin, fill)
+                    continue
+                self.entangled.append((before, fill))
+            if fill.stop > before.stop:
+                reaching[device] = fill
+            self.fills.append(fill)
+
+    def _tie(self, first: Fill, second: Fill) -> None:
+        if not first.tensor.dtype.same_as(second.tensor.dtype):
+            raise different_tensors(first, second, self._label)
+        if first.sources != second.sources:
+            self.ties.append((first, second))
+
+
+def different_tensors(first: Fill, second: Fill, label: str) -> SchemaError:
+    return SchemaError(
+        f"into ties {first.name} to {second.name}, but {label} has different tensors for them: "
+        "untie them, as tie_word_embeddings=False does in transformers, or leave one name out"
+    )

@@ -1,31 +1,32 @@
-"""Reads one version of some weights: its manifests, and then slabs of its tensors."""
+"""Reads one version of some weights: its manifests, and then the bytes of its tensors."""
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shuffled.base.deadline import Deadline
-from shuffled.base.tasks import cancel, in_thread
+from shuffled.base.tasks import cancel, in_thread, start_ahead
 from shuffled.client.core.reading import bring_near
 from shuffled.client.core.session import Session
-from shuffled.client.weights import manifests, plans, slices
-from shuffled.client.weights.plans import Slab
-from shuffled.client.weights.slices import TensorSlice
+from shuffled.client.weights import manifests
+from shuffled.client.weights.copies import Copies, PieceKey, Region, Step
 from shuffled.protocol.kinds import weights as w
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows import ranges
+from shuffled.rows.conversion.ndarrays import stable_bytes
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
 
-SLABS_AT_ONCE = 4  # each of which may need a buffer
+STEPS_AT_ONCE = 4  # each of which may need a buffer
 PIECES_AHEAD = 2 * MAX_PULLS  # that this host's node is asked for at once
 LEAST_SHARE = 1 / 16  # of a piece, below which a reader fetches its bytes and not the whole piece
-SETTLE_S = 2.0  # that a load which has failed waits for the slabs that are being written
-
-PieceKey = tuple[int, int]  # a rank, and a number among its pieces
+SETTLE_S = 2.0  # that a load which has failed waits for the steps that are being written
 
 
 class VersionReader:
@@ -37,11 +38,16 @@ class VersionReader:
         self, session: Session, version: w.LocatedVersion, label: str, deadline: Deadline
     ) -> None:
         self.label = f"version {version.number} of {label}"
+        self.number = version.number
         self.has_written = False
         self._session = session
         self._version = version
         self._deadline = deadline
         self._bringing = asyncio.Semaphore(PIECES_AHEAD)
+        self._pieces: dict[PieceKey, asyncio.Task[Downloader]] = {}
+
+    def note_progress(self) -> None:
+        self._deadline.progress()
 
     async def state(self) -> object:
         """Return the version's state, with a `PublishedTensor` in place of each tensor."""
@@ -56,46 +62,87 @@ class VersionReader:
 
     async def check(self) -> None:
         """Raises `ConflictError` unless the ranks' parts make one whole version."""
-        for overlap in await in_thread(list, manifests.unverified_overlaps(await self.state())):
-            first, second = overlap.slices
-            for slab in plans.slabs(first, overlap.tensor.dtype, overlap.box):
-                for other in plans.slabs(second, slab.dtype, slab.box):
-                    mine, theirs = [
-                        await self._read(each) for each in (other._replace(source=first), other)
-                    ]
-                    if not np.array_equal(mine, theirs):
-                        raise overlap.conflict
+        overlaps = await in_thread(list, manifests.unverified_overlaps(await self.state()))
+        async with self.bringing({}):
+            for overlap in overlaps:
+                first, second = (
+                    Region([source], overlap.tensor.dtype, overlap.box) for source in overlap.slices
+                )
+                if not await self.are_equal(first, second):
+                    raise overlap.conflict
 
-    async def _read(self, slab: Slab) -> Bytes:
-        data = ranges.allocate(slab.size_bytes)
-        for number, extents in slab.extents().items():
-            downloader = await self._locate((slab.source.rank, number), 0)
-            await downloader.fetch(extents, data, self._deadline)
-        return data
+    @contextlib.asynccontextmanager
+    async def bringing(self, wanted_bytes: Mapping[PieceKey, int]) -> AsyncIterator[None]:
+        """Have this host's node fetch these pieces, in their order, while the block reads.
 
-    async def copy(self, copies: list[tuple[Slab, TensorSlice]]) -> None:
-        """The ranks take turns, so that the pieces come from all of their hosts at once."""
-        wanted, order = await in_thread(_wanted_bytes, copies)
-        pieces = {
-            key: asyncio.create_task(self._locate(key, wanted[key]))
-            for key in sorted(wanted, key=lambda key: key[::-1])
-        }
-        remaining = (copies[number] for number in order)
+        All reads of tensors happen in such a block. Those of other pieces go to their holders.
+        """
+        try:
+            for key, size_bytes in wanted_bytes.items():
+                self._pieces[key] = start_ahead(self._locate(key, size_bytes))
+            yield
+        finally:
+            pieces, self._pieces = self._pieces, {}
+            await cancel(pieces.values())
+
+    async def are_equal(self, first: Region, second: Region) -> bool:
+        for pair in zip(first.cut(), second.cut(), strict=True):
+            mine, theirs = map(stable_bytes, await self.read(list(pair), may_share=False))
+            if not await in_thread(np.array_equal, mine, theirs):
+                return False
+        return True
+
+    async def read(self, regions: list[Region], *, may_share: bool) -> list[NDArray[Any]]:
+        """Return a new array for each region, as `Copies.add_new` makes them."""
+
+        def plan() -> tuple[list[NDArray[Any]], list[Step]]:
+            return (copies := Copies()).add_new(regions, may_share=may_share), copies.steps()
+
+        arrays, steps = await in_thread(plan)
+        await self.run(steps, Step.write)
+        return arrays
+
+    async def copy(self, steps: list[Step]) -> None:
+        """Fill the tensors that the caller gets."""
+        await self.run(steps, Step.write, is_writing=True)
+
+    async def run(
+        self, steps: list[Step], use: Callable[[Step, Bytes], None], *, is_writing: bool = False
+    ) -> None:
+        """Fetch the steps, and call `use` on a thread with the buffer of each staged one."""
+        remaining = (step for step in steps)
         lanes = [
-            asyncio.create_task(self._copy_each(remaining, pieces)) for _ in range(SLABS_AT_ONCE)
+            asyncio.create_task(self._run_each(remaining, use, is_writing))
+            for _ in range(STEPS_AT_ONCE)
         ]
         try:
             await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
             for lane in filter(asyncio.Task.done, lanes):
                 lane.result()
-        finally:
+        except BaseException:
             # A thread cannot be cancelled, and could write over what the caller loads next.
             remaining.close()
             try:
-                await cancel(pieces.values())
+                await cancel(self._pieces.values())
                 await asyncio.wait(lanes, timeout=SETTLE_S)
             finally:
                 await cancel(lanes)
+            raise
+
+    async def _run_each(
+        self, steps: Iterator[Step], use: Callable[[Step, Bytes], None], is_writing: bool
+    ) -> None:
+        for step in steps:
+            memory = step.memory()
+            for key, extents in step.extents().items():
+                if key not in self._pieces:
+                    self._pieces[key] = start_ahead(self._locate(key, 0))
+                downloader = await asyncio.shield(self._pieces[key])
+                self.has_written |= is_writing
+                await downloader.fetch(extents, memory, self._deadline)
+            if step.is_staged:
+                await in_thread(use, step, memory)
+            del memory  # The next buffer is allocated before this name would let go of it.
 
     async def _locate(self, piece: PieceKey, wanted_bytes: int) -> Downloader:
         rank, number = piece
@@ -106,29 +153,3 @@ class VersionReader:
             if wanted_bytes >= LEAST_SHARE * locator.locations.sizes[0] and not locator.loss():
                 await bring_near(session, locator, deadline)
         return Downloader(session.routes, locator)
-
-    async def _copy_each(
-        self,
-        copies: Iterator[tuple[Slab, TensorSlice]],
-        pieces: dict[PieceKey, asyncio.Task[Downloader]],
-    ) -> None:
-        for slab, target in copies:
-            memory = target.memory(slab.box, slab.dtype)
-            into = slices.staging(slab.size_bytes, target) if memory is None else memory
-            for number, extents in slab.extents().items():
-                downloader = await asyncio.shield(pieces[slab.source.rank, number])
-                self.has_written = True
-                await downloader.fetch(extents, into, self._deadline)
-            if memory is None:
-                await in_thread(target.write, slab.box, into, slab.dtype)
-
-
-def _wanted_bytes(copies: list[tuple[Slab, TensorSlice]]) -> tuple[dict[PieceKey, int], list[int]]:
-    """Return the bytes wanted of each piece, and the copies ordered by their last piece."""
-    wanted, lasts = dict[PieceKey, int](), []
-    for slab, _ in copies:
-        for number, extents in slab.extents().items():
-            key = slab.source.rank, number
-            wanted[key] = wanted.get(key, 0) + extents.size_bytes
-        lasts.append(key[::-1])
-    return wanted, sorted(range(len(copies)), key=lasts.__getitem__)

@@ -1,12 +1,15 @@
 """The slice that this process has of an array, a tensor on any device, or a DTensor."""
 
+import functools
+import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shuffled.client.weights.boxes import Box
 from shuffled.rows import ranges
@@ -29,7 +32,11 @@ class Dtype(NamedTuple):
         return self.carrier.kind == "f" or "float" in (self.of_torch or "")
 
     def same_as(self, other: "Dtype") -> bool:
-        return self.carrier == other.carrier and str(self) == str(other)
+        return self == other or (self.carrier == other.carrier and str(self) == str(other))
+
+    def wrap(self, array: NDArray[Any]) -> Any:
+        """Turn an array of the carrier into the kind of value that was published."""
+        return array if self.of_torch is None else tensors.from_array(array, self.of_torch)
 
     def view(self, data: Bytes, shape: tuple[int, ...], *, for_torch: bool) -> Any:
         array = np.ndarray(shape, self.carrier, data)
@@ -38,11 +45,16 @@ class Dtype(NamedTuple):
         return tensors.from_array(array, self.of_torch or array.dtype.name) if for_torch else array
 
 
+@functools.cache
+def _dtype_of(kind: tensors.TensorType) -> Dtype:
+    return Dtype(kind.carrier, kind.name)
+
+
 def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray) or tensors.is_tensor(value)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TensorSlice:
     """This reads and writes the elements of a tensor that this process has.
 
@@ -61,18 +73,15 @@ class TensorSlice:
         if isinstance(value, np.ndarray):
             array = check_array(value, what)
             return cls(array, Dtype(array.dtype, None), array.shape, Box.whole(array.shape))
-        shape, is_sharded = tuple(value.shape), hasattr(value, "__create_chunk_list__")
-        if is_sharded:
-            _check_layout(value, what)
-        local = (value.to_local() if is_sharded else value).detach()
-        kind = tensors.check_tensor(local, what)
-        dtype = Dtype(kind.carrier, kind.name)
-        if not is_sharded:
-            return cls(local, dtype, shape, Box.whole(shape))
+        if type(value) is sys.modules["torch"].Tensor or not hasattr(value, "placements"):
+            kind, shape = tensors.check_tensor(value, what), tuple(value.shape)
+            return cls(value.detach(), _dtype_of(kind), shape, Box.whole(shape))
+        orders, shape = _sharding_orders(value, what), tuple(value.shape)
+        local = value.to_local().detach()
+        dtype = _dtype_of(tensors.check_tensor(local, what))
         if (place := value.device_mesh.get_coordinate()) is None or local.numel() == 0:
             return cls(local, dtype, shape, Box((0,), (0,)))
-        [chunk] = value.__create_chunk_list__()
-        box = Box(tuple(map(int, chunk.offsets)), tuple(map(int, chunk.sizes)))
+        box = _local_box(shape, orders, value.device_mesh.shape, place)
         if box.shape != tuple(local.shape):
             raise TypeError(
                 f"{what} is a DTensor whose shard has the shape {list(local.shape)}, where its "
@@ -95,6 +104,35 @@ class TensorSlice:
     def tie_key(self) -> tuple[object, ...]:
         """Two slices have the same key if they hold the same elements of tied tensors."""
         return self.box, *tensors.tie_key(self.local)
+
+    @property
+    def address(self) -> int | None:
+        """This is where the elements begin, if they lie in C order in the CPU's memory."""
+        local = self.local
+        if self.dtype.of_torch is None:
+            return int(local.ctypes.data) if local.flags.c_contiguous else None
+        if not (local.is_cpu and local.is_contiguous()) or local.is_conj() or local.is_neg():
+            return None
+        return int(local.data_ptr())
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """These are the lowest address of an element, and the one after the highest."""
+        local = self.local
+        if self.dtype.of_torch is None:
+            return _byte_bounds(local)
+        start = local.data_ptr()
+        if local.is_contiguous():
+            return start, start + local.nbytes
+        steps = zip(local.shape, local.stride(), strict=True)
+        return start, start + (1 + sum((size - 1) * step for size, step in steps)) * local.itemsize
+
+    def has_storage_up_to(self, address: int) -> bool:
+        """FSDP and offloading free a tensor's storage, and leave its shape as it was."""
+        if self.dtype.of_torch is None:
+            return True
+        storage = self.local.untyped_storage()
+        return bool(address <= storage.data_ptr() + storage.nbytes())
 
     def memory(self, box: Box, dtype: Dtype) -> Bytes | None:
         """Return the memory of a box, if it is contiguous, on the CPU and of type `dtype`."""
@@ -132,6 +170,15 @@ class TensorSlice:
             self.local[index] = dtype.view(data, box.shape, for_torch=False)
 
 
+def _byte_bounds(array: Any) -> tuple[int, int]:
+    start = array.ctypes.data
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    back = sum(reach for reach in reaches if reach < 0)
+    return start + back, start + sum(reaches) - back + array.itemsize
+
+
 def staging(size_bytes: int, tensor_slice: TensorSlice) -> Bytes:
     """Allocate a buffer for a copy to or from a slice, in pinned memory for a CUDA device.
 
@@ -146,27 +193,52 @@ def staging(size_bytes: int, tensor_slice: TensorSlice) -> Bytes:
     return pinned
 
 
-def wait_for_devices(slices: list[TensorSlice]) -> None:
+def wait_for_devices(slices: Iterable[TensorSlice]) -> None:
     """Wait until the devices of these slices have finished their work.
 
-    The copies run on other threads, whose streams do not follow the caller's.
+    The copies run on other threads, whose streams and current device are not the caller's.
     """
     for device in {
         tensor_slice.local.device for tensor_slice in slices if tensor_slice.is_on_device
     }:
-        sys.modules["torch"].get_device_module(device).synchronize(
-            *[device] * (device.type == "cuda")
-        )
+        synchronize = sys.modules["torch"].get_device_module(device).synchronize
+        # It takes no argument for a kind of device that a host has once, such as Apple's.
+        synchronize(*[device] * bool(inspect.signature(synchronize).parameters))
 
 
-def _check_layout(tensor: Any, what: str) -> None:
-    """Refuse a DTensor whose local elements are not one box, as torch would describe them."""
-    placements, sizes = tensor.placements, tensor.device_mesh.shape
-    for number, placement in enumerate(placements):
+def _sharding_orders(tensor: Any, what: str) -> dict[int, list[int]]:
+    """For each axis of a DTensor, list the mesh's axes in the order in which they cut it.
+
+    A plain shard cuts before those to its right, and a strided one, which FSDP lays over tensor
+    parallelism, after them. Refuse a DTensor whose local elements are not one box.
+    """
+    orders, sizes = dict[int, list[int]](), tensor.device_mesh.shape
+    for number, placement in reversed(list(enumerate(tensor.placements))):
         if placement.is_partial():
             raise TypeError(f"{what} is a DTensor of partial values: redistribute it first")
-        later = zip(placements[number + 1 :], sizes[number + 1 :], strict=True)
-        if (factor := getattr(placement, "split_factor", 1)) != 1 and factor != math.prod(
-            size for each, size in later if getattr(each, "dim", None) == placement.dim
-        ):
+        if placement.is_replicate():
+            continue
+        if not hasattr(placement, "dim"):
+            raise TypeError(f"{what} is a DTensor placed as {placement}: redistribute it first")
+        order = orders.setdefault(placement.dim % tensor.ndim, [])
+        if (factor := getattr(placement, "split_factor", 1)) == 1:
+            order.insert(0, number)
+        elif factor == math.prod(sizes[later] for later in order):
+            order.append(number)
+        else:
             raise TypeError(f"{what} is a DTensor whose shards are strided: redistribute it first")
+    return orders
+
+
+def _local_box(
+    shape: tuple[int, ...], orders: dict[int, list[int]], mesh: Sequence[int], place: Sequence[int]
+) -> Box:
+    """Cut a shape as `torch.chunk` does. torch's own box is wrong for uneven strided shards."""
+    start, sizes = [0] * len(shape), list(shape)
+    for axis, order in orders.items():
+        for number in order:
+            chunk = -(-sizes[axis] // mesh[number])
+            skipped = min(sizes[axis], chunk * place[number])
+            start[axis] += skipped
+            sizes[axis] = min(chunk, sizes[axis] - skipped)
+    return Box(tuple(start), tuple(sizes))

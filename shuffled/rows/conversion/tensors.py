@@ -1,5 +1,6 @@
 """Torch's tensors as NumPy arrays, and back. torch is imported only to hand one out."""
 
+import functools
 import sys
 from typing import Any, NamedTuple
 
@@ -35,6 +36,11 @@ def type_of(dtype: Any) -> TensorType | None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(dtype, torch.dtype):
         return None
+    return _type_of(dtype)
+
+
+@functools.cache
+def _type_of(dtype: Any) -> TensorType:
     name = str(dtype).removeprefix("torch.")
     return TensorType(name, np.dtype(name if name in _SHARED else f"i{dtype.itemsize}"))
 
@@ -47,9 +53,7 @@ def check_tensor(tensor: Any, what: str) -> TensorType:
         raise TypeError(f"{what} is a tensor without data")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{what} is a {type(tensor).__name__}: make it a plain tensor")
-    kind = type_of(tensor.dtype)
-    assert kind is not None
-    return kind
+    return _type_of(tensor.dtype)
 
 
 def tie_key(tensor: Any) -> tuple[object, ...]:
@@ -73,13 +77,22 @@ def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
 
 
 def from_array(array: NDArray[Any], name: str) -> Any:
-    need_extra("torch", "torch", needed_by="data that holds tensors")
+    if sys.modules.get("torch") is None:
+        need_extra("torch", "torch", needed_by="data that holds tensors")
+    import torch
+
+    dtype = _find_dtype(name, array.dtype)
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(array) if name in _SHARED else torch.from_numpy(array).view(dtype)
+
+
+@functools.cache
+def _find_dtype(name: str, carrier: np.dtype[Any]) -> Any:
     import torch
 
     # With `getattr`, a peer's text could import one of torch's modules.
     kind = type_of(dtype := vars(torch).get(name))
-    if kind is None or name.startswith("q") or kind.carrier != array.dtype:
-        raise ValueError(f"torch {torch.__version__} has no dtype {name!r} in {array.dtype}")
-    if array.size == 0:
-        return torch.empty(array.shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(array).view(dtype)
+    if kind is None or name.startswith("q") or kind.carrier != carrier:
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r} in {carrier}")
+    return dtype

@@ -13,9 +13,13 @@ Path = tuple[Any, ...]  # A path has the keys and indexes that lead from the roo
 # An inner dict that loses all of its keys is removed too.
 LEFT_OUT = object()
 
+_CONTAINERS = dict, list, tuple
+
 
 def name_of(path: Path) -> str:
     """Name a node of a model's state for a message, as in `'optimizer'['lr']`."""
+    if len(path) == 1:
+        return repr(path[0])
     return repr(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "the state"
 
 
@@ -36,15 +40,37 @@ def leaves(tree: Any, path: Path = (), *, with_empty: bool = False) -> Iterator[
     """Yield each leaf with its path. `with_empty` counts an empty container as a leaf."""
     if (found := children(tree, len(path))) is None or (with_empty and not len(tree)):
         yield path, tree
+    has_room = len(path) < MAX_NESTING
     for key, child in found or ():
-        yield from leaves(child, (*path, key), with_empty=with_empty)
+        if has_room and not isinstance(child, _CONTAINERS):  # This spares a call for each leaf.
+            yield (*path, key), child
+        else:
+            yield from leaves(child, (*path, key), with_empty=with_empty)
+
+
+def find(tree: Any, path: Path, default: Any = None) -> Any:
+    """Return the node at a path, or `default` if there is none."""
+    for key in path:
+        if isinstance(tree, dict):
+            if key not in tree:
+                return default
+        elif not (isinstance(tree, list | tuple) and type(key) is int and 0 <= key < len(tree)):
+            return default
+        tree = tree[key]
+    return tree
 
 
 def rebuild(tree: Any, replace: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """Copy the containers and replace each leaf, in the order in which `leaves` yields them."""
     if (found := children(tree, len(path))) is None:
         return replace(path, tree)
-    items = {key: rebuild(child, replace, (*path, key)) for key, child in found}
+    has_room = len(path) < MAX_NESTING
+    items = {
+        key: replace((*path, key), child)
+        if has_room and not isinstance(child, _CONTAINERS)
+        else rebuild(child, replace, (*path, key))
+        for key, child in found
+    }
     is_emptied = items and all(each is LEFT_OUT for each in items.values())
     return LEFT_OUT if is_emptied and path and isinstance(tree, dict) else like(tree, items)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import msgpack
+import msgspec
 from numpy.typing import NDArray
 
 from shuffled.base.errors import CorruptionError, SchemaError
@@ -222,5 +223,6 @@ def decoding(what: str) -> Iterator[None]:
         SyntaxError,
         RuntimeError,
         msgpack.UnpackException,
+        msgspec.DecodeError,
     ) as error:
         raise CorruptionError(f"{what} cannot be decoded: {error!r}") from error

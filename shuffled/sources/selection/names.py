@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 SUCCESS = "_SUCCESS"  # A writer adds this file when its output is complete.
 UNFINISHED = "_UNFINISHED"  # shuffled keeps this file in an output on a server while it writes.
-PARTIAL = re.compile(r"(\..*)\.partial-([0-9a-f]{8})")  # A local output is written in this folder.
+
 
 # Spark, Hadoop, Hive, Databricks, Dask and others leave these beside their data.
 _BOOKKEEPING = re.compile(

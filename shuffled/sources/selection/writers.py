@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
 
+from shuffled.base.partial_folders import PARTIAL
 from shuffled.sources import storage, workers
 from shuffled.sources.selection import names
 from shuffled.sources.selection.places import LocalPlace, Place
@@ -92,7 +93,7 @@ def _refuse_table(place: Place, folder: str, *, has_data: bool) -> None:
 
 def _refuse_own_unfinished(place: Place, folder: str) -> None:
     is_marked = place.has_file(folder, names.UNFINISHED)
-    if names.PARTIAL.fullmatch(posixpath.basename(folder)) or (
+    if PARTIAL.fullmatch(posixpath.basename(folder)) or (
         is_marked and not place.has_file(folder, names.SUCCESS)
     ):
         raise ValueError(

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -49,6 +49,7 @@ def layouts(client):
     for version, way in enumerate(ways):
         assert policy.publish(version, spread(state, way), **PLACE)
         assert_same(policy.load(version=version)[1], state)
+        assert_same(dict(policy.tensors(version)), state)
         for other in ways:
             into = spread({name: torch.zeros_like(each) for name, each in state.items()}, other)
             policy.load(into, version=version)
@@ -113,6 +114,40 @@ def fsdp_with_tensor_parallelism(client):
     assert_same(model.state_dict(), new_model(2).state_dict())
 
 
+def uneven_shards_under_tensor_parallelism(client):
+    """torch's own boxes for these shards are wrong."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    expected, model = (
+        {f"w{rows}": torch.arange(rows * 1.0)[:, None] for rows in range(2, 14)},
+        nn.Module(),
+    )
+    for name, tensor in expected.items():
+        shard = distribute_tensor(tensor, mesh["tp"], [Shard(0)], src_data_rank=None)
+        model.register_parameter(name, nn.Parameter(shard))
+    state = fully_shard(model, mesh=mesh["dp"]).state_dict()
+    (policy := client.weights("uneven")).publish(1, state, **PLACE)
+    assert_same(policy.load()[1], expected)
+    shards = [each.to_local().clone() for each in state.values()]
+    for each in state.values():
+        each.to_local().fill_(-1)
+    policy.load(model)
+    assert_same([each.to_local() for each in state.values()], shards)
+
+
+def each_load_reaches_a_model_that_has_run(client):
+    """The root stays gathered after a forward pass. Rank 3 has an empty shard."""
+    model = fully_shard(nn.Linear(1, 3, bias=False), mesh=init_device_mesh("cpu", (4,)))
+    kept, policy = model.state_dict(), client.weights("gathered")
+    for version, into in enumerate([model, model, kept, kept], 1):
+        if RANK == 0:
+            policy.publish(version, {"weight": torch.full((3, 1), float(version))})
+        policy.load(into, version=version)
+        with torch.no_grad():
+            assert model(torch.ones(1)).tolist() == [version] * 3
+    with pytest.raises(TypeError, match="'weight' in into is a copy that FSDP has gathered"):
+        policy.load(dict(model.named_parameters()))
+
+
 def pipeline_stages(client):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
     model, stage = new_model(0), str(1 + RANK // 2)
@@ -123,13 +158,22 @@ def pipeline_stages(client):
 
 
 def sharding(client):
-    for check in (layouts, conflicts, fsdp_with_tensor_parallelism, pipeline_stages):
+    for check in (
+        layouts,
+        conflicts,
+        fsdp_with_tensor_parallelism,
+        uneven_shards_under_tensor_parallelism,
+        each_load_reaches_a_model_that_has_run,
+        pipeline_stages,
+    ):
         check(client)
 
 
 def checkpoints(client, name, die_at=None):
     """Twelve steps of 12 rows, from the series' newest version on if it has one."""
-    model = fully_shard(new_model(0).double())
+    model = new_model(0)
+    model.idle = nn.Parameter(torch.ones(4))  # It gets no gradient, and so no state in Adam.
+    model = fully_shard(model.double())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     data = client.dataset("tokens", shards=1, fingerprint="1", replicas=2)
     data.write(0, {"token": np.arange(100) % 11})
@@ -141,9 +185,9 @@ def checkpoints(client, name, die_at=None):
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
     if series.versions():
-        done, saved = series.load(state())
+        done, saved = series.load(state(), strict=False)
         states = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
-        set_state_dict(model, optimizer, **states)
+        set_state_dict(model, optimizer, **states, options=StateDictOptions(strict=False))
         batches.load_state_dict(saved["loader"])
     for step, batch in enumerate(batches, done + 1):
         optimizer.zero_grad()

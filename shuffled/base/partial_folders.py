@@ -5,6 +5,7 @@ A run holds a lock on a file beside its folder for as long as the folder exists.
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -14,7 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shuffled.base.files import locked
-from shuffled.sources.selection.names import PARTIAL
+
+PARTIAL = re.compile(r"(\..*)\.partial-([0-9a-f]{8})")  # A local output is written in this folder.
 
 # Some network file systems hide another host's locks, so its folder is left alone for this long.
 OTHER_HOST_S = 24 * 3600.0

@@ -1,0 +1,232 @@
+"""Writes a version as safetensors files and their index, in a folder that engines load from.
+
+One rename turns the folder from the old version to the new one. A small model has one file, which
+is replaced. The files of a large one get names of their own, and the index is replaced. So a reader
+never gets files of two versions. The folder itself stays, as it may be a mount point or be mounted
+in a container, and so do the files in it that are not weights.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from numpy.typing import NDArray
+
+from shuffled.base.checks import FilePath
+from shuffled.base.errors import SchemaError
+from shuffled.base.files import locked, sync
+from shuffled.base.partial_folders import partial_folder
+from shuffled.base.tasks import Args, T, in_thread, start_ahead
+from shuffled.base.units import GIB
+from shuffled.client.weights.copies import Region, grouped
+from shuffled.client.weights.reader import VersionReader
+from shuffled.client.weights.streaming import named_regions, read_in_order
+from shuffled.rows import ranges
+
+# Loaders map a whole file privately, which Linux refuses for one that is larger than the memory.
+MAX_FILE_BYTES = 4 * GIB
+LOCK_WAIT_S = 60.0  # Another process may take this long to put its files into the same folder.
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+# These are the names under which transformers, vLLM and SGLang look for a model's weights.
+_WEIGHTS = re.compile(
+    r"(model|consolidated)(.*-\d+-of-\d+)?\.safetensors|consolidated\.safetensors\.index\.json"
+    r"|pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
+)
+_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float4_e2m1fn_x2": "F4",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def check_folder(folder: FilePath) -> Path:
+    if "://" in os.fspath(folder):
+        raise ValueError(f"weights are saved in a local folder, and {folder} is a URL")
+    return Path(os.path.realpath(Path(folder).expanduser()))
+
+
+async def save(reader: VersionReader, folder: Path) -> None:
+    regions = await named_regions(reader)
+    files = await in_thread(_plan_files, regions, reader)
+    cleanup = contextlib.ExitStack()
+    try:
+        partial = await _undisturbed(_begin, folder, cleanup)
+        parts = await in_thread(lambda: [part for file in files for part in file.parts])
+        writer = cleanup.enter_context(contextlib.closing(_Writer(partial, files)))
+        async with contextlib.aclosing(read_in_order(reader, parts, may_share=True)) as batches:
+            async for arrays in batches:
+                await _undisturbed(writer.write, arrays)
+        await _undisturbed(_commit, partial, folder, files)
+    finally:
+        await _undisturbed(cleanup.close)
+
+
+async def _undisturbed(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Run a function on a thread, and let it end before a cancellation takes effect."""
+    work = start_ahead(in_thread(function, *args))
+    try:
+        return await asyncio.shield(work)
+    finally:
+        await asyncio.wait([work])
+
+
+class _File(NamedTuple):
+    """This describes one file: its header, and then the bytes of its parts."""
+
+    name: str
+    tensors: dict[str, Region]
+    header: bytes
+    parts: list[Region]
+
+
+def _plan_files(regions: dict[str, Region], reader: VersionReader) -> list[_File]:
+    if not regions:
+        raise SchemaError(f"{reader.label} has no tensors to save")
+    groups = list(
+        grouped(((name, each.size_bytes) for name, each in regions.items()), MAX_FILE_BYTES)
+    )
+    files, token = [], secrets.token_hex(4)
+    for number, (group, _) in enumerate(groups, 1):
+        # The format allows no gaps, so tensors stay aligned only if wider elements come first.
+        names = sorted(
+            (name for name, _ in group), key=lambda name: -regions[name].dtype.carrier.itemsize
+        )
+        tensors = {name: regions[name] for name in names}
+        parts = [part for region in tensors.values() for part in region.cut()]
+        name = f"model-{token}-{number:05}-of-{len(groups):05}.safetensors"
+        files.append(
+            _File(name if groups[1:] else SINGLE_FILE, tensors, _header(tensors, reader), parts)
+        )
+    return files
+
+
+def _header(tensors: dict[str, Region], reader: VersionReader) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", "version": str(reader.number)}}
+    at = 0
+    for name, region in tensors.items():
+        kind = _DTYPES.get(region.dtype.of_torch or region.dtype.carrier.name)
+        shape = list(region.box.shape)
+        if kind is None or name in header or (kind == "F4" and not shape):
+            raise SchemaError(
+                f"safetensors cannot hold the tensor {name!r} of {reader.label}, which is "
+                f"{region.dtype}{shape}: publish it with another type or name, or use tensors()"
+            )
+        if kind == "F4":  # torch counts pairs of values, and the format counts values.
+            shape[-1] *= 2
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [at, at + region.size_bytes]}
+        at += region.size_bytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % ranges.ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _begin(folder: Path, cleanup: contextlib.ExitStack) -> Path:
+    """Make the hidden folder to write in. It lies in `folder`, or beside it if that is new."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, and weights are saved in a folder")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    return cleanup.enter_context(partial_folder(folder / "save" if folder.exists() else folder))
+
+
+class _Writer:
+    """This class writes the parts of all files, which arrive in their order."""
+
+    def __init__(self, folder: Path, files: list[_File]) -> None:
+        self._folder = folder
+        self._files = iter(files)
+        self._open: BinaryIO | None = None
+        self._parts_left = 0
+
+    def write(self, arrays: list[NDArray[Any]]) -> None:
+        for array in arrays:
+            if self._open is None:
+                file = next(self._files)
+                self._open, self._parts_left = (
+                    (self._folder / file.name).open("wb"),
+                    len(file.parts),
+                )
+                self._open.write(file.header)
+            little = array.astype(array.dtype.newbyteorder("<"), copy=False)
+            self._open.write(ranges.bytes_of(little).data)
+            self._parts_left -= 1
+            if not self._parts_left:
+                sync(self._open)
+                self.close()
+
+    def close(self) -> None:
+        file, self._open = self._open, None
+        if file:
+            file.close()
+
+
+def _commit(partial: Path, folder: Path, files: list[_File]) -> None:
+    index = {
+        "metadata": {"total_size": sum(part.size_bytes for file in files for part in file.parts)},
+        "weight_map": {name: file.name for file in files for name in file.tensors},
+    }
+    with (partial / INDEX).open("wb") as written:
+        written.write(json.dumps(index, indent=2).encode())
+        sync(written)
+    if not folder.exists():
+        sync(partial, OSError)
+        with contextlib.suppress(OSError):  # Another process may have made the folder just now.
+            partial.rename(folder)
+            sync(folder.parent, OSError)
+            return
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder, wait_s=LOCK_WAIT_S))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # This file system has no locks.
+        _replace(partial, folder, [file.name for file in files])
+
+
+def _replace(partial: Path, folder: Path, names: list[str]) -> None:
+    stale = {each.name for each in folder.iterdir() if _is_weights(each)} | _indexed(folder)
+    # Without an index, engines load all files that they find, so several must not come before it.
+    is_index_first = len(names) > 1 and not (folder / INDEX).exists()
+    for group in ([INDEX], names) if is_index_first else (names, [INDEX]):
+        for name in group:
+            (partial / name).replace(folder / name)
+        sync(folder, OSError)
+    # transformers prefers the single file to an index, so it goes first.
+    for name in sorted(stale.difference(names), key=lambda name: name != SINGLE_FILE):
+        (folder / name).unlink(missing_ok=True)
+    sync(folder, OSError)
+
+
+def _is_weights(path: Path) -> bool:
+    return bool(_WEIGHTS.fullmatch(path.name)) and not path.is_dir()
+
+
+def _indexed(folder: Path) -> set[str]:
+    """Return the safetensors files in the folder itself that its index lists."""
+    try:
+        listed = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return set()
+    return {
+        each.name
+        for each in folder.glob("*.safetensors")
+        if each.name in listed and not each.is_dir()
+    }
