@@ -14,7 +14,7 @@ OLDEST_PARTS := core torch spark dask ray
 .PHONY: test-harnesses test-s3 test-monitoring test-examples test-kubernetes
 .PHONY: simulate chaos chaos-standby fuzz
 .PHONY: lint generate docs wheel clean
-.PHONY: bench bench-peers bench-training bench-weights bench-engines bench-compose
+.PHONY: bench bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -107,6 +107,10 @@ bench-training: $(VENV)/has-bench-training
 
 bench-weights: $(VENV)/has-bench-training
 	$(BIN)/python -m bench.weights $(ARGS)
+
+# Mooncake Store also needs Debian's package libibverbs1.
+bench-rollouts: $(VENV)/has-bench-rollouts
+	$(BIN)/python -m bench.rollouts $(ARGS)
 
 bench-engines: $(VENV)/has-bench
 	$(BIN)/python -m bench.engines $(ARGS)

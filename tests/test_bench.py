@@ -8,6 +8,7 @@ import pytest
 
 from bench import tables, workloads
 from bench.peers import files
+from bench.rollouts import workload as rollouts
 from bench.training import sequences, texts, topics
 
 KEYED = [
@@ -149,3 +150,23 @@ def test_one_badly_mixed_twentieth_decides_the_count_of_topics():
     mixed = np.tile(np.arange(16), 20)
     assert topics.fewest_topics(mixed) == 16
     assert topics.fewest_topics(np.append(mixed[:-16], [3] * 16)) == 1
+
+
+@pytest.mark.parametrize("value", rollouts.VALUES)
+def test_rollouts_pass_only_if_each_comes_once_and_whole(value):
+    def check(rows, **options):
+        values = [rollouts.fields(row) if value == "arrays" else row.tobytes() for row in rows]
+        rollouts.verify(sent, values, value, **options)
+
+    sent, damaged = rollouts.rollouts(3, seed=0), rollouts.rollouts(3, seed=0)
+    damaged[1, -1] ^= 1
+    check(sent)
+    check(sent[::-1], keeps_order=False)
+    for rows, complaint in (
+        (sent[1:], "came"),
+        (sent[[0, 1, 1]], "differ"),
+        (damaged, "differ"),
+        (sent[::-1], "out of order"),
+    ):
+        with pytest.raises(AssertionError, match=complaint):
+            check(rows)

@@ -12,11 +12,11 @@ from bench.ranks import WORKERS
 REHEARSALS = 4
 
 
-def started():
+def started(cpus=WORKERS):
     import ray
 
     quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
-    return ray.init(address="local", num_cpus=WORKERS, object_store_memory=8 << 30, **quiet)
+    return ray.init(address="local", num_cpus=cpus, object_store_memory=8 << 30, **quiet)
 
 
 @contextlib.contextmanager

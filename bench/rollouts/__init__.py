@@ -1,0 +1,1 @@
+"""Rollouts of 16 KiB through a queue, beside TransferQueue and Mooncake Store."""
