@@ -14,7 +14,17 @@ from pathlib import Path
 from shuffled.client import blocking as generated
 
 TARGET = Path(generated.__file__)
-WRAPPED = ("Client", "Dataset", "Epoch", "Loader", "Mixture", "Shuffle", "Stream", "Weights")
+WRAPPED = (
+    "Client",
+    "Dataset",
+    "Epoch",
+    "Loader",
+    "Mixture",
+    "Shuffle",
+    "Stream",
+    "Tensors",
+    "Weights",
+)
 WRAPPED += ("Queue", "QueueLoader")
 # A value for a queue is encoded on the caller's thread, which spares two changes of thread.
 PASSED_AS = {"mix.sources": "_unwrapped(sources)", "Queue.put.value": "encode(value, key)"}

@@ -587,7 +587,7 @@ class Weights(_Wrapper[weights.Weights]):
             An iterator of `(name, tensor)`, whose `version` tells which version it reads. It raises
                 the errors of `load`.
         """
-        return self._aio.tensors(version, after=after, timeout=timeout)
+        return Tensors(self._aio.tensors(version, after=after, timeout=timeout))
 
     def save(
         self,
