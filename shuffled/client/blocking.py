@@ -492,21 +492,30 @@ class Weights(_Wrapper[weights.Weights]):
 
         Args:
             version: A number that grows from one version to the next, such as the step.
-            state: A dict that `put` would take, and that may also hold DTensors. A plain tensor
-                counts as a whole one, so all ranks that send it must send the same values.
+            state: A dict that `put` would take, and that may also hold DTensors and modules. A
+                plain tensor counts as a whole one, so all ranks that send it must send the same
+                values. It may also be a module, or an iterator or async iterator of
+                `(name, tensor)`, of which each tensor is copied before the next is asked for.
+            dtype: The type in which tensors of float32 or float64 are sent, such as
+                `torch.bfloat16`. Or a function that is given the name and the tensor of each of
+                those, and returns a type, or None to keep the tensor's own.
             rank: This process's number, from 0 to `world_size - 1`.
             world_size: The number of processes that send a part of this version.
-            attempt: Text that all ranks of one run share, and that differs after a restart. A
-                client from `shuffled.torch.init` supplies it. Any other must pass it if
-                `world_size` is above 1.
+            attempt: Text that all ranks of one run share, and that differs after a restart. When a
+                new attempt completes a version, all with that number or a higher one are abandoned.
+                A client from `shuffled.torch.init` supplies it. Any other must pass it if
+                `world_size` is above 1. A publisher without one is an attempt of its own.
 
         Returns:
-            True, unless a version with this number or a higher one has appeared. Then nothing is
-                stored, and a warning is logged.
+            True, or False if the version has appeared already with just this part from this rank.
 
         Raises:
-            ConflictError: A later attempt has begun. Or this part would complete the version, and
-                the ranks disagree on a value, a shape or a dtype, or have left elements out.
+            ConflictError: The number is not above the newest of this attempt, and the version is
+                not the same again. Or a later attempt has begun. Or this part would complete the
+                version, and the ranks disagree on a value, a shape or a dtype, or have left
+                elements out.
+            SchemaError: `dtype` would make a finite value infinite.
+            ValueError: The state has float8 tensors, and `dtype` is not a function.
             DataLostError: The part of another rank was lost before this one came.
             OutOfSpaceError: No node has room for the part.
         """

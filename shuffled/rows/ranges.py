@@ -40,6 +40,24 @@ def allocate(size_bytes: int) -> Bytes:
     return memory[skip : skip + size_bytes]
 
 
+def at_address(address: int, size_bytes: int, owner: object) -> Bytes:
+    """Return a range of addresses as an array, which keeps their owner alive."""
+    return np.asarray(_Addresses(address, size_bytes, owner))
+
+
+class _Addresses:
+    """This shows NumPy a range of addresses."""
+
+    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size_bytes,),
+            "typestr": "|u1",
+        }
+
+
 @functools.cache
 def keep_steps_on_the_heap() -> None:
     """Make glibc keep the memory of freed arrays for the next step.

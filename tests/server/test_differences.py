@@ -138,3 +138,15 @@ def test_without_a_node_prefetch_holds_the_last_version_that_it_has_returned(dae
     eventually(lambda: sum(node.usage.copies for node in status(client)) == 4)
     assert reader.load(version=2) == (2, {"step": 2})
     assert caplog.text.count("this host has no node") == 1
+
+
+@pytest.mark.parametrize("form", [dict, dict.items])
+def test_a_small_step_of_wide_masters_sends_little_once_they_are_cast(daemons, stack, form):
+    hosts, rng = Hosts(daemons, stack), np.random.default_rng(0)
+    writer, reader = hosts.writer.weights("w"), hosts.reader.weights("w")
+    masters = {f"layer {number}": rng.random(MIB + 1, np.float32) + 1 for number in range(9)}
+    for version, (least, most) in enumerate([(1, 1.01), (0.005, 0.03)]):
+        before, masters = hosts.proxy.passed["down"], {n: m + 1e-5 for n, m in masters.items()}
+        writer.publish(version, form(masters), dtype=np.float16)
+        assert np.array_equal(reader.load()[1]["layer 8"], masters["layer 8"].astype(np.float16))
+        assert least < (hosts.proxy.passed["down"] - before) / (18 * MIB) < most

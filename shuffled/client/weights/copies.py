@@ -134,7 +134,7 @@ class Step:
             targets = [copy.target for copy in self._copies]
             on_devices = [target for target in targets if target.is_on_device]
             return staging(self._size_bytes, (on_devices or targets)[0])
-        return np.asarray(_Span(self._base, self._size_bytes, self))
+        return ranges.at_address(self._base, self._size_bytes, self)
 
     def staged(self, memory: Bytes) -> Iterator[tuple[TensorSlice, Box, Bytes, Dtype]]:
         """Yield the target, the box, the bytes and the published dtype of each fetched slab."""
@@ -145,19 +145,6 @@ class Step:
     def write(self, memory: Bytes) -> None:
         for target, box, data, dtype in self.staged(memory):
             target.write(box, data, dtype)
-
-
-class _Span:
-    """This shows NumPy a range of addresses, and keeps their owner alive as long as the array."""
-
-    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
-        self._owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": (size_bytes,),
-            "typestr": "|u1",
-        }
 
 
 def _runs(copy: _Copy) -> list[NDArray[np.int64]]:

@@ -1,20 +1,30 @@
 """One rank's `publish`: send the pieces and then the manifest, and reveal a whole version."""
 
+import asyncio
 import contextlib
 import functools
 import secrets
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from typing import Any
 
 from shuffled.base.checks import check_int, check_name
-from shuffled.base.errors import ConflictError, DataLostError, ReleasedError
+from shuffled.base.errors import (
+    ConflictError,
+    DataLostError,
+    ReleasedError,
+    SchemaError,
+    ShuffledError,
+)
 from shuffled.base.tasks import in_thread, together
 from shuffled.client.core.reference import Operation, Reference
+from shuffled.client.core.user_thread import UserThread, from_any_thread, user_thread
 from shuffled.client.weights.attempts import OwnAttempt
-from shuffled.client.weights.rank_state import RankState
+from shuffled.client.weights.modules import is_module
+from shuffled.client.weights.narrowing import Narrowing
+from shuffled.client.weights.rank_state import RankState, StreamedState
 from shuffled.client.weights.reader import VersionReader
-from shuffled.client.weights.slices import wait_for_devices
+from shuffled.client.weights.slices import is_tensor
 from shuffled.protocol import registry as m
 from shuffled.protocol.common import MAX_MAPS
 from shuffled.protocol.kinds import weights as w
@@ -41,6 +51,32 @@ class _Bytes:
         return OutputBuffers([view for piece in pieces for view in piece.views], pieces[-1].seal)
 
 
+class _Pieces:
+    """This class hands the pieces of a rank's part to the tasks that send them, each one once."""
+
+    def __init__(self, part: RankState | StreamedState, thread: UserThread) -> None:
+        self.known_count = None if isinstance(part, StreamedState) else part.pieces
+        self.taken = 0
+        self.manifest = _Bytes(lambda: [memoryview(part.manifest())])
+        self._part = part
+        self._thread = thread
+        self._turn = asyncio.Lock()
+
+    async def take(self) -> tuple[int, _Bytes] | None:
+        async with self._turn:
+            number, part = self.taken, self._part
+            if isinstance(part, StreamedState):
+                if (data := await self._thread.run(part.next_piece)) is None:
+                    return None
+                piece = _Bytes(lambda: [data.data])
+            elif number < part.pieces:
+                piece = _Bytes(functools.partial(part.piece, number))
+            else:
+                return None
+            self.taken += 1
+            return number, piece
+
+
 class Publisher:
     """This class checks the arguments of a handle's `publish`, and knows its attempt."""
 
@@ -56,20 +92,21 @@ class Publisher:
         if (rank := check_int(rank, "rank", 0, MAX_MAPS)) >= world_size:
             raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
         shared = self._shared_attempt(attempt, world_size)
+        casts = None if dtype is None else Narrowing(dtype)
+        layout = functools.partial(
+            _layout_for(state),
+            is_alone=world_size == 1,
+            has_all_ranks=world_size == _group_size(),
+            casts=casts,
+        )
         operation = await self._reference.begin(f"publishing version {number} of")
-
-        def gather() -> RankState:
-            part = RankState(
-                state, is_alone=world_size == 1, has_all_ranks=world_size == _group_size()
-            )
-            wait_for_devices(part.slices)
-            return part
-
-        part = await in_thread(gather)
-        own = self._own_attempt.publishing(number)
-        with own if shared is None else contextlib.nullcontext(shared) as name:
-            key = w.VersionKey(number, name, world_size)
-            return await Publishing(operation, key, rank, part).run(afresh=shared is None)
+        # An iterator, a module's hooks and `dtype` are the user's code, which may run collectives.
+        with from_any_thread(state) as given, user_thread() as thread:
+            pieces = _Pieces(await thread.run(functools.partial(layout, given)), thread)
+            own = self._own_attempt.publishing(number)
+            with own if shared is None else contextlib.nullcontext(shared) as name:
+                key = w.VersionKey(number, name, world_size)
+                return await Publishing(operation, key, rank, pieces).run(afresh=shared is None)
 
     def _shared_attempt(self, given: str | None, world_size: int) -> str | None:
         if given is not None:
@@ -90,24 +127,31 @@ class Publisher:
 class Publishing:
     """This class sends one rank's part of a version, and reveals a version that is complete."""
 
-    def __init__(self, operation: Operation, key: w.VersionKey, rank: int, part: RankState) -> None:
+    def __init__(self, operation: Operation, key: w.VersionKey, rank: int, pieces: _Pieces) -> None:
         self._operation = operation
         self._label = operation.locator.label
         self._key = key
         self._rank = rank
-        self._part = part
+        self._pieces = pieces
 
     async def run(self, *, afresh: bool) -> bool:
         """Return whether the version is new. Sending one again shows whether it is the same."""
         operation, key, nonce = self._operation, self._key, secrets.token_bytes(16)
+        count = self._pieces.known_count
         begun = await operation.call(
-            w.BeginVersion(operation.collection, key, self._rank, self._part.pieces, nonce, afresh)
+            w.BeginVersion(operation.collection, key, self._rank, count, nonce, afresh)
         )
         try:
             await self._send(begun.version, begun.tensors)
         except ReleasedError as error:
             await self._check_attempt()
             raise ConflictError(str(error)) from None
+        except Exception as error:
+            # If the state is at fault, the rank must be free to send another in its place.
+            if isinstance(error, SchemaError) or not isinstance(error, ShuffledError):
+                with contextlib.suppress(ShuffledError):
+                    await operation.call(w.WithdrawPart(begun.tensors))
+            raise
         if not begun.has_appeared:
             await self._reveal(begun.version)
         return not begun.has_appeared
@@ -120,16 +164,29 @@ class Publishing:
     async def _send(self, version: bytes, tensors: bytes) -> None:
         """The manifest comes last, so a version that has all manifests has all its bytes."""
 
-        async def send_each(numbers: Iterator[int]) -> None:
-            for number in numbers:
-                piece = _Bytes(functools.partial(self._part.piece, number))
-                await self._upload(tensors, number).run(piece)
+        pieces, operation = self._pieces, self._operation
 
-        numbers = iter(range(self._part.pieces))
+        async def send_each() -> None:
+            while await self._send_next(tensors):
+                pass
+
+        await together(send_each() for _ in range(PIECES_AT_ONCE))
+        if pieces.known_count is None:
+            await operation.call(w.CountPieces(tensors, pieces.taken, is_final=True))
+        await self._commit(version, self._rank, pieces.manifest)
+
+    async def _send_next(self, tensors: bytes) -> bool:
+        if (taken := await self._pieces.take()) is None:
+            return False
+        number, piece = taken
+        if number and self._pieces.known_count is None:
+            await self._operation.call(w.CountPieces(tensors, number + 1, is_final=False))
+        await self._commit(tensors, number, piece)
+        return True
+
+    async def _commit(self, collection: bytes, number: int, data: _Bytes) -> None:
         try:
-            await together(send_each(numbers) for _ in range(PIECES_AT_ONCE))
-            manifest = _Bytes(lambda: [memoryview(self._part.manifest())])
-            await self._upload(version, self._rank).run(manifest)
+            await self._upload(collection, number).run(data)
         except ConflictError:
             raise ConflictError(w.other_values(self._rank, self._key.number, self._label)) from None
 
@@ -161,6 +218,18 @@ class Publishing:
         except (ConflictError, DataLostError) as refusal:
             await operation.call(w.RevealVersion(version.collection, str(refusal)))
             raise type(refusal)(f"{reader.label} will not appear, as {refusal}") from None
+
+
+def _layout_for(state: Any) -> Callable[..., RankState | StreamedState]:
+    if isinstance(state, dict) or is_module(state):
+        return RankState
+    is_iterable = isinstance(state, Iterable | AsyncIterable)
+    if not is_iterable or is_tensor(state) or isinstance(state, str | bytes | Mapping):
+        raise TypeError(
+            "state must be a dict, a module, or an iterator over pairs of a name and a tensor, "
+            f"not {type(state).__name__}"
+        )
+    return StreamedState
 
 
 def _group_size() -> int | None:

@@ -2,114 +2,282 @@
 
 The slices lie end to end, each aligned. All other values are in the manifest, so the bytes of one
 version lie where those of the version before did, and a difference between the two is small.
+
+`RankState` has a whole state, and makes any piece of it at any time. `StreamedState` sees each
+tensor only once, and makes the pieces in order. Both have the same layout.
 """
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
+import numpy as np
 import xxhash
 
 from shuffled.base.errors import ConflictError
-from shuffled.base.units import MIB
-from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.slices import TensorSlice, is_tensor
+from shuffled.base.units import KIB, MIB
+from shuffled.client.weights import narrowing
+from shuffled.client.weights.modules import is_module, state_of
+from shuffled.client.weights.narrowing import Narrowing
+from shuffled.client.weights.slices import Dtype, TensorSlice, is_tensor, wait_for_devices
+from shuffled.rows import ranges
 from shuffled.rows.conversion import trees
 from shuffled.rows.conversion.ndarrays import describe_dtype
-from shuffled.rows.ranges import ALIGNMENT
+from shuffled.rows.kernels import kernels
+from shuffled.rows.ranges import ALIGNMENT, Bytes
 from shuffled.rows.schemas.schema import pack
 from shuffled.rows.stored import values
 
 MANIFEST_FORMAT = 1
 PIECE_BYTES = 32 * MIB  # each costs the registry and every node that fetches it several messages
 _SLAB_BYTES = 4 * MIB  # A slice that must be copied to be sent goes in slabs of this size.
+_SMALL_BYTES = 128 * KIB  # Copying a smaller slice costs less than sending it on its own.
+
+
+class _Entry(msgspec.Struct, gc=False):
+    """This is a slice as it is published."""
+
+    path: trees.Path
+    leaf: int  # its number among the leaves of the state
+    source: TensorSlice
+    dtype: Dtype  # after the cast, if there is one
+    size_bytes: int
+    address: int | None  # of its bytes, if they lie in the CPU's memory just as they are sent
+    offset: int | None = None  # in the rank's bytes, unless a replica sends it
+
+    def read(self, start: int, stop: int) -> Iterator[Bytes]:
+        """Yield a range of its bytes. The offsets may lie beyond either end."""
+        source, start, stop = self.source, max(start, 0), min(stop, self.size_bytes)
+        if self.address is not None:
+            yield ranges.at_address(self.address + start, max(0, stop - start), source)
+            return
+        at, is_cast = 0, self.dtype is not source.dtype
+        is_one_slab = 0 < source.size_bytes <= _SLAB_BYTES
+        for slab in [source.box] if is_one_slab else source.slabs(_SLAB_BYTES):
+            if at >= stop:
+                return
+            if (end := at + slab.size * self.dtype.carrier.itemsize) > start:
+                data = (
+                    narrowing.read_as(source, slab, self.dtype, self.path)
+                    if is_cast
+                    else source.read(slab)
+                )
+                yield data[max(0, start - at) : stop - at]
+            at = end
+
+
+class _Layout:
+    """This class gives each slice of a state its place, and lists the slices for the manifest."""
+
+    def __init__(self, is_alone: bool, has_all_ranks: bool, casts: Narrowing | None) -> None:
+        """With `has_all_ranks`, only the first of a DTensor's replicas sends its bytes."""
+        self.size_bytes = 0
+        self._is_alone = is_alone
+        self._has_all_ranks = has_all_ranks
+        self._casts = casts
+        self._leaves = 0
+        self._taken: list[_Entry] = []
+        self._listed: list[list[Any]] = []
+
+    def take(self, tree: Any, path: trees.Path) -> tuple[Any, list[_Entry]]:
+        """Return a tree with None in the places of its tensors, and those tensors."""
+        rest = trees.rebuild(tree, self._replace, path)
+        taken, self._taken = self._taken, []
+        return rest, taken
+
+    def _replace(self, path: trees.Path, value: Any) -> Any:
+        if is_tensor(value):
+            self._taken.append(self._entry(path, value))
+            value = None
+        elif is_module(value):
+            return trees.rebuild(state_of(value), self._replace, path)
+        self._leaves += 1
+        return value
+
+    def _entry(self, path: trees.Path, tensor: Any) -> _Entry:
+        source = TensorSlice.of(tensor, name := trees.name_of(path))
+        if self._is_alone and source.box.shape != source.shape and all(source.shape):
+            raise ConflictError(
+                f"world_size is 1, but this process has only a shard of the DTensor {name}: "
+                "publish on every rank, with rank and world_size"
+            )
+        cast = self._casts and self._casts.choose(path, tensor, source.dtype)
+        dtype = cast or source.dtype
+        size_bytes, address = source.box.size * dtype.carrier.itemsize, None
+        if not cast and dtype.carrier.names is None:  # Gaps between fields must be cleared.
+            address = source.address
+        end = source.span[1] if address is None else address + size_bytes
+        if size_bytes and not source.has_storage_up_to(end):
+            raise TypeError(f"{name} is a tensor whose storage was freed, as by offloading")
+        return _Entry(path, self._leaves, source, dtype, size_bytes, address)
+
+    def is_sent(self, entry: _Entry) -> bool:
+        return bool(entry.size_bytes) and not (entry.source.is_replica and self._has_all_ranks)
+
+    def needs_digest(self, entry: _Entry) -> bool:
+        """Digests show whether the ranks that have the same elements agree on them."""
+        return entry.source.may_repeat and not self._is_alone
+
+    def place(self, entry: _Entry) -> int:
+        entry.offset = self.size_bytes + -self.size_bytes % ALIGNMENT
+        self.size_bytes = entry.offset + entry.size_bytes
+        return entry.offset
+
+    def describe(self, entry: _Entry, digest: bytes | None) -> None:
+        source, dtype = entry.source, entry.dtype
+        kind = _describe(dtype.carrier), dtype.of_torch
+        self._listed.append([entry.leaf, *kind, source.shape, *source.box, entry.offset, digest])
+
+    def manifest(self, tree: tuple[bytes, int]) -> bytes:
+        return pack([MANIFEST_FORMAT, PIECE_BYTES, *tree, self._listed])
+
+
+_describe = functools.lru_cache(maxsize=64)(describe_dtype)
 
 
 class RankState:
     """This lays out the state that one rank publishes, as pieces of bytes and a manifest."""
 
-    def __init__(self, state: Any, *, is_alone: bool, has_all_ranks: bool) -> None:
-        """With `has_all_ranks`, only the first of a DTensor's replicas sends its bytes."""
-        if not isinstance(state, dict):
-            raise TypeError(
-                f"state must be a dict, such as model.state_dict(), not {type(state).__name__}"
-            )
-        self._is_alone = is_alone
-        # Each slice comes with the number of its leaf, and with its offset if it is sent.
-        self._listed: list[tuple[int, TensorSlice, int | None]] = []
-        self._stored: list[tuple[int, TensorSlice]] = []
-        self.size_bytes = 0
-        offsets: dict[object, int] = {}
-        for leaf, (path, value) in enumerate(trees.leaves(state)):
-            if is_tensor(value):
-                tensor_slice = TensorSlice.of(value, trees.name_of(path))
-                if is_alone and tensor_slice.box.size < Box.whole(tensor_slice.shape).size:
-                    raise ConflictError(
-                        f"world_size is 1, but this process has only a shard of the DTensor "
-                        f"{trees.name_of(path)}: publish on every rank, with rank and world_size"
-                    )
-                is_sent = tensor_slice.size_bytes and not (
-                    tensor_slice.is_replica and has_all_ranks
-                )
-                if is_sent and (tie_key := tensor_slice.tie_key) not in offsets:
-                    offsets[tie_key] = self.size_bytes + -self.size_bytes % ALIGNMENT
-                    self._stored.append((offsets[tie_key], tensor_slice))
-                    self.size_bytes = offsets[tie_key] + tensor_slice.size_bytes
-                self._listed.append((leaf, tensor_slice, offsets[tie_key] if is_sent else None))
-        tree = trees.rebuild(state, lambda _, value: None if is_tensor(value) else value)
+    def __init__(
+        self, state: Any, *, is_alone: bool, has_all_ranks: bool, casts: Narrowing | None = None
+    ) -> None:
+        self._layout = layout = _Layout(is_alone, has_all_ranks, casts)
+        tree, self._entries = layout.take(state, ())
         self._tree = values.to_bytes(tree)
-        self.pieces = max(1, -(-self.size_bytes // PIECE_BYTES))
-
-    @property
-    def slices(self) -> list[TensorSlice]:
-        return [tensor_slice for _, tensor_slice, _ in self._listed]
+        self._stored: list[tuple[int, _Entry]] = []  # Each comes with its offset.
+        self._manifest: bytes | None = None
+        firsts: dict[object, _Entry] = {}  # Tied tensors are stored once.
+        for entry in self._entries:
+            if layout.is_sent(entry):
+                source = entry.source
+                key = entry.address or source.tie_key, source.box, entry.dtype
+                if (first := firsts.setdefault(key, entry)) is entry:
+                    self._stored.append((layout.place(entry), entry))
+                entry.offset = first.offset
+        self.pieces = max(1, -(-layout.size_bytes // PIECE_BYTES))
+        wait_for_devices(entry.source for entry in self._entries if entry.address is None)
 
     def piece(self, number: int) -> Iterator[memoryview]:
-        at, end = number * PIECE_BYTES, min((number + 1) * PIECE_BYTES, self.size_bytes)
-        first = max(0, bisect.bisect_right(self._stored, at, key=lambda pair: pair[0]) - 1)
-        for offset, tensor_slice in itertools.takewhile(
-            lambda pair: pair[0] < end, self._stored[first:]
-        ):
-            if at < offset:
-                yield memoryview(bytes(offset - at))
-                at = offset
-            for start, slab in _slabs(tensor_slice, at - offset, end - offset):
-                yield (
-                    data := tensor_slice.read(slab).data[at - offset - start : end - offset - start]
-                )
-                at += len(data)
+        at, end = number * PIECE_BYTES, min((number + 1) * PIECE_BYTES, self._layout.size_bytes)
+        first = max(0, bisect.bisect_right(self._stored, at, key=operator.itemgetter(0)) - 1)
+        stop = bisect.bisect_left(self._stored, end, key=operator.itemgetter(0))
+        for are_small, run in itertools.groupby(self._stored[first:stop], _is_small):
+            for offset, data in _gather(list(run), at, end) if are_small else _read(run, at, end):
+                if at < offset:
+                    yield memoryview(bytes(offset - at))
+                yield data.data
+                at = offset + len(data)
         if at < end:
             yield memoryview(bytes(end - at))
 
     def manifest(self) -> bytes:
-        listed = []
-        for leaf, tensor_slice, offset in self._listed:
-            digest = (
-                _digest(tensor_slice) if tensor_slice.may_repeat and not self._is_alone else None
+        if self._manifest is None:
+            layout = self._layout
+            for entry in self._entries:
+                layout.describe(entry, _digest(entry) if layout.needs_digest(entry) else None)
+            self._manifest = layout.manifest(self._tree)
+        return self._manifest
+
+
+def _is_small(stored: tuple[int, _Entry]) -> bool:
+    return stored[1].address is not None and stored[1].size_bytes < _SMALL_BYTES
+
+
+def _read(run: Iterable[tuple[int, _Entry]], start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
+    """Yield what some slices have of a range of the rank's bytes, each part with its offset."""
+    for offset, entry in run:
+        at = max(start, offset)
+        for data in entry.read(start - offset, stop - offset):
+            yield at, data
+            at += len(data)
+
+
+def _gather(run: list[tuple[int, _Entry]], start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
+    """Do as `_read`, but copy the slices together in one call, wherever in memory they lie."""
+    offsets = np.array([offset for offset, _ in run], np.int64)
+    addresses = np.array([entry.address for _, entry in run], np.int64)
+    ends = np.minimum(offsets + [entry.size_bytes for _, entry in run], stop)
+    begins = np.maximum(offsets, start)
+    sizes, addresses = np.maximum(ends - begins, 0), addresses + begins - offsets
+    lowest, first = int(addresses.min()), int(begins[0])
+    memory = ranges.at_address(lowest, int((addresses + sizes).max()) - lowest, run)
+    size_bytes = max(0, int(ends[-1]) - first)
+    data = (np.empty if sizes.sum() == size_bytes else np.zeros)(size_bytes, np.uint8)
+    kernels.copy_ranges(data, begins - first, memory, addresses - lowest, sizes)
+    yield first, data
+
+
+def _digest(entry: _Entry) -> bytes:
+    digest = xxhash.xxh3_128()
+    for data in entry.read(0, entry.size_bytes):
+        digest.update(data.data)
+    return digest.digest()
+
+
+class StreamedState:
+    """This lays out pairs of a name and a tensor as they come.
+
+    Each tensor is copied before the next is asked for, because the two may share a buffer. For the
+    same reason, no two count as tied.
+    """
+
+    def __init__(
+        self, pairs: Iterable[Any], *, is_alone: bool, has_all_ranks: bool, casts: Narrowing | None
+    ) -> None:
+        """The first piece is made at once, so that most mistakes show before anything is begun."""
+        self._layout = _Layout(is_alone, has_all_ranks, casts)
+        self._tree: dict[str, Any] = {}
+        self._pieces = _cut(itertools.chain.from_iterable(map(self._add, pairs)))
+        self._ahead = [next(self._pieces)]
+
+    def next_piece(self) -> Bytes | None:
+        return self._ahead.pop() if self._ahead else next(self._pieces, None)
+
+    def manifest(self) -> bytes:
+        return self._layout.manifest(values.to_bytes(self._tree))
+
+    def _add(self, pair: Any) -> Iterator[Bytes]:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise TypeError(
+                "state must yield pairs of a name and a tensor, as model.named_parameters() does, "
+                f"not {type(pair).__name__} {pair!r:.60}"
             )
-            dtype = [describe_dtype(tensor_slice.dtype.carrier), tensor_slice.dtype.of_torch]
-            listed.append([leaf, *dtype, tensor_slice.shape, *tensor_slice.box, offset, digest])
-        return pack([MANIFEST_FORMAT, PIECE_BYTES, *self._tree, listed])
+        layout, (name, value) = self._layout, pair
+        if name in self._tree:
+            raise ValueError(f"state has yielded {name!r} twice: give each tensor its own name")
+        self._tree[name], entries = layout.take(value, (name,))
+        wait_for_devices(entry.source for entry in entries if entry.address is None)
+        for entry in entries:
+            digest = xxhash.xxh3_128() if layout.needs_digest(entry) else None
+            if is_sent := layout.is_sent(entry):
+                end = layout.size_bytes
+                if gap := layout.place(entry) - end:
+                    yield np.zeros(gap, np.uint8)
+            for data in entry.read(0, entry.size_bytes) if is_sent or digest else ():
+                if digest:
+                    digest.update(data.data)
+                if is_sent:
+                    yield data
+            layout.describe(entry, digest.digest() if digest else None)
 
 
-def _slabs(tensor_slice: TensorSlice, start_byte: int, stop_byte: int) -> Iterator[tuple[int, Box]]:
-    """Yield the slabs that hold a range of the slice's bytes, each with its offset."""
-    at, item_bytes = 0, tensor_slice.dtype.carrier.itemsize
-    is_plain = (
-        tensor_slice.dtype.carrier.names is None
-        and tensor_slice.memory(tensor_slice.box, tensor_slice.dtype) is not None
-    )
-    for slab in [tensor_slice.box] if is_plain else tensor_slice.slabs(_SLAB_BYTES):
-        if at >= stop_byte:
-            return
-        if at + slab.size * item_bytes > start_byte:
-            yield at, slab
-        at += slab.size * item_bytes
-
-
-def _digest(tensor_slice: TensorSlice) -> bytes:
-    state = xxhash.xxh3_128()
-    for slab in tensor_slice.slabs(_SLAB_BYTES):
-        state.update(tensor_slice.read(slab).data)
-    return state.digest()
+def _cut(parts: Iterable[Bytes]) -> Iterator[Bytes]:
+    """Copy bytes into pieces. There is at least one, and only the last is not full."""
+    piece: list[Bytes] = []  # Nothing here may keep a piece or a tensor that is done with.
+    at, has_yielded = 0, False
+    for data in parts:
+        while len(data):
+            piece = piece or [ranges.allocate(PIECE_BYTES)]
+            count = min(len(data), PIECE_BYTES - at)
+            piece[0][at : at + count] = data[:count]
+            at, data = at + count, data[count:]
+            if at == PIECE_BYTES:
+                at, has_yielded = 0, True
+                yield piece.pop()
+        del data
+    if piece or not has_yielded:
+        yield piece.pop()[:at] if piece else np.empty(0, np.uint8)

@@ -70,6 +70,12 @@ class CountPieces(Request[None]):
         check_int(self.pieces, "the number of pieces", 1, MAX_MAPS)
 
 
+class WithdrawPart(Request[None]):
+    """This request frees what a rank has sent of its part, unless that has its manifest."""
+
+    tensors: bytes
+
+
 class CheckAttempt(Request[int | None]):
     """This request gives an attempt's newest version, or fails if a later attempt has begun."""
 

@@ -6,7 +6,7 @@ import xxhash
 
 from shuffled.base.errors import ConflictError, DataLostError, ProtocolError
 from shuffled.base.wording import list_ids
-from shuffled.protocol.common import Spec
+from shuffled.protocol.common import Seal, Spec
 from shuffled.protocol.kinds import weights as m
 from shuffled.protocol.registry import MAX_REASON_CHARS
 from shuffled.registry.collections import Collections
@@ -116,12 +116,21 @@ class VersionState(_SeriesPart):
     def is_abandoned(self) -> bool:
         return bool(self.record.successors)
 
+    def admit(self, number: int, seal: Seal) -> None:
+        """Another process with the same rank may have withdrawn the part."""
+        if (tensors := self.parts.get(str(number))) is None or not tensors.complete:
+            raise ConflictError(m.other_values(number, self.record.number, str(self)))
+
 
 class TensorsState(_SeriesPart):
     """This part has one rank's tensors in one version, with an output for each piece."""
 
     record_type = TensorsRecord
     parent: VersionState
+
+    @property
+    def has_manifest(self) -> bool:
+        return int(self.record.part_key) in self.parent.outputs
 
     def earlier_versions(self, output: Output) -> list[Output]:
         """Return the same piece of the same rank in the other versions, the latest first."""
@@ -178,13 +187,19 @@ class WeightsHandlers:
     @handler
     def _count_pieces(self, request: m.CountPieces, peer: Peer, now: float) -> None:
         tensors = self._collections.get_as(TensorsState, request.tensors)
-        has_manifest = int(tensors.record.part_key) in tensors.parent.outputs
-        if request.pieces > tensors.record.outputs and not has_manifest:
+        if request.pieces > tensors.record.outputs and not tensors.has_manifest:
             tensors.effects.check_room()
             tensors.update(outputs=request.pieces)
         pieces = tensors.record.outputs
         if request.pieces > pieces or (request.is_final and request.pieces < pieces):
             raise _other_size(tensors)
+
+    @handler
+    def _withdraw(self, request: m.WithdrawPart, peer: Peer, now: float) -> None:
+        tensors = self._collections.all.get(request.tensors)
+        if isinstance(tensors, TensorsState) and not tensors.has_manifest:
+            part = f"rank {tensors.record.part_key} of version {tensors.parent.record.number}"
+            self._collections.end(tensors, f"has discarded {part}, whose publish has failed")
 
     @handler
     def _check_attempt(self, request: m.CheckAttempt, peer: Peer, now: float) -> int | None:

@@ -115,6 +115,12 @@ class _Flattener:
         """Describe a list, a tuple or a dict. `depth` is that of its children."""
         node: list[Any] = [next(tag for tag, cls in _CONTAINERS.items() if isinstance(value, cls))]
         for key, child in children:
+            if child is None and type(key) is str and depth <= MAX_NESTING:
+                # The state of a model has thousands of these, in the places of its tensors.
+                node += key, None
+                self._nodes += 2
+                self._text_chars += len(key)
+                continue
             if isinstance(value, dict):
                 node.append(self.tree(key, f"a key of {where}", depth))
             node.append(self.tree(child, f"{where}[{key!r}]", depth))
