@@ -15,12 +15,13 @@ from shuffled.protocol.registry import Heartbeat
 from shuffled.registry.collections import Collections
 from shuffled.registry.journals import election
 from shuffled.registry.journals.sqlite import JournalFile
+from shuffled.registry.kinds.queue.history import Receipts
 from shuffled.registry.service import RegistryService
 from shuffled.rows.checksums import StoredSegments
 from shuffled.server.service import NodeService
 from shuffled.server.store.disk import SpillFile
 
-SAFEGUARDS = ("incarnation", "checksum", "rollback", "liveness", "lease", "fallback")
+SAFEGUARDS = ("incarnation", "checksum", "rollback", "liveness", "lease", "fallback", "receipt")
 
 
 def command(stalls, without=None):
@@ -45,6 +46,8 @@ def turn_off(safeguard):
         Heartbeat.shows_journal = True
     elif safeguard == "fallback":  # a version goes as soon as it is replaced
         Collections.keep_as_fallback = lambda self, old: None
+    elif safeguard == "receipt":  # a queue takes a put as often as it is sent
+        Receipts.find = lambda self, ticket: None
     elif safeguard == "lease":  # a leader goes on until it hears that it was replaced
         election.LEADER_LEASE_S = 1000
 

@@ -56,6 +56,8 @@ def status(client: Client, as_json: bool, watch: bool) -> None:
         sections.append(namespace_lines(totals))
     if entries:
         sections.append(_entry_lines(entries))
+    if overview.waits:
+        sections.append(_wait_lines(overview))
     click.echo("\n\n".join(map("\n".join, sections)))
 
 
@@ -71,6 +73,11 @@ def entry_row(entry: m.Entry) -> list[str]:
 def _entry_lines(entries: list[m.Entry]) -> list[str]:
     rows = [[entry.name.namespace, *entry_row(entry)] for entry in entries]
     return console.table_lines(["NAMESPACE", *ENTRY_HEADER], rows)
+
+
+def _wait_lines(overview: Overview) -> list[str]:
+    waits = [[format_age(each.age_s), each.who, each.what] for each in overview.waits]
+    return console.table_lines(["WAITED", "WHO", "FOR"], waits) + _more(overview.more_waits)
 
 
 def _of_cluster(overview: Overview) -> Iterator[list[str]]:
@@ -122,8 +129,7 @@ def _sections(overview: Overview) -> Iterator[list[str]]:
             lines += [row, *(f"    {detail}" for detail in _details(progress))]
         yield lines + _more(overview.more_names)
     if overview.waits:
-        waits = [[format_age(each.age_s), each.who, each.what] for each in overview.waits]
-        yield console.table_lines(["WAITED", "WHO", "FOR"], waits) + _more(overview.more_waits)
+        yield _wait_lines(overview)
     events = [[format_age(each.age_s), each.text] for each in overview.history]
     yield console.table_lines(["AGO", "WHAT"], events)
 

@@ -393,6 +393,8 @@ class Backlog(Struct):
     unread: int
     uncommitted: int  # that were handed out
     is_finished: bool
+    waiting_producers: int = 0  # clients
+    waiting_trainers: int = 0
 
 
 class Entry(Struct):

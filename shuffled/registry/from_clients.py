@@ -113,21 +113,23 @@ class FromClients:
             cause = request.cause
             stored = StoredFailure(cause.code, cause.message[:MAX_REASON_CHARS]) if cause else None
             if collection.record.aborted is None:
-                self._log_removal(peer, "aborted", collection)
+                self._log_removal(peer, "aborted", collection, now)
             self._collections.abort(collection, request.reason[:MAX_REASON_CHARS], stored)
 
     @handler
     def _release(self, request: m.Release, peer: Peer, now: float) -> None:
         if collection := self._collections.all.get(request.collection):
-            self._log_removal(peer, "deleted" if request.with_earlier else "released", collection)
+            self._log_removal(
+                peer, "deleted" if request.with_earlier else "released", collection, now
+            )
             self._collections.end(collection, collection.release_fate)
             for each in self._collections.outdated(collection) if request.with_earlier else ():
                 if not each.has_ended:
                     self._collections.end(each, each.release_fate)
 
-    def _log_removal(self, peer: Peer, verb: str, collection: Collection) -> None:
+    def _log_removal(self, peer: Peer, verb: str, collection: Collection, now: float) -> None:
         if not (collection.parent or collection.is_staged):
-            size = format_size(collection.entry([]).size_bytes)
+            size = format_size(collection.entry([], now).size_bytes)
             text = f"{peer} {verb} {collection.full_label} ({size})"
             self._collections.effects.tell("data_removed", text)
 
@@ -137,7 +139,7 @@ class FromClients:
 
     def entries(self, request: m.ListNames, now: float) -> list[m.Entry]:
         return [
-            collection.entry(self._locating.lost(collection, now))
+            collection.entry(self._locating.lost(collection, now), now)
             for name, collection in self._collections.named.items()
             if request.namespace in (None, name.namespace) and name.name.startswith(request.prefix)
         ]

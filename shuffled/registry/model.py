@@ -238,7 +238,7 @@ class Collection:
             digest=xxhash.xxh3_128_digest(b"".join(output.record.digest for output in outputs)),
         )
 
-    def entry(self, lost_outputs: Sequence[Output]) -> Entry:
+    def entry(self, lost_outputs: Sequence[Output], now: float) -> Entry:
         lost = len(lost_outputs)
         record, spec_type, holders = self.record, self.spec_type, self.holders()
         outputs = [output for holder in holders for output in holder.outputs.values()]

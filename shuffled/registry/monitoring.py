@@ -151,8 +151,9 @@ def _by_name(entry: m.Entry) -> tuple[str, str]:
 
 
 def _urgency(entry: m.Entry) -> tuple[bool, ...]:
-    """Return a sort key that puts losses first, then writes, then missing replicas."""
+    """Return a sort key that puts losses first, then writes and queues, then missing replicas."""
     is_under_way = entry.written < entry.outputs and entry.aborted is None
+    is_under_way |= entry.backlog is not None
     return not entry.lost, not is_under_way, not entry.short, entry.category == "block"
 
 

@@ -70,6 +70,8 @@ def _entry_fields(entry: m.Entry) -> dict[str, Any]:
             "unread": backlog.unread,
             "uncommitted": backlog.uncommitted,
             "finished": backlog.is_finished,
+            "waiting_producers": backlog.waiting_producers,
+            "waiting_trainers": backlog.waiting_trainers,
             "items_lost": entry.lost,
             "items_unavailable": entry.unavailable,
             "replicas": entry.replicas,

@@ -1,4 +1,4 @@
-"""Shuffles, loads and broadcasts on real processes while faults strike, then looks for leaks.
+"""Runs each kind of data on real processes while faults strike, then looks for leaks.
 
 A seed fixes the faults and their order. The timing is the machine's.
 """
@@ -9,6 +9,7 @@ import collections
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import logging
@@ -32,6 +33,7 @@ from shuffled.protocol.node import Examine
 from shuffled.rows.hashing.permutation import EpochOrder
 from tests import sabotage
 from tests.chaos.faults import ENDS_REGISTRY, FATAL, NODES, WEIGHTS, Cluster
+from tests.chaos.queues import QueueRound
 from tests.support import TOKEN, Daemons, eventually, spill_files, status
 
 MAPS, PARTITIONS, ROWS = 4, 3, 24_000
@@ -127,13 +129,18 @@ def weights_round(client, salt):
         series.release()
 
 
+def queue_round(client, salt):
+    connect = functools.partial(follower_of, client, salt // len(ROUNDS))
+    QueueRound(connect, f"round {salt}", salt, 1 + salt // len(ROUNDS) % 2).run(client)
+
+
 def follower_of(client, salt):
     address, namespace = str(Admin(client).options.addresses), Admin(client).options.namespace
     options = {"token": TOKEN, "namespace": namespace, "host_id": str(salt % NODES), "timeout": 60}
     return shuffled.connect(address, **options)
 
 
-ROUNDS = [shuffle_round, loader_round, broadcast_round, weights_round]
+ROUNDS = [shuffle_round, loader_round, broadcast_round, weights_round, queue_round]
 
 
 class Workload:

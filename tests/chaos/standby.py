@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import random
@@ -11,9 +12,9 @@ import sys
 import tempfile
 import threading
 import time
-import types
 from pathlib import Path
 
+import shuffled
 from shuffled import ShuffledError
 from shuffled.base.address import Addresses
 from shuffled.base.tasks import Background
@@ -23,6 +24,7 @@ from shuffled.protocol import registry as m
 from shuffled.protocol.common import Name
 from shuffled.transfer.registry_client import RegistryClient
 from tests import postgres
+from tests.chaos.queues import QueueRound
 from tests.support import TOKEN, Daemons, Proxy, assert_whole, eventually, fill
 from tests.web import Site
 
@@ -43,8 +45,9 @@ class Run:
         addresses = ",".join(registry.address for registry in self.links)
         for _ in range(2):
             daemons.start("--join", addresses)
-        self.client = daemons.connect(types.SimpleNamespace(address=addresses), timeout=90)
-        self.acknowledged = self.answers = 0
+        self.connect = functools.partial(shuffled.connect, addresses, token=TOKEN, timeout=90)
+        self.client = stack.enter_context(self.connect())
+        self.queue_rounds = self.acknowledged = self.answers = 0
         self.failures, self.is_over = [], threading.Event()
 
     def new_server(self, replica_of):
@@ -64,6 +67,13 @@ class Run:
             assert_whole(earlier, rows=50)
             earlier.release()
             earlier = later
+
+    def work_on_queues(self):
+        while not self.is_over.wait(0.1):
+            QueueRound(self.connect, f"queue {self.queue_rounds}", self.queue_rounds, 2).run(
+                self.client
+            )
+            self.queue_rounds += 1
 
     async def watch(self):
         """Asks each registry alone, even a frozen one. A second leader would give an old answer."""
@@ -164,7 +174,7 @@ def main():
     logging.getLogger("shuffled").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
         run, times = Run(stack, arguments.seed), {}
-        for job in (run.work, lambda: asyncio.run(run.watch())):
+        for job in (run.work, run.work_on_queues, lambda: asyncio.run(run.watch())):
             (thread := threading.Thread(target=run.guarded, args=[job])).start()
             stack.callback(thread.join)
         stack.callback(run.is_over.set)
@@ -176,7 +186,8 @@ def main():
         ready_s, call_s = map(max, zip(*rows, strict=True))
         worst = f"at worst {ready_s:.1f} s to a leader and {call_s:.1f} s to a whole round"
         print(f"{name}: {len(rows)} times, {worst}")
-    verdict = f"{run.acknowledged} rounds, {run.answers} answers: nothing lost, never two leaders"
+    rounds = f"{run.acknowledged} rounds, {run.queue_rounds} queues"
+    verdict = f"{rounds}, {run.answers} answers: nothing lost, never two leaders"
     print(*run.failures[:10] or [verdict], sep="\n")
     return bool(run.failures)
 

@@ -93,6 +93,7 @@ def test_each_query_of_the_dashboard_gives_numbers(daemons, start_prometheus):
     query = start_prometheus([registry.address, node.address])
     client = daemons.connect(registry, namespace='te"am\udc80')
     Admin(client).set_quota('te"am\udc80', 1 << 30)
+    client.queue('roll"outs\udc80').put(b"")
     dashboard = json.loads((ROOT / "deploy/helm/files/dashboard.json").read_text())
     left = {
         target["expr"].replace("$install", ".*").replace("$__rate_interval", "1m")

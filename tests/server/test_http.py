@@ -40,7 +40,7 @@ def test_the_lists_are_those_of_the_status_command(cluster, client, namespace, s
     eventually(lambda: sum(node.usage.copies for node in status(client)) == 10)
     env = {"SHUFFLED_REGISTRY": cluster.address, "SHUFFLED_TOKEN": cluster.token}
     document = json.loads(cli("status", "--json", env=env).stdout)
-    assert list(document) == ["nodes", "namespaces", "shuffles", "datasets", "blocks"]
+    assert list(document) == ["nodes", "namespaces", "shuffles", "datasets", "blocks", "queues"]
     for key, items in document.items():
         assert site.json(f"/v1/{key}") == {key: items}
     [dataset] = document["datasets"]

@@ -19,6 +19,7 @@ from shuffled.transfer.routes import Routes
 from tests.limits import limits
 from tests.simulation import world
 from tests.simulation.cluster import Cluster
+from tests.simulation.queues import QueueJob
 from tests.simulation.weights import WeightsJob
 
 MAPS, PARTITIONS, ROWS = 3, 2, 120
@@ -130,6 +131,8 @@ class Scenario:
         works = [p.start(self.work(client, rank)) for rank, (p, client) in enumerate(clients)]
         if job := self.rng.random() < 0.3 and WeightsJob(self):
             works += [p.start(job.run(client, rank)) for rank, (p, client) in enumerate(clients)]
+        if self.rng.random() < 0.4:
+            works.append(asyncio.ensure_future(QueueJob(self).run()))
         menu = self.rng.sample(self.faults, min(self.rng.randint(1, 4), len(self.faults)))
         plan = [self.rng.choice(menu) for _ in range(self.rng.choice([1, 2, 4, 10]))]
         names = [fault.__name__ for fault in plan]

@@ -33,7 +33,12 @@ def pack_schema(schema: Any) -> bytes | None:
 
 
 def reason_of(reason: object) -> str:
-    return (repr(reason) if isinstance(reason, BaseException) else str(reason))[:MAX_REASON_CHARS]
+    """A long text keeps both ends, as some engines put the cause of an error last."""
+    text, half = (
+        repr(reason) if isinstance(reason, BaseException) else str(reason),
+        MAX_REASON_CHARS // 2,
+    )
+    return text if len(text) <= MAX_REASON_CHARS else f"{text[:half]} ... {text[5 - half :]}"
 
 
 class Handle(Generic[S]):

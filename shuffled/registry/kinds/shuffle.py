@@ -46,8 +46,8 @@ class ShuffleState(Collection):
         if self.record.partitions > 1:
             self._tally.add_map(seal.tally)
 
-    def entry(self, lost_outputs: Sequence[Output]) -> Entry:
-        return replace(super().entry(lost_outputs), partitions=self.record.partitions)
+    def entry(self, lost_outputs: Sequence[Output], now: float) -> Entry:
+        return replace(super().entry(lost_outputs, now), partitions=self.record.partitions)
 
     def skew(self) -> Skew | None:
         tally = self._tally

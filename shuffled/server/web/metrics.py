@@ -27,11 +27,14 @@ from shuffled.net.latencies import BOUNDS_S, Latencies
 from shuffled.protocol.common import Category, NodeState
 from shuffled.protocol.monitoring import RetryCause
 from shuffled.protocol.quotas import NamespaceTotal
+from shuffled.protocol.registry import Entry
 from shuffled.registry.effects import EventKind
 from shuffled.server.components import Components, RegistryComponents
 from shuffled.server.node import StorageNode
 
-MAX_NAMESPACE_SERIES = 500  # Those with a quota come first, and then the largest.
+MAX_QUEUE_SERIES = MAX_NAMESPACE_SERIES = (
+    500  # Those with a quota come first, and then the largest.
+)
 
 
 class Metrics(Collector):
@@ -104,6 +107,7 @@ def _of_registry(registry: RegistryComponents) -> Iterator[Metric]:
     yield _gauge("nodes", "Nodes that are not dead.", state=_each(NodeState, states))
     yield _gauge("dead_nodes", "Without a successor, for a day.", len(monitor.dead_nodes()))
     yield from _of_namespaces(monitor.state.quotas.totals())
+    yield from _of_queues(entries)
     moved = {"written": monitor.meter.written_bytes, "read": monitor.meter.read_bytes}
     yield _counter("client_bytes", "Data that clients have moved.", direction=moved)
     yield _counter("refused_writes", "For room or a quota.", monitor.health.refused_writes)
@@ -114,7 +118,7 @@ def _of_registry(registry: RegistryComponents) -> Iterator[Metric]:
     retries, events = _each(RetryCause, monitor.retries), _each(EventKind, monitor.events)
     yield _counter("retries", "Attempts made again by any client or node.", cause=retries)
     yield _counter("events", "What has happened to nodes and their data.", event=events)
-    yield _gauge("waits", "Waits for maps, names, replicas or nodes.", len(ages_s))
+    yield _gauge("waits", "Calls that wait for other processes.", len(ages_s))
     yield _gauge("longest_wait_seconds", "The age of the oldest wait.", max(ages_s, default=0))
     yield _counter("relayed_bytes", "Bytes through the relay, both ways.", relay.relayed_bytes)
     yield _gauge("relay_tunnels", "Connections through the relay.", relay.tunnels)
@@ -128,17 +132,35 @@ def _of_registry(registry: RegistryComponents) -> Iterator[Metric]:
 
 def _of_namespaces(totals: list[NamespaceTotal]) -> Iterator[Metric]:
     totals.sort(key=lambda each: (each.quota_bytes is None, -each.size_bytes))
-    # A name may have surrogates, which UTF-8 cannot hold.
-    shown = {
-        each.namespace.encode(errors="backslashreplace").decode(): each
-        for each in totals[:MAX_NAMESPACE_SERIES]
-    }
+    shown = {_label(each.namespace): each for each in totals[:MAX_NAMESPACE_SERIES]}
     sizes = {label: each.size_bytes for label, each in shown.items()}
     names = {label: each.names for label, each in shown.items()}
     quotas = {k: each.quota_bytes for k, each in shown.items() if each.quota_bytes is not None}
     yield _gauge("namespace_bytes", "Its data, without replicas.", namespace=sizes)
     yield _gauge("namespace_names", "Its names.", namespace=names)
     yield _gauge("namespace_quota_bytes", "Its quota, if it has one.", namespace=quotas)
+
+
+def _of_queues(entries: list[Entry]) -> Iterator[Metric]:
+    queues = [(entry.name, entry.backlog) for entry in entries if entry.backlog]
+    queues.sort(key=lambda each: -each[1].unread - each[1].uncommitted)
+    shown = {(_label(n.namespace), _label(n.name)): each for n, each in queues[:MAX_QUEUE_SERIES]}
+    for name, field, help in [
+        ("capacity_items", "capacity", "The unread items at which producers wait."),
+        ("unread_items", "unread", "Items that no step has had."),
+        ("uncommitted_items", "uncommitted", "Items that a step has had, and no commit has freed."),
+        ("waiting_producers", "waiting_producers", "Clients that wait for room."),
+        ("waiting_trainers", "waiting_trainers", "Clients that wait for items."),
+    ]:
+        family = GaugeMetricFamily(f"shuffled_queue_{name}", help, labels=["namespace", "queue"])
+        for labels, backlog in shown.items():
+            family.add_metric(labels, getattr(backlog, field))
+        yield family
+
+
+def _label(text: str) -> str:
+    """A name may have surrogates, which UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _each(literal: Any, counts: Counter[Any]) -> dict[str, int]:

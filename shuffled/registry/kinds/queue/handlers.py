@@ -7,7 +7,6 @@ from shuffled.base.errors import (
     OutOfSpaceError,
     ReleasedError,
 )
-from shuffled.base.units import format_age
 from shuffled.base.wording import counted
 from shuffled.protocol.common import Located
 from shuffled.protocol.kinds import queue as m
@@ -16,11 +15,13 @@ from shuffled.protocol.registry import MAX_REASON_CHARS
 from shuffled.registry.collections import Collections
 from shuffled.registry.handlers import Blocked, handler
 from shuffled.registry.kinds.queue.items import HOLE
+from shuffled.registry.kinds.queue.sides import Side
 from shuffled.registry.kinds.queue.state import QueueState
 from shuffled.registry.locating import Locating
 from shuffled.registry.model import Peer
 
 _MOST_PREVIEWED = 4096  # items of all ranks, which the first step may exceed
+_SILENT_NODE = m.Delay("a node with some of the items has stopped answering", math.inf)
 
 
 class QueueHandlers:
@@ -57,6 +58,7 @@ class QueueHandlers:
     def _enqueue(self, request: m.Enqueue, peer: Peer, now: float) -> m.Enqueued | Blocked:
         offer = request.offer
         queue = self._collections.get_as(QueueState, offer.access.queue)
+        queue.producers.end_wait(peer)
         is_repeat = queue.receipts.find(offer.ticket) is not None
         if not is_repeat:
             queue.check_access(offer.access.aborts)
@@ -70,20 +72,19 @@ class QueueHandlers:
         key = offer.items[0].key
         if not (output and output.has_live_copy) or (key and key in queue.items.by_key):
             if request.wait_s:
-                return Blocked(queue, lambda: f"a silent node of {queue.full_label}")
-            return m.Enqueued(b"", delay=m.Delay("a node has stopped answering", math.inf))
+                return _await_node(queue)
+            return m.Enqueued(b"", delay=_SILENT_NODE)
         if queue.record.is_finished:
             raise ConflictError(
                 f"{queue} is finished, so it takes no new items: release it, or use another name"
             )
         if queue.unread < queue.capacity:
             raise OutOfSpaceError(f"{queue} holds {MAX_ITEMS} items, which is the limit")
+        queue.producers.begin_wait(peer, request.wait_s, now)
         if request.wait_s:
             return Blocked(queue, lambda: f"room in {queue.full_label}, which a trainer must make")
         state = f"it is full with {counted(queue.unread, 'unread item')}"
-        return m.Enqueued(
-            b"", delay=_delay(queue, peer, state, "trainer", "taken a step", queue.last_step, now)
-        )
+        return m.Enqueued(b"", delay=_delay(queue, peer, state, queue.trainers, now))
 
     @handler
     def _withdraw(self, request: m.Withdraw, peer: Peer, now: float) -> None:
@@ -91,6 +92,7 @@ class QueueHandlers:
         if queue.receipts.find(request.ticket) is None:
             queue.receipts.add(request.ticket, b"")
         queue.end_offer(request.output)
+        queue.producers.end_wait(peer)
         self._collections.free_spent(queue, now)
 
     @handler
@@ -117,6 +119,7 @@ class QueueHandlers:
                 f"{share.step_items} items would never be whole: state the same capacity everywhere"
             )
         queue.enter(request)
+        queue.trainers.end_wait(peer)
         items, first = queue.items.all, queue.items.index(position)
         step = items[first : first + share.step_items]
         if queue.lost_among(step, self._is_gone):
@@ -125,16 +128,15 @@ class QueueHandlers:
             return m.Taken(loss=m.Loss(queue.outputs[lost[0].output].loss, keys, len(lost)))
         end = step[-1].position + 1 if step else position
         if len(step) < share.step_items and not queue.record.is_finished:
+            queue.trainers.begin_wait(peer, request.wait_s, now)
             if request.wait_s:
                 return Blocked(queue, lambda: f"a producer to put items into {queue.full_label}")
             state = f"a step takes {counted(share.step_items, 'item')}, and it has {len(step)}"
-            return m.Taken(
-                delay=_delay(queue, peer, state, "producer", "put an item", queue.last_put, now)
-            )
+            return m.Taken(delay=_delay(queue, peer, state, queue.producers, now))
         if end > queue.marks.handed and not queue.is_readable(step):
             if request.wait_s:
-                return Blocked(queue, lambda: f"a silent node of {queue.full_label}")
-            return m.Taken(delay=m.Delay("a node with its items has stopped answering", math.inf))
+                return _await_node(queue)
+            return m.Taken(delay=_SILENT_NODE)
         queue.hand_out(end, str(peer), now)
         own = [item for item in step[share.within(len(step))] if item.output != HOLE]
         return m.Taken(m.Step(own, end, len(items) - first - len(step), queue.marks.recuts))
@@ -164,7 +166,7 @@ class QueueHandlers:
         if lost := [n for n, each in enumerate(outputs) if each is None or self._is_gone(each)]:
             return Located(0, 0.0, lost, "", None)
         if request.wait_s and queue.table_version == request.known_version:
-            return Blocked(queue, lambda: f"a silent node of {queue.full_label}")
+            return _await_node(queue)
         return Located(len(outputs), 0.0, [], "", queue.table_of(list(filter(None, outputs)), []))
 
     # Freeing.
@@ -197,23 +199,15 @@ def _check_position(queue: QueueState, position: int) -> None:
         )
 
 
-def _delay(
-    queue: QueueState,
-    peer: Peer,
-    state: str,
-    role: str,
-    deed: str,
-    last: tuple[str, float],
-    now: float,
-) -> m.Delay:
-    """Say whom a peer waits for. `last` tells who of the other side has last acted, and when."""
-    (who, at), record = last, queue.record
-    if who:
-        news = f"the last to have {deed} was {who}, {format_age(now - at)} ago"
-    else:
-        news = f"none has {deed}" + " since the registry's restart" * queue.is_restored
+def _delay(queue: QueueState, peer: Peer, state: str, awaited: Side, now: float) -> m.Delay:
+    """Say whom a peer waits for."""
+    news = awaited.describe(now, queue.is_restored)
     if queue.holds == sum(each is queue for each in peer.holds.values()):
         news += ", and no other client has the queue open"
-    if record.reasons:
-        news += f"; before this handle was opened, the queue was aborted: {record.reasons[-1]}"
-    return m.Delay(f"{state}, so it waits for a {role}; {news}", now - at)
+    if reasons := queue.record.reasons:
+        news += f"; before this handle was opened, the queue was aborted: {reasons[-1]}"
+    return m.Delay(f"{state}, so it waits for a {awaited.role}; {news}", now - awaited.progress_at)
+
+
+def _await_node(queue: QueueState) -> Blocked:
+    return Blocked(queue, lambda: f"a silent node of {queue.full_label}")

@@ -23,6 +23,7 @@ from shuffled.registry.kinds.queue.records import (
     QueueRecord,
     ReceiptRecord,
 )
+from shuffled.registry.kinds.queue.sides import Side
 from shuffled.registry.model import Collection, IsGone, Output
 from shuffled.registry.records import CollectionRecord, ItemRecord, OutputRecord
 
@@ -54,7 +55,8 @@ class QueueState(Collection):
         self.items = Items(record.id, effects)
         self.receipts = Receipts(record.id, effects)
         self.marks = MarksRecord(record.id, 0)
-        self.last_put = self.last_step = ("", now)  # by whom, and when
+        self.producers = Side("producer", "put an item", now)
+        self.trainers = Side("trainer", "taken a step", now)
         self._keys = KeyHistory(record.id, effects)
         self._offered = OrderedDict[int, float]()  # outputs, and when their producers last asked
         self._ranks = _Ranks()
@@ -141,7 +143,7 @@ class QueueState(Collection):
         if receipt:
             self.effects.check_room()
             self.receipts.add(offer.ticket, bytes(receipt))
-            self.last_put = offer.producer, now
+            self.producers.note_progress(offer.producer, now)
         if restored:
             items.replace(restored)
         if added:
@@ -185,7 +187,7 @@ class QueueState(Collection):
             self.effects.check_room()
             self._mark(handed=end)
         self._serve(end)
-        self.last_step = trainer, now
+        self.trainers.note_progress(trainer, now)
 
     def _serve(self, end: int) -> None:
         if self._ranks.shape[1] > 1:
@@ -291,22 +293,20 @@ class QueueState(Collection):
         self._offered.clear()
         self.effects.delete(self.marks)
 
-    def entry(self, lost_outputs: Sequence[Output]) -> Entry:
+    def entry(self, lost_outputs: Sequence[Output], now: float) -> Entry:
         """A listing counts items, and not the outputs that hold them."""
-        in_output, outputs = self.items.in_output, self.outputs.items()
-        held, lost_items = len(self.items.all) - in_output[HOLE], self.count_items(lost_outputs)
-        backlog = Backlog(self.capacity, self.unread, held - self.unread, self.record.is_finished)
-        summary = f"{backlog.unread} of {self.capacity} unread, {backlog.uncommitted} uncommitted"
-        summary += ", finished" * backlog.is_finished + f", {lost_items} lost" * bool(lost_items)
+        held, unread = len(self.items.all) - self.items.in_output[HOLE], self.unread
+        waiting = self.producers.count_waiting(now), self.trainers.count_waiting(now)
+        backlog = Backlog(self.capacity, unread, held - unread, self.record.is_finished, *waiting)
+        lost, outputs = self.count_items(lost_outputs), self.outputs.values()
         return replace(
-            super().entry(lost_outputs),
-            summary=summary,
+            super().entry(lost_outputs, now),
+            summary=_summary(backlog, lost),
             outputs=held,
             written=held,
-            lost=lost_items,
-            short=self.count_items([e for _, e in outputs if 0 < len(e.copies) < self.replicas]),
-            unavailable=self.count_items([e for _, e in outputs if not e.has_live_copy])
-            - lost_items,
+            lost=lost,
+            short=self.count_items([e for e in outputs if 0 < len(e.copies) < self.replicas]),
+            unavailable=self.count_items([e for e in outputs if not e.has_live_copy]) - lost,
             backlog=backlog,
         )
 
@@ -315,3 +315,14 @@ class QueueState(Collection):
 
     def name_outputs(self, outputs: Sequence[Output]) -> str:
         return f"{counted(self.count_items(outputs), 'item')} of {self}"
+
+
+def _summary(backlog: Backlog, lost: int) -> str:
+    notes = {
+        f"{backlog.unread} of {backlog.capacity} unread, {backlog.uncommitted} uncommitted": True,
+        f"{lost} lost": lost,
+        "finished": backlog.is_finished,
+        f"{counted(backlog.waiting_producers, 'producer')} waiting": backlog.waiting_producers,
+        f"{counted(backlog.waiting_trainers, 'trainer')} waiting": backlog.waiting_trainers,
+    }
+    return ", ".join(note for note, applies in notes.items() if applies)
