@@ -13,17 +13,18 @@ from bench.rollouts.workload import MOST_ROLLOUTS, VALUES, Case
 
 # A case is named after the number of rollouts in one put, and in one step that is read.
 CASES = {
-    "1-1": Case(1, 1, 512),
-    "1-8": Case(1, 8, 512),
+    "1-1": Case(1, 1, 256),
+    "1-8": Case(1, 8, 256),
     "8-8": Case(8, 8, 1024),
     "256-256": Case(256, 256, MOST_ROLLOUTS),
 }
 PRODUCERS = "producers"
 PRODUCER_CASES = "1-8", "256-256"
 OURS = {
-    "same-host": functools.partial(ours.journaled, "node"),
-    "tcp": functools.partial(ours.journaled, "elsewhere"),
-    "no-journal": ours.unjournaled,
+    "local": functools.partial(ours.unjournaled, "node"),
+    "tcp": functools.partial(ours.unjournaled, "elsewhere"),
+    "local-journal": functools.partial(ours.journaled, "node"),
+    "tcp-journal": functools.partial(ours.journaled, "elsewhere"),
 }
 PEERS = {
     # Ray is never idle, so it would take time from the others' turns.

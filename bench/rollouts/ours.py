@@ -1,4 +1,7 @@
-"""A queue through the blocking API, on daemons that are started as an operator starts them."""
+"""A queue through the blocking API, on a daemon with a journal and on one without.
+
+A client whose `host_id` is "node" shares the node's memory, and any other client uses TCP.
+"""
 
 import contextlib
 import functools
@@ -70,7 +73,6 @@ def _daemons():
 
 @contextlib.contextmanager
 def journaled(host_id):
-    """A client with the node's `host_id` shares the node's memory, and any other uses TCP."""
     with (
         _daemons() as daemons,
         workload.driven(_stores, daemons.start("--host-id=node").address, host_id) as run,
@@ -79,12 +81,12 @@ def journaled(host_id):
 
 
 @contextlib.contextmanager
-def unjournaled():
-    """Like the peers, this registry keeps nothing on disk. Its client uses TCP."""
+def unjournaled(host_id):
+    """Like the peers, this registry keeps nothing on disk."""
     with contextlib.ExitStack() as stack:
-        stack.callback((daemon := Child({"listen": "127.0.0.1:0"}, TOKEN)).stop)
+        stack.callback((daemon := Child({"listen": "127.0.0.1:0", "host_id": "node"}, TOKEN)).stop)
         daemon.wait_until_ready()
-        yield stack.enter_context(workload.driven(_stores, str(daemon.address), "elsewhere"))
+        yield stack.enter_context(workload.driven(_stores, str(daemon.address), host_id))
 
 
 @contextlib.contextmanager
