@@ -300,6 +300,11 @@ class Collection:
         return self
 
     @property
+    def is_replaced(self) -> bool:
+        """Whether another version has taken its place, so that no quota counts it."""
+        return self.record.superseded
+
+    @property
     def can_give_way(self) -> bool:
         """Whether a fallback may take its place, now that some of it is lost."""
         return True

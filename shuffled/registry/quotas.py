@@ -99,7 +99,7 @@ class Quotas:
 
 def _is_replaced(collection: Collection) -> bool:
     parent = collection.parent
-    return collection.record.superseded or (parent is not None and _is_replaced(parent))
+    return collection.is_replaced or (parent is not None and _is_replaced(parent))
 
 
 def _size_bytes(collection: Collection) -> int:

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
-from shuffled import ConflictError
+from shuffled import ConflictError, QuotaError
 from shuffled.protocol import registry as m
 from shuffled.protocol.common import Name
 from shuffled.protocol.kinds import weights as w
+from shuffled.protocol.quotas import SetQuota
 from shuffled.registry.journals.sqlite import JournalFile
 from tests.registry.support import Bench
 from tests.registry.test_journal import FIXTURES, reopen
@@ -116,6 +117,19 @@ def test_a_reader_of_a_version_from_an_old_journal_goes_back_too(tmp_path, forma
     assert bench.ask(after_it := w.FindVersion(series, 3, serial=serial)).is_awaited
     publish(bench, node, 2, "c")
     assert (bench.ask(after_it).found.number, versions(bench)) == (2, ([1, 2], [3]))
+
+
+def test_a_quota_does_not_count_an_abandoned_version():
+    bench = Bench()
+    node = bench.join("a")
+    open_series(bench, keep=1)
+    bench.ask(SetQuota("ns", 2 * 40))  # the kept version, and the next one
+    for attempt, number in [("a", 9), ("b", 1), ("b", 2)]:
+        publish(bench, node, number, attempt)
+    for number in (3, 4):
+        send(bench, node, number, "b", 0)
+    with pytest.raises(QuotaError):
+        send(bench, node, 5, "b", 0)
 
 
 def persisting(keep, *numbers):

@@ -63,7 +63,7 @@ class WeightsJob:
         steps += [("b", step) for step in range(self._restart_from, STEPS)]
         for attempt, step in steps:
             await self._scenario.pause(1)
-            state = part_of(step, attempt, rank)
+            state = self._rng.choice([dict, dict.items])(part_of(step, attempt, rank))
             with contextlib.suppress(ConflictError, OutOfSpaceError, DataLostError, TimeoutError):
                 async with asyncio.timeout(self._rng.choice([None, None, None, 0.1])):
                     await series.publish(step, state, rank=rank, world_size=2, attempt=attempt)

@@ -116,6 +116,11 @@ class VersionState(_SeriesPart):
     def is_abandoned(self) -> bool:
         return bool(self.record.successors)
 
+    @property
+    def is_replaced(self) -> bool:
+        """A job that has fitted its quota must still fit after it has gone back."""
+        return self.record.superseded or self.is_abandoned
+
     def admit(self, number: int, seal: Seal) -> None:
         """Another process with the same rank may have withdrawn the part."""
         if (tensors := self.parts.get(str(number))) is None or not tensors.complete:
