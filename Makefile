@@ -12,7 +12,7 @@ OLDEST_PARTS := core torch spark dask ray
 
 .PHONY: demo test test-compat test-large test-engines test-oldest $(OLDEST_PARTS:%=test-oldest-%)
 .PHONY: test-harnesses test-s3 test-monitoring test-examples test-kubernetes
-.PHONY: simulate chaos chaos-standby fuzz
+.PHONY: simulate chaos chaos-standby soak fuzz
 .PHONY: lint generate docs wheel clean
 .PHONY: bench bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
 
@@ -74,6 +74,9 @@ chaos: $(VENV)/has-test
 
 chaos-standby: $(VENV)/has-test
 	$(BIN)/python -m tests.chaos.standby $(ARGS)
+
+soak: $(VENV)/has-test
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 fuzz: $(VENV)/has-fuzz
 	$(BIN)/python -m tests.fuzz $(ARGS)

@@ -27,6 +27,7 @@ nav:
       - guides/shuffle-python.md
       - guides/pytorch.md
       - guides/weights.md
+      - guides/queues.md
       - guides/sharing.md
       - guides/spark.md
       - guides/dask.md

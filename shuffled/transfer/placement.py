@@ -21,7 +21,7 @@ class Placement:
         self._preferred_name = preferred_name
         self._nodes: list[NodeStatus] = []
         self._live: list[NodeInfo] = []
-        self._usual: list[NodeInfo] = []
+        self._usual: dict[bool, list[NodeInfo]] = {}  # for writes that must last, and others
         self._listed_at = 0.0
 
     def adopt(self, incarnation: str) -> None:
@@ -33,38 +33,50 @@ class Placement:
         self._nodes = sorted(nodes, key=lambda node: (node.info.name, node.info.incarnation))
         self._listed_at = time.monotonic()
         self._live = [node.info for node in self._nodes if node.state == "live"]
-        self._usual = self._best((), ())
+        self._usual = {must_last: self._best((), (), must_last) for must_last in (False, True)}
         return self._nodes
 
     async def choose(
-        self, turn: int, deadline: Deadline, *, full: Collection[str], failed: Collection[str]
+        self,
+        turn: int,
+        deadline: Deadline,
+        *,
+        full: Collection[str],
+        failed: Collection[str],
+        must_last: bool,
     ) -> NodeInfo | None:
-        """Return the node whose `turn` it is among the best, or None if all are `full`."""
+        """Return the node whose `turn` it is among the best, or None if all are `full`.
+
+        A write that `must_last` beyond a crash of this client prefers a daemon to its own node.
+        """
         if time.monotonic() - self._listed_at >= NODE_LIST_AGE_S or full or not self._live:
             await self.refresh(deadline)
         while not self._live:
             state = "the cluster has no live node; start one with `shuffled serve --join`"
             deadline.check(state)
             await self.refresh(deadline, deadline.poll_s)
-        best = self._best(full, failed) if full or failed else self._usual
+        best = self._best(full, failed, must_last) if full or failed else self._usual[must_last]
         return best[turn % len(best)] if best else None
 
-    def _best(self, full: Collection[str], failed: Collection[str]) -> list[NodeInfo]:
+    def _best(
+        self, full: Collection[str], failed: Collection[str], must_last: bool
+    ) -> list[NodeInfo]:
         ranks = {
-            node: (node.incarnation in failed, *self._rank(node))
+            node: (node.incarnation in failed, *self._rank(node, must_last))
             for node in self._live
             if node.incarnation not in full
         }
         best_rank = min(ranks.values(), default=None)
         return [node for node, rank in ranks.items() if rank == best_rank]
 
-    def _rank(self, node: NodeInfo) -> tuple[bool, ...]:
+    def _rank(self, node: NodeInfo, must_last: bool) -> tuple[bool, ...]:
         """A lower rank is better.
 
         Another client's own node comes last, as it ends with that client.
         """
         return (
             node.name != self._preferred_name,
+            must_last and not node.daemon,
             node.incarnation != self._own_incarnation,
             not node.daemon,
             node.host_id != self._host_id,

@@ -64,6 +64,7 @@ class Upload:
         report_progress: Callable[[], None],
     ) -> None:
         self.report_progress = report_progress
+        self.must_last = False  # even if this client crashes, and its own node with it
         self.receipt = b""  # for the destination's attachment, once the output is committed
         self._routes = routes
         self._placement = placement
@@ -161,7 +162,11 @@ class Upload:
     async def _move(self) -> None:
         """Go on with another node, taking along what a full one has so far."""
         node = await self._placement.choose(
-            self._turn, self._deadline, full=self._refusals, failed=self._failed
+            self._turn,
+            self._deadline,
+            full=self._refusals,
+            failed=self._failed,
+            must_last=self.must_last,
         )
         if node is None:
             reasons = "; ".join(map(str, list(self._refusals.values())[:3]))

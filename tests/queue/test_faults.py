@@ -65,3 +65,16 @@ def test_everything_outlasts_a_restart_with_persist(daemons):
     assert queue.missing([0, 3, 4, "a"]) == [4]
     assert keys_of(next(batches)) == ["a", "b"]
     assert step_of(ranks_of(queue, 5, 1)) == [2, 3, "a", "b", "c"]
+
+
+def test_an_item_does_not_go_to_the_node_that_would_end_with_its_producer(
+    cluster, client, namespace
+):
+    with cluster.connect(namespace=namespace, serve=True) as producer:
+        put_keys(producer.queue("q"), "a")
+        producer.put("block", b"")
+
+        def holders():
+            return sorted(node.info.daemon for node in status(client) if node.usage.copies)
+
+        eventually(lambda: holders() == [False, True])

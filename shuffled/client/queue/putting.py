@@ -145,6 +145,7 @@ class Putting:
     async def _send(self, offer: q.Offer, items: list[Encoded], deadline: Deadline) -> bytes:
         destination = Destination(self._access.queue, offer.output, attachment=offer.attachment())
         upload = self._session.upload(destination, offer.output, deadline)
+        upload.must_last = True
         is_large = items[0].size_bytes >= OUTPUT_BYTES
         await upload.run(_LargeOutput(items[0]) if is_large else _Output(items))
         return upload.receipt
