@@ -5,6 +5,8 @@ to end, then a footer with the tree of containers and scalars around them. If so
 subclass, a list of the classes lies between the last array and the footer.
 """
 
+import functools
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -33,7 +35,12 @@ RAW = b"raw"
 TREE = b"tree"
 
 # The tag of each container in the footer. A subclass comes before its base.
-_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "ordered": OrderedDict, "dict": dict}
+_TAGS: dict[type, str] = {list: "list", tuple: "tuple", OrderedDict: "ordered", dict: "dict"}
+_CONTAINERS: dict[str, Any] = {tag: cls for cls, tag in _TAGS.items()}
+_OWN_NODES = frozenset([type(None), bool, float])  # Any value of these stands for itself.
+_BYTES = bytes, bytearray, memoryview
+_VIEWABLE = "?bBhHiIlLqQfd"
+_ZEROS = memoryview(bytes(ALIGNMENT))
 
 
 def write_raw(views: Iterable[memoryview]) -> Iterator[OutputBuffers]:
@@ -41,12 +48,11 @@ def write_raw(views: Iterable[memoryview]) -> Iterator[OutputBuffers]:
 
 
 def write_value(value: object) -> Iterator[OutputBuffers]:
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, _BYTES):
         yield from write_raw([flat_view(value, "the value")])
     else:
-        flattener = _Flattener()
-        footer = pack(flattener.tree(value, "the value", 0))
-        yield from _pieces(flattener.views(), footer, TREE)
+        flattener = _Flattener(value)
+        yield from _pieces(flattener.body(), flattener.footer, TREE)
 
 
 def flatten(value: object) -> tuple[int, int, Iterable[memoryview]]:
@@ -54,20 +60,17 @@ def flatten(value: object) -> tuple[int, int, Iterable[memoryview]]:
 
     Only plain bytes have no footer.
     """
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, _BYTES):
         view = flat_view(value, "the value")
         return len(view), 0, [view]
-    flattener = _Flattener()
-    footer = pack(flattener.tree(value, "the value", 0))
-    flattener.end_with(footer)
-    return flattener.size_bytes, len(footer), flattener
+    flattener = _Flattener(value)
+    return flattener.size_bytes + len(flattener.footer), len(flattener.footer), flattener
 
 
 def to_bytes(value: object) -> tuple[bytes, int]:
     """Encode a small value that is not bytes itself, as the arguments of `read_value`."""
-    flattener = _Flattener()
-    footer = pack(flattener.tree(value, "the value", 0))
-    return b"".join([*flattener.views(), footer]), len(footer)
+    flattener = _Flattener(value)
+    return b"".join(flattener), len(flattener.footer)
 
 
 def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator[OutputBuffers]:
@@ -83,16 +86,20 @@ def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator
 class _Flattener:
     """This splits a value into the arrays that form the body and the tree for the footer."""
 
-    def __init__(self) -> None:
-        self._leaves: list[Any] = []  # These are arrays, and tensors that may be on another device.
+    def __init__(self, value: object) -> None:
+        # These are views of bytes, other arrays, and tensors that may be on another device.
+        self._leaves: list[Any] = []
         # This has each tensor's offset, so that tied ones are stored once.
         self._tensors: dict[object, int] = {}
-        self.size_bytes = 0
+        self.size_bytes = 0  # of the body
         self._classes: list[Any] = []  # Each class comes with the number of its node.
         self._nodes = 0
         self._text_chars = 0
+        self.footer = pack(self._tree(value, "the value", 0))
+        if self._classes:
+            self._place(memoryview(pack(self._classes)), 1)
 
-    def tree(self, value: Any, where: str, depth: int) -> Any:
+    def _tree(self, value: Any, where: str, depth: int) -> Any:
         children = trees.children(value, depth, "the value")
         if children is None:
             node = self._leaf(value, where)
@@ -112,21 +119,36 @@ class _Flattener:
     def _container(
         self, value: Any, children: Iterable[tuple[Any, Any]], where: str, depth: int
     ) -> Any:
-        """Describe a list, a tuple or a dict. `depth` is that of its children."""
-        node: list[Any] = [next(tag for tag, cls in _CONTAINERS.items() if isinstance(value, cls))]
+        """Describe a list, a tuple or a dict. `depth` is that of its children.
+
+        The children that most values consist of are spared the call of `_tree`.
+        """
+        cls = type(value)
+        tag = _TAGS.get(cls) or next(t for each, t in _TAGS.items() if isinstance(value, each))
+        is_dict, has_room = isinstance(value, dict), depth <= MAX_NESTING
+        if has_room and not is_dict and _are_plain_numbers(value):
+            self._nodes += len(value)
+            return [tag, *value]
+        node: list[Any] = [tag]
         for key, child in children:
-            if child is None and type(key) is str and depth <= MAX_NESTING:
-                # The state of a model has thousands of these, in the places of its tensors.
-                node += key, None
-                self._nodes += 2
+            if is_dict and has_room and type(key) is str:
+                node.append(key)
+                self._nodes += 1
                 self._text_chars += len(key)
-                continue
-            if isinstance(value, dict):
-                node.append(self.tree(key, f"a key of {where}", depth))
-            node.append(self.tree(child, f"{where}[{key!r}]", depth))
+            elif is_dict:
+                node.append(self._tree(key, f"a key of {where}", depth))
+            if has_room and (cls := type(child)) in _OWN_NODES:
+                node.append(child)
+                self._nodes += 1
+            elif has_room and cls is np.ndarray and _is_flat(child):
+                offset = self._place(child.data.cast("B"), ALIGNMENT)
+                node.append(["array", offset, child.dtype.str, child.shape])
+                self._nodes += 1
+            else:
+                node.append(self._tree(child, f"{where}[{key!r}]", depth))
         if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
             # These are the versions of a model's modules, which `load_state_dict` goes by.
-            return ["state", node, self.tree(value._metadata, f"{where}._metadata", depth)]
+            return ["state", node, self._tree(value._metadata, f"{where}._metadata", depth)]
         return node
 
     def _leaf(self, value: Any, where: str) -> Any:
@@ -142,7 +164,7 @@ class _Flattener:
             return value
         if isinstance(value, complex):
             return ["complex", value.real, value.imag]
-        if isinstance(value, bytes | bytearray | memoryview):
+        if isinstance(value, _BYTES):
             data = np.frombuffer(flat_view(value, where), np.uint8)
             return ["bytes", self._place(data, 1), len(data)]
         if hasattr(value, "__arrow_c_stream__"):
@@ -172,26 +194,36 @@ class _Flattener:
 
     def _place(self, leaf: Any, alignment: int) -> int:
         if padding := -self.size_bytes % alignment:
-            self._leaves.append(np.zeros(padding, np.uint8))
+            self._leaves.append(_ZEROS[:padding])
         offset = self.size_bytes + padding
         self._leaves.append(leaf)
         self.size_bytes = offset + leaf.nbytes
         return offset
 
-    def end_with(self, footer: bytes) -> None:
-        """Add what follows the arrays, so that iterating gives all bytes of the value."""
-        ending = (pack(self._classes) if self._classes else b"") + footer
-        self._classes = []
-        self._place(np.frombuffer(ending, np.uint8), 1)
+    def body(self) -> Iterator[memoryview]:
+        for leaf in self._leaves:
+            if type(leaf) is memoryview:
+                yield leaf
+            else:
+                yield from _slabs(tensors.to_array(leaf) if tensors.is_tensor(leaf) else leaf)
 
     def __iter__(self) -> Iterator[memoryview]:
-        return self.views()
+        return itertools.chain(self.body(), [memoryview(self.footer)])
 
-    def views(self) -> Iterator[memoryview]:
-        for leaf in self._leaves:
-            yield from _slabs(tensors.to_array(leaf) if tensors.is_tensor(leaf) else leaf)
-        if self._classes:
-            yield memoryview(pack(self._classes))
+
+def _is_flat(array: NDArray[Any]) -> bool:
+    """Tell whether an array has numbers that can be viewed as bytes as they are."""
+    dtype = array.dtype
+    return (
+        dtype.char in _VIEWABLE and dtype.isnative and array.flags.c_contiguous and array.size > 0
+    )
+
+
+def _are_plain_numbers(values: Any) -> bool:
+    """Tell whether the values of a list can stand in the footer as they are, such as tokens."""
+    if (types := set(map(type, values))) == {int}:
+        return bool(min(values) >= -(2**63) and max(values) < 2**64)
+    return types <= _OWN_NODES
 
 
 def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
@@ -220,6 +252,9 @@ def read_value(data: Bytes, footer_bytes: int) -> Any:
         return _Builder(body, dict(unpack(body[builder.end :].data))).value(tree, 0)
 
 
+_named_dtype = functools.lru_cache(maxsize=64)(build_dtype)
+
+
 class _Builder:
     """This builds a value again from its footer's tree and the bytes of its body."""
 
@@ -240,12 +275,18 @@ class _Builder:
     def _plain_value(self, node: list[Any], depth: int) -> Any:
         if depth > MAX_NESTING:
             raise ValueError("it is nested too deeply")
+        if (tag := node[0]) == "array" or tag == "scalar":
+            _, offset, described, shape = node
+            dtype = _named_dtype(described) if type(described) is str else build_dtype(described)
+            data = self._within(offset, dtype.itemsize * math.prod(shape))
+            array: NDArray[Any] = np.ndarray(shape, dtype, data)
+            return array if tag == "array" else array[()]
+        if cls := _CONTAINERS.get(tag):
+            items = self._children(node[1:], depth + 1)
+            if cls is dict or cls is OrderedDict:
+                return cls(zip(items[::2], items[1::2], strict=True))
+            return items if cls is list else cls(items)
         match node:
-            case ["array" | "scalar" as tag, offset, described, shape]:
-                dtype = build_dtype(described)
-                data = self._within(offset, dtype.itemsize * math.prod(shape))
-                array: NDArray[Any] = np.ndarray(shape, dtype, data)
-                return array if tag == "array" else array[()]
             case ["tensor", ["array", *_] as leaf, str(name), axes]:
                 return tensors.from_array(self._plain_value(leaf, depth), name).permute(axes)
             case ["state", ["ordered", *_] as mapping, versions]:
@@ -263,15 +304,17 @@ class _Builder:
                 return int(digits, 16)
             case ["complex", real, imaginary]:
                 return complex(real, imaginary)
-        tag, *children = node
-        items = [self.value(child, depth + 1) for child in children]
-        if (cls := _CONTAINERS[tag]) in (dict, OrderedDict):
-            return cls(zip(items[::2], items[1::2], strict=True))
-        return cls(items)
+        raise ValueError("it has a node of an unknown kind")
+
+    def _children(self, nodes: list[Any], depth: int) -> list[Any]:
+        if self._classes:
+            return [self.value(node, depth) for node in nodes]
+        return [self._plain_value(node, depth) if type(node) is list else node for node in nodes]
 
     def _within(self, offset: int, size_bytes: int) -> Bytes:
         body = self._body
         if not 0 <= offset <= offset + size_bytes <= len(body):
             raise ValueError(f"{size_bytes} bytes at {offset} lie outside its {len(body)} bytes")
-        self.end = max(self.end, offset + size_bytes)
-        return body[offset : offset + size_bytes]
+        if (end := offset + size_bytes) > self.end:
+            self.end = end
+        return body[offset:end]
