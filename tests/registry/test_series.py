@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from shuffled import ConflictError, QuotaError
+from shuffled.base.errors import ConflictError, QuotaError
 from shuffled.protocol import registry as m
 from shuffled.protocol.common import Name
 from shuffled.protocol.kinds import weights as w
