@@ -4,10 +4,12 @@ A model may have tens of thousands of small tensors, so little is done for each.
 computed once for all tensors that are cut alike, and a step fills many tensors at once.
 """
 
+import collections
 import functools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,11 +25,10 @@ from shuffled.rows.ranges import ALIGNMENT, Bytes, Extents
 SLAB_BYTES = 8 * MIB
 SHARED_BYTES = 32 * MIB  # New arrays may share an allocation of this size, which gets huge pages.
 
-T = TypeVar("T")
 PieceKey = tuple[int, int]  # This is a rank, and a number among its pieces.
 
 
-class Region(NamedTuple):
+class Region(msgspec.Struct, frozen=True, gc=False):
     """A region is a box of a published tensor, with the slices that hold the tensor's bytes."""
 
     sources: Sequence[PublishedSlice]
@@ -36,7 +37,7 @@ class Region(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.box.size * self.dtype.carrier.itemsize
+        return math.prod(self.box.shape) * self.dtype.carrier.itemsize
 
     def cut(self) -> Iterator["Region"]:
         """Cut this region into small ones, in C order."""
@@ -84,7 +85,7 @@ class _Copy(msgspec.Struct, gc=False):
     slab: _Slab
     source: PublishedSlice
     dtype: Dtype
-    target: TensorSlice
+    target: Any  # This is a `TensorSlice`. A direct copy only needs the owner of its memory.
     place: int  # This is its address, or for a staged copy its position in the step's buffer.
 
 
@@ -99,17 +100,16 @@ class Step:
         self.is_staged = is_staged
         self._copies = copies
         self._rank, self._piece_bytes = copies[0].source.rank, copies[0].source.piece_bytes
-        self._base = min(copy.place for copy in copies)
-        self._size_bytes = max(copy.place + copy.slab.size_bytes for copy in copies) - self._base
+        offsets = np.array([copy.offset for copy in copies], np.int64)
+        sizes = np.array([copy.slab.size_bytes for copy in copies], np.int64)
+        places = np.array([copy.place for copy in copies], np.int64)
+        self._base = int(places.min())
+        self._size_bytes = int((places + sizes).max()) - self._base
+        self._contiguous = [offsets, sizes, places]
         self._strided = [copy for copy in copies if copy.slab.runs > 1]
-        self._contiguous = [
-            np.array(column, np.int64)
-            for column in (
-                [copy.offset for copy in copies if copy.slab.runs == 1],
-                [copy.slab.size_bytes for copy in copies if copy.slab.runs == 1],
-                [copy.place for copy in copies if copy.slab.runs == 1],
-            )
-        ]
+        if self._strided:
+            is_contiguous = np.array([copy.slab.runs == 1 for copy in copies])
+            self._contiguous = [column[is_contiguous] for column in self._contiguous]
 
     def extents(self) -> dict[PieceKey, Extents]:
         """Return the extents in each piece. Their targets are positions in `memory`."""
@@ -158,84 +158,79 @@ class Copies:
     """This class collects copies from a version, and groups them into steps."""
 
     def __init__(self) -> None:
-        self._direct: dict[int, list[_Copy]] = {}  # The keys are ranks.
-        self._staged: dict[int, list[_Copy]] = {}
+        self._direct = collections.defaultdict[int, list[_Copy]](list)  # The keys are ranks.
+        self._staged = collections.defaultdict[int, list[_Copy]](list)
 
-    def add(
-        self,
-        sources: Iterable[PublishedSlice],
-        dtype: Dtype,
-        target: TensorSlice,
-        address: int | None,
-    ) -> None:
-        """Fill `target`. With the address of its elements, they may be fetched straight there."""
-        for source in sources:
+    def add(self, region: Region, target: TensorSlice | NDArray[Any], address: int | None) -> None:
+        """Fill a slice or an array. Given its address, the bytes may be fetched straight there."""
+        dtype, box = region.dtype, region.box
+        for source in region.sources:
             assert source.offset is not None
-            for slab in _slabs(source.box, target.box, dtype.carrier.itemsize, SLAB_BYTES):
-                if address is None or slab.target_skip_bytes is None:
-                    group, place = self._staged, 0
-                else:
+            for slab in _slabs(source.box, box, dtype.carrier.itemsize, SLAB_BYTES):
+                if address is not None and slab.target_skip_bytes is not None:
                     group, place = self._direct, address + slab.target_skip_bytes
-                copy = _Copy(source.offset + slab.skip_bytes, slab, source, dtype, target, place)
-                group.setdefault(source.rank, []).append(copy)
+                else:
+                    group, place = self._staged, 0
+                    if isinstance(target, np.ndarray):
+                        dtype = Dtype(dtype.carrier, None)
+                        target = TensorSlice(target, dtype, box.shape, box)
+                offset = source.offset + slab.skip_bytes
+                group[source.rank].append(_Copy(offset, slab, source, dtype, target, place))
 
-    def add_new(self, regions: Iterable[Region], *, may_share: bool) -> list[NDArray[Any]]:
+    def add_new(self, regions: list[Region], *, may_share: bool) -> list[NDArray[Any]]:
         """Allocate and fill an array of the carrier for each region.
 
         With `may_share`, small arrays share their memory, which is only freed with the last one.
         """
         arrays = []
-        sized = ((each, each.size_bytes) for each in regions)
-        for group, size_bytes in grouped(sized, SHARED_BYTES * may_share):
+        for group, places, size_bytes in grouped(regions, SHARED_BYTES * may_share):
             address = (memory := ranges.allocate(size_bytes)).ctypes.data
-            for (sources, dtype, box), at in group:
-                arrays.append(array := np.ndarray(box.shape, dtype.carrier, memory, at))
-                plain = _plain(dtype)
-                self.add(sources, plain, TensorSlice(array, plain, box.shape, box), address + at)
+            for region, at in zip(regions[group], places, strict=True):
+                arrays.append(
+                    array := np.ndarray(region.box.shape, region.dtype.carrier, memory, at)
+                )
+                self.add(region, array, address + at)
         return arrays
 
-    def steps(self) -> list[Step]:
-        """Return the steps. The ranks take turns, so that all of their hosts send at once."""
+    def steps(self, *, are_small: bool = False) -> list[Step]:
+        """Return the steps. The ranks take turns, so that all of their hosts send at once.
+
+        A direct step takes up to a piece, which is fastest. With `are_small` it takes no more than
+        a staged one, so that less of the node's memory is mapped at once.
+        """
         steps = []
-        for is_staged, by_rank in enumerate((self._direct, self._staged)):
+        for is_staged, by_rank in ((False, self._direct), (True, self._staged)):
             for rank, copies in by_rank.items():
                 copies.sort(key=operator.attrgetter("offset"))
-                for group in _cut(copies, is_staged=bool(is_staged)):
-                    turn = group[-1].offset, rank
-                    steps.append((turn, Step(group, is_staged=bool(is_staged))))
+                most_bytes = SLAB_BYTES if is_staged or are_small else copies[0].source.piece_bytes
+                for group in _cut(copies, most_bytes, is_staged=is_staged):
+                    steps.append(((group[-1].offset, rank), Step(group, is_staged=is_staged)))
         return [step for _, step in sorted(steps, key=operator.itemgetter(0))]
 
 
-@functools.lru_cache(maxsize=64)
-def _plain(dtype: Dtype) -> Dtype:
-    return Dtype(dtype.carrier, None)
+def grouped(regions: list[Region], most_bytes: int) -> Iterator[tuple[slice, list[int], int]]:
+    """Lay regions end to end, each aligned, in groups of at most `most_bytes` or of one region.
 
-
-def grouped(
-    sized: Iterable[tuple[T, int]], most_bytes: int
-) -> Iterator[tuple[list[tuple[T, int]], int]]:
-    """Lay items of these sizes end to end, each aligned, in groups of `most_bytes` or of one item.
-
-    Yield each group as its items with their positions, and its size.
+    Yield which regions each group has, their positions in it, and its size.
     """
-    group: list[tuple[T, int]] = []
-    at = 0
-    for item, size_bytes in sized:
-        if group and at + size_bytes > most_bytes:
-            yield group, at
-            group, at = [], 0
-        group.append((item, at))
+    first, places, at = 0, list[int](), 0
+    for number, region in enumerate(regions):
+        size_bytes = region.size_bytes
+        if places and at + size_bytes > most_bytes:
+            yield slice(first, number), places, at
+            first, places, at = number, [], 0
+        places.append(at)
         at += size_bytes + -size_bytes % ALIGNMENT
-    if group:
-        yield group, at
+    if places:
+        yield slice(first, None), places, at
 
 
-def _cut(copies: list[_Copy], *, is_staged: bool) -> Iterator[list[_Copy]]:
+def _cut(copies: list[_Copy], most_bytes: int, *, is_staged: bool) -> Iterator[list[_Copy]]:
     """Cut copies into those of each step, and give staged ones their places in its buffer."""
     first = at = runs = 0
     for number, copy in enumerate(copies):
         size_bytes, runs = copy.slab.size_bytes, runs + copy.slab.runs
-        if at and (at + size_bytes > SLAB_BYTES or runs > MAX_SLAB_RUNS):
+        if at and (at + size_bytes > most_bytes or runs > MAX_SLAB_RUNS):
             yield copies[first:number]
             first, at, runs = number, 0, copy.slab.runs
         if is_staged:

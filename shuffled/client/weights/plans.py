@@ -12,7 +12,7 @@ from shuffled.client.weights import casts
 from shuffled.client.weights.boxes import Box
 from shuffled.client.weights.copies import Copies, Region, Step
 from shuffled.client.weights.destination import Destination
-from shuffled.client.weights.manifests import PublishedSlice, PublishedTensor, tensors_of
+from shuffled.client.weights.manifests import PublishedTensor, tensors_of
 from shuffled.client.weights.slices import TensorSlice
 from shuffled.rows.conversion import trees
 
@@ -48,7 +48,7 @@ class Fill(msgspec.Struct, gc=False):
     """This is a tensor of the version, and the local one that it goes to."""
 
     tensor: PublishedTensor
-    sources: tuple[PublishedSlice, ...]
+    region: Region
     target: TensorSlice
     start: int  # The target's elements lie between these addresses.
     stop: int
@@ -57,17 +57,13 @@ class Fill(msgspec.Struct, gc=False):
     def name(self) -> str:
         return trees.name_of(self.tensor.path)
 
-    @property
-    def region(self) -> Region:
-        return Region(self.sources, self.tensor.dtype, self.target.box)
-
 
 def steps_of(fills: list[Fill]) -> list[Step]:
     copies = Copies()
     for fill in fills:
         dtype, target = fill.tensor.dtype, fill.target
         address = target.address if dtype.same_as(target.dtype) else None
-        copies.add(fill.sources, dtype, target, address)
+        copies.add(fill.region, target, address)
     return copies.steps()
 
 
@@ -145,9 +141,10 @@ class LoadPlan:
             self._check_cast(tensor, target, cast)
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             raise ValueError(f"{name} in into is an array that cannot be written to")
-        if not target.size_bytes:
+        if not target.local.nbytes:
             return None
-        fill = Fill(tensor, tensor.sources(self._label), target, *target.span)
+        region = Region(tensor.sources(self._label), tensor.dtype, target.box)
+        fill = Fill(tensor, region, target, *target.span)
         if not target.has_storage_up_to(fill.stop):
             raise TypeError(f"{name} in into is a tensor whose storage has been freed")
         if is_cast and casts.may_overflow(tensor.dtype, target.dtype):
@@ -190,7 +187,7 @@ class LoadPlan:
     def _tie(self, first: Fill, second: Fill) -> None:
         if not first.tensor.dtype.same_as(second.tensor.dtype):
             raise different_tensors(first, second, self._label)
-        if first.sources != second.sources:
+        if first.region != second.region:
             self.ties.append((first, second))
 
 

@@ -96,7 +96,8 @@ class VersionReader:
         """Return a new array for each region, as `Copies.add_new` makes them."""
 
         def plan() -> tuple[list[NDArray[Any]], list[Step]]:
-            return (copies := Copies()).add_new(regions, may_share=may_share), copies.steps()
+            arrays = (copies := Copies()).add_new(regions, may_share=may_share)
+            return arrays, copies.steps(are_small=True)
 
         arrays, steps = await in_thread(plan)
         await self.run(steps, Step.write)

@@ -100,16 +100,12 @@ class _File(NamedTuple):
 def _plan_files(regions: dict[str, Region], reader: VersionReader) -> list[_File]:
     if not regions:
         raise SchemaError(f"{reader.label} has no tensors to save")
-    groups = list(
-        grouped(((name, each.size_bytes) for name, each in regions.items()), MAX_FILE_BYTES)
-    )
+    named = list(regions.items())
+    groups = [named[group] for group, _, _ in grouped(list(regions.values()), MAX_FILE_BYTES)]
     files, token = [], secrets.token_hex(4)
-    for number, (group, _) in enumerate(groups, 1):
+    for number, group in enumerate(groups, 1):
         # The format allows no gaps, so tensors stay aligned only if wider elements come first.
-        names = sorted(
-            (name for name, _ in group), key=lambda name: -regions[name].dtype.carrier.itemsize
-        )
-        tensors = {name: regions[name] for name in names}
+        tensors = dict(sorted(group, key=lambda pair: -pair[1].dtype.carrier.itemsize))
         parts = [part for region in tensors.values() for part in region.cut()]
         name = f"model-{token}-{number:05}-of-{len(groups):05}.safetensors"
         files.append(

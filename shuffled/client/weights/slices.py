@@ -51,7 +51,7 @@ def _dtype_of(kind: tensors.TensorType) -> Dtype:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray) or tensors.is_tensor(value)
+    return tensors.is_tensor(value) or isinstance(value, np.ndarray)
 
 
 @dataclass(slots=True)

@@ -67,13 +67,12 @@ async def read_in_order(
 
 def _plan(regions: list[Region]) -> tuple[list[tuple[list[Region], int]], dict[PieceKey, int]]:
     """Return the batches with their sizes, and the pieces in the order of their first use."""
-    groups = grouped(((each, each.size_bytes) for each in regions), BATCH_BYTES)
-    batches = [([region for region, _ in group], size_bytes) for group, size_bytes in groups]
+    batches = [(regions[group], size) for group, _, size in grouped(regions, BATCH_BYTES)]
     wanted = {}
-    for sources, dtype, _ in regions:
-        for source in sources:
+    for region in regions:
+        for source in region.sources:
             assert source.offset is not None
-            last_byte = source.offset + source.box.size * dtype.carrier.itemsize - 1
+            last_byte = source.offset + source.box.size * region.dtype.carrier.itemsize - 1
             first, last = source.offset // source.piece_bytes, last_byte // source.piece_bytes
             for piece in range(first, last + 1):
                 wanted[source.rank, piece] = source.piece_bytes

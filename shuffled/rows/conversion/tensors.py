@@ -79,9 +79,7 @@ def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
 def from_array(array: NDArray[Any], name: str) -> Any:
     if sys.modules.get("torch") is None:
         need_extra("torch", "torch", needed_by="data that holds tensors")
-    import torch
-
-    dtype = _find_dtype(name, array.dtype)
+    dtype, torch = _find_dtype(name, array.dtype), sys.modules["torch"]
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     return torch.from_numpy(array) if name in _SHARED else torch.from_numpy(array).view(dtype)
