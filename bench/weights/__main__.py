@@ -1,4 +1,10 @@
-"""Times a version of a bfloat16 model, from the start of `publish` until both readers have it."""
+"""Measures how weights get from trainers to inference engines.
+
+loopback and gigabit time a version of a bfloat16 model, from the start of `publish` until both
+readers have it, and memory shows what such a reader needs. The other parts have sizes of their
+own: tensors has 10,000 small ones, pause is an engine's pause after `prefetch`, step counts the
+bytes of one optimizer step, and stream shows the memory of `tensors` and `save`.
+"""
 
 import argparse
 import statistics
@@ -11,7 +17,7 @@ CHANGES = {"all new": 1, "2% changed": 0.02}
 TARGETS = {"loopback": dict.fromkeys(CHANGES, 1.3), "gigabit": {"all new": 1, "2% changed": 8}}
 BLOCKED_TARGET = 2
 WARM_UPS = 4  # after which a node has used all the memory that it will use
-PARTS = "loopback", "gigabit", "memory"
+PARTS = "loopback", "gigabit", "memory", "pause", "step", "stream", "tensors"
 
 
 def _warm_up(hosts, peers):
@@ -48,7 +54,9 @@ def _report(part, rounds):
 
 
 def _run(parts, size_mib, repeats):
-    from bench.weights.hosts import MIB, Hosts  # and torch, once the namespaces have been entered
+    # These import torch, which waits until the namespaces have been entered.
+    from bench.weights import inference, small_tensors
+    from bench.weights.hosts import MIB, Hosts
 
     if "loopback" in parts:
         with Hosts(size_mib) as hosts:
@@ -68,6 +76,14 @@ def _run(parts, size_mib, repeats):
             f"and maps {mapped / MIB:.0f} MiB of its node's",
             flush=True,
         )
+    if "pause" in parts:
+        inference.pause(GIGABIT, repeats)
+    if "step" in parts:
+        inference.step(GIGABIT, repeats)
+    if "stream" in parts:
+        inference.streaming()
+    if "tensors" in parts:  # It comes last, since it starts threads, and the others fork.
+        small_tensors.run(2 * repeats + 1)
 
 
 def main():

@@ -48,10 +48,11 @@ class Worker:
     def connect(self, address, token, memory):
         options = {"serve": True, "host_id": f"host-{self.rank}", "memory": memory, "grace": 0}
         client = self.stack.enter_context(shuffled.connect(address, token=token, **options))
-        self.series = client.weights("policy")
+        self.client, self.series = client, client.weights("policy")
 
     def release(self):
-        self.series.release()
+        for name in self.client.list():
+            self.client.delete(name)
 
     def disconnect(self):
         self.stack.close()
@@ -94,18 +95,18 @@ class Worker:
 
     def extra_memory(self):
         """The peak of private memory in its first call, and what it then maps of its node's."""
-        samples, ended = [_resident_bytes("RssAnon")], threading.Event()
+        samples, ended = [resident_bytes("RssAnon")], threading.Event()
 
         def watch():
             while not ended.wait(0.002):
-                samples.append(_resident_bytes("RssAnon"))
+                samples.append(resident_bytes("RssAnon"))
 
         threading.Thread(target=watch).start()
         try:
             self.run("shuffled", 0)
         finally:
             ended.set()
-        return max(*samples, _resident_bytes("RssAnon")) - samples[0], _resident_bytes("RssShmem")
+        return max(*samples, resident_bytes("RssAnon")) - samples[0], resident_bytes("RssShmem")
 
     def shuffled(self, version):
         if self.is_publisher:
@@ -159,7 +160,7 @@ class Worker:
                 moving.result()
 
 
-def _resident_bytes(kind):
+def resident_bytes(kind):
     return int(Path("/proc/self/status").read_text().split(f"{kind}:")[1].split()[0]) << 10
 
 
@@ -169,4 +170,4 @@ def serve(pipe, has_link, rank, *arguments):
     worker = Worker(rank, *arguments)
     while True:
         method, *given = pipe.recv()
-        pipe.send(getattr(worker, method)(*given))
+        pipe.send((method if callable(method) else getattr(Worker, method))(worker, *given))
