@@ -34,14 +34,14 @@ def train(policy, model, mesh, rank):
         loss_of(model, generator).backward()
         optimizer.step()
         if step % PUBLISH_EVERY == 0:
-            policy.publish(step, model.state_dict(), rank=rank, world_size=TRAINERS)
+            policy.publish(step, model, rank=rank, world_size=TRAINERS)
 
 
 @torch.no_grad()
 def follow(policy, model, rank):
     version = 0
     while version < STEPS:
-        version, _ = policy.load(into=model.state_dict(), after=version)
+        version, _ = policy.load(into=model, after=version)
         loss = loss_of(model, torch.Generator().manual_seed(STEPS))
         print(f"rank {rank} has version {version}: loss {loss:.4f}\n", end="", flush=True)
 

@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -159,6 +160,7 @@ def _publish_streamed(worker):
 def _measured(function):
     """Return its seconds, and how far it has raised the private memory and the whole RSS."""
     time.sleep(2.5)  # The client then unmaps what it has touched of the node's memory.
+    np.ones(2 * sum(STREAMED_MIB) * MIB, np.uint8)  # as in `bench.turns`
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before, private, ended = resident_bytes("VmRSS"), [resident_bytes("RssAnon")], threading.Event()

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,7 @@ import shuffled
 TENSORS = 10_000
 SHAPE = 128, 128  # 32 KiB of bfloat16
 WARM_UPS = 3  # after which the node has used all the memory that it will use
+WARM_BYTES = 1 << 30
 TARGET = 1
 
 
@@ -28,7 +30,9 @@ def digest(tensors):
 
 
 def _timed(function):
+    """A virtual machine gives idle memory back to its host, and is slow to get it again."""
     gc.collect()
+    np.ones(WARM_BYTES, np.uint8)
     began = time.perf_counter()
     result = function()
     return time.perf_counter() - began, result

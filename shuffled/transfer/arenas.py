@@ -167,6 +167,10 @@ class Arenas:
         del self.attached[incarnation], self._lifelines[incarnation]
         self._footprint.close()
 
+    def unmap_pages(self) -> None:
+        """Take all that has been touched out of this process's RSS. Any thread may call this."""
+        self._footprint.clear()
+
     def close(self) -> None:
         for connection in list(self._lifelines.values()):
             connection.close()

@@ -208,6 +208,21 @@ def test_save_replaces_all_weights_and_nothing_else(policy, set_limits, tmp_path
     assert (link.is_symlink(), folder.stat().st_ino) == (True, inode)
 
 
+def test_save_replaces_an_index_that_is_malformed(policy, tmp_path):
+    policy.publish(1, model(1))
+    for text in (
+        b"",
+        b"\xff",
+        b"[]",
+        b'{"weight_map": 1}',
+        b'{"weight_map": {"a": []}}',
+        b"[" * 9999,
+    ):
+        (tmp_path / INDEX).write_bytes(text)
+        policy.save(tmp_path)
+        np.testing.assert_equal(read_folder(tmp_path), model(1))
+
+
 @pytest.mark.parametrize("file_bytes", [MIB, 200])
 def test_the_folder_has_one_whole_version_after_every_change(
     policy, set_limits, tmp_path, monkeypatch, file_bytes

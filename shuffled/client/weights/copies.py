@@ -177,21 +177,6 @@ class Copies:
                 offset = source.offset + slab.skip_bytes
                 group[source.rank].append(_Copy(offset, slab, source, dtype, target, place))
 
-    def add_new(self, regions: list[Region], *, may_share: bool) -> list[NDArray[Any]]:
-        """Allocate and fill an array of the carrier for each region.
-
-        With `may_share`, small arrays share their memory, which is only freed with the last one.
-        """
-        arrays = []
-        for group, places, size_bytes in grouped(regions, SHARED_BYTES * may_share):
-            address = (memory := ranges.allocate(size_bytes)).ctypes.data
-            for region, at in zip(regions[group], places, strict=True):
-                arrays.append(
-                    array := np.ndarray(region.box.shape, region.dtype.carrier, memory, at)
-                )
-                self.add(region, array, address + at)
-        return arrays
-
     def steps(self, *, are_small: bool = False) -> list[Step]:
         """Return the steps. The ranks take turns, so that all of their hosts send at once.
 
@@ -206,6 +191,30 @@ class Copies:
                 for group in _cut(copies, most_bytes, is_staged=is_staged):
                     steps.append(((group[-1].offset, rank), Step(group, is_staged=is_staged)))
         return [step for _, step in sorted(steps, key=operator.itemgetter(0))]
+
+
+class NewArrays:
+    """This allocates an array of the carrier for each region.
+
+    With `may_share`, small arrays share their memory, which is only freed with the last one.
+    """
+
+    def __init__(self, regions: list[Region], *, may_share: bool) -> None:
+        self.arrays: list[NDArray[Any]] = []
+        self._addresses: list[int] = []
+        self._regions = regions
+        for group, places, size_bytes in grouped(regions, SHARED_BYTES * may_share):
+            address = (memory := ranges.allocate(size_bytes)).ctypes.data
+            for region, at in zip(regions[group], places, strict=True):
+                self.arrays.append(np.ndarray(region.box.shape, region.dtype.carrier, memory, at))
+                self._addresses.append(address + at)
+
+    def steps(self, *, are_small: bool = False) -> list[Step]:
+        """Return the steps that fill the arrays."""
+        copies = Copies()
+        for region, array, address in zip(self._regions, self.arrays, self._addresses, strict=True):
+            copies.add(region, array, address)
+        return copies.steps(are_small=are_small)
 
 
 def grouped(regions: list[Region], most_bytes: int) -> Iterator[tuple[slice, list[int], int]]:

@@ -87,7 +87,8 @@ def _identity(tensor: Any) -> int:
     All ranks must reshard alike, or only some would gather at the next forward pass.
     """
     local = getattr(tensor, "_local_tensor", tensor)
-    return int(local.untyped_storage()._cdata) if hasattr(local, "untyped_storage") else 0
+    has_storage = getattr(local, "layout", None) is sys.modules["torch"].strided
+    return int(local.untyped_storage()._cdata) if has_storage else 0
 
 
 def _gathered_parameters() -> Iterator[tuple[Any, Any]]:

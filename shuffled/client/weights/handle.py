@@ -100,8 +100,10 @@ class Weights(Handle[w.WeightsSpec]):
             into: A module, or a state, whose tensors are filled in place, on any device. It may
                 leave tensors out. A DTensor fetches only its own part. Without `into`, the tensors
                 come back whole and on the CPU.
-            after: Read the newest version, once there is one above this number.
+            after: Read the newest version, once there is a later one than this. If this handle has
+                returned the number, that is also a lower or equal one of a new attempt.
             version: Read exactly this version.
+            abandoned: Read a version that a new attempt has abandoned, by default the newest such.
             cast: Convert between floats of 16 bits or more, where `into` has another type than was
                 published. A tensor that gets a narrower range is read twice, first to check it.
             strict: With False, a tensor of `into` that the version lacks stays as it is, and is
@@ -117,7 +119,8 @@ class Weights(Handle[w.WeightsSpec]):
                 dtype, or an empty dict or a plain value in place of tensors. Or it ties two names
                 whose tensors differ, or a cast would make a finite value infinite. Nothing has been
                 changed, unless the message says so.
-            ReleasedError: `version` is not above the newest, and is not kept.
+            ReleasedError: `version` is not above the newest, and is not kept. Or no abandoned
+                version is kept.
             DataLostError: A part of the version has no copy left.
             DeadlineError: No such version appeared in time.
         """
@@ -149,7 +152,7 @@ class Weights(Handle[w.WeightsSpec]):
 
         Args:
             version: Read exactly this version. By default the newest is read.
-            after: Read the newest version, once there is one above this number.
+            after: Read the newest version, once there is a later one than this, as in `load`.
             timeout: Seconds without progress after which to give up. By default the client's. The
                 time that the caller spends between two tensors does not count.
 
@@ -176,7 +179,7 @@ class Weights(Handle[w.WeightsSpec]):
         Args:
             folder: A local folder, which is created if it is missing.
             version: Save exactly this version. By default the newest is saved.
-            after: Save the newest version, once there is one above this number.
+            after: Save the newest version, once there is a later one than this, as in `load`.
             timeout: Seconds without progress after which to give up. By default the client's.
 
         Returns:

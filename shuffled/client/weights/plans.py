@@ -10,7 +10,7 @@ import numpy as np
 from shuffled.base.errors import SchemaError
 from shuffled.client.weights import casts
 from shuffled.client.weights.boxes import Box
-from shuffled.client.weights.copies import Copies, Region, Step
+from shuffled.client.weights.copies import Copies, NewArrays, Region, Step
 from shuffled.client.weights.destination import Destination
 from shuffled.client.weights.manifests import PublishedTensor, tensors_of
 from shuffled.client.weights.slices import TensorSlice
@@ -35,13 +35,13 @@ def plan_new(version: Any, label: str) -> tuple[Any, list[Step]]:
             number = len(regions)
             regions.append(region)
         numbers.append(number)
-    arrays = (copies := Copies()).add_new(regions, may_share=True)
-    made = [region.dtype.wrap(array) for region, array in zip(regions, arrays, strict=True)]
+    new = NewArrays(regions, may_share=True)
+    made = [region.dtype.wrap(array) for region, array in zip(regions, new.arrays, strict=True)]
     values = map(made.__getitem__, numbers)
     state = trees.rebuild(
         version, lambda _, leaf: next(values) if type(leaf) is PublishedTensor else leaf
     )
-    return state, copies.steps()
+    return state, new.steps()
 
 
 class Fill(msgspec.Struct, gc=False):

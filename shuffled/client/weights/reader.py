@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from shuffled.base.tasks import cancel, in_thread, start_ahead
 from shuffled.client.core.reading import bring_near
 from shuffled.client.core.session import Session
 from shuffled.client.weights import manifests
-from shuffled.client.weights.copies import Copies, PieceKey, Region, Step
+from shuffled.client.weights.copies import NewArrays, PieceKey, Region, Step
 from shuffled.protocol.kinds import weights as w
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows import ranges
@@ -93,29 +93,34 @@ class VersionReader:
         return True
 
     async def read(self, regions: list[Region], *, may_share: bool) -> list[NDArray[Any]]:
-        """Return a new array for each region, as `Copies.add_new` makes them."""
-
-        def plan() -> tuple[list[NDArray[Any]], list[Step]]:
-            arrays = (copies := Copies()).add_new(regions, may_share=may_share)
-            return arrays, copies.steps(are_small=True)
-
-        arrays, steps = await in_thread(plan)
-        await self.run(steps, Step.write)
-        return arrays
+        """Return a new array for each region, and keep little of the node's memory mapped."""
+        # glibc keeps freed memory for the thread that allocated it, so a pool would pile it up.
+        new = NewArrays(regions, may_share=may_share)
+        await self.run(await in_thread(lambda: new.steps(are_small=True)), Step.write, unmaps=True)
+        return new.arrays
 
     async def copy(self, steps: list[Step]) -> None:
         """Fill the tensors that the caller gets."""
         await self.run(steps, Step.write, is_writing=True)
 
     async def run(
-        self, steps: list[Step], use: Callable[[Step, Bytes], None], *, is_writing: bool = False
+        self,
+        steps: list[Step],
+        use: Callable[[Step, Bytes], None],
+        *,
+        is_writing: bool = False,
+        unmaps: bool = False,
     ) -> None:
         """Fetch the steps, and call `use` on a thread with the buffer of each staged one."""
-        remaining = (step for step in steps)
-        lanes = [
-            asyncio.create_task(self._run_each(remaining, use, is_writing))
-            for _ in range(STEPS_AT_ONCE)
-        ]
+        remaining, arenas = (step for step in steps), self._session.routes.arenas
+
+        async def run_each() -> None:
+            for step in remaining:
+                await self._run_step(step, use, is_writing)
+                if unmaps and arenas:
+                    arenas.unmap_pages()
+
+        lanes = [asyncio.create_task(run_each()) for _ in range(STEPS_AT_ONCE)]
         try:
             await asyncio.wait(lanes, return_when=asyncio.FIRST_EXCEPTION)
             for lane in filter(asyncio.Task.done, lanes):
@@ -130,20 +135,18 @@ class VersionReader:
                 await cancel(lanes)
             raise
 
-    async def _run_each(
-        self, steps: Iterator[Step], use: Callable[[Step, Bytes], None], is_writing: bool
+    async def _run_step(
+        self, step: Step, use: Callable[[Step, Bytes], None], is_writing: bool
     ) -> None:
-        for step in steps:
-            memory = step.memory()
-            for key, extents in step.extents().items():
-                if key not in self._pieces:
-                    self._pieces[key] = start_ahead(self._locate(key, 0))
-                downloader = await asyncio.shield(self._pieces[key])
-                self.has_written |= is_writing
-                await downloader.fetch(extents, memory, self._deadline)
-            if step.is_staged:
-                await in_thread(use, step, memory)
-            del memory  # The next buffer is allocated before this name would let go of it.
+        memory = step.memory()
+        for key, extents in step.extents().items():
+            if key not in self._pieces:
+                self._pieces[key] = start_ahead(self._locate(key, 0))
+            downloader = await asyncio.shield(self._pieces[key])
+            self.has_written |= is_writing
+            await downloader.fetch(extents, memory, self._deadline)
+        if step.is_staged:
+            await in_thread(use, step, memory)
 
     async def _locate(self, piece: PieceKey, wanted_bytes: int) -> Downloader:
         rank, number = piece

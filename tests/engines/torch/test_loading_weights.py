@@ -34,6 +34,7 @@ def test_a_module_is_filled_in_place_also_in_a_dict_or_a_wrapper(policy):
     expected = new_model(0).state_dict()
     policy.publish(1, expected)
     model = new_model(1)
+    model.register_buffer("sparse", torch.ones(2).to_sparse(), persistent=False)
     address = model[0].weight.data_ptr()
     assert_same(policy.load(nn.DataParallel(model)), (1, expected))
     assert_same(model.state_dict(), expected)
@@ -122,6 +123,20 @@ def test_a_tensor_whose_storage_is_freed_is_refused_and_a_loaded_one_can_be_free
             policy.load(into)
     finally:
         into["w"].untyped_storage().resize_(4000)  # Printing it would crash.
+
+
+@pytest.mark.parametrize(("data", "tensor", "rows"), [(4, 2, 50257), (3, 4, 41), (4, 4, 5)])
+def test_fsdp_cuts_the_uneven_shards_that_tensor_parallelism_has_made(data, tensor, rows):
+    """torch's own boxes are wrong for the first case, which would take eight processes."""
+    placements = pytest.importorskip("torch.distributed.tensor.placement_types")
+    strided = [placements._StridedShard(0, split_factor=tensor), placements.Shard(0)]
+    mesh = types.SimpleNamespace(shape=(data, tensor))
+    stand_in = types.SimpleNamespace(placements=strided, device_mesh=mesh, ndim=1)
+    orders, whole = slices._sharding_orders(stand_in, "it"), torch.arange(rows)
+    for column, shard in enumerate(whole.chunk(tensor)):
+        for row, local in enumerate(shard.chunk(data)):
+            box = slices._local_box((rows,), orders, mesh.shape, (row, column))
+            assert whole[box.start[0] : box.stop[0]].equal(local)
 
 
 def test_the_device_that_is_waited_for_is_the_tensors_own(monkeypatch):

@@ -9,7 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -115,7 +120,6 @@ def fsdp_with_tensor_parallelism(client):
 
 
 def uneven_shards_under_tensor_parallelism(client):
-    """torch's own boxes for these shards are wrong."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     expected, model = (
         {f"w{rows}": torch.arange(rows * 1.0)[:, None] for rows in range(2, 14)},
@@ -186,8 +190,10 @@ def checkpoints(client, name, die_at=None):
 
     if series.versions():
         done, saved = series.load(state(), strict=False)
-        states = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
-        set_state_dict(model, optimizer, **states, options=StateDictOptions(strict=False))
+        set_model_state_dict(model, saved["model"])
+        set_optimizer_state_dict(
+            model, optimizer, saved["optimizer"], options=StateDictOptions(strict=False)
+        )
         batches.load_state_dict(saved["loader"])
     for step, batch in enumerate(batches, done + 1):
         optimizer.zero_grad()
