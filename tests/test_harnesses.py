@@ -39,7 +39,7 @@ def test_the_simulation_runs_at_scale():
         ("liveness", "stall_registry_disk", "lost to fewer faults"),
         ("lease", "cut_off_database", "two leaders"),
         ("fallback", "crash_after_overwrite", "both versions were lost"),
-        ("receipt", "restart_registry", "trained on"),
+        ("receipt", "flip", "not exactly once"),
     ],
 )
 def test_the_simulation_notices_a_missing_safeguard(safeguard, fault, symptom):

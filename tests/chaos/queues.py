@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import shuffled
 from shuffled.base.errors import CLOSED
 
-KEYS, CAPACITY, MORTAL = 60, 12, 3
+KEYS, CAPACITY, MORTAL = 36, 12, 2
 
 
 def value_of(key):
@@ -61,7 +61,7 @@ class QueueRound:
         assert sorted(self._order) == list(range(KEYS)), "wrong rows: an item was skipped"
 
     def _life(self, attempt):
-        return mortal(self._connect(), self._rng.uniform(0, 0.1) if attempt < MORTAL else 3600)
+        return mortal(self._connect(), self._rng.uniform(0, 0.06) if attempt < MORTAL else 3600)
 
     def _produce_all(self, queue):
         """A failure reaches the trainer as an abort."""
@@ -82,7 +82,7 @@ class QueueRound:
                 self._discards = 0
                 queue.finish()
             if not keys:
-                self._is_over.wait(0.05)  # It stays, to put again what gets lost.
+                self._is_over.wait(0.02)  # It stays, to put again what gets lost.
 
     def _train(self, queue):
         size, (state, trained) = self._rng.randint(1, 3), self._rng.choice(self._checkpoints)

@@ -6,6 +6,7 @@ import itertools
 
 from shuffled import DataLostError, OutOfSpaceError
 from shuffled.base.tasks import cancel
+from tests.simulation import world
 
 KEYS = 24
 CAPACITY = 6
@@ -62,10 +63,16 @@ class QueueJob:
 
     def _check(self, trained):
         if self._gives_up:
-            assert not self._refused & set(trained), "a refused item was trained on"
-            assert len(self._stored - set(trained)) <= self._discarded, "an item was skipped"
+            assert not self._refused & set(trained), (
+                "not exactly once: a refused item was trained on"
+            )
+            untrained = self._stored - set(trained)
+            if self._scenario.may_lose:  # A later put of a lost item's key takes its place.
+                keys = {name.partition("-")[0] for name in trained} - {"None"}
+                untrained = {name for name in untrained if name.partition("-")[0] not in keys}
+            assert len(untrained) <= self._discarded, "not exactly once: an item was skipped"
         else:
-            assert sorted(trained) == list(range(KEYS)), "an item was skipped"
+            assert sorted(trained) == list(range(KEYS)), "not exactly once: an item was skipped"
         self._scenario.note(f"trained on {len(trained)} items")
 
     @contextlib.asynccontextmanager
@@ -107,7 +114,15 @@ class QueueJob:
             await asyncio.sleep(0.5)
         await scenario.with_room(queue.finish)
 
+    def _maybe_cut(self):
+        """Cut this process's connections within its next call, which may then be made twice."""
+        loop, ends = self._scenario.loop, world.running.get().ends
+        if self._is_stormy and self._rng.random() < 0.4:
+            delay_s = self._rng.uniform(0, 3 * loop.latency_s)
+            loop.call_later(delay_s, lambda: [end.cut() for end in list(ends)])
+
     async def _discard(self, queue, **which):
+        self._maybe_cut()
         self._discarded += KEYS * 100  # Its answer may never come.
         count = await self._scenario.with_room(queue.discard, **which)
         self._discarded += count - KEYS * 100
@@ -121,6 +136,7 @@ class QueueJob:
             if self._gives_up and self._is_stormy:
                 keys.insert(rng.randint(0, len(keys)), None)
             names = [f"{key}-{next(self._numbers)}" for key in keys]
+            self._maybe_cut()
             try:
                 values, version = list(map(value_of, names)), rng.randrange(4)
                 outcomes = await queue.put_many(values, keys=keys, version=version)
@@ -132,7 +148,7 @@ class QueueJob:
             else:
                 for name, is_stored in zip(names, outcomes, strict=True):
                     (self._stored if is_stored else self._refused).add(name)
-            await self._scenario.pause(0.5)
+            await self._scenario.pause(0.2)
 
     async def _train_to_the_end(self):
         while True:
@@ -177,6 +193,7 @@ class QueueJob:
 
     async def _step(self, queue, loader):
         await self._scenario.pause(0.2)
+        self._maybe_cut()
         while True:
             try:
                 return await self._scenario.with_room(anext, loader, None)
@@ -189,7 +206,7 @@ class QueueJob:
     def _note_step(self, trained, items):
         names = list(map(name_of, items))
         trained += names if self._gives_up else [item.key for item in items]
-        assert len(set(trained)) == len(trained), "an item was trained on twice"
+        assert len(set(trained)) == len(trained), "not exactly once: an item was trained on twice"
         self._order += [each for each in trained if each not in self._order]
         if self._gives_up and self._scenario.may_lose:
             self._orders[id(trained)] = trained

@@ -13,7 +13,7 @@ from shuffled.net import byte_stream
 
 KEEPALIVE_S = 60
 
-_running = contextvars.ContextVar("process", default=None)
+running = contextvars.ContextVar("process", default=None)
 
 
 class Process:
@@ -25,7 +25,7 @@ class Process:
         self.ends = {}
         self.cpu_s = 0.0
         self.context = contextvars.Context()
-        self.context.run(_running.set, self)
+        self.context.run(running.set, self)
 
     def start(self, coroutine):
         return asyncio.get_running_loop().create_task(coroutine, context=self.context.copy())
@@ -59,7 +59,7 @@ class Loop(asyncio.BaseEventLoop):
             handle = self._ready.popleft()
             if handle.cancelled():
                 continue
-            process = handle._context.get(_running)
+            process = handle._context.get(running)
             if process and process.paused:
                 process.backlog.append(handle)
                 continue
@@ -96,13 +96,13 @@ class Loop(asyncio.BaseEventLoop):
                 return future.done() or future.set_exception(error)
             return future.done() or future.set_result(result)
 
-        future, process = self.create_future(), _running.get()
+        future, process = self.create_future(), running.get()
         begins_at = max(self.now, process.disk_stalls_until if process else 0)
         self.call_at(begins_at + self.rng.uniform(0, self.latency_s), run)
         return future
 
     async def create_connection(self, factory, host, port, ssl=None):
-        here = _running.get()
+        here = running.get()
         await asyncio.sleep(self.rng.uniform(0, 2 * self.latency_s))
         if here.dead or (here.ip, host) in self.no_route:
             await self.create_future()
