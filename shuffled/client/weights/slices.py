@@ -134,17 +134,6 @@ class TensorSlice:
         storage = self.local.untyped_storage()
         return bool(address <= storage.data_ptr() + storage.nbytes())
 
-    def memory(self, box: Box, dtype: Dtype) -> Bytes | None:
-        """Return the memory of a box, if it is contiguous, on the CPU and of type `dtype`."""
-        if not self.dtype.same_as(dtype):
-            return None
-        part = self.local[(*box.within(self.box), ...)]
-        if self.dtype.of_torch is not None:
-            if self.is_on_device or part.is_conj() or part.is_neg():
-                return None
-            part = tensors.to_array(part)
-        return ranges.bytes_of(part) if part.flags.c_contiguous else None
-
     def slabs(self, most_bytes: int) -> Iterator[Box]:
         most = max(1, most_bytes // max(self.dtype.carrier.itemsize, 1))
         return self.box.slabs(self.box, most) if self.size_bytes else iter(())
