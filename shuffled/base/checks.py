@@ -18,7 +18,7 @@ def _integer(value: Any, what: str) -> int:
 
 
 def check_int(value: Any, what: str, least: int, most: int) -> int:
-    number = _integer(value, what)
+    number = value if type(value) is int else _integer(value, what)
     if not least <= number <= most:
         raise ValueError(f"{what} must be from {least} to {most}, not {number}")
     return number

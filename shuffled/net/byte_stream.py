@@ -15,7 +15,7 @@ from shuffled.base.errors import LinkError
 from shuffled.base.units import KIB
 from shuffled.protocol.frames import Buffer
 
-_STAGING_BYTES = 16 * KIB
+_STAGING_BYTES = 32 * KIB
 _LOOK_EVERY_S = 0.25  # Looks are counted, so a pause of this process is not taken for the peer's.
 # macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -75,10 +75,19 @@ class ByteStream(asyncio.BufferedProtocol):
             self._targets.clear()
             raise LinkError(self.failure)
 
-    async def wait_for_data(self) -> None:
-        if self._staged_from == self._staged_to and self.is_open:
+    def take(self, size_bytes: int) -> bytes | None:
+        """Return the next bytes if they have all arrived, which is the rule for a small frame."""
+        if (end := self._staged_from + size_bytes) > self._staged_to:
+            return None
+        data, self._staged_from = self._staging[self._staged_from : end].tobytes(), end
+        if end == self._staged_to:
+            self._reuse_staging()
+        return data
+
+    async def wait_for_data(self, peer_timeout_s: float | None = None) -> None:
+        if self._staged_from == self._staged_to and self.failure is None:
             self._filled.clear()
-            await self._wait(self._filled, None)
+            await self._wait(self._filled, peer_timeout_s)
         if self._staged_from == self._staged_to:
             raise LinkError(self.failure)
 
@@ -100,11 +109,14 @@ class ByteStream(asyncio.BufferedProtocol):
                 self._staged_from += staged
             if staged < len(view):
                 self._targets.append(view[staged:])
-        if self._staged_to and self._staged_from == self._staged_to:
-            was_paused = self._staged_to == _STAGING_BYTES
-            self._staged_from = self._staged_to = 0
-            if was_paused and self.is_open:
-                self._transport.resume_reading()
+        if self._staged_from == self._staged_to:
+            self._reuse_staging()
+
+    def _reuse_staging(self) -> None:
+        was_paused = self._staged_to == _STAGING_BYTES
+        self._staged_from = self._staged_to = 0
+        if was_paused and self.is_open:
+            self._transport.resume_reading()
 
     async def write(self, buffers: Sequence[Buffer], peer_timeout_s: float) -> None:
         """Send flat, non-empty buffers. On return the kernel has them, so they may be reused."""

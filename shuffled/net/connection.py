@@ -27,7 +27,7 @@ from shuffled.net.compression import AdaptiveCompression
 from shuffled.net.credentials import Credentials
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol.codec import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Answer, Call, Reply, Request
-from shuffled.protocol.frames import Buffer, Checksum, Compression, FrameKind, Prefix
+from shuffled.protocol.frames import PREFIX_BYTES, Buffer, Checksum, Compression, FrameKind, Prefix
 from shuffled.protocol.handshake import (
     HINT,
     MAX_HANDSHAKE_BYTES,
@@ -72,7 +72,6 @@ class Connection:
         self.counters = counters or Counters()
         self._adaptive = None if stream.peer.is_loopback else AdaptiveCompression()
         self._held_back: list[Buffer] = []
-        self._prefix = memoryview(bytearray(frames.PREFIX_BYTES))
 
     @classmethod
     async def connect(
@@ -179,7 +178,11 @@ class Connection:
 
     async def receive(self, kind: type[T], limit_bytes: int, *, idle: bool = False) -> T:
         """Return the next message. With `idle`, the peer may take any time to begin it."""
-        prefix = await self._next_prefix(None if idle else self.peer_timeout_s)
+        peer_timeout_s = None if idle else self.peer_timeout_s
+        await self.stream.wait_for_data(peer_timeout_s)
+        prefix = Prefix.unpack(
+            self.stream.take(PREFIX_BYTES) or await self._read(PREFIX_BYTES, peer_timeout_s)
+        )
         if prefix.kind != FrameKind.MESSAGE:
             raise LinkError("a chunk came in place of a message")
         return await self._message(prefix, kind, limit_bytes)
@@ -194,14 +197,14 @@ class Connection:
     async def answer(self, kind: type[T], limit_bytes: int = MAX_REQUEST_BYTES) -> T:
         return (await self.receive(Answer, limit_bytes)).result(kind)
 
-    async def _next_prefix(self, peer_timeout_s: float | None) -> Prefix:
-        await self.stream.read_into([self._prefix], peer_timeout_s)
-        return Prefix.unpack(self._prefix)
+    async def _read(self, size_bytes: int, peer_timeout_s: float | None) -> Buffer:
+        data = memoryview(bytearray(size_bytes))
+        await self.stream.read_into([data], peer_timeout_s)
+        return data
 
     async def _message(self, prefix: Prefix, kind: type[T], limit_bytes: int) -> T:
-        _check_size(prefix.wire_bytes, limit_bytes)
-        payload = memoryview(bytearray(prefix.wire_bytes))
-        await self.stream.read_into([payload], self.peer_timeout_s)
+        _check_size(size_bytes := prefix.wire_bytes, limit_bytes)
+        payload = self.stream.take(size_bytes) or await self._read(size_bytes, self.peer_timeout_s)
         prefix.verify([payload])
         return codec.unpack(kind, payload)
 
@@ -231,7 +234,10 @@ class Connection:
     ) -> None:
         """Fill `views` with the next chunk, verified. An error sent in its place is raised."""
         began = time.perf_counter()
-        prefix = await self._next_prefix(self.peer_timeout_s)
+        start = self.stream.take(PREFIX_BYTES) or await self._read(
+            PREFIX_BYTES, self.peer_timeout_s
+        )
+        prefix = Prefix.unpack(start)
         if prefix.kind == FrameKind.MESSAGE:
             (await self._message(prefix, Answer, MAX_REQUEST_BYTES)).result(type(None))
             raise LinkError("the data ended early")
@@ -241,14 +247,13 @@ class Connection:
             await self.stream.read_into(views, self.peer_timeout_s)
             prefix.verify(views, checksum)
         else:
-            packed = memoryview(bytearray(prefix.wire_bytes))
-            await self.stream.read_into([packed], self.peer_timeout_s)
+            packed = await self._read(prefix.wire_bytes, self.peer_timeout_s)
             await in_thread(frames.expand, prefix, packed, views, checksum)
         if size >= frames.CHUNK_BYTES:
             is_plain = prefix.kind == FrameKind.CHUNK and self.stream.tls is None
             self.is_fast = is_plain and size > _FAST_BYTES_PER_S * (time.perf_counter() - began)
         self.counters.bytes_received += size
-        self.counters.wire_bytes_received += frames.PREFIX_BYTES + prefix.wire_bytes
+        self.counters.wire_bytes_received += PREFIX_BYTES + prefix.wire_bytes
 
 
 @functools.lru_cache(256)

@@ -1,16 +1,18 @@
 """Messages as msgpack maps, which are checked against their annotations on arrival. No I/O.
 
-Unknown fields are ignored, and absent ones take their defaults. msgspec checks the types, but
-msgpack makes and reads the bytes, because a name may hold surrogates that msgspec cannot encode.
+Unknown fields are ignored, and absent ones take their defaults. msgspec does the work. A name may
+hold surrogates, which it refuses, so msgpack makes and reads the bytes of such a message.
 """
 
+import functools
 import typing
-from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import msgpack
 import msgspec
 from msgspec.structs import asdict as asdict
+from msgspec.structs import astuple as astuple
 from msgspec.structs import replace as replace
 
 from shuffled.base import errors
@@ -31,6 +33,10 @@ class Struct(msgspec.Struct, frozen=True):
 
     It is immutable, and compares by type and value.
     """
+
+
+class Row(Struct, array_like=True, gc=False):
+    """This struct comes by the thousand, and is packed as a list. It may hold only scalars."""
 
 
 class Tagged(Struct, tag=True):
@@ -106,19 +112,55 @@ class Answer(Struct):
         return parse(reply_type, self.body)
 
 
+class _ReceivedCall(Call):
+    """The body of this call stays packed until its type is known."""
+
+    body: msgspec.Raw
+
+
+class _ReceivedAnswer(Answer):
+    """The body of this answer stays packed until its type is known."""
+
+    body: msgspec.Raw = msgspec.Raw(b"\xc0")
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
 def pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value, default=_as_map, unicode_errors="surrogatepass")
-    return packed
+    try:
+        return _encode(value)
+    except (UnicodeError, TypeError):  # It also refuses subclasses, such as NumPy's text.
+        packed: bytes = msgpack.packb(value, default=_as_plain, unicode_errors="surrogatepass")
+        return packed
 
 
-def _as_map(struct: Struct) -> dict[str, Any]:
+def _as_plain(struct: Struct) -> object:
+    if isinstance(struct, Row):
+        return astuple(struct)
     fields = asdict(struct)
     if isinstance(struct, Tagged):
         fields["type"] = struct.__struct_config__.tag
     return fields
 
 
-def unpack(kind: type[T], data: Buffer) -> T:
+@functools.cache
+def _decoder(kind: Any) -> Callable[[Buffer | msgspec.Raw], Any]:
+    return msgspec.msgpack.Decoder(
+        {Call: _ReceivedCall, Answer: _ReceivedAnswer}.get(kind, kind)
+    ).decode
+
+
+def unpack(kind: type[T], data: Buffer | msgspec.Raw) -> T:
+    """The body of a `Call` or an `Answer` refers to `data`, which must not change afterwards."""
+    try:
+        found: T = _decoder(cast(Any, kind))(data)
+    except (msgspec.DecodeError, UnicodeError, TypeError, RecursionError):
+        return _unpack_any_text(kind, data)
+    return found
+
+
+def _unpack_any_text(kind: type[T], data: Buffer | msgspec.Raw) -> T:
     try:
         value = msgpack.unpackb(data, unicode_errors="surrogatepass")
     except (ValueError, msgpack.UnpackException) as error:
@@ -132,6 +174,8 @@ def recast(kind: type[T], source: object) -> T:
 
 
 def parse(kind: type[T], value: object) -> T:
+    if type(value) is msgspec.Raw:
+        return unpack(kind, value)
     try:
         return msgspec.convert(value, kind, builtin_types=(bytes,))
     except (msgspec.ValidationError, UnicodeError) as error:

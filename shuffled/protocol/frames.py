@@ -5,9 +5,10 @@ import struct
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Literal, Self, get_args
 
 import lz4.block
+import msgspec
 import numpy as np
 import numpy.typing as npt
 import xxhash
@@ -63,7 +64,11 @@ class FrameKind(enum.IntEnum):
     LZ4_PLANES_CHUNK = 4
 
 
-class Prefix(NamedTuple):
+_KINDS = {kind.value: kind for kind in FrameKind}
+_PACKED_KINDS = FrameKind.LZ4_CHUNK, FrameKind.LZ4_PLANES_CHUNK
+
+
+class Prefix(msgspec.Struct, frozen=True, gc=False):
     """The prefix of a frame gives the kind, the sizes and the checksum of its payload."""
 
     kind: FrameKind
@@ -73,7 +78,7 @@ class Prefix(NamedTuple):
 
     def pack(self) -> bytes:
         # With a check of its own, a damaged length is refused at once instead of waited for.
-        fields = _FIELDS.pack(MAGIC, *self)
+        fields = _FIELDS.pack(MAGIC, self.kind, self.wire_bytes, self.raw_bytes, self.checksum)
         return fields + _CRC.pack(zlib.crc32(fields))
 
     @classmethod
@@ -83,13 +88,10 @@ class Prefix(NamedTuple):
             raise LinkError("the peer does not speak shuffled's protocol")
         if _CRC.unpack_from(data, _FIELDS.size)[0] != zlib.crc32(data[: _FIELDS.size]):
             raise CorruptionError("a frame's prefix was damaged on the link")
-        if kind in (FrameKind.LZ4_CHUNK, FrameKind.LZ4_PLANES_CHUNK):
-            sound = wire_bytes < raw_bytes
-        else:
-            sound = kind in (FrameKind.MESSAGE, FrameKind.CHUNK) and wire_bytes == raw_bytes
-        if not sound:
+        sound = wire_bytes < raw_bytes if kind in _PACKED_KINDS else wire_bytes == raw_bytes
+        if not (sound and kind in _KINDS):
             raise LinkError(f"a frame of kind {kind} claims {wire_bytes} and {raw_bytes} bytes")
-        return cls(FrameKind(kind), wire_bytes, raw_bytes, checksum)
+        return cls(_KINDS[kind], wire_bytes, raw_bytes, checksum)
 
     def verify(self, payload: Sequence[Buffer], checksum: Checksum = xxh3) -> None:
         if checksum(payload) != self.checksum:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import secrets
 from collections.abc import Callable
-from typing import cast
 
 from shuffled.base.deadline import DISCARD_S
 from shuffled.base.errors import ShuffledError
@@ -43,20 +42,19 @@ class PartialCopy:
         self, views: list[memoryview], finish: Finish | None, peer_timeout_s: float
     ) -> Committed | None:
         size_bytes = sum(map(len, views))
-        request = Append(self.node.incarnation, self._copy_id, self.size_bytes, size_bytes, None)
+        request = Append(self.node.incarnation, self._copy_id, self.size_bytes, size_bytes, finish)
         with blaming(self.node), (connection := await self._connected(peer_timeout_s)).exchange():
-            request = replace(
-                request,
-                borrowed=await self._write_shared(connection, request, views),
-                finish=finish,
-            )
+            if size_bytes >= MIN_LOAN_BYTES and await self._write_shared(
+                connection, request, views
+            ):
+                request = replace(request, borrowed=True)
             if size_bytes and not request.borrowed:
                 await self._send(connection, request, views)
             else:
                 await connection.request(request)
             answer = await connection.next_answer()
         with blaming(self.node):
-            committed = cast(Committed | None, answer.result(request.reply_type))
+            committed: Committed | None = answer.result(request.reply_type)
         self.size_bytes += size_bytes
         return committed
 
@@ -65,8 +63,9 @@ class PartialCopy:
     ) -> bool:
         """Put the segment into the node's memory, if that is shared and has room."""
         arena = self._routes.arena_of(self.node) if connection.stream.is_unix else None
-        if arena is None or segment.size_bytes < MIN_LOAN_BYTES:
+        if arena is None:
             return False
+        segment = replace(segment, finish=None)
         if (base := await connection.call(Borrow(self.node.incarnation, segment))) is None:
             return False
         await arena.write(connection, base, segment, views)

@@ -82,8 +82,9 @@ class Fetcher:
             await asyncio.wait([self._task])
         ready, found = self._ready, dict[q.Item, Bytes]()
         while ready and ready[0][0].position < step.end:
-            item, found[item] = ready[0]
-            self._ready_bytes -= ready.popleft()[0].size_bytes
+            item, data = ready.popleft()
+            found[item] = data
+            self._ready_bytes -= item.size_bytes
         if absent := [item for item in step.items if item not in found]:
             self._start_over(step.end)
             found |= zip(absent, await fetch(operation, self._access, absent), strict=True)

@@ -5,15 +5,16 @@ from typing import Any
 
 import msgpack
 
+from shuffled.protocol import codec
 from shuffled.protocol.kinds.queue import MAX_KEY_BYTES
-from shuffled.rows.schemas.schema import decoding, pack
+from shuffled.rows.schemas.schema import decoding
 
 Key = str | bytes | int | tuple[str | bytes | int, ...]
 
 
 def pack_key(key: Any) -> bytes:
     """Equal keys give equal bytes, also if one holds NumPy's integers and the other Python's."""
-    packed = pack([_plain(part) for part in key] if isinstance(key, tuple) else _plain(key))
+    packed = codec.pack([_plain(part) for part in key] if isinstance(key, tuple) else _plain(key))
     if len(packed) > MAX_KEY_BYTES:
         raise ValueError(
             f"a key may take {MAX_KEY_BYTES} bytes, and this one takes {len(packed)}: use an id "

@@ -8,22 +8,25 @@ from typing import Any, NamedTuple
 
 from shuffled.base.deadline import TICK_S, Deadline
 from shuffled.base.errors import DataLostError, JournalFullError, OutOfSpaceError
-from shuffled.base.units import MIB
+from shuffled.base.units import KIB, MIB
 from shuffled.client.core.reference import Operation
 from shuffled.client.core.user_thread import user_thread
 from shuffled.client.queue.keys import pack_key
 from shuffled.client.queue.senders import Sender, senders_of
+from shuffled.protocol.codec import Struct
 from shuffled.protocol.kinds import queue as q
 from shuffled.protocol.kinds.queue import MAX_OFFERED_ITEMS
 from shuffled.protocol.registry import Destination
+from shuffled.rows import ranges
 from shuffled.rows.stored import values
 from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.upload import MAX_RESTARTS
 
 OUTPUT_BYTES = 8 * MIB  # Smaller items share an output, until it has this much.
+_JOIN_BELOW_BYTES = 64 * KIB  # A copy costs less than handling each of many such short views.
 
 
-class Encoded(NamedTuple):
+class Encoded(Struct):
     """This is an item that is ready to be sent. A large one makes its bytes as they are sent."""
 
     key: bytes | None
@@ -36,8 +39,8 @@ def encode(value: Any, key: Any, *, copy: bool = False) -> Encoded:
     """Call this on the user's thread, where tensors on a device are ready to be copied."""
     packed_key = None if key is None else pack_key(key)
     size_bytes, footer_bytes, views = values.flatten(value)
-    if size_bytes < OUTPUT_BYTES and (copy or footer_bytes):
-        views = [memoryview(b"".join(views))]
+    if size_bytes < OUTPUT_BYTES:
+        views = [memoryview(b"".join(views))] if copy else list(views)
     return Encoded(packed_key, size_bytes, footer_bytes, views)
 
 
@@ -75,7 +78,11 @@ class _Output(NamedTuple):
     can_replay: bool = True
 
     async def pieces(self) -> AsyncGenerator[OutputBuffers]:
-        encoded = values.write_raw([view for item in self.items for view in item.views])
+        views = [view for item in self.items for view in item.views]
+        if 1 < len(views) > sum(map(len, views)) // _JOIN_BELOW_BYTES:
+            ranges.keep_steps_on_the_heap()
+            views = [memoryview(b"".join(views))]
+        encoded = values.write_raw(views)
         while True:
             yield next(encoded)
 
@@ -104,9 +111,9 @@ class Putting:
         self._version = version
 
     async def put(self, items: list[Encoded]) -> None:
-        deadline = self._operation.deadline()
+        deadline, senders = self._operation.deadline(), senders_of(self._session)
         try:
-            async with senders_of(self._session).lend(self._access.queue, deadline) as sender:
+            async with senders.lend(self._access.queue, deadline) as sender:
                 await self._put(items, sender, deadline)
         except JournalFullError:
             raise

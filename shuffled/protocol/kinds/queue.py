@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shuffled.base.checks import check_int
 from shuffled.base.errors import ProtocolError
 from shuffled.protocol import codec
-from shuffled.protocol.codec import Request, Struct
+from shuffled.protocol.codec import Request, Row, Struct
 from shuffled.protocol.common import MAX_MAPS, Located, Spec, Wait
 
 DEFAULT_CAPACITY = 1024
@@ -51,7 +51,7 @@ class Ticket(NamedTuple):
     sequence: int
 
 
-class NewItem(NamedTuple):
+class NewItem(Row):
     """This describes an item that a producer has stored in an output."""
 
     offset: int
@@ -59,8 +59,13 @@ class NewItem(NamedTuple):
     footer_bytes: int  # 0 for plain bytes
     key: bytes | None  # in msgpack
 
+    def at(self, position: int, output: int, version: int | None) -> "Item":
+        return Item(
+            position, output, self.offset, self.size_bytes, self.footer_bytes, self.key, version
+        )
 
-class Item(NamedTuple):
+
+class Item(Row):
     """This describes an item of a queue. Discarded items leave gaps among the positions."""
 
     position: int

@@ -6,6 +6,7 @@ That costs more than filling the page, so freed pages are kept for the next segm
 
 import asyncio
 import mmap
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -36,12 +37,13 @@ class Pages:
         self._changing = asyncio.Lock()
         self._background = Background()
         self._idle_timer: asyncio.TimerHandle | None = None
+        self._idle_at = 0.0
 
     async def claim(self, start: int, end: int) -> bool:
         """Tell whether a range could be made resident. In any case, `unclaim` must follow."""
         self._segments[pages := _pages(start, end)] += 1
         self._restart_idle_timer()
-        if not self._is_resident[pages].all() and not await asyncio.shield(
+        if 0 in self._is_resident.data[pages].tobytes() and not await asyncio.shield(
             self._background.start(self._provide(pages))
         ):
             return False
@@ -128,11 +130,17 @@ class Pages:
             await self._release_spares(self._count)
 
     def _restart_idle_timer(self) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
-        self._idle_timer = asyncio.get_running_loop().call_later(
-            IDLE_S, lambda: self._background.start(self._release_all_spares())
-        )
+        """A new timer for each segment would cost a small write a few percent."""
+        self._idle_at = time.monotonic() + IDLE_S
+        if self._idle_timer is None:
+            self._check_idle()
+
+    def _check_idle(self) -> None:
+        self._idle_timer = None
+        if (left_s := self._idle_at - time.monotonic()) > 0:
+            self._idle_timer = asyncio.get_running_loop().call_later(left_s, self._check_idle)
+        else:
+            self._background.start(self._release_all_spares())
 
 
 def _pages(start: int, end: int) -> slice:

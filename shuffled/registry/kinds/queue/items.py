@@ -4,15 +4,15 @@ import bisect
 import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import cast
 
+from shuffled.protocol.codec import astuple
 from shuffled.protocol.kinds.queue import Item
 from shuffled.registry.effects import Effects
-from shuffled.registry.kinds.queue.records import ItemsRecord, StoredItem
+from shuffled.registry.kinds.queue.records import ItemsRecord
 
 HOLE = -1  # This stands for the output of an item that was given up, but keeps its place in a step.
 
-_position = operator.itemgetter(0)
+_position = operator.attrgetter("position")
 
 
 class Items:
@@ -36,7 +36,7 @@ class Items:
         self._save(items[0].position, items)
 
     def restore(self, record: ItemsRecord) -> None:
-        self._extend(record.number, list(map(Item._make, record.items)))
+        self._extend(record.number, [Item(*fields) for fields in record.items])
 
     def _extend(self, start: int, items: list[Item]) -> None:
         self._starts.append(start)
@@ -94,4 +94,4 @@ class Items:
             starts[touched] = [start for start in starts[touched] if start not in empty]
 
     def _save(self, start: int, items: list[Item]) -> None:
-        self._effects.save(ItemsRecord(self._queue, start, cast("list[StoredItem]", items)))
+        self._effects.save(ItemsRecord(self._queue, start, list(map(astuple, items))))

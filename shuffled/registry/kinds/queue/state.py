@@ -130,12 +130,12 @@ class QueueState(Collection):
                 receipt.append(0)
             elif key is not None and (old := items.by_key.get(key)):
                 if is_lost := is_gone(output := self.outputs[old.output]):
-                    restored.append(Item(old.position, offer.output, *new, offer.version))
+                    restored.append(new.at(old.position, offer.output, offer.version))
                 elif not output.has_live_copy:
                     break  # It is not yet known whether the item is lost.
                 receipt.append(is_lost)
             elif len(added) < room and not self.record.is_finished:
-                added.append(Item(end + len(added), offer.output, *new, offer.version))
+                added.append(new.at(end + len(added), offer.output, offer.version))
                 receipt.append(1)
             else:
                 break
@@ -154,7 +154,8 @@ class QueueState(Collection):
 
     def end_offer(self, output: int) -> None:
         self._offered.pop(output, None)
-        self.items.emptied.append(output)
+        if output not in self.items.in_output:
+            self.items.emptied.append(output)
 
     def is_missing(self, key: bytes, is_gone: IsGone) -> bool:
         if item := self.items.by_key.get(key):
@@ -217,13 +218,14 @@ class QueueState(Collection):
         unread = items.all[self.first_unread :]
         stale = [e for e in unread if e.version is not None and not least <= e.version <= most]
         lost = self.lost_among(items.all, is_gone) if request.lost else []
-        if not (dropped := sorted({*stale, *lost})):
+        if not (dropped := sorted({*stale, *lost}, key=lambda item: item.position)):
             return 0
         self.effects.check_room()
         items.remove([item for item in dropped if item.position >= handed])
         # A rank that lags must get the same step as the others did, but for what is lost.
         served = self._ranks.served
-        items.replace([Item(e.position, HOLE, 0, 0, 0, None, None) for e in lost if e[0] < served])
+        holes = [item.position for item in lost if item.position < served]
+        items.replace([Item(position, HOLE, 0, 0, 0, None, None) for position in holes])
         self._remove_handed([item for item in lost if served <= item.position < handed])
         self.effects.wake(self)
         return len(dropped)
@@ -236,6 +238,8 @@ class QueueState(Collection):
 
     def spent_outputs(self, now: float) -> list[Output]:
         offered, items = self._offered, self.items
+        if not (offered or items.emptied):
+            return []
         silent = list(itertools.takewhile(lambda n: offered[n] + OFFER_S <= now, offered))
         for number in silent:
             if self.outputs[number].writer_waits_until <= now:  # for its replicas
