@@ -27,10 +27,10 @@ from shuffled.client.core.writer import IfExists
 from shuffled.client.dataset import handle as dataset
 from shuffled.client.queue import handle as queue
 from shuffled.client.queue import loader as queue_loader
+from shuffled.client.queue.encoding import encode
 from shuffled.client.queue.handle import K
 from shuffled.client.queue.keys import Key
 from shuffled.client.queue.loader import QueueItem
-from shuffled.client.queue.putting import encode
 from shuffled.client.shuffle import handle as shuffle
 from shuffled.client.weights import handle as weights
 from shuffled.client.weights import streaming
@@ -1008,7 +1008,8 @@ class QueueLoader(_Wrapper[queue_loader.QueueLoader]):
             state: The `state_dict` of a loader of the same queue.
 
         Raises:
-            ReleasedError: A later state has been committed.
+            ReleasedError: A later state has been committed. If another handle has done that since
+                this loader was made, the next step raises it.
             ValueError: The state is of another queue.
         """
         self._aio.load_state_dict(state)
@@ -1128,7 +1129,7 @@ class Queue(_Wrapper[queue.Queue]):
         The last step of a finished queue may be shorter, and may give a rank an empty list.
 
         Args:
-            batch_size: The number of items that this rank gets at each step.
+            batch_size: The number of items that a rank gets at each step, alike on all ranks.
             rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
                 pass it.
             world_size: The number of processes that share each step.
@@ -1151,7 +1152,7 @@ class Queue(_Wrapper[queue.Queue]):
         """Count the items that no step has had yet. On a blocking handle, `len` does the same.
 
         Returns:
-            Their number, which is at most `capacity`.
+            Their number.
         """
         return event_loop.run(self._aio.unread())
 
@@ -1175,7 +1176,8 @@ class Queue(_Wrapper[queue.Queue]):
 
         Args:
             before: Drop the versions below this one, as they are stale.
-            after: Drop the versions above this one, as the run has gone back to it.
+            after: Drop the versions above this one, as the run has gone back to it. This includes
+                the items of puts that are waiting for room.
             lost: Also give up all items that are lost, whether or not a step has had them.
 
         Returns:
@@ -1550,7 +1552,7 @@ class Client(_Wrapper[client.Client]):
     ) -> Queue:
         """Create a queue from producers to the ranks of a trainer, or open it if it exists.
 
-        A caller that leaves `capacity` or `replicas` out follows those who state them.
+        A caller that leaves `capacity`, `replicas` or `ttl` out follows those who state them.
 
         Args:
             name: Any text that nothing else in the namespace has.

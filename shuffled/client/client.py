@@ -557,7 +557,7 @@ class Client:
     ) -> Queue:
         """Create a queue from producers to the ranks of a trainer, or open it if it exists.
 
-        A caller that leaves `capacity` or `replicas` out follows those who state them.
+        A caller that leaves `capacity`, `replicas` or `ttl` out follows those who state them.
 
         Args:
             name: Any text that nothing else in the namespace has.

@@ -105,7 +105,8 @@ class Collections:
                 raise ReleasedError("the data of this handle was released or has expired")
             raise ReleasedError(
                 "this handle is from another registry, or the registry was restarted without its "
-                "journal: write the data again, and give `shuffled serve` a --dir that lasts"
+                "journal: write the data again, and give `shuffled serve` a --dir that lasts, and "
+                "--persist"
             )
         if collection.record.aborted is not None:
             error = AbortedError(f"{collection} was aborted: {collection.record.aborted}")
@@ -138,7 +139,10 @@ class Collections:
             if nonce is not None and collection.is_outdated_by(spec):
                 return self._replace(collection, spec, nonce, now)
             outputs = collection.record.outputs if nonce is None else spec.outputs
+            replicas = collection.replicas
             collection.reopen(replace(spec, outputs=outputs))
+            if collection.replicas != replicas:
+                self._members.unreviewed |= dict.fromkeys(collection.outputs.values())
             return collection
         if nonce is None:
             return None

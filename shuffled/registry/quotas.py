@@ -103,4 +103,6 @@ def _is_replaced(collection: Collection) -> bool:
 
 
 def _size_bytes(collection: Collection) -> int:
-    return sum(output.record.size_bytes for output in collection.outputs.values())
+    """A lost output keeps its room if it must come back as the same output."""
+    outputs, is_kept = collection.outputs.values(), not collection.frees_outputs
+    return sum(output.record.size_bytes for output in outputs if is_kept or output.copies)

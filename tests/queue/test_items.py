@@ -10,9 +10,8 @@ import pyarrow as pa
 import pytest
 
 import shuffled
-from shuffled.client.admin import Admin
 from tests.queue.support import keys_of, put_keys, value_of
-from tests.support import noise, python
+from tests.support import eventually, noise, python, status
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -100,7 +99,7 @@ def test_a_key_is_stored_once_whatever_has_become_of_its_item(client):
 def test_small_items_do_not_cost_a_request_each(client):
     queue = client.queue("q", capacity=5000)
     put_keys(queue, range(5000))
-    assert sum(node.usage.copies for node in Admin(client).nodes()) <= 5
+    eventually(lambda: sum(node.usage.copies for node in status(client)) == 5)
     assert [item.value for item in drain(queue, 8)] == [value_of(n) for n in range(5000)]
 
 
@@ -113,6 +112,8 @@ def test_small_items_do_not_cost_a_request_each(client):
         (lambda q: q.put(1, key=2**64), ValueError, "must fit 64 bits"),
         (lambda q: q.put(1, version="3"), TypeError, "version must be an integer"),
         (lambda q: q.put_many([1, 2], keys=[1]), ValueError, "2 values, but 1 keys"),
+        (lambda q: q.put_many([1, 2], keys=iter([1])), ValueError, "more values than keys"),
+        (lambda q: q.put_many([1], keys=iter([1, 2])), ValueError, "more keys than values"),
         (lambda q: q.put_many([1, 2], keys="ab"), TypeError, "a single key"),
         (lambda q: q.put_many([1, object()]), TypeError, "nothing is pickled"),
         (lambda q: q.put_many({"a": 1}), TypeError, "values is one dict"),
@@ -120,7 +121,7 @@ def test_small_items_do_not_cost_a_request_each(client):
         (lambda q: q.discard(), ValueError, "pass before, after or lost"),
         (lambda q: q.loader(3, rank=0, world_size=2), ValueError, "a step takes 6 items"),
         (lambda q: q.loader(1, world_size=2), ValueError, "without rank"),
-        (lambda q: q.commit({"epoch": 1}), ValueError, "not the state_dict"),
+        (lambda q: q.commit({"epoch": 1}), ValueError, "must be what a queue"),
         (lambda q: pickle.dumps(q.loader(1)), TypeError, "same items again"),
     ],
 )
@@ -147,8 +148,10 @@ def test_either_side_may_open_it_first(client):
     with pytest.raises(shuffled.ConflictError, match="capacity=3, not 4"):
         client.queue("q", capacity=4)
     client.queue("used").put(b"")
-    with pytest.raises(shuffled.ConflictError, match="replicas=1, not 2"):
-        client.queue("used", replicas=2)
+    client.queue("used", replicas=2, ttl=86400)
+    eventually(lambda: sum(node.usage.copies for node in status(client)) == 4)
+    with pytest.raises(shuffled.ConflictError, match="ttl=86400"):
+        client.queue("used", ttl=5)
     with pytest.raises(shuffled.ConflictError, match="name of a queue"):
         client.get("q")
 

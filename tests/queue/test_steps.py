@@ -90,3 +90,12 @@ def test_a_state_fits_only_its_own_queue(client):
         len(queue)
     with pytest.raises(ValueError, match="another queue"):
         client.queue("q").loader(1).load_state_dict(state)
+
+
+def test_ranks_with_different_batch_sizes_are_refused(client):
+    queue = client.queue("q")
+    put_keys(queue, range(20))
+    first, second = queue.loader(2, rank=0, world_size=2), queue.loader(3, rank=1, world_size=2)
+    next(first), next(second)
+    with pytest.raises(shuffled.ConflictError, match="the same batch_size"):
+        next(first)

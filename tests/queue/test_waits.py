@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -122,9 +123,62 @@ def test_without_room_the_error_names_commit(new_cluster, limit):
     queue, value = client.queue("q"), noise(1_200_000)
     batches = queue.loader(1)
     for _ in range(3):
-        queue.put(value)
+        queue.put(value, key=batches.state_dict()["position"])
         next(batches)
     with pytest.raises(shuffled.OutOfSpaceError, match="commit"):
         queue.put(value)
+    assert queue.put(value, key=0) is False
     queue.commit(batches.state_dict())
     assert queue.put_many([value] * 3) == [True] * 3
+
+
+def test_an_iterator_may_wait_for_the_trainer(client, pool):
+    queue, trained = client.queue("q"), threading.Semaphore(0)
+
+    def rollouts():
+        for number in range(6):
+            yield number
+            assert number % 2 == 0 or trained.acquire(timeout=30)
+
+    putting, batches = pool.submit(queue.put_many, rollouts()), queue.loader(2)
+    for step in range(3):
+        assert [item.value for item in next(batches)] == [2 * step, 2 * step + 1]
+        trained.release()
+    assert putting.result() == [True] * 6
+
+
+def test_going_back_also_drops_the_abandoned_items_that_wait(client, pool):
+    queue = client.queue("q", capacity=2)
+    put_keys(queue, "ab", version=9)
+    abandoned = pool.submit(put_keys, queue, "cd", version=9)
+    eventually(lambda: waits(client))
+    assert queue.discard(after=3) == 4
+    assert abandoned.result() == [True, True]
+    assert (len(queue), queue.missing(list("abcd"))) == (0, list("abcd"))
+    eventually(lambda: not any(node.usage.copies for node in status(client)))
+
+
+def test_a_put_behind_others_waits_only_if_it_needs_room(client, pool, set_limits):
+    set_limits(MAX_PUTS=1)
+    queue = client.queue("q", capacity=1)
+    first = pool.submit(put_keys, queue, "ab")
+    eventually(lambda: waits(client))
+    assert put_keys(queue, "a") == [False]
+    with pytest.raises(shuffled.DeadlineError, match=r"earlier puts come first.* for a trainer"):
+        put_keys(queue, "c", timeout=0.1)
+    next(queue.loader(1))
+    assert first.result() == [True, True]
+
+
+def test_a_state_that_is_loaded_during_a_step_holds(client, pool):
+    queue = client.queue("q")
+    start = (batches := queue.loader(1)).state_dict()
+    waiting = pool.submit(next, batches)
+    eventually(lambda: waits(client))
+    with pytest.raises(RuntimeError, match="one call at a time"):
+        next(batches)
+    batches.load_state_dict(start)
+    put_keys(queue, "a")
+    with pytest.raises(RuntimeError, match="one call at a time"):
+        waiting.result()
+    assert keys_of(next(batches)) == ["a"]

@@ -11,6 +11,7 @@ from shuffled.client.queue.loader import View
 from shuffled.protocol import registry as m
 from shuffled.protocol.common import Name, Seal
 from shuffled.protocol.kinds import queue as q
+from shuffled.protocol.quotas import SetQuota
 from shuffled.registry.journals.sqlite import JournalFile
 from shuffled.registry.kinds.queue.state import OFFER_S
 from tests.registry.support import Bench
@@ -158,7 +159,7 @@ def test_what_a_dead_producer_could_not_put_is_freed():
     queue.loader(1)()
     queue.commit(1)
     assert queue.state.outputs == node.member.copies == {}
-    assert queue.ask(q.Enqueue(late)).is_gone
+    assert queue.ask(q.Enqueue(late)) == q.Enqueued(b"")
 
 
 def test_a_node_that_was_away_drops_what_was_freed_meanwhile():
@@ -221,3 +222,12 @@ def test_memory_and_journal_stop_growing_and_the_last_keys_stay(set_limits):
     queue.ask(m.Release(queue.access.queue))
     deleted = {(record.table, record.key) for record, saved in effects.changes if not saved}
     assert {table for table, _ in rows.keys() - deleted} == {"cluster", "node"}
+
+
+def test_a_quota_leaves_room_to_restore_what_is_lost():
+    queue = QueueBench()
+    queue.ask(SetQuota("ns", 3))
+    queue.put(doomed := queue.bench.join("a"), "abc")
+    queue.lose(doomed)
+    node = queue.bench.join("b", port=2)
+    assert [queue.put(node, key) for key in "abc"] == [[1]] * 3

@@ -1,5 +1,7 @@
 """The handle of a queue, for asyncio."""
 
+import asyncio
+import contextlib
 import itertools
 import logging
 import traceback
@@ -12,10 +14,10 @@ from shuffled.base.wording import counted
 from shuffled.client.core.handle import Handle, reason_of
 from shuffled.client.core.reference import Reference
 from shuffled.client.core.user_thread import from_any_thread, user_thread
-from shuffled.client.queue import putting
+from shuffled.client.queue.encoding import Encoded, Grouper, encode
 from shuffled.client.queue.keys import Key, pack_key
 from shuffled.client.queue.loader import QueueLoader, View
-from shuffled.client.queue.putting import Encoded, Putting
+from shuffled.client.queue.putting import Putting
 from shuffled.client.queue.senders import senders_of
 from shuffled.loader.launchers import check_ranks
 from shuffled.protocol.codec import Reply, Request
@@ -60,6 +62,8 @@ class Queue(Handle[q.QueueSpec]):
         if error is None or is_clean_exit or isinstance(error, GeneratorExit):
             return
         reason = reason_of("".join(traceback.format_exception_only(error)).strip())
+        if isinstance(error, asyncio.CancelledError):
+            reason = "its task was cancelled, as by Ctrl-C"
         timeout_s = min(ABORT_ON_EXIT_S, self._reference.connector.options.timeout_s)
         try:
             operation = await self._reference.begin("aborting", timeout_s)
@@ -100,7 +104,7 @@ class Queue(Handle[q.QueueSpec]):
             ConflictError: The queue is finished.
             AbortedError: The queue was aborted after this handle was opened.
         """
-        item = value if isinstance(value, Encoded) else putting.encode(value, key)
+        item = value if isinstance(value, Encoded) else encode(value, key)
         call = await self._begin_putting(version, timeout)
         await call.put([item])
         return call.stored[0]
@@ -138,13 +142,10 @@ class Queue(Handle[q.QueueSpec]):
             raise TypeError(f"values is one {type(values).__name__}: pass a list, or call put")
         call = await self._begin_putting(version, timeout)
         with from_any_thread(values) as plain, user_thread() as thread:
-            groups = putting.groups(plain, keys)
-            count = len(values) if isinstance(values, list | tuple) and values else None
             try:
-                while len(call.stored) != count and (
-                    group := await thread.run(lambda: next(groups, None))
-                ):
-                    await call.put(group)
+                async with contextlib.aclosing(Grouper(plain, keys).groups(thread)) as groups:
+                    async for group in groups:
+                        await call.put(group)
             except Exception as error:
                 if call.stored:
                     error.add_note(
@@ -194,7 +195,7 @@ class Queue(Handle[q.QueueSpec]):
         The last step of a finished queue may be shorter, and may give a rank an empty list.
 
         Args:
-            batch_size: The number of items that this rank gets at each step.
+            batch_size: The number of items that a rank gets at each step, alike on all ranks.
             rank: This process's number, from 0 to `world_size - 1`. A job of several ranks must
                 pass it.
             world_size: The number of processes that share each step.
@@ -227,7 +228,7 @@ class Queue(Handle[q.QueueSpec]):
         """Count the items that no step has had yet. On a blocking handle, `len` does the same.
 
         Returns:
-            Their number, which is at most `capacity`.
+            Their number.
         """
         return (await self._count()).unread
 
@@ -253,7 +254,8 @@ class Queue(Handle[q.QueueSpec]):
 
         Args:
             before: Drop the versions below this one, as they are stale.
-            after: Drop the versions above this one, as the run has gone back to it.
+            after: Drop the versions above this one, as the run has gone back to it. This includes
+                the items of puts that are waiting for room.
             lost: Also give up all items that are lost, whether or not a step has had them.
 
         Returns:
@@ -263,7 +265,7 @@ class Queue(Handle[q.QueueSpec]):
             raise ValueError("pass before, after or lost=True, to say what to discard")
         versions = _check_version(before, "before"), _check_version(after, "after")
         operation = await self._reference.begin("discarding from")
-        async with senders_of(operation.session).lend(None, operation.deadline()) as sender:
+        with senders_of(operation.session).lend() as sender:
             ticket = sender.next_ticket()
             return await operation.call(q.DiscardItems(self._access, ticket, *versions, bool(lost)))
 

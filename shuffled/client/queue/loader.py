@@ -1,6 +1,7 @@
 """One rank's way through a queue: its position, its steps and its checkpoints."""
 
 import secrets
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
@@ -18,6 +19,7 @@ from shuffled.rows.schemas.schema import decoding
 from shuffled.rows.stored import values
 
 STATE_FORMAT = 1
+_SHARED = "a loader serves one call at a time, and another thread or task is using it"
 
 
 class QueueItem(NamedTuple):
@@ -48,7 +50,9 @@ class View:
     def position_of(self, state: Mapping[str, Any]) -> int:
         label = self.reference.label
         if not (isinstance(state, Mapping) and "queue" in state):
-            raise ValueError(f"this is not the state_dict of a loader of {label}")
+            raise ValueError(
+                f"the state for {label} must be what a queue's loader.state_dict() has returned"
+            )
         if (found := state.get("format")) != STATE_FORMAT:
             raise ValueError(
                 f"the state has format {found!r}, and this release reads {STATE_FORMAT}: "
@@ -68,6 +72,7 @@ class View:
 class FetchedStep(NamedTuple):
     """This is a step whose bytes have arrived, and which the caller has yet to get."""
 
+    start: tuple[int, int]  # the loader's id and position when it asked
     step: q.Step
     data: list[Bytes]
 
@@ -84,6 +89,7 @@ class QueueLoader:
         self._share = share
         self._timeout = timeout
         self._is_busy = False
+        self._moving = threading.Lock()
         self._begin_at(view.committed)
 
     def __repr__(self) -> str:
@@ -118,7 +124,8 @@ class QueueLoader:
             state: The `state_dict` of a loader of the same queue.
 
         Raises:
-            ReleasedError: A later state has been committed.
+            ReleasedError: A later state has been committed. If another handle has done that since
+                this loader was made, the next step raises it.
             ValueError: The state is of another queue.
         """
         view = self._view
@@ -137,15 +144,15 @@ class QueueLoader:
     async def _fetch_step(self) -> FetchedStep:
         refuse_in_worker()
         if self._is_busy:
-            raise RuntimeError("a loader gives one step at a time, and another call is waiting")
-        self._is_busy = True
+            raise RuntimeError(_SHARED)
+        self._is_busy, start, fetcher = True, (self._id, self._position), self._fetcher
         try:
             operation = await self._view.reference.begin("reading", self._timeout)
             deadline = operation.deadline()
             while True:
                 step = await self._take(operation, deadline)
                 try:
-                    return FetchedStep(step, await self._fetcher.get(operation, step))
+                    return FetchedStep(start, step, await fetcher.get(operation, step))
                 except DataLostError as error:  # The registry knows what has become of the item.
                     deadline.check(error)
         finally:
@@ -171,15 +178,18 @@ class QueueLoader:
     def _hand_out(self, fetched: FetchedStep) -> list[QueueItem] | None:
         """This runs on the caller's thread, so that no step passes that the caller does not get."""
         step = fetched.step
-        if step.end == self._position:
-            return None
         keys = unpack_keys([item.key for item in step.items])
         with decoding("an item"):
             items = [
                 QueueItem(_value(data, item.footer_bytes), key, item.version)
                 for item, data, key in zip(step.items, fetched.data, keys, strict=True)
             ]
-        self._position, self._recuts, self._following = step.end, step.recuts, step.following
+        with self._moving:
+            if fetched.start != (self._id, self._position):
+                raise RuntimeError(_SHARED)
+            if step.end == self._position:
+                return None
+            self._position, self._recuts, self._following = step.end, step.recuts, step.following
         return items
 
 

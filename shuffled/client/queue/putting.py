@@ -1,74 +1,28 @@
 """Putting items: their values go to a node as one output, which is then offered to the queue."""
 
+import asyncio
+import contextlib
 import itertools
 import secrets
-import time
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
 
-from shuffled.base.deadline import TICK_S, Deadline
+from shuffled.base.deadline import Deadline
 from shuffled.base.errors import DataLostError, JournalFullError, OutOfSpaceError
-from shuffled.base.units import KIB, MIB
+from shuffled.base.units import KIB
 from shuffled.client.core.reference import Operation
 from shuffled.client.core.user_thread import user_thread
-from shuffled.client.queue.keys import pack_key
+from shuffled.client.queue.encoding import OUTPUT_BYTES, Encoded
 from shuffled.client.queue.senders import Sender, senders_of
-from shuffled.protocol.codec import Struct
 from shuffled.protocol.kinds import queue as q
-from shuffled.protocol.kinds.queue import MAX_OFFERED_ITEMS
 from shuffled.protocol.registry import Destination
 from shuffled.rows import ranges
 from shuffled.rows.stored import values
 from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.upload import MAX_RESTARTS
 
-OUTPUT_BYTES = 8 * MIB  # Smaller items share an output, until it has this much.
+_ASK_AFTER_S = 1.0
 _JOIN_BELOW_BYTES = 64 * KIB  # A copy costs less than handling each of many such short views.
-
-
-class Encoded(Struct):
-    """This is an item that is ready to be sent. A large one makes its bytes as they are sent."""
-
-    key: bytes | None
-    size_bytes: int
-    footer_bytes: int
-    views: Iterable[memoryview]
-
-
-def encode(value: Any, key: Any, *, copy: bool = False) -> Encoded:
-    """Call this on the user's thread, where tensors on a device are ready to be copied."""
-    packed_key = None if key is None else pack_key(key)
-    size_bytes, footer_bytes, views = values.flatten(value)
-    if size_bytes < OUTPUT_BYTES:
-        views = [memoryview(b"".join(views))] if copy else list(views)
-    return Encoded(packed_key, size_bytes, footer_bytes, views)
-
-
-def groups(items: Iterable[Any], keys: Iterable[Any] | None) -> Iterator[list[Encoded]]:
-    """Encode values, and yield those that share an output. A slow iterator's go out in time."""
-    if isinstance(keys, str | bytes):
-        raise TypeError("keys must have one key for each value, and cannot be a single key")
-    if isinstance(items, Sized) and isinstance(keys, Sized) and len(items) != len(keys):
-        raise ValueError(f"there are {len(items)} values, but {len(keys)} keys")
-    may_reuse_memory = not isinstance(items, Sequence)
-    group, size_bytes, due_at = list[Encoded](), 0, time.monotonic() + TICK_S
-    each_key = itertools.repeat(None) if keys is None else keys
-    for value, key in zip(items, each_key, strict=keys is not None):
-        item = encode(value, key, copy=may_reuse_memory)
-        if group and item.size_bytes >= OUTPUT_BYTES:  # A large item is freed on its own.
-            yield group
-            group, size_bytes = [], 0
-        group.append(item)
-        size_bytes += item.size_bytes
-        if (
-            size_bytes >= OUTPUT_BYTES
-            or len(group) == MAX_OFFERED_ITEMS
-            or (may_reuse_memory and time.monotonic() >= due_at)
-        ):
-            yield group
-            group, size_bytes, due_at = [], 0, time.monotonic() + TICK_S
-    if group:
-        yield group
 
 
 class _Output(NamedTuple):
@@ -112,15 +66,46 @@ class Putting:
 
     async def put(self, items: list[Encoded]) -> None:
         deadline, senders = self._operation.deadline(), senders_of(self._session)
+        turns, done = senders.turns(self._access.queue), len(self.stored)
+        has_turn = await self._wait_for_turn(turns, items, deadline)
         try:
-            async with senders.lend(self._access.queue, deadline) as sender:
+            with senders.lend() as sender:
                 await self._put(items, sender, deadline)
         except JournalFullError:
             raise
         except OutOfSpaceError as error:
-            advice = "a queue's items take room until a trainer calls commit with a later state"
-            error.args = (f"{error}; {advice}",)
-            raise
+            left = items[len(self.stored) - done :]
+            if (need := await self._ask_need(left, deadline)).adds or need.restores:
+                advice = "a queue's items take room until a trainer calls commit with a later state"
+                error.args = (f"{error}; {advice}",)
+                raise
+            self.stored += [False] * len(left)
+        finally:
+            if has_turn:
+                turns.release()
+
+    async def _wait_for_turn(
+        self, turns: asyncio.Semaphore, items: list[Encoded], deadline: Deadline
+    ) -> bool:
+        """Take a turn, or return False for a put that need not wait behind those that need room."""
+        if not turns.locked():
+            return await turns.acquire()
+        wait_s = min(deadline.poll_s, _ASK_AFTER_S)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await turns.acquire()
+                    deadline.progress()
+                    return True
+            if (need := await self._ask_need(items, deadline)).restores or not need.adds:
+                return False
+            deadline.progress(need.delay.idle_s)
+            deadline.check(need.delay.reason)
+            wait_s = deadline.poll_s
+
+    async def _ask_need(self, items: list[Encoded], deadline: Deadline) -> q.Need:
+        request = q.AskNeed(self._access, [item.key for item in items])
+        return await self._session.registry.call(request, deadline)
 
     async def _put(self, items: list[Encoded], sender: Sender, deadline: Deadline) -> None:
         ticket, losses = sender.next_ticket(), 0

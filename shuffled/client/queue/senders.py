@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import secrets
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from shuffled.base.deadline import Deadline
 from shuffled.client.core.session import Session
 from shuffled.protocol.kinds.queue import Ticket
 
@@ -31,45 +30,19 @@ class Senders:
 
     def __init__(self) -> None:
         self._idle: list[Sender] = []
-        self._lines = weakref.WeakValueDictionary[bytes, _Line]()  # by queue
+        self._turns = weakref.WeakValueDictionary[bytes, asyncio.Semaphore]()  # by queue
 
-    @contextlib.asynccontextmanager
-    async def lend(self, queue: bytes | None, deadline: Deadline) -> AsyncIterator[Sender]:
-        """Lend a sender. With `queue`, wait for a turn among the puts to it."""
-        line = None if queue is None else self._lines.setdefault(queue, _Line())
-        if line:
-            await line.enter(deadline)
+    def turns(self, queue: bytes) -> asyncio.Semaphore:
+        """These bound the puts that wait at the registry, and that have values on the nodes."""
+        return self._turns.get(queue) or self._turns.setdefault(queue, asyncio.Semaphore(MAX_PUTS))
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Sender]:
         sender = self._idle.pop() if self._idle else Sender()
         try:
             yield sender
-            if line:
-                line.passed += 1
         finally:
             self._idle.append(sender)
-            if line:
-                line.turns.release()
-
-
-class _Line:
-    """This bounds the puts that wait at the registry, where they would crowd out other calls."""
-
-    def __init__(self) -> None:
-        self.turns = asyncio.Semaphore(MAX_PUTS)
-        self.passed = 0
-
-    async def enter(self, deadline: Deadline) -> None:
-        while self.turns.locked():
-            passed = self.passed
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(deadline.remaining_s):
-                    await self.turns.acquire()
-                    if self.passed > passed:
-                        deadline.progress()
-                    return
-            if self.passed > passed:
-                deadline.progress()
-            deadline.check(f"{MAX_PUTS} other puts of this client wait for room in it")
-        await self.turns.acquire()
 
 
 _of_session = weakref.WeakKeyDictionary[Session, Senders]()

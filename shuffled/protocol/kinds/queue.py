@@ -135,10 +135,12 @@ def offer_in(attachment: bytes) -> Offer:
 
 
 class Enqueued(Struct):
-    """This message tells a producer what has become of the first items of an `Offer`."""
+    """This message tells a producer what has become of the first items of an `Offer`.
+
+    Without a receipt or a delay, the output is lost and must be sent again.
+    """
 
     receipt: bytes  # has 1 for each that was stored, and 0 for each whose key was known
-    is_gone: bool = False  # The output must be sent again.
     delay: Delay | None = None
 
 
@@ -154,6 +156,21 @@ class Withdraw(Request[None]):
     queue: bytes
     ticket: Ticket
     output: int
+
+
+class Need(Struct):
+    """This message tells a producer what a put would do at the moment."""
+
+    adds: bool  # at least one item, which needs room
+    restores: bool
+    delay: Delay  # says what the trainers do
+
+
+class AskNeed(Request[Need]):
+    """This request asks about a put whose values have yet to be sent."""
+
+    access: Access
+    keys: list[bytes | None]
 
 
 class FindMissing(Request[list[int]]):

@@ -21,6 +21,7 @@ from shuffled.registry.locating import Locating
 from shuffled.registry.model import Peer
 
 _MOST_PREVIEWED = 4096  # items of all ranks, which the first step may exceed
+_SHOWN_REASON_CHARS = 200
 _SILENT_NODE = m.Delay("a node with some of the items has stopped answering", math.inf)
 
 
@@ -50,7 +51,8 @@ class QueueHandlers:
         # A handle that has been aborted must not end the job that has resumed since.
         if request.access.aborts >= queue.record.aborts:
             queue.abort_handles(f"{request.reason[:MAX_REASON_CHARS]} (from {peer})")
-            queue.effects.tell("queue_aborted", f"{peer} aborted {queue.full_label}")
+            start = request.reason[:_SHOWN_REASON_CHARS]
+            queue.effects.tell("queue_aborted", f"{peer} aborted {queue.full_label}: {start!r}")
 
     # Producing.
 
@@ -68,7 +70,7 @@ class QueueHandlers:
             queue.end_offer(offer.output)
         self._collections.free_spent(queue, now)
         if receipt or is_repeat or is_gone:
-            return m.Enqueued(receipt, is_gone)
+            return m.Enqueued(receipt)
         key = offer.items[0].key
         if not (output and output.has_live_copy) or (key and key in queue.items.by_key):
             if request.wait_s:
@@ -76,13 +78,16 @@ class QueueHandlers:
             return m.Enqueued(b"", delay=_SILENT_NODE)
         if queue.record.is_finished:
             raise ConflictError(
-                f"{queue} is finished, so it takes no new items: release it, or use another name"
+                f"{queue} is finished, so it takes no new items, and no discarded ones either: "
+                "release it, or use another name"
             )
         if queue.unread < queue.capacity:
             raise OutOfSpaceError(f"{queue} holds {MAX_ITEMS} items, which is the limit")
         queue.producers.begin_wait(peer, request.wait_s, now)
         if request.wait_s:
-            return Blocked(queue, lambda: f"room in {queue.full_label}, which a trainer must make")
+            return Blocked(
+                queue.room, lambda: f"room in {queue.full_label}, which a trainer must make"
+            )
         state = f"it is full with {counted(queue.unread, 'unread item')}"
         return m.Enqueued(b"", delay=_delay(queue, peer, state, queue.trainers, now))
 
@@ -96,6 +101,14 @@ class QueueHandlers:
         self._collections.free_spent(queue, now)
 
     @handler
+    def _ask_need(self, request: m.AskNeed, peer: Peer, now: float) -> m.Need:
+        queue = self._queue(request.access)
+        keys = [key for key in request.keys if key is None or queue.is_missing(key, self._is_gone)]
+        lost = sum(key in queue.items.by_key for key in keys)
+        state = f"it has {counted(queue.unread, 'unread item')}, and earlier puts come first"
+        return m.Need(lost < len(keys), lost > 0, _delay(queue, peer, state, queue.trainers, now))
+
+    @handler
     def _find_missing(self, request: m.FindMissing, peer: Peer, now: float) -> list[int]:
         queue = self._queue(request.access)
         return [n for n, key in enumerate(request.keys) if queue.is_missing(key, self._is_gone)]
@@ -105,7 +118,7 @@ class QueueHandlers:
         if not (queue := self._queue(request.access)).record.is_finished:
             queue.effects.check_room()
             queue.update(is_finished=True)
-            queue.effects.wake(queue)
+            queue.wake_all()
 
     # Reading.
 
@@ -132,6 +145,7 @@ class QueueHandlers:
             if request.wait_s:
                 return Blocked(queue, lambda: f"a producer to put items into {queue.full_label}")
             state = f"a step takes {counted(share.step_items, 'item')}, and it has {len(step)}"
+            state += " and is not finished"
             return m.Taken(delay=_delay(queue, peer, state, queue.producers, now))
         if end > queue.marks.handed and not queue.is_readable(step):
             if request.wait_s:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from shuffled.base.errors import AbortedError, ConflictError, ProtocolError
 from shuffled.base.wording import counted
@@ -13,6 +12,7 @@ from shuffled.protocol.common import LocationTable, Spec
 from shuffled.protocol.kinds import queue as m
 from shuffled.protocol.kinds.queue import MAX_ITEMS, Item
 from shuffled.protocol.registry import Backlog, Destination, Entry
+from shuffled.registry.collections import DEFAULT_TTL_S
 from shuffled.registry.effects import Effects
 from shuffled.registry.kinds.queue.history import KeyHistory, Receipts
 from shuffled.registry.kinds.queue.items import HOLE, Items
@@ -23,21 +23,12 @@ from shuffled.registry.kinds.queue.records import (
     QueueRecord,
     ReceiptRecord,
 )
-from shuffled.registry.kinds.queue.sides import Side
+from shuffled.registry.kinds.queue.sides import Ranks, Side, summarize
 from shuffled.registry.model import Collection, IsGone, Output
 from shuffled.registry.records import CollectionRecord, ItemRecord, OutputRecord
 
 OFFER_S = 60.0  # for which an output waits for its silent producer to offer the rest of its items
 _MOST_REASONS = 8
-
-
-@dataclass
-class _Ranks:
-    """These are the loaders that take the same steps at present, as far as they have asked."""
-
-    shape: tuple[int, int] = (0, 0)  # the batch size and the world size
-    loaders: dict[int, int] = field(default_factory=dict)  # by rank
-    served: int = 0  # Some rank may have had the steps before this position, and another not yet.
 
 
 class QueueState(Collection):
@@ -58,8 +49,12 @@ class QueueState(Collection):
         self.producers = Side("producer", "put an item", now)
         self.trainers = Side("trainer", "taken a step", now)
         self._keys = KeyHistory(record.id, effects)
+        self.room = self, "room"  # the topic of the producers that wait
         self._offered = OrderedDict[int, float]()  # outputs, and when their producers last asked
-        self._ranks = _Ranks()
+        self._waiting_offers: dict[int, m.Offer] = {}  # by output
+        # No unread item has a version outside these, which spares most discards a search.
+        self._lowest, self._highest = -math.inf, math.inf
+        self._ranks = Ranks()
 
     @property
     def capacity(self) -> int:
@@ -76,18 +71,23 @@ class QueueState(Collection):
     def _mark(self, **changes: int) -> None:
         self.marks = replace(self.marks, **changes)
         self.effects.save(self.marks)
+        self.wake_all()
+
+    def wake_all(self) -> None:
         self.effects.wake(self)
+        self.effects.wake(self.room)
 
     # Aborting.
 
     def abort_handles(self, reason: str) -> None:
         reasons = (*self.record.reasons[1 - _MOST_REASONS :], reason)
         self.update(aborts=self.record.aborts + 1, reasons=reasons)
-        self.effects.wake(self)
+        self.wake_all()
 
     def check_access(self, aborts: int) -> None:
         if (since := self.record.aborts - aborts) > 0:
-            raise AbortedError(f"{self} was aborted: {self.record.reasons[-since:][0]}")
+            reason = self.record.reasons[-since:][0]
+            raise AbortedError(f"{self} was aborted: {reason}; to resume, open it again")
 
     # Producing.
 
@@ -117,6 +117,7 @@ class QueueState(Collection):
         elif output:
             self._offered[offer.output] = now
             self._offered.move_to_end(offer.output)
+            self._waiting_offers[offer.output] = offer
         return receipt
 
     def _admit(self, offer: m.Offer, is_gone: IsGone, now: float) -> bytes:
@@ -148,12 +149,16 @@ class QueueState(Collection):
             items.replace(restored)
         if added:
             items.append(added)
+        if offer.version is not None:
+            self._lowest = min(self._lowest, offer.version)
+            self._highest = max(self._highest, offer.version)
         if added or restored:
             self.effects.wake(self)
         return bytes(receipt)
 
     def end_offer(self, output: int) -> None:
         self._offered.pop(output, None)
+        self._waiting_offers.pop(output, None)
         if output not in self.items.in_output:
             self.items.emptied.append(output)
 
@@ -166,37 +171,33 @@ class QueueState(Collection):
 
     def enter(self, request: m.TakeStep) -> None:
         """Note which loaders take steps together, so that giving up items cannot set them apart."""
-        share, ranks = request.share, self._ranks
-        if ranks.loaders.get(share.rank) == request.loader:
+        share = request.share
+        if self._ranks.has(share, request.loader):
             return
         if share.world_size > 1 and request.recuts not in (None, self.marks.recuts):
             raise ConflictError(
                 f"lost items of {self} were given up between the steps of other loaders, so the "
                 "ranks may no longer agree on their steps: load a checkpoint on all ranks"
             )
-        if ranks.shape != (shape := (share.batch_size, share.world_size)) or (
-            share.rank in ranks.loaders
-        ):
+        if request.recuts is not None:
+            self._ranks.check_batch_size(share, str(self))
+        if not self._ranks.has_place_for(share):
             if request.recuts is None and self.items.in_output[HOLE]:
                 self._remove_handed([item for item in self.items.all if item.output == HOLE])
-            ranks = self._ranks = _Ranks(shape)
-        ranks.loaders[share.rank] = request.loader
-        self._serve(request.position)
+            self._ranks = Ranks(share.batch_size, share.world_size)
+        self._ranks.loaders[share.rank] = request.loader
+        self._ranks.serve(request.position)
 
     def hand_out(self, end: int, trainer: str, now: float) -> None:
         if end > self.marks.handed:
             self.effects.check_room()
             self._mark(handed=end)
-        self._serve(end)
+        self._ranks.serve(end)
         self.trainers.note_progress(trainer, now)
 
-    def _serve(self, end: int) -> None:
-        if self._ranks.shape[1] > 1:
-            self._ranks.served = max(self._ranks.served, end)
-
     def lost_among(self, items: Sequence[Item], is_gone: IsGone) -> list[Item]:
-        gone = {number for number in self.without_copy if is_gone(self.outputs[number])}
-        return [item for item in items if item.output in gone] if gone else []
+        gone, outputs = self.without_copy, self.outputs
+        return [e for e in items if e.output in gone and is_gone(outputs[e.output])] if gone else []
 
     def is_readable(self, items: Sequence[Item]) -> bool:
         numbers = {item.output for item in items} - {HOLE}
@@ -213,13 +214,11 @@ class QueueState(Collection):
 
     def discard(self, request: m.DiscardItems, is_gone: IsGone) -> int:
         items, handed = self.items, self.marks.handed
-        least = -math.inf if request.before is None else request.before
-        most = math.inf if request.after is None else request.after
-        unread = items.all[self.first_unread :]
-        stale = [e for e in unread if e.version is not None and not least <= e.version <= most]
+        stale = self._find_stale(request.before, request.after)
         lost = self.lost_among(items.all, is_gone) if request.lost else []
+        waiting = 0 if request.after is None else self._drop_waiting(request.after, is_gone)
         if not (dropped := sorted({*stale, *lost}, key=lambda item: item.position)):
-            return 0
+            return waiting
         self.effects.check_room()
         items.remove([item for item in dropped if item.position >= handed])
         # A rank that lags must get the same step as the others did, but for what is lost.
@@ -227,8 +226,38 @@ class QueueState(Collection):
         holes = [item.position for item in lost if item.position < served]
         items.replace([Item(position, HOLE, 0, 0, 0, None, None) for position in holes])
         self._remove_handed([item for item in lost if served <= item.position < handed])
-        self.effects.wake(self)
-        return len(dropped)
+        self.wake_all()
+        return len(dropped) + waiting
+
+    def _find_stale(self, before: int | None, after: int | None) -> list[Item]:
+        least, most = -math.inf if before is None else before, math.inf if after is None else after
+        if least <= self._lowest and self._highest <= most:
+            return []
+        unread = self.items.all[self.first_unread :]
+        versions = {item.version for item in unread if item.version is not None}
+        self._lowest, self._highest = (
+            min(versions, default=math.inf),
+            max(versions, default=-math.inf),
+        )
+        stale = {version for version in versions if not least <= version <= most}
+        return [item for item in unread if item.version in stale] if stale else []
+
+    def _drop_waiting(self, after: int, is_gone: IsGone) -> int:
+        """While a trainer is down, its queue fills, and more abandoned items wait for room.
+
+        Their puts count as done just before the discard, or they would be the next step.
+        """
+        count = 0
+        for offer in self._waiting_offers.values():
+            is_abandoned = offer.version is not None and offer.version > after
+            if is_abandoned and self.receipts.find(offer.ticket) is None:
+                self.effects.check_room()
+                keys = (item.key for item in offer.items)
+                receipt = bytes(key is None or self.is_missing(key, is_gone) for key in keys)
+                self.receipts.add(offer.ticket, receipt)
+                self.wake_all()
+                count += sum(receipt)
+        return count
 
     def _remove_handed(self, items: list[Item]) -> None:
         if items:
@@ -262,12 +291,18 @@ class QueueState(Collection):
     def reopen(self, spec: Spec) -> None:
         """Either side may come first, so the first caller to state an argument decides it."""
         assert isinstance(spec, m.QueueSpec)
-        capacity = self.record.capacity or spec.capacity
-        replicas = self.record.replicas or (None if self.outputs else spec.replicas)
-        if (capacity, replicas) != (self.record.capacity, self.record.replicas):
+        record = self.record
+        settled = {
+            "capacity": record.capacity or spec.capacity,
+            "replicas": record.replicas or spec.replicas,
+            "ttl_s": record.ttl_s
+            if spec.ttl_s is None or record.ttl_s != DEFAULT_TTL_S
+            else spec.ttl_s,
+        }
+        if any(getattr(record, field) != value for field, value in settled.items()):
             self.effects.check_room()
-            self.update(capacity=capacity, replicas=replicas)
-            self.effects.wake(self)
+            self.update(**settled)
+            self.wake_all()
         super().reopen(spec)
 
     def explain_conflict(self, number: int) -> str:
@@ -295,6 +330,8 @@ class QueueState(Collection):
         self._keys.clear()
         self.receipts.clear()
         self._offered.clear()
+        self._waiting_offers.clear()
+        self.wake_all()
         self.effects.delete(self.marks)
 
     def entry(self, lost_outputs: Sequence[Output], now: float) -> Entry:
@@ -302,10 +339,11 @@ class QueueState(Collection):
         held, unread = len(self.items.all) - self.items.in_output[HOLE], self.unread
         waiting = self.producers.count_waiting(now), self.trainers.count_waiting(now)
         backlog = Backlog(self.capacity, unread, held - unread, self.record.is_finished, *waiting)
-        lost, outputs = self.count_items(lost_outputs), self.outputs.values()
+        lost, entry = self.count_items(lost_outputs), super().entry(lost_outputs, now)
+        outputs = self.outputs.values() if entry.short or entry.unavailable or lost_outputs else ()
         return replace(
-            super().entry(lost_outputs, now),
-            summary=_summary(backlog, lost),
+            entry,
+            summary=summarize(backlog, lost),
             outputs=held,
             written=held,
             lost=lost,
@@ -319,14 +357,3 @@ class QueueState(Collection):
 
     def name_outputs(self, outputs: Sequence[Output]) -> str:
         return f"{counted(self.count_items(outputs), 'item')} of {self}"
-
-
-def _summary(backlog: Backlog, lost: int) -> str:
-    notes = {
-        f"{backlog.unread} of {backlog.capacity} unread, {backlog.uncommitted} uncommitted": True,
-        f"{lost} lost": lost,
-        "finished": backlog.is_finished,
-        f"{counted(backlog.waiting_producers, 'producer')} waiting": backlog.waiting_producers,
-        f"{counted(backlog.waiting_trainers, 'trainer')} waiting": backlog.waiting_trainers,
-    }
-    return ", ".join(note for note, applies in notes.items() if applies)
