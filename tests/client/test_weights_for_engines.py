@@ -54,8 +54,10 @@ def read_file(path):
 
 
 def read_folder(folder):
-    """Read all files that the index lists, as vLLM and SGLang do."""
-    files = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
+    """Read all files that the index lists, or without one all that there are, as the engines do."""
+    files = folder.glob("*.safetensors")
+    if (folder / INDEX).exists():
+        files = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
     return {name: each for file in files for name, each in read_file(folder / file).items()}
 
 
@@ -186,26 +188,38 @@ def test_save_needs_a_local_folder(policy, tmp_path):
         policy.save("memory://model")
 
 
-def test_save_replaces_all_weights_and_nothing_else(policy, set_limits, tmp_path):
+@pytest.mark.parametrize("is_single", [False, True])
+def test_save_replaces_the_models_safetensors_and_nothing_else(
+    policy, set_limits, tmp_path, is_single
+):
     (folder := tmp_path / "model").mkdir()
     (folder / "sub").mkdir()
     (link := tmp_path / "link").symlink_to(folder)
     kept = ["config.json", "adapter_model.safetensors", "sub/model.safetensors", "../outside"]
-    stale = ["model-00001-of-00002.safetensors", "pytorch_model.bin", "listed.safetensors"]
-    for name in kept + stale:
+    kept += ["pytorch_model.bin", "model.fp16-00001-of-00002.safetensors"]
+    for name in [*kept, "model-00001-of-00002.safetensors", "listed.safetensors"]:
         (folder / name).write_text(name)
-    (folder / "model.safetensors").symlink_to(tmp_path / "outside")
+    if is_single:
+        (folder / "model.safetensors").symlink_to(tmp_path / "outside")
     listed = {"a": "listed.safetensors", "b": "../outside", "c": "config.json"}
     (folder / INDEX).write_text(json.dumps({"weight_map": listed}))
     inode = folder.stat().st_ino
-    for step, (names, files) in enumerate([("a", 1), ("abc", 3), ("ab", 2), ("c", 1)]):
-        set_limits(MAX_FILE_BYTES=200)
+    set_limits(MAX_FILE_BYTES=200)
+    for step, names in enumerate(["a", "abc", "ab", "c"]):
         policy.publish(step, model(step, names))
         assert policy.save(link) == step
         np.testing.assert_equal(read_folder(folder), model(step, names))
-        assert len(names_in(folder)) == 3 + files + 1
+        assert len(names_in(folder)) == 5 + (1 if is_single else len(names)) + 1
     assert [(folder / name).read_text() for name in kept] == kept
     assert (link.is_symlink(), folder.stat().st_ino) == (True, inode)
+
+
+def test_save_refuses_a_folder_in_which_an_engine_would_prefer_other_weights(policy, tmp_path):
+    policy.publish(1, model(1))
+    (tmp_path / "consolidated.safetensors").touch()
+    with pytest.raises(FileExistsError, match="consolidated.safetensors in place of version 1"):
+        policy.save(tmp_path)
+    assert names_in(tmp_path) == ["consolidated.safetensors"]
 
 
 def test_save_replaces_an_index_that_is_malformed(policy, tmp_path):
@@ -223,14 +237,18 @@ def test_save_replaces_an_index_that_is_malformed(policy, tmp_path):
         np.testing.assert_equal(read_folder(tmp_path), model(1))
 
 
-@pytest.mark.parametrize("file_bytes", [MIB, 200])
+@pytest.mark.parametrize("second_bytes", [MIB, 200])
+@pytest.mark.parametrize(("first_bytes", "has_index"), [(MIB, True), (MIB, False), (200, True)])
 def test_the_folder_has_one_whole_version_after_every_change(
-    policy, set_limits, tmp_path, monkeypatch, file_bytes
+    policy, set_limits, tmp_path, monkeypatch, first_bytes, has_index, second_bytes
 ):
     """A crash leaves the folder as it is at one of these moments."""
-    set_limits(MAX_FILE_BYTES=file_bytes)
+    set_limits(MAX_FILE_BYTES=first_bytes)
     policy.publish(1, model(1))
     policy.save(tmp_path)
+    if not has_index:
+        (tmp_path / INDEX).unlink()
+    set_limits(MAX_FILE_BYTES=second_bytes)
     policy.publish(2, model(2))
     seen = []
 
@@ -239,6 +257,8 @@ def test_the_folder_has_one_whole_version_after_every_change(
             change(*arguments, **options)
             found = read_folder(tmp_path)
             np.testing.assert_equal(found, model(step := found["a"][0, 0]))
+            if (single := tmp_path / "model.safetensors").exists():  # transformers prefers it.
+                np.testing.assert_equal(read_file(single), found)
             seen.append(step)
 
         return call

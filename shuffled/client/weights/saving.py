@@ -1,9 +1,10 @@
 """Writes a version as safetensors files and their index, in a folder that engines load from.
 
-One rename turns the folder from the old version to the new one. A small model has one file, which
-is replaced. The files of a large one get names of their own, and the index is replaced. So a reader
-never gets files of two versions. The folder itself stays, as it may be a mount point or be mounted
-in a container, and so do the files in it that are not weights.
+One rename turns the folder from the old version to the new one. Either it has `model.safetensors`,
+which is replaced. Or its files get names of their own, and the index is replaced. So a reader never
+gets files of two versions. A folder keeps its layout, because transformers prefers the single file
+and the engines prefer the index, so no one rename could change it for both. The folder itself
+stays, as it may be a mount point or be mounted in a container, and so do all other files in it.
 """
 
 import asyncio
@@ -36,11 +37,8 @@ LOCK_WAIT_S = 60.0  # Another process may take this long to put its files into t
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
-# These are the names under which transformers, vLLM and SGLang look for a model's weights.
-_WEIGHTS = re.compile(
-    r"(model|consolidated)(.*-\d+-of-\d+)?\.safetensors|consolidated\.safetensors\.index\.json"
-    r"|pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
-)
+# These are the names that `save` and transformers give the files of one model.
+_SHARD = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
 _DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -65,7 +63,7 @@ def check_folder(folder: FilePath) -> Path:
 
 async def save(reader: VersionReader, folder: Path) -> None:
     regions = await named_regions(reader)
-    files = await in_thread(_plan_files, regions, reader)
+    files = await in_thread(_plan_files, regions, reader, folder)
     cleanup = contextlib.ExitStack()
     try:
         partial = await _undisturbed(_begin, folder, cleanup)
@@ -97,11 +95,18 @@ class _File(NamedTuple):
     parts: list[Region]
 
 
-def _plan_files(regions: dict[str, Region], reader: VersionReader) -> list[_File]:
+def _plan_files(regions: dict[str, Region], reader: VersionReader, folder: Path) -> list[_File]:
     if not regions:
         raise SchemaError(f"{reader.label} has no tensors to save")
+    if preferred := next(folder.glob("consolidated*.safetensors"), None):
+        raise FileExistsError(
+            f"vLLM would load {preferred} in place of {reader.label}: remove that file, or save in "
+            "another folder"
+        )
     named = list(regions.items())
     groups = [named[group] for group, _, _ in grouped(list(regions.values()), MAX_FILE_BYTES)]
+    is_single = (folder / SINGLE_FILE).exists() or not (groups[1:] or _weights_in(folder))
+    groups = [named] if is_single else groups
     files, token = [], secrets.token_hex(4)
     for number, group in enumerate(groups, 1):
         # The format allows no gaps, so tensors stay aligned only if wider elements come first.
@@ -109,7 +114,7 @@ def _plan_files(regions: dict[str, Region], reader: VersionReader) -> list[_File
         parts = [part for region in tensors.values() for part in region.cut()]
         name = f"model-{token}-{number:05}-of-{len(groups):05}.safetensors"
         files.append(
-            _File(name if groups[1:] else SINGLE_FILE, tensors, _header(tensors, reader), parts)
+            _File(SINGLE_FILE if is_single else name, tensors, _header(tensors, reader), parts)
         )
     return files
 
@@ -198,31 +203,24 @@ def _commit(partial: Path, folder: Path, files: list[_File]) -> None:
 
 
 def _replace(partial: Path, folder: Path, names: list[str]) -> None:
-    stale = {each.name for each in folder.iterdir() if _is_weights(each)} | _indexed(folder)
-    # Without an index, engines load all files that they find, so several must not come before it.
-    is_index_first = len(names) > 1 and not (folder / INDEX).exists()
+    stale = _weights_in(folder)
+    # Without an index, engines load all files that they find, so shards must not come before it.
+    is_index_first = names != [SINGLE_FILE] and not (folder / INDEX).exists()
     for group in ([INDEX], names) if is_index_first else (names, [INDEX]):
         for name in group:
             (partial / name).replace(folder / name)
         sync(folder, OSError)
-    # transformers prefers the single file to an index, so it goes first.
-    for name in sorted(stale.difference(names), key=lambda name: name != SINGLE_FILE):
+    for name in stale.difference(names):
         (folder / name).unlink(missing_ok=True)
     sync(folder, OSError)
 
 
-def _is_weights(path: Path) -> bool:
-    return bool(_WEIGHTS.fullmatch(path.name)) and not path.is_dir()
-
-
-def _indexed(folder: Path) -> set[str]:
-    """Return the safetensors files in the folder itself that its index lists."""
+def _weights_in(folder: Path) -> set[str]:
+    """Return the safetensors files in the folder itself that a new version replaces."""
     try:
         listed = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return set()
-    return {
-        each.name
-        for each in folder.glob("*.safetensors")
-        if each.name in listed and not each.is_dir()
-    }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        listed = set()
+    listed.add(SINGLE_FILE)
+    files = (each.name for each in folder.glob("*.safetensors") if not each.is_dir())
+    return {name for name in files if name in listed or _SHARD.fullmatch(name)}
