@@ -35,7 +35,15 @@ class Destination:
         self.others: dict[trees.Path, Any] = {}  # These are plain values and empty containers.
         self.modules: dict[trees.Path, tuple[Any, dict[str, Any]]] = {}  # Each has its state dict.
         self._add(into, ())
-        _reshard_owners(self.tensors)
+        try:
+            _reshard_owners(self.tensors)
+        except AttributeError as error:
+            # A module's `state_dict` has just resharded it.
+            if any(hasattr(value, "placements") for _, value in trees.leaves(into)):
+                raise TypeError(
+                    "with this version of PyTorch, shuffled cannot tell whether FSDP would use the "
+                    "DTensors in into: pass the module itself"
+                ) from error
 
     def _add(self, tree: Any, root: trees.Path) -> None:
         for path, value in trees.leaves(tree, root, with_empty=True):
@@ -93,9 +101,10 @@ def _identity(tensor: Any) -> int:
 
 def _gathered_parameters() -> Iterator[tuple[Any, Any]]:
     """Yield FSDP2's records of gathered parameters with their modules. torch has no API for it."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    for module in list(getattr(states, "_module_state_mapping", ())):
-        if not hasattr(module, "_get_fsdp_state"):
+    if (states := sys.modules.get("torch.distributed._composable_state")) is None:
+        return
+    for module in list(states._module_state_mapping):
+        if not hasattr(module, "reshard"):
             continue
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None)

@@ -216,6 +216,9 @@ def _sharding_orders(tensor: Any, what: str) -> dict[int, list[int]]:
             order.append(number)
         else:
             raise TypeError(f"{what} is a DTensor whose shards are strided: redistribute it first")
+    # Before 2.5, FSDP gives a strided shard the placement of a plain one.
+    if any(order[1:] for order in orders.values()) and sys.modules["torch"].__version__ < "2.5":
+        raise TypeError(f"{what} is a DTensor that is sharded twice, which needs a later PyTorch")
     return orders
 
 

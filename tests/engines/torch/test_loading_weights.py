@@ -125,6 +125,26 @@ def test_a_tensor_whose_storage_is_freed_is_refused_and_a_loaded_one_can_be_free
         into["w"].untyped_storage().resize_(4000)  # Printing it would crash.
 
 
+def test_a_torch_that_misplaces_such_shards_is_refused(monkeypatch):
+    placement = types.SimpleNamespace(dim=0, is_partial=bool, is_replicate=bool)
+    mesh = types.SimpleNamespace(shape=(2, 2))
+    stand_in = types.SimpleNamespace(placements=[placement] * 2, device_mesh=mesh, ndim=1)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.4.1+cu121"))
+    with pytest.raises(TypeError, match="sharded twice, which needs a later PyTorch"):
+        slices._sharding_orders(stand_in, "it")
+
+
+def test_only_bare_dtensors_need_the_private_records_of_fsdp(policy, monkeypatch):
+    states = pytest.importorskip("torch.distributed._composable_state")
+    monkeypatch.delattr(states, "_module_state_mapping")
+    policy.publish(1, new_model(0))
+    policy.load(model := new_model(1))
+    assert_same(model.state_dict(), new_model(0).state_dict())
+    (state := model.state_dict())["0.weight"].placements = ()
+    with pytest.raises(TypeError, match="pass the module itself"):
+        policy.load(state)
+
+
 @pytest.mark.parametrize(("data", "tensor", "rows"), [(4, 2, 50257), (3, 4, 41), (4, 4, 5)])
 def test_fsdp_cuts_the_uneven_shards_that_tensor_parallelism_has_made(data, tensor, rows):
     """torch's own boxes are wrong for the first case, which would take eight processes."""
@@ -175,15 +195,18 @@ def test_safetensors_reads_every_type_that_save_writes(policy, tmp_path):
                 assert found.view(torch.uint8).equal(data)
 
 
-@pytest.mark.parametrize(("is_tied", "file_bytes"), [(True, 2**20), (False, 1000), (True, 1000)])
+@pytest.mark.parametrize(
+    ("is_tied", "file_bytes", "old_bytes"),
+    [(True, 2**20, 1000), (False, 1000, 2**20), (True, 1000, 1000)],
+)
 def test_transformers_loads_a_folder_that_had_other_weights(
-    policy, tmp_path, set_limits, is_tied, file_bytes
+    policy, tmp_path, set_limits, is_tied, file_bytes, old_bytes
 ):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=is_tied)
     old, new = (transformers.LlamaForCausalLM(config).bfloat16() for _ in range(2))
-    old.save_pretrained(tmp_path, max_shard_size=1000 if file_bytes > 1000 else "1GB")
+    old.save_pretrained(tmp_path, max_shard_size=old_bytes)
     set_limits(MAX_FILE_BYTES=file_bytes)
     policy.publish(1, new.state_dict())
     policy.save(tmp_path)
