@@ -446,7 +446,7 @@ class Tensors(_Wrapper[streaming.Tensors]):
     # Generated from streaming.Tensors.
     """This iterator yields the `(name, tensor)` pairs of one version. `Weights.tensors` makes one.
 
-    The version is held from the first pair until the iterator ends, is closed or is dropped.
+    The version is held from the first pair until all are fetched, or this is closed or dropped.
     """
 
     @property
@@ -547,7 +547,7 @@ class Weights(_Wrapper[weights.Weights]):
             after: Read the newest version, once there is a later one than this. If this handle has
                 returned the number, that is also a lower or equal one of a new attempt.
             version: Read exactly this version.
-            abandoned: Read a version that a new attempt has abandoned, by default the newest such.
+            abandoned: Read a version that a new attempt has abandoned, by default the highest such.
             cast: Convert between floats of 16 bits or more, where `into` has another type than was
                 published. A tensor that gets a narrower range is read twice, first to check it.
             strict: With False, a tensor of `into` that the version lacks stays as it is, and is
@@ -563,8 +563,8 @@ class Weights(_Wrapper[weights.Weights]):
                 dtype, or an empty dict or a plain value in place of tensors. Or it ties two names
                 whose tensors differ, or a cast would make a finite value infinite. Nothing has been
                 changed, unless the message says so.
-            ReleasedError: `version` is not above the newest, and is not kept. Or no abandoned
-                version is kept.
+            ReleasedError: `version` is not above the newest and is not kept, or is abandoned. Or
+                `abandoned` is given, and no abandoned version is kept.
             DataLostError: A part of the version has no copy left.
             DeadlineError: No such version appeared in time.
         """
@@ -613,7 +613,7 @@ class Weights(_Wrapper[weights.Weights]):
 
         The files have the names and tensors that `tensors` yields. They replace the folder's
         weights all at once, when they are complete and on the disk. Other files stay, such as
-        `config.json` and those of a tokenizer.
+        `config.json`, those of a tokenizer, and weights in other formats.
 
         Args:
             folder: A local folder, which is created if it is missing.
@@ -626,6 +626,7 @@ class Weights(_Wrapper[weights.Weights]):
 
         Raises:
             SchemaError: The version has no tensors, or one that safetensors cannot hold.
+            FileExistsError: The folder has a `consolidated*.safetensors`, which vLLM would prefer.
             ReleasedError: `version` is not above the newest, and is not kept.
             DataLostError: A part of the version has no copy left.
             DeadlineError: No such version appeared in time.
@@ -635,10 +636,11 @@ class Weights(_Wrapper[weights.Weights]):
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:
         """Wait for a version without loading it.
 
-        Ranks that form one model let one of them call this, and all pass the result to `load`.
+        Ranks that form one model let one of them call this or `prefetch`, and all pass the result
+        to `load`. Only `prefetch` keeps the version until then.
 
         Args:
-            after: Wait for a version above this number.
+            after: Wait for a later version than this, as in `load`.
             timeout: Seconds without progress after which to give up. By default the client's.
 
         Returns:
@@ -654,11 +656,13 @@ class Weights(_Wrapper[weights.Weights]):
     ) -> int:
         """Wait for a version, and bring it to this host's node while the engine goes on.
 
-        The version then stays until this handle has loaded it, or has prefetched another. What the
-        host has no node or no room for is left for the load to fetch.
+        The version then stays until this handle has loaded it, or has prefetched another. If it is
+        abandoned meanwhile, it can still be read by its number, and the next call with that number
+        as `after` returns at once. What the host has no node or no room for is left for the load
+        to fetch.
 
         Args:
-            after: Bring the newest version, once there is one above this number.
+            after: Bring the newest version, once there is a later one than this, as in `load`.
             version: Bring exactly this version.
             timeout: Seconds without progress after which to give up. By default the client's.
 

@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import shuffled
@@ -80,6 +81,59 @@ def test_a_version_that_is_abandoned_between_wait_and_load_is_not_waited_for(rea
         reader.load(version=10, timeout=0.05)
 
 
+@pytest.mark.parametrize("numbers", [[1], [1, 2, 3]])
+def test_all_ranks_read_what_one_has_prefetched_and_then_go_back(client, reader, publish, numbers):
+    publish("a", 8)
+    (rank := client.weights("policy")).load()
+    publish("a", 9)
+    assert reader.prefetch() == 9
+    publish("b", *numbers)
+    ranks = [reader, rank, client.weights("policy")]
+    assert [each.load(version=9) for each in ranks] == [(9, {"run": "a"})] * 3
+    assert rank.load(after=9) == (numbers[-1], {"run": "b"})
+    assert_waits(rank.load, version=9)
+    assert reader.prefetch(after=9) == numbers[-1]
+    assert [each.load(version=numbers[-1])[1] for each in ranks] == [{"run": "b"}] * 3
+
+
+def test_a_rank_that_was_told_an_abandoned_number_does_not_wait_for_it(reader, publish):
+    publish("a", 7)
+    reader.load()
+    publish("a", 8, 9)
+    publish("b", 5)
+    for told in (7, 8, 9):
+        with pytest.raises(shuffled.ReleasedError, match=f"version {told} of .* is abandoned"):
+            reader.load(version=told)
+    assert_waits(reader.load, version=6)
+    assert_waits(reader.load, version=10)
+
+
+def test_ranks_that_got_two_versions_under_one_number_load_again(client, reader, publish):
+    publish("a", 10)
+    assert client.weights("policy").load(version=reader.wait())[1] == {"run": "a"}
+    publish("b", 10)
+    assert reader.load(version=10)[1] == {"run": "b"}
+    assert_waits(reader.load, after=10)
+    assert reader.wait(after=10, timeout=30) == 10
+    reader.load(version=10)
+    assert_waits(reader.wait, after=10)
+
+
+def test_versions_and_tensors_return_numbers_too(client, publish, set_limits):
+    set_limits(BATCH_BYTES=1)
+    state = {"a": np.ones(1), "b": np.ones(1)}
+    listing, partly, wholly = (client.weights("policy") for _ in range(3))
+    listing.publish(10, state, attempt="a")
+    assert listing.versions() == [10]
+    next(partly.tensors())
+    wholly.load()
+    listing.publish(10, state, attempt="b")
+    assert listing.wait(after=10, timeout=30) == partly.wait(after=10, timeout=30) == 10
+    tensors = wholly.tensors(after=10)
+    assert [next(tensors)[0] for _ in state] == ["a", "b"]
+    assert_waits(wholly.load, after=10)
+
+
 def test_a_load_that_has_failed_has_returned_nothing(reader, publish):
     publish("a", 10)
     reader.load()
@@ -109,6 +163,15 @@ def test_a_checkpoint_outlasts_a_stray_job(reader, publish):
     publish("stray", 2)
     with pytest.raises(shuffled.ReleasedError, match=r"no abandoned version.*\[1, 2\]"):
         reader.load(abandoned=True)
+
+
+def test_the_only_checkpoint_outlasts_a_stray_job_with_a_higher_number(client, publish):
+    reader = client.weights("policy", keep=1)
+    publish("a", 499, 500)
+    publish("stray", 1000)
+    assert (reader.versions(), reader.load(abandoned=True)) == ([1000], (500, {"run": "a"}))
+    with pytest.raises(shuffled.ReleasedError, match=r"not kept.*with abandoned=True \[500\]"):
+        reader.load(version=500)
 
 
 def test_a_publisher_without_an_attempt_is_one_of_its_own(client, reader):

@@ -93,6 +93,11 @@ def versions(bench):
         (2, "a5 a6 b6 c7", [6, 7], []),
         (1, "a9 b1", [1], [9]),
         (1, "a9 b1 b2", [2], []),
+        (1, "a4 a5 b9", [9], [5]),
+        (1, "a5 b8 b9", [9], []),
+        (1, "a5 b9 c6", [6], [5, 9]),
+        (1, "a5 b9 c1", [1], [5, 9]),
+        (1, "a5 b9 c6 c7", [7], []),
         (2, "a9 b1 c1 d1 e0", [0], [1, 9]),
         (4, "a9 b7 b8 c5 c6 d1", [1], [6, 9]),
     ],
@@ -119,12 +124,13 @@ def test_a_reader_of_a_version_from_an_old_journal_goes_back_too(tmp_path, forma
     assert (bench.ask(after_it).found.number, versions(bench)) == (2, ([1, 2], [3]))
 
 
-def test_a_quota_does_not_count_an_abandoned_version():
+@pytest.mark.parametrize("last", [0, 9])
+def test_a_quota_does_not_count_an_abandoned_version(last):
     bench = Bench()
     node = bench.join("a")
     open_series(bench, keep=1)
     bench.ask(SetQuota("ns", 2 * 40))  # the kept version, and the next one
-    for attempt, number in [("a", 9), ("b", 1), ("b", 2)]:
+    for attempt, number in [("a", last), ("b", 1), ("b", 2)]:
         publish(bench, node, number, attempt)
     for number in (3, 4):
         send(bench, node, number, "b", 0)
@@ -170,6 +176,15 @@ def test_the_loss_of_the_new_versions_does_not_make_an_abandoned_one_current(num
     assert versions(bench) == ([], [9])
     publish(bench, safe, 1, "b")
     assert versions(bench) == ([1], [9])
+
+
+@pytest.mark.parametrize("numbers", [[10], [10, 11, 12]])
+def test_the_loss_of_higher_versions_brings_back_the_one_that_was_set_aside(numbers):
+    bench, _, stalled = persisting(1, 9)
+    for number in numbers:
+        publish(bench, stalled, number, "b")
+    lose_copies(bench, stalled)
+    assert versions(bench) == ([9], [])
 
 
 def test_a_lost_attempt_falls_back_to_the_version_that_it_went_on_from():

@@ -84,6 +84,42 @@ def test_a_version_on_disk_stays_until_the_next_is_there(daemons, tmp_path, kind
     assert data.read() == {3}
 
 
+def test_a_job_that_has_gone_back_stays_so_through_crashes(daemons, tmp_path):
+    node = daemons.start("--persist", command=[sys.executable, "-c", STALLING, str(tmp_path)])
+    client = daemons.connect(node)
+    trainer, reader = (client.weights("x", keep=1) for _ in range(2))
+
+    def publish(attempt, number):
+        assert trainer.publish(number, {attempt: np.full(1000, number)}, attempt=attempt)
+
+    def assert_loads(attempt, number, **arguments):
+        np.testing.assert_equal(reader.load(**arguments), (number, {attempt: [number] * 1000}))
+
+    publish("a", 9)
+    assert_loads("a", 9)
+    wait_for_the_disk(node)
+    with stalled_disk(tmp_path, node):
+        for number in (1, 2):
+            publish("b", number)
+        node.restart()
+    eventually(lambda: "abandoned=True [9]" in _refusal(reader, version=0, abandoned=True))
+    assert reader.versions() == []
+    assert_loads("a", 9, abandoned=True)
+    publish("c", 1)
+    wait_for_the_disk(node)
+    node.restart()
+    assert_loads("c", 1, after=9)
+    assert_loads("a", 9, abandoned=True)
+    with pytest.raises(shuffled.ConflictError, match="may no longer publish"):
+        publish("a", 10)
+
+
+def _refusal(series, **arguments):
+    with pytest.raises(shuffled.ReleasedError) as caught:
+        series.load(**arguments)
+    return str(caught.value)
+
+
 def test_a_dataset_of_other_files_stays_on_disk_but_is_given_only_for_those(daemons, tmp_path):
     node = daemons.start("--persist", command=[sys.executable, "-c", STALLING, str(tmp_path)])
     client = daemons.connect(node)

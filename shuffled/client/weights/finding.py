@@ -23,7 +23,7 @@ from shuffled.transfer.locations import Locator
 
 log = logging.getLogger("shuffled")
 
-MAX_REMEMBERED = 1024  # numbers that a handle has returned
+MAX_REMEMBERED = 2 * w.MAX_KEEP  # numbers that a handle has returned
 PREFETCHED_AT_ONCE = 2 * MAX_PULLS  # pieces
 
 T = TypeVar("T")
@@ -32,9 +32,10 @@ T = TypeVar("T")
 class _Call(enum.IntEnum):
     """These calls return a version's number. Each does what the ones before it do, and more."""
 
-    WAIT = 0
-    PREFETCH = 1
-    LOAD = 2
+    MENTION = 0  # as by `versions`, or by `tensors` before its end
+    WAIT = 1
+    PREFETCH = 2
+    LOAD = 3
 
 
 class Returned:
@@ -47,22 +48,40 @@ class Returned:
 
     def __init__(self) -> None:
         self._serials = OrderedDict[int, dict[_Call, int]]()
-        self._announced: tuple[int, int] | None = None  # by the last call, unless that was a load
+        self._last: tuple[_Call, int, int] | None = None  # a call, with its number and serial
 
-    def note(self, call: _Call, version: w.LocatedVersion) -> None:
-        serials = self._serials.pop(version.number, {})
-        self._serials[version.number] = serials | {c: version.serial for c in _Call if c <= call}
+    def note(self, call: _Call, number: int, serial: int) -> None:
+        serials = self._serials.pop(number, {})
+        self._serials[number] = serials | {each: serial for each in _Call if each <= call}
         if len(self._serials) > MAX_REMEMBERED:
             self._serials.popitem(last=False)
-        self._announced = None if call is _Call.LOAD else (version.number, version.serial)
+        if call is not _Call.MENTION:
+            self._last = call, number, serial
+
+    def note_chosen(self, number: int, serial: int) -> None:
+        """Note a load of exactly this number.
+
+        If `wait` or `prefetch` has just meant another version by it, other ranks may have loaded
+        that one. So the next such call must return at once, which makes them all load again.
+        """
+        last, before = self._last, self._serials.get(number, {})
+        self.note(_Call.LOAD, number, serial)
+        if last and last[0] is not _Call.LOAD and last[1] == number and last[2] != serial:
+            self._serials[number] |= before | {_Call.LOAD: serial}
 
     def serial_of(self, call: _Call, number: int) -> int | None:
         serials = self._serials.get(number, {})
-        return serials.get(call, serials.get(_Call.WAIT))
+        return serials.get(call, serials.get(_Call.WAIT, serials.get(_Call.MENTION)))
 
-    def announced(self, number: int) -> int | None:
-        """Return the serial of this number, if the caller has just been told to load it."""
-        return self._announced[1] if self._announced and self._announced[0] == number else None
+    def meaning_of(self, number: int) -> tuple[int | None, int | None]:
+        """Return `serial` and `since` for a `FindVersion` of exactly this number.
+
+        A caller who asks for a lower number than its last may know that the job has gone back.
+        """
+        if self._last is None:
+            return None, -1
+        _, last, serial = self._last
+        return serial if number == last else None, serial if number >= last else None
 
 
 class _Wanted(NamedTuple):
@@ -105,7 +124,7 @@ class Finder:
     ) -> AsyncIterator[tuple[int, VersionReader]]:
         """Wait for a version, and give its number and a reader for as long as the block runs.
 
-        The number counts as returned if the block ends without an error.
+        The version counts as loaded if the block ends without an error.
         """
         wanted = _Wanted.of(_Call.LOAD, after, version, abandoned)
         operation = await self._reference.begin("loading", timeout)
@@ -113,11 +132,16 @@ class Finder:
         hold = session.new_hold()
         try:
             found = await self._find(operation, deadline, wanted, hold)
+            self.returned.note(_Call.MENTION, found.number, found.serial)
             yield found.number, VersionReader(session, found, self._label, deadline)
         finally:
             session.unhold(hold)
-        self.returned.note(_Call.LOAD, found)
-        if found.serial >= self._prefetched_serial:
+        if version is None:
+            self.returned.note(_Call.LOAD, found.number, found.serial)
+        else:
+            self.returned.note_chosen(found.number, found.serial)
+        # Other ranks, who may not have begun to read, find an abandoned version only by its hold.
+        if found.serial >= self._prefetched_serial and not found.is_abandoned:
             self._let_prefetched_go()
 
     async def read(
@@ -158,7 +182,7 @@ class Finder:
         self._let_prefetched_go = finalizer = weakref.finalize(self, session.unhold_soon, hold)
         finalizer.atexit = False
         self._prefetched_serial = found.serial
-        self.returned.note(_Call.PREFETCH, found)
+        self.returned.note(_Call.PREFETCH, found.number, found.serial)
         return found.number
 
     async def _bring(self, session: Session, version: w.LocatedVersion, deadline: Deadline) -> None:
@@ -189,22 +213,27 @@ class Finder:
         wanted = _Wanted.of(_Call.WAIT, after)
         operation = await self._reference.begin("waiting for", timeout)
         found = await self._find(operation, operation.deadline(), wanted)
-        self.returned.note(_Call.WAIT, found)
+        self.returned.note(_Call.WAIT, found.number, found.serial)
         return found.number
 
     async def loadable(self) -> list[int]:
         operation = await self._reference.begin("listing the versions of")
-        return (await operation.call(w.FindVersion(self._id, w.MAX_VERSION))).loadable
+        answer = await operation.call(w.FindVersion(self._id, w.MAX_VERSION))
+        for number, serial in zip(answer.loadable, answer.serials, strict=True):
+            self.returned.note(_Call.MENTION, number, serial)
+        return answer.loadable
 
     async def _find(
         self, operation: Operation, deadline: Deadline, wanted: _Wanted, hold: int | None = None
     ) -> w.LocatedVersion:
         call, after, exactly, abandoned = wanted
-        returned = self.returned
-        serial = returned.serial_of(call, after) if exactly is None else returned.announced(exactly)
+        if exactly is None:
+            serial, since = self.returned.serial_of(call, after), None
+        else:
+            serial, since = self.returned.meaning_of(exactly)
         while True:
             request = w.FindVersion(
-                self._id, after, exactly, hold, serial, abandoned, wait_s=deadline.poll_s
+                self._id, after, exactly, hold, serial, abandoned, since, wait_s=deadline.poll_s
             )
             answer = await operation.session.registry.call(request, deadline)
             if answer.found:
@@ -223,8 +252,11 @@ class Finder:
         if wanted.abandoned or number is None:
             which = "version" if number is None else f"version {number}"
             return f"{self._label} keeps no abandoned {which}"
-        if number in answer.abandoned or number > (answer.newest or 0):
-            return f"version {number} of {self._label} is abandoned, as a new attempt has gone back"
+        if answer.is_abandoned or number > (answer.newest or 0):
+            return (
+                f"version {number} of {self._label} is abandoned, as a new attempt has gone back: "
+                "choose again with wait or prefetch"
+            )
         return f"version {number} of {self._label} is not kept, or never appeared"
 
 

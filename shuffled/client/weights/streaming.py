@@ -82,7 +82,7 @@ def _plan(regions: list[Region]) -> tuple[list[tuple[list[Region], int]], dict[P
 class Tensors:
     """This iterator yields the `(name, tensor)` pairs of one version. `Weights.tensors` makes one.
 
-    The version is held from the first pair until the iterator ends, is closed or is dropped.
+    The version is held from the first pair until all are fetched, or this is closed or dropped.
     """
 
     def __init__(self, holding: Callable[[], Holding]) -> None:
@@ -144,7 +144,12 @@ async def _named_batches(
 
         # Each tensor has memory of its own, so one that the caller keeps holds no others. No
         # variable refers to a batch, so a tensor is freed as soon as the caller drops it.
-        batches = read_in_order(reader, list(regions.values()), may_share=False)
+        batches, ready = read_in_order(reader, list(regions.values()), may_share=False), []
         async with contextlib.aclosing(batches):
             while left:
-                yield await in_thread(wrap, await anext(batches))
+                ready.append(await in_thread(wrap, await anext(batches)))
+                if left:
+                    yield ready.pop()
+    # The version is read by now, even if the caller asks for nothing after the last tensor.
+    if ready:
+        yield ready.pop()

@@ -104,18 +104,21 @@ class LocatedVersion(Struct):
     tensors: list[bytes]  # each rank's part
     pieces: list[int]  # of each rank
     short: list[int]  # the ranks whose manifests lack a replica
+    is_abandoned: bool
 
 
 class Versions(Struct):
     """This message tells which versions a series has, and what the next one still lacks."""
 
     loadable: list[int]
+    serials: list[int]  # of the loadable versions
     abandoned: list[int]  # that can be loaded
     newest: int | None
     is_awaited: bool  # What was asked for may still appear.
     idle_s: float  # since a publisher last made progress
     unfinished: str  # what the highest unfinished version lacks
     found: LocatedVersion | None
+    is_abandoned: bool  # The reader has asked for the number of an abandoned version.
 
 
 class FindVersion(Wait[Versions]):
@@ -131,6 +134,9 @@ class FindVersion(Wait[Versions]):
     # The reader means the version with this serial by `exactly`, or else by `after`.
     serial: int | None = None
     abandoned: bool = False  # looks among the abandoned versions instead, and does not wait
+    # The reader may not know that a job has gone back, and mean by `exactly` an abandoned version
+    # with this serial or a later one. With -1, it has not got any version yet.
+    since: int | None = None
 
 
 class DescribeVersion(Request[LocatedVersion | None]):

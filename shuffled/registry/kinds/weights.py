@@ -17,7 +17,7 @@ from shuffled.registry.records import CollectionRecord
 
 MAX_UNFINISHED = 16  # versions of a series, past which the lowest is discarded
 MAX_ATTEMPTS = 256  # that a series remembers
-MIN_SUCCESSORS = 2  # that end an abandoned version, so that one call cannot, even with `keep=1`
+MIN_SUCCESSORS = 2  # that end another attempt's version, so one call cannot, even with `keep=1`
 
 
 class SeriesRecord(CollectionRecord, tag="weights", kw_only=True):
@@ -60,12 +60,31 @@ class SeriesState(Collection):
     def appeared(self) -> list["VersionState"]:
         return [each for each in self.versions() if each.record.has_appeared]
 
+    @property
+    def keep(self) -> int:
+        return self.record.keep or m.DEFAULT_KEEP
+
+    def stored(self) -> list["VersionState"]:
+        """Return the versions that can be asked for, whether they are kept or set aside."""
+        return [each for each in self.appeared() if not each.record.superseded]
+
+    def current(self) -> list["VersionState"]:
+        return [each for each in self.stored() if not each.is_abandoned]
+
     def kept(self) -> list["VersionState"]:
-        return [e for e in self.appeared() if not (e.record.superseded or e.is_abandoned)]
+        return self.current()[-self.keep :]
 
     def abandoned(self) -> list["VersionState"]:
-        """Return the abandoned versions that can still be asked for."""
-        return [e for e in self.appeared() if e.is_abandoned and not e.record.superseded]
+        return [each for each in self.stored() if each.is_abandoned]
+
+    def set_aside(self) -> list["VersionState"]:
+        """Return what `load(abandoned=True)` chooses from.
+
+        With `keep=1`, that includes the version which a new attempt has replaced by a higher one.
+        It differs from an abandoned one in that it is kept again if its successor is lost.
+        """
+        kept = set(self.kept())
+        return [each for each in self.stored() if each not in kept]
 
     def newest_version(self) -> "VersionState | None":
         return next(reversed(self.kept()), None)
@@ -119,6 +138,8 @@ class VersionState(_SeriesPart):
     @property
     def is_replaced(self) -> bool:
         """A job that has fitted its quota must still fit after it has gone back."""
+        if self.parent.keep < MIN_SUCCESSORS:
+            return self.record.has_appeared and self is not self.parent.newest_version()
         return self.record.superseded or self.is_abandoned
 
     def admit(self, number: int, seal: Seal) -> None:
@@ -255,8 +276,9 @@ class WeightsHandlers:
                 self._collections.keep_as_base(other, now, 0)
             elif not other.record.has_appeared and other.record.number <= number:
                 self._discard(other, f"version {number} has appeared")
-        keep = series.record.keep or m.DEFAULT_KEEP
-        for old in series.kept()[:-keep]:
+        keep, current = series.keep, series.current()
+        is_new_attempt = any(e.record.attempt != version.record.attempt for e in current[-2:])
+        for old in current[: -max(keep, MIN_SUCCESSORS) if is_new_attempt else -keep]:
             self._collections.supersede(old, now)
             if keep > 1 and old.base_until:  # a version that is kept serves as the base
                 self._collections.keep_as_base(old, now, 0)
@@ -267,16 +289,16 @@ class WeightsHandlers:
         Of those that it abandons, the newest stays. So does the highest of those abandoned before,
         which outlasts a stray job that starts again and again.
         """
-        collections, before = self._collections, series.abandoned()
+        collections, before = self._collections, series.set_aside()
         newest = series.kept()[-1:]
-        lower = [each for each in series.kept() if each.record.number < number][-1:]
+        lower = [each for each in series.current() if each.record.number < number][-1:]
         for replaced in dict.fromkeys([*(newest or before[-1:]), *lower]):
             collections.keep_as_fallback(replaced)
         for each in series.appeared():
             if each.is_abandoned or each.record.number >= number:
                 successors = [n for n in each.record.successors if n < number]
                 each.update(successors=(*successors[-m.MAX_KEEP :], number))
-        enough = max(series.record.keep or m.DEFAULT_KEEP, MIN_SUCCESSORS)
+        enough = max(series.keep, MIN_SUCCESSORS)
         staying = [*newest, *before[-1:]] if newest != lower else before
         for each in series.abandoned():
             if each not in staying or len(each.record.successors) >= enough:
@@ -288,25 +310,30 @@ class WeightsHandlers:
     def _find(self, request: m.FindVersion, peer: Peer, now: float) -> m.Versions | Blocked:
         series, after = self._collections.get_as(SeriesState, request.series), request.after
         newest, found = series.newest_version(), None
-        is_awaited = not (request.abandoned or (newest and _ends_wait(newest, request)))
+        version, is_abandoned = _choose(series, request), _means_abandoned(series, request)
+        is_known = request.exactly is not None and (version is not None or is_abandoned)
+        is_awaited = not (request.abandoned or is_known or _ends_wait(newest, request))
         if is_awaited and request.wait_s:
             return Blocked(
                 series, lambda: f"a version{f' after {after}' * (after >= 0)} of {series}"
             )
-        if not is_awaited and (version := _choose(series, request)):
+        if not is_awaited and version:
             found = self._locate(version, now)
             if request.hold is not None:
                 if self._lost(version, now):
                     raise DataLostError(self._explain_loss(version, now))
                 self._collections.hold(peer, request.hold, version, now)
+        loadable = [each.record for each in series.kept() if not self._lost(each, now)]
         return m.Versions(
-            loadable=self._loadable(series.kept(), now),
-            abandoned=self._loadable(series.abandoned(), now),
+            loadable=[each.number for each in loadable],
+            serials=[each.serial for each in loadable],
+            abandoned=self._loadable(series.set_aside(), now),
             newest=newest.record.number if newest else None,
             is_awaited=is_awaited,
             idle_s=now - series.progress_at,
             unfinished=_lack(series),
             found=found,
+            is_abandoned=is_abandoned,
         )
 
     def _loadable(self, versions: list[VersionState], now: float) -> list[int]:
@@ -314,7 +341,7 @@ class WeightsHandlers:
 
     def _explain_loss(self, version: VersionState, now: float) -> str:
         series = version.parent
-        others = (self._loadable(each, now) for each in (series.kept(), series.abandoned()))
+        others = (self._loadable(each, now) for each in (series.kept(), series.set_aside()))
         choice = m.list_versions(*others)
         return f"version {version.record.number} of {series} is lost with a node; {choice}"
 
@@ -323,9 +350,8 @@ class WeightsHandlers:
         parts = [version.parts[str(rank)].record for rank in range(record.outputs)]
         tensors, pieces = [each.id for each in parts], [each.outputs for each in parts]
         short = [n for n, each in version.outputs.items() if len(each.settled) < version.replicas]
-        return m.LocatedVersion(
-            record.number, record.serial, record.id, manifests, tensors, pieces, short
-        )
+        identity = record.number, record.serial, record.id
+        return m.LocatedVersion(*identity, manifests, tensors, pieces, short, version.is_abandoned)
 
     def _lost(self, version: VersionState, now: float) -> Output | None:
         lost = (each for holder in version.family() for each in self._locating.lost(holder, now))
@@ -346,8 +372,10 @@ def _other_size(tensors: TensorsState) -> ConflictError:
     return ConflictError(m.other_values(int(rank), version.record.number, str(version)))
 
 
-def _ends_wait(newest: VersionState, request: m.FindVersion) -> bool:
+def _ends_wait(newest: VersionState | None, request: m.FindVersion) -> bool:
     """A version that has appeared after the reader's is higher, or has abandoned the reader's."""
+    if newest is None:
+        return False
     record = newest.record
     if request.serial is None:
         return record.number > request.after
@@ -355,13 +383,33 @@ def _ends_wait(newest: VersionState, request: m.FindVersion) -> bool:
 
 
 def _choose(series: SeriesState, request: m.FindVersion) -> VersionState | None:
-    """A version that is no longer kept can be asked for by its number while someone holds it."""
-    versions = series.abandoned() if request.abandoned else series.kept()
+    """A version that is no longer kept can be asked for by its number while someone holds it.
+
+    That lets all ranks of a model read what one of them has prefetched, even if it is abandoned
+    meanwhile. A version of the current attempt comes first.
+    """
+    versions = series.set_aside() if request.abandoned else series.kept()
     if request.exactly is not None:
-        held = [each for each in series.appeared() if each.holds and not each.is_abandoned]
-        versions = versions if request.abandoned else held + versions
+        if not request.abandoned:
+            current = (each for each in series.appeared() if not each.is_abandoned)
+            held = [each for each in (*_unknown_to(series, request), *current) if each.holds]
+            versions = held + versions
         versions = [each for each in versions if each.record.number == request.exactly]
     return versions[-1] if versions else None
+
+
+def _unknown_to(series: SeriesState, request: m.FindVersion) -> list[VersionState]:
+    """Return the abandoned versions which the reader may still take for current ones."""
+    if (since := request.since) is None:
+        return []
+    return [e for e in series.appeared() if e.is_abandoned and e.record.serial >= since]
+
+
+def _means_abandoned(series: SeriesState, request: m.FindVersion) -> bool:
+    """Tell whether a reader that has followed an abandoned run asks for a number of that run."""
+    if request.exactly is None or request.since == -1:
+        return False
+    return any(each.record.number >= request.exactly for each in _unknown_to(series, request))
 
 
 def _lack(series: SeriesState) -> str:
