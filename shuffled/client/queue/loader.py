@@ -197,7 +197,7 @@ def _value(data: Bytes, footer_bytes: int) -> Any:
     if not footer_bytes:
         return data.tobytes()
     # A small value that the caller keeps must not keep the whole buffer.
-    return values.read_value(data if len(data) >= MAX_AHEAD_BYTES else data.copy(), footer_bytes)
+    return values.decode(data if len(data) >= MAX_AHEAD_BYTES else data.copy(), footer_bytes)
 
 
 def _lost(label: str, loss: q.Loss) -> DataLostError:

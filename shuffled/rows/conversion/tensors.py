@@ -71,6 +71,9 @@ def tie_key(tensor: Any) -> tuple[object, ...]:
 def to_array(tensor: Any, what: str = "a tensor") -> NDArray[Any]:
     """Return a tensor as an array, which shares the memory of a tensor on the CPU."""
     kind = check_tensor(tensor, what)
+    if not kind.is_opaque:
+        shared: NDArray[Any] = tensor.numpy(force=True)
+        return shared
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     array: NDArray[Any] = plain.view(getattr(sys.modules["torch"], kind.carrier.name)).numpy()
     return array

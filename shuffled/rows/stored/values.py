@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from shuffled.base.errors import LimitError
 from shuffled.base.extras import need_arrow
+from shuffled.protocol import codec
 from shuffled.rows import ranges
 from shuffled.rows.conversion import subclasses, tensors, trees
 from shuffled.rows.conversion.ndarrays import (
@@ -39,7 +40,8 @@ _TAGS: dict[type, str] = {list: "list", tuple: "tuple", OrderedDict: "ordered", 
 _CONTAINERS: dict[str, Any] = {tag: cls for cls, tag in _TAGS.items()}
 _OWN_NODES = frozenset([type(None), bool, float])  # Any value of these stands for itself.
 _BYTES = bytes, bytearray, memoryview
-_VIEWABLE = "?bBhHiIlLqQfd"
+# Arrays of these dtypes can be viewed as bytes as they are.
+_VIEWABLE = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLqQfd"}
 _ZEROS = memoryview(bytes(ALIGNMENT))
 
 
@@ -89,13 +91,14 @@ class _Flattener:
     def __init__(self, value: object) -> None:
         # These are views of bytes, other arrays, and tensors that may be on another device.
         self._leaves: list[Any] = []
+        self._has_others = False  # than views
         # This has each tensor's offset, so that tied ones are stored once.
         self._tensors: dict[object, int] = {}
         self.size_bytes = 0  # of the body
         self._classes: list[Any] = []  # Each class comes with the number of its node.
         self._nodes = 0
         self._text_chars = 0
-        self.footer = pack(self._tree(value, "the value", 0))
+        self.footer = codec.pack(self._tree(value, "the value", 0))
         if self._classes:
             self._place(memoryview(pack(self._classes)), 1)
 
@@ -140,9 +143,16 @@ class _Flattener:
             if has_room and (cls := type(child)) in _OWN_NODES:
                 node.append(child)
                 self._nodes += 1
-            elif has_room and cls is np.ndarray and _is_flat(child):
-                offset = self._place(child.data.cast("B"), ALIGNMENT)
-                node.append(["array", offset, child.dtype.str, child.shape])
+            elif (
+                has_room
+                and cls is np.ndarray
+                and (described := _VIEWABLE.get(child.dtype))
+                and (view := child.data).c_contiguous
+                and view.nbytes
+            ):
+                node.append(
+                    ["array", self._place(view.cast("B"), ALIGNMENT), described, view.shape]
+                )
                 self._nodes += 1
             else:
                 node.append(self._tree(child, f"{where}[{key!r}]", depth))
@@ -182,21 +192,22 @@ class _Flattener:
 
     def _tensor(self, tensor: Any, where: str) -> Any:
         """Store a tensor in the order of its strides, so a transposed one stays so, and tied."""
-        kind, strides = tensors.check_tensor(tensor, where), tensor.stride()
-        axes = list(range(tensor.ndim))
-        if not tensor.is_contiguous() and 0 not in strides:
-            axes.sort(key=lambda axis: -strides[axis])
-        leaf = tensor.detach().permute(axes)
+        kind, leaf = tensors.check_tensor(tensor, where), tensor
+        axes = inverse = list(range(tensor.ndim))
+        if not tensor.is_contiguous() and 0 not in (strides := tensor.stride()):
+            axes = sorted(axes, key=lambda axis: -strides[axis])
+            leaf, inverse = tensor.detach().permute(axes), np.argsort(axes).tolist()
         if (key := tensors.tie_key(leaf)) not in self._tensors:
             self._tensors[key] = self._place(leaf, ALIGNMENT)
-        array = ["array", self._tensors[key], describe_dtype(kind.carrier), list(leaf.shape)]
-        return ["tensor", array, kind.name, np.argsort(axes).tolist()]
+        array = ["array", self._tensors[key], kind.carrier.str, list(leaf.shape)]
+        return ["tensor", array, kind.name, inverse]
 
     def _place(self, leaf: Any, alignment: int) -> int:
         if padding := -self.size_bytes % alignment:
             self._leaves.append(_ZEROS[:padding])
         offset = self.size_bytes + padding
         self._leaves.append(leaf)
+        self._has_others |= type(leaf) is not memoryview
         self.size_bytes = offset + leaf.nbytes
         return offset
 
@@ -208,15 +219,8 @@ class _Flattener:
                 yield from _slabs(tensors.to_array(leaf) if tensors.is_tensor(leaf) else leaf)
 
     def __iter__(self) -> Iterator[memoryview]:
-        return itertools.chain(self.body(), [memoryview(self.footer)])
-
-
-def _is_flat(array: NDArray[Any]) -> bool:
-    """Tell whether an array has numbers that can be viewed as bytes as they are."""
-    dtype = array.dtype
-    return (
-        dtype.char in _VIEWABLE and dtype.isnative and array.flags.c_contiguous and array.size > 0
-    )
+        body = self.body() if self._has_others else self._leaves
+        return itertools.chain(body, [memoryview(self.footer)])
 
 
 def _are_plain_numbers(values: Any) -> bool:
@@ -244,12 +248,18 @@ def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
 def read_value(data: Bytes, footer_bytes: int) -> Any:
     """Decode a `TREE` output. Its arrays, tensors and tables are views of `data`."""
     with decoding("a value"):
-        body, footer = data[: len(data) - footer_bytes], data[len(data) - footer_bytes :]
-        tree, builder = unpack(footer.data), _Builder(body, {})
-        value = builder.value(tree, 0)
-        if builder.end == len(body):
-            return value
-        return _Builder(body, dict(unpack(body[builder.end :].data))).value(tree, 0)
+        return decode(data, footer_bytes)
+
+
+def decode(data: Bytes, footer_bytes: int) -> Any:
+    """This is `read_value` for a caller that decodes many values within one `decoding`."""
+    size_bytes = len(data) - footer_bytes
+    tree, builder = unpack(data.data[size_bytes:]), _Builder(data, size_bytes, {})
+    value = builder.value(tree, 0)
+    if builder.end == size_bytes:
+        return value
+    classes = dict(unpack(data.data[builder.end : size_bytes]))
+    return _Builder(data, size_bytes, classes).value(tree, 0)
 
 
 _named_dtype = functools.lru_cache(maxsize=64)(build_dtype)
@@ -258,9 +268,11 @@ _named_dtype = functools.lru_cache(maxsize=64)(build_dtype)
 class _Builder:
     """This builds a value again from its footer's tree and the bytes of its body."""
 
-    def __init__(self, body: Bytes, classes: dict[int, Any]) -> None:
+    def __init__(self, data: Bytes, size_bytes: int, classes: dict[int, Any]) -> None:
+        """The body is the first `size_bytes` of `data`."""
         self.end = 0  # The last array in the body ends here.
-        self._body = body
+        self._data = data
+        self._size_bytes = size_bytes
         self._classes = classes
         self._nodes = 0
 
@@ -278,8 +290,8 @@ class _Builder:
         if (tag := node[0]) == "array" or tag == "scalar":
             _, offset, described, shape = node
             dtype = _named_dtype(described) if type(described) is str else build_dtype(described)
-            data = self._within(offset, dtype.itemsize * math.prod(shape))
-            array: NDArray[Any] = np.ndarray(shape, dtype, data)
+            self._take(offset, dtype.itemsize * math.prod(shape))
+            array: NDArray[Any] = np.ndarray(shape, dtype, self._data, offset)
             return array if tag == "array" else array[()]
         if cls := _CONTAINERS.get(tag):
             items = self._children(node[1:], depth + 1)
@@ -288,7 +300,8 @@ class _Builder:
             return items if cls is list else cls(items)
         match node:
             case ["tensor", ["array", *_] as leaf, str(name), axes]:
-                return tensors.from_array(self._plain_value(leaf, depth), name).permute(axes)
+                tensor = tensors.from_array(self._plain_value(leaf, depth), name)
+                return tensor if axes == list(range(tensor.ndim)) else tensor.permute(axes)
             case ["state", ["ordered", *_] as mapping, versions]:
                 state = self._plain_value(mapping, depth)
                 state._metadata = self.value(versions, depth + 1)
@@ -312,9 +325,11 @@ class _Builder:
         return [self._plain_value(node, depth) if type(node) is list else node for node in nodes]
 
     def _within(self, offset: int, size_bytes: int) -> Bytes:
-        body = self._body
-        if not 0 <= offset <= offset + size_bytes <= len(body):
-            raise ValueError(f"{size_bytes} bytes at {offset} lie outside its {len(body)} bytes")
-        if (end := offset + size_bytes) > self.end:
+        self._take(offset, size_bytes)
+        return self._data[offset : offset + size_bytes]
+
+    def _take(self, offset: int, size_bytes: int) -> None:
+        if not 0 <= offset <= (end := offset + size_bytes) <= self._size_bytes:
+            raise ValueError(f"{size_bytes} bytes at {offset} lie outside its {self._size_bytes}")
+        if end > self.end:
             self.end = end
-        return body[offset:end]
