@@ -1,9 +1,10 @@
-"""What `status`, the page and the metrics show of a queue."""
+"""What `status`, the page and the metrics show of a queue, and of its weights."""
 
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+from shuffled.client.admin import Admin
 from tests.queue.support import put_keys
 from tests.support import TOKEN, cli, eventually
 from tests.web import Site
@@ -36,3 +37,12 @@ def test_all_views_show_the_backlog_and_who_waits(daemons):
     assert rows == [["empty", 0, 0, 0, 1], [name, 3, 2, 1, 0]]
     eventually(lambda: site.metrics()["waits"] == 0)
     assert site.metrics()[f"queue_waiting_producers:default:{name}"] == 0
+
+
+def test_a_series_of_weights_shows_its_versions_and_what_the_next_lacks(client):
+    series = client.weights("policy")
+    for version in (3, 4):
+        series.publish(version, {"loss": 1.0}, attempt="a")
+    series.publish(5, {"loss": 1.0}, rank=0, world_size=2, attempt="a")
+    [entry] = Admin(client).names("policy", Admin(client).options.namespace)
+    assert entry.summary == "versions 4, 3; version 5 lacks rank 1"

@@ -199,7 +199,7 @@ def test_a_rank_whose_steps_were_cut_anew_gets_an_error():
 
 
 def test_memory_and_journal_stop_growing_and_the_last_keys_stay(set_limits):
-    set_limits(MAX_KEYS=1024, MAX_SENDERS=16)
+    set_limits(MAX_KEYS=1024, PAGE_KEYS=128, MAX_SENDERS=16)
     queue, sizes, rows = QueueBench(), [], {}
     node, step, effects = queue.bench.join("a"), queue.loader(50), queue.state.effects
     for start in range(1, 6400, 50):

@@ -109,7 +109,9 @@ class SeriesState(Collection):
         return self.family()[1:]
 
     def summary(self, written: int, expected: int, lost: int) -> str:
-        return f"pieces stored: {written}" + (f", {lost} lost" if lost else "")
+        numbers = [each.record.number for each in reversed(self.kept())]
+        notes = [list_ids("version", numbers, 3) if numbers else "no version", _lack(self)]
+        return "; ".join(filter(None, [*notes, f"{lost} lost" * bool(lost)]))
 
 
 class _SeriesPart(Collection):

@@ -10,7 +10,7 @@ from shuffled.registry.effects import Effects
 from shuffled.registry.kinds.queue.records import KeysRecord, ReceiptRecord
 
 MAX_SENDERS = 1 << 16
-PAGE_KEYS = 128
+PAGE_KEYS = 240  # so that a record nearly fills a page of SQLite
 _DIGEST_BYTES = 16
 
 
