@@ -7,6 +7,7 @@ import pyarrow as pa
 import xxhash
 
 from shuffled import AuthError, ShuffledError
+from shuffled.client.queue.keys import pack_key, unpack_keys
 from shuffled.client.weights import manifests
 from shuffled.client.weights.copies import wanted_bytes
 from shuffled.client.weights.destination import Destination
@@ -19,6 +20,7 @@ from shuffled.protocol.codec import Answer, Call
 from shuffled.protocol.common import Located, Name, NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES, PREFIX_BYTES, FrameKind, Prefix
 from shuffled.protocol.keys import Grant, Key
+from shuffled.protocol.kinds.queue import Access, NewItem, Offer, Ticket, offer_in, ticket_in
 from shuffled.protocol.kinds.shuffle import ShuffleSpec
 from shuffled.protocol.node import Append, Ping
 from shuffled.registry.journals.rows import unpack_rows
@@ -65,6 +67,12 @@ def message(data):
     with contextlib.suppress(ShuffledError):
         codec.unpack(Answer, data).result(Located)
     codec.unpack(Call, data).request(_REGISTRY_REQUESTS | node._LOCAL_REQUESTS)
+
+
+def offer(data):
+    """The attachment of a commit to a queue, and the keys that a loader gets from it."""
+    ticket_in(data)
+    unpack_keys([item.key for item in offer_in(data).items])
 
 
 def journal(data):
@@ -133,6 +141,9 @@ _MANIFEST = RankState(
     ARRAYS | {"rest": [1, (b"b",)]}, is_alone=False, has_all_ranks=False
 ).manifest()
 
+_ITEMS = NewItem(0, 5, 1, pack_key(("a", 1))), NewItem(5, 0, 0, None)
+_OFFER = Offer(Access(b"q", 0), Ticket(1, 1), 7, _ITEMS, 3, "p")
+
 _ROW = {"id": b"id", "name": {"namespace": "ns", "name": "w"}, "version": 1}
 _SPEC = {"kind": "dataset", "variant": "weights", "outputs": 1, "ttl_s": 1.0}
 _PART = {"whole": b"w", "key": "k", "shards": b"", "edition": {"number": 1, "attempt": "a"}}
@@ -147,6 +158,7 @@ TARGETS = {
         [codec.pack(handshake.Login([handshake.Proof(Grant("client", 9), b"x")], "n"))],
     ),
     "message": (message, [codec.pack(Call.of(request)) for request in _requests()]),
+    "offer": (offer, [_OFFER.attachment()]),
     "journal": (journal, [codec.pack(row) for row in _ROWS]),
     "schema": (schema, [d for s in _SCHEMAS for d in (s.pack(), OutputMeta(s, []).pack())]),
     "value": (value, list(map(_value_seed, [ARRAYS, [TABLE], {(1, None): [2**70, 1j, b"b"]}]))),
