@@ -1,4 +1,4 @@
-"""The rules of each kind of data, in one module for each. No I/O.
+"""The rules of each kind of data, in one module or package for each. No I/O.
 
 A kind has a subclass of `CollectionRecord` for the journal, and one of `Collection` for its rules.
 If it has requests of its own, it also has a class with their handlers. The rest of the registry
