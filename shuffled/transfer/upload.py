@@ -222,7 +222,7 @@ class Upload:
 
     async def _settle(self, committed: Committed) -> int:
         try:
-            if committed.replicas > 1:
+            if committed.replicas > 1 and not committed.receipt:  # which settles its fate
                 await self.wait_for_replicas(committed.collection)
         except ReleasedError:
             if self._destination.block is None or committed.staged:

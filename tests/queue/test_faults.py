@@ -9,7 +9,7 @@ from tests.support import eventually, status
 
 def test_lost_items_are_named_and_then_restored_or_given_up(new_cluster, stack):
     cluster, client = new_cluster(2)
-    doomed = stack.enter_context(cluster.connect(node="node-0")).queue("q")
+    doomed = stack.enter_context(cluster.connect(node="node-0")).queue("q", capacity=8)
     queue = stack.enter_context(cluster.connect(node="node-1", timeout=30)).queue("q")
     put_keys(queue, "ab")
     put_keys(doomed, "cd")
@@ -19,6 +19,9 @@ def test_lost_items_are_named_and_then_restored_or_given_up(new_cluster, stack):
     assert step_of(ranks_of(queue, 3, 2)) == list("abcdef")
     cluster.nodes[0].kill()
     assert put_keys(queue, "ac") == [False, True]  # It waits until the node counts as dead.
+    put_keys(queue, range(6))
+    with pytest.raises(shuffled.DeadlineError, match="full with 8 unread items, and has lost 3"):
+        put_keys(queue, "z", timeout=0)
     loaders = ranks_of(queue, 1, 2)
     assert step_of(loaders) == ["a", "b"]
     for loader in loaders:
@@ -29,7 +32,7 @@ def test_lost_items_are_named_and_then_restored_or_given_up(new_cluster, stack):
         assert caught.value.missing == queue.missing(list("abcdefg")) == ["d", "g"]
     assert client.queue("q").discard(lost=True) == 3
     assert put_keys(queue, "d") == [True]
-    assert step_of(loaders) + step_of(loaders) == list("cefd")
+    assert [key for _ in range(5) for key in step_of(loaders)] == [*"cef", *range(6), "d"]
 
 
 def test_replicas_outlast_a_node_in_the_middle_of_a_run(new_cluster):

@@ -231,3 +231,11 @@ def test_a_quota_leaves_room_to_restore_what_is_lost():
     queue.lose(doomed)
     node = queue.bench.join("b", port=2)
     assert [queue.put(node, key) for key in "abc"] == [[1]] * 3
+
+
+def test_a_repeated_commit_learns_that_its_waiting_items_were_discarded():
+    queue = QueueBench(replicas=2)
+    queue.send(node := queue.bench.join("a"), offer := queue.offer("a", version=9))
+    assert queue.ask(q.DiscardItems(queue.access, q.Ticket(2, 1), None, 3, False)) == 1
+    assert queue.send(node, offer).receipt == b"\1"
+    assert (queue.state.outputs, queue.missing("a")) == ({}, ["a"])

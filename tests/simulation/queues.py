@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
-from shuffled import DataLostError, OutOfSpaceError
+from shuffled import DataLostError, DeadlineError, OutOfSpaceError, UnreachableError
 from shuffled.base.tasks import cancel
 from tests.simulation import world
 
@@ -139,7 +139,9 @@ class QueueJob:
             self._maybe_cut()
             try:
                 values, version = list(map(value_of, names)), rng.randrange(4)
-                outcomes = await queue.put_many(values, keys=keys, version=version)
+                outcomes = await queue.put_many(values, keys=keys, version=version, timeout=10)
+            except (DeadlineError, UnreachableError):
+                pass  # The trainers may wait for a lost item, which `missing` then lists.
             except OutOfSpaceError:
                 assert self._scenario.may_be_full, "a put found no room, though no disk was full"
             except Exception as error:

@@ -26,5 +26,5 @@ def attempt(without, fault_name, seed):
     try:
         scenario(seed, fault_name).run()
     except Exception as error:
-        return f"seed {seed}: {traceback.format_exception_only(error)[-1].strip()[:300]}"
+        return f"seed {seed}: {traceback.format_exception_only(error)[0].strip()[:300]}"
     return None

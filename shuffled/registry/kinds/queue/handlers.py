@@ -89,6 +89,9 @@ class QueueHandlers:
                 queue.room, lambda: f"room in {queue.full_label}, which a trainer must make"
             )
         state = f"it is full with {counted(queue.unread, 'unread item')}"
+        gone = filter(self._is_gone, map(queue.outputs.__getitem__, queue.without_copy))
+        if lost := queue.count_items(list(gone)):
+            state += f", and has lost {lost} (put those first, or call discard(lost=True))"
         return m.Enqueued(b"", delay=_delay(queue, peer, state, queue.trainers, now))
 
     @handler

@@ -1,6 +1,5 @@
 """Which parts of weights join, when a version appears, and how long it stays. No I/O."""
 
-
 import xxhash
 
 from shuffled.base.errors import ConflictError, DataLostError, ProtocolError
