@@ -9,7 +9,7 @@ import os
 import secrets
 import stat
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -25,9 +25,10 @@ from shuffled.base.errors import (
 from shuffled.base.files import sync
 from shuffled.base.tasks import in_thread, together
 from shuffled.base.units import MIB
+from shuffled.client.core.payloads import EncodedValue
 from shuffled.client.core.reading import bring_near
 from shuffled.client.core.session import Session
-from shuffled.client.core.user_thread import UserThread, user_thread
+from shuffled.client.core.user_thread import user_thread
 from shuffled.protocol import registry as m
 from shuffled.protocol.common import Name, check_replicas, check_ttl
 from shuffled.protocol.frames import CHUNK_BYTES
@@ -70,19 +71,6 @@ def new_block(
     return NewBlock(session.name(name), spec, bool(overwrite))
 
 
-class _EncodedValue(NamedTuple):
-    """This is the `Payload` of a put, which is encoded on the user's thread."""
-
-    encode: Callable[[], Iterator[OutputBuffers]]
-    thread: UserThread
-    can_replay: bool
-
-    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
-        encoded = self.encode()
-        while True:
-            yield await self.thread.run(encoded.__next__)
-
-
 async def put(
     session: Session,
     block: NewBlock,
@@ -96,7 +84,7 @@ async def put(
     upload = session.upload(destination, turn, deadline)
     with user_thread() as thread:
         try:
-            return await upload.run(_EncodedValue(encode, thread, can_replay))
+            return await upload.run(EncodedValue(encode, thread, can_replay))
         except BaseException:
             session.tell(Abandon(block.name, destination.collection))
             raise

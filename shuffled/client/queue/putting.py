@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import DataLostError, JournalFullError, OutOfSpaceError
 from shuffled.base.units import KIB
+from shuffled.client.core.payloads import EncodedValue
 from shuffled.client.core.reference import Operation
 from shuffled.client.core.user_thread import user_thread
 from shuffled.client.queue.encoding import OUTPUT_BYTES, Encoded
@@ -39,19 +40,6 @@ class _Output(NamedTuple):
         encoded = values.write_raw(views)
         while True:
             yield next(encoded)
-
-
-class _LargeOutput(NamedTuple):
-    """This is the `Payload` with one large value, whose bytes are made on the user's thread."""
-
-    item: Encoded
-    can_replay: bool = True
-
-    async def pieces(self) -> AsyncGenerator[OutputBuffers]:
-        encoded = values.write_raw(self.item.views)
-        with user_thread() as thread:
-            while True:
-                yield await thread.run(encoded.__next__)
 
 
 class Putting:
@@ -138,8 +126,13 @@ class Putting:
         destination = Destination(self._access.queue, offer.output, attachment=offer.attachment())
         upload = self._session.upload(destination, offer.output, deadline)
         upload.must_last = True
-        is_large = items[0].size_bytes >= OUTPUT_BYTES
-        await upload.run(_LargeOutput(items[0]) if is_large else _Output(items))
+        if items[0].size_bytes < OUTPUT_BYTES:
+            await upload.run(_Output(items))
+        else:
+            with user_thread() as thread:
+                await upload.run(
+                    EncodedValue(lambda: values.write_raw(items[0].views), thread, True)
+                )
         return upload.receipt
 
     async def _enqueue(self, offer: q.Offer, deadline: Deadline) -> bytes | None:
