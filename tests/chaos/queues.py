@@ -50,7 +50,9 @@ class QueueRound:
                 producing = pool.submit(self._produce_all, queue)
                 for attempt in itertools.count():
                     with self._life(attempt) as trainer:
-                        self._train(trainer.queue(self._name))
+                        reopened = trainer.queue(self._name)
+                        len(queue)  # Only the older handle hears of an abort before this life.
+                        self._train(reopened)
                         break
             except shuffled.AbortedError:
                 producing.result()
