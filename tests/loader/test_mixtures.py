@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,13 @@ from shuffled.loader.batching import check_batching
 from shuffled.loader.checkpoints import Identity
 from shuffled.loader.cursor import Cursor
 from shuffled.loader.dealing import deal
+from shuffled.loader.fetch import Fetch
 from shuffled.loader.order import Order
 from shuffled.loader.schedule import Schedule
 from shuffled.rows.hashing.permutation import EpochOrder
 from tests.loader.corpora import flat, in_step, numbered, take, write_parquet
 from tests.rows.test_keys import assert_even
-from tests.support import eventually, shards_in_windows
+from tests.support import eventually, fill_dataset, shards_in_windows
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -213,6 +215,13 @@ def test_small_sources_that_are_read_together_keep_their_rows_and_types(client, 
         row(number, offset % sizes[number]) | {"from": number}
         for number, offset in zip(sources.tolist(), offsets.tolist(), strict=True)
     ]
+
+
+def test_a_small_source_in_its_own_order_does_not_keep_the_fetches_short(client):
+    weights = {fill_dataset(client, "large"): 9, fill_dataset(client, "small", [3]): 1}
+    with mock.patch("shuffled.loader.feed.Fetch", wraps=Fetch) as fetches:
+        assert len(take(shuffled.mix(weights).loader(2, seed=None), 1000)) == 1000
+    assert fetches.call_count < 20
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

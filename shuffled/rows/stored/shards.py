@@ -73,11 +73,17 @@ class ShardIndex:
         return np.diff(self.first_row[bounds]), np.diff(self._first_byte[bounds])
 
     def rows_in(self, size_bytes: int, start: int | None = None) -> int:
-        """Estimate how many rows have this size: those from `start` on, or else random ones."""
+        """Estimate how many rows have this size: those from `start` on, or else random ones.
+
+        The first row follows the last, as a small source of a mixture has many epochs in one fetch.
+        """
+        total_bytes = max(int(self._first_byte[-1]), 1)
         if start is None:
-            return size_bytes * self.count // max(int(self._first_byte[-1]), 1)
-        end_byte = np.interp(start, self.first_row, self._first_byte) + size_bytes
-        return int(np.interp(end_byte, self._first_byte, self.first_row)) - start
+            return size_bytes * self.count // total_bytes
+        start_byte = int(np.interp(start, self.first_row, self._first_byte))
+        epochs, end_byte = divmod(start_byte + size_bytes, total_bytes)
+        end = int(np.interp(end_byte, self._first_byte, self.first_row))
+        return epochs * self.count + end - start
 
 
 class RowRequest(Protocol[T_co]):
