@@ -46,7 +46,7 @@ if "SHUFFLED_REGISTRY" in os.environ:
     client = shuffled.connect()
 else:
     client = (cluster := shuffled.LocalCluster(1)).connect()
-source = getattr(client, f"{kind}_from_files")("data", folder, prepare=prepare)
+source = getattr(client, f"{kind}_from_files")("data", folder, prepare=prepare, prepare_workers=1)
 found = [row for batch in source.loader(7, seed=None) for row in batch.to_pylist()]
 assert found == [{"id": row["id"], "tokens": encode(row["text"])} for row in rows]
 """

@@ -90,7 +90,8 @@ def test_a_dataset_and_its_prepare_get_the_types_of_all_rows(client, tmp_path, o
     )
     assert name not in WIDER or opened[f"1.{suffix}"] == 1
     assert all(dataset.take([row]).schema == table.schema for row in range(len(table)))
-    given = client.dataset_from_files("p", tmp_path, prepare=lambda t: {"s": [str(t.schema)]})
+    options = {"prepare": lambda table: {"s": [str(table.schema)]}, "prepare_workers": 0}
+    given = client.dataset_from_files("p", tmp_path, **options)
     assert set(given.take(range(len(given)))["s"].to_pylist()) == {str(table.schema)}
 
 
