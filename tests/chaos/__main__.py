@@ -26,6 +26,7 @@ import numpy as np
 import psutil
 
 import shuffled
+from shuffled.base.errors import JournalFullError
 from shuffled.base.units import MIB
 from shuffled.client import event_loop
 from shuffled.client.admin import Admin
@@ -144,7 +145,8 @@ ROUNDS = [shuffle_round, loader_round, broadcast_round, weights_round, queue_rou
 
 
 class Workload:
-    def __init__(self, clients):
+    def __init__(self, cluster, clients):
+        self._cluster = cluster
         self.outcomes = collections.Counter()
         self.failures = []
         self._stop = threading.Event()
@@ -158,15 +160,22 @@ class Workload:
     def _work(self, client):
         for salt in itertools.takewhile(lambda _: not self._stop.is_set(), itertools.count(1)):
             try:
-                ROUNDS[salt % len(ROUNDS)](client, salt)
-                self.outcomes["rounds verified"] += 1
-            except (shuffled.DataLostError, shuffled.OutOfSpaceError) as error:
-                self.outcomes[f"rounds ended by {type(error).__name__}"] += 1
-                time.sleep(0.5)  # for a full disk to get room again
+                self._do_round(client, salt)
             except Exception:
                 self.failures.append(traceback.format_exc())
                 return
             self._alive_at[client] = time.monotonic()
+
+    def _do_round(self, client, salt):
+        began = time.monotonic()
+        try:
+            ROUNDS[salt % len(ROUNDS)](client, salt)
+            self.outcomes["rounds verified"] += 1
+        except (shuffled.DataLostError, shuffled.OutOfSpaceError) as error:
+            if isinstance(error, JournalFullError):
+                assert began < self._cluster.journal_has_room_since, "the journal had room"
+            self.outcomes[f"rounds ended by {type(error).__name__}"] += 1
+            time.sleep(0.5)  # for a full disk to get room again
 
     def check(self):
         assert not self.failures, self.failures[0]
@@ -249,7 +258,7 @@ def run(stack, folder, seed, count, without):
         daemons.connect(cluster.front, namespace=host_id, host_id=host_id, timeout=60)
         for host_id in WORKER_HOSTS
     ]
-    stack.callback((workload := Workload(clients))._stop.set)
+    stack.callback((workload := Workload(cluster, clients))._stop.set)
     struck = strike(cluster, rng, count, workload)
     cluster.calm()
     workload.stop()
@@ -258,6 +267,7 @@ def run(stack, folder, seed, count, without):
         client.close()
     for name, number in (struck + workload.outcomes).items():
         print(f"{number:8}  {name}")
+    del workload.outcomes["rounds ended by JournalFullError"]  # Each of these had its cause.
     assert workload.outcomes["rounds verified"] >= count / 10, "the workload hardly ran"
     assert workload.outcomes["rounds verified"] >= 0.8 * workload.outcomes.total(), "many errors"
 

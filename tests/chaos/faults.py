@@ -1,6 +1,7 @@
 """A cluster of real processes, each behind a proxy, and the harm that can be done to it."""
 
 import contextlib
+import math
 import os
 import resource
 import shutil
@@ -31,6 +32,7 @@ class Cluster:
 
     def __init__(self, daemons, rng, without):
         self.rng, self.daemons = rng, daemons
+        self.journal_has_room_since = -math.inf
         self.options = {"command": sabotage.command(daemons.folder, without)}
         self.registry = daemons.start("--registry-only", "--lease", 3, **self.options)
         self.front = daemons.stack.enter_context(Proxy(self.registry.address))
@@ -158,8 +160,10 @@ class Cluster:
                 self.observer.shuffle("probe", maps=1, partitions=1).release()
                 return True
 
+        self.journal_has_room_since = math.inf
         self._fill(self.registry)
         eventually(takes_changes, 60)
+        self.journal_has_room_since = time.monotonic()
 
     def _fill(self, daemon):
         """No file may grow past a size that leaves room only for the log."""
