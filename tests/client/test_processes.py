@@ -156,6 +156,23 @@ def test_the_library_leaves_its_host_alone(tmp_path):
     assert python(program, env={"ALL_PROXY": f"http://127.0.0.1:{free_port()}"}) == "True set()"
 
 
+@pytest.mark.parametrize(
+    "start",
+    ["atexit.register(job)", "Thread(target=lambda: main_thread().join() or job()).start()"],
+)
+def test_the_first_call_may_come_after_the_main_thread_has_ended(start):
+    program = f"""if True:
+        import atexit, shuffled
+        from threading import Thread, main_thread
+        def job():
+            with shuffled.LocalCluster(1) as cluster, cluster.connect() as client:
+                client.put("v", 1)
+                print(client.get("v"))
+        {start}
+    """
+    assert python(program) == "1"
+
+
 def test_a_client_works_after_the_main_thread_has_ended(client, cluster, namespace):
     program = """if True:
         import atexit, sys, numpy, shuffled
