@@ -66,8 +66,10 @@ def _put_with_a_pause(address, host_id):
         shuffled.connect(address, token=TOKEN, host_id=host_id, timeout=60) as client,
         contextlib.suppress(shuffled.DataLostError, shuffled.OutOfSpaceError),  # in a chaos run
     ):
-        client.put(name := f"borrowed {os.getpid()}", BORROWED, ttl=5)
+        # The ttl outlasts other faults of a chaos run, and ends before that looks for leaks.
+        client.put(name := f"borrowed {os.getpid()}", BORROWED, ttl=30)
         assert client.get(name) == BORROWED
+        client.delete(name)
 
 
 if __name__ == "__main__":
