@@ -152,7 +152,7 @@ class Rows:
         lanes = []
         for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
             if lane.level == 0:
-                lanes.append(np.empty((len(order), data.shape[1]), np.uint8))
+                lanes.append(ranges.allocate_rows(len(order), data.shape[1]))
                 kernels.take(lanes[-1], data, order)
                 continue
             at, width = starts[lane.level], data.shape[1]

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.rows import recycling
 from shuffled.rows.kernels import kernels
 
 Bytes = NDArray[np.uint8]
@@ -31,36 +32,30 @@ def expand(starts: Ints, lengths: Ints) -> Ints:
 
 
 def allocate(size_bytes: int) -> Bytes:
-    """Allocate aligned memory, and leave it uncleared.
-
-    NumPy asks for huge pages, which fill much faster.
-    """
+    """Allocate aligned memory, and leave it uncleared. If it is large, it may be recycled."""
+    if (recycled := recycling.take(size_bytes)) is not None:
+        return recycled
     memory = np.empty(size_bytes + ALIGNMENT, np.uint8)
     skip = -memory.ctypes.data % ALIGNMENT
     return memory[skip : skip + size_bytes]
 
 
+def allocate_rows(count: int, width: int) -> Bytes:
+    """Allocate uncleared rows of bytes. Small ones are aligned only as NumPy's own arrays are."""
+    recycled = recycling.take(count * width)
+    if recycled is None:
+        return np.empty((count, width), np.uint8)
+    return recycled.reshape(count, width)
+
+
 def at_address(address: int, size_bytes: int, owner: object) -> Bytes:
     """Return a range of addresses as an array, which keeps their owner alive."""
-    return np.asarray(_Addresses(address, size_bytes, owner))
-
-
-class _Addresses:
-    """This shows NumPy a range of addresses."""
-
-    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
-        self._owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": (size_bytes,),
-            "typestr": "|u1",
-        }
+    return np.asarray(recycling.Addresses(address, size_bytes, owner))
 
 
 @functools.cache
 def keep_steps_on_the_heap() -> None:
-    """Make glibc keep the memory of freed arrays for the next step.
+    """Make glibc keep the memory of the arrays that NumPy itself allocates for the next step.
 
     It keeps up to twice the largest block that it has seen freed, so this frees a large one that
     was never touched. Otherwise it gives each step's arrays back to the system, and faults them in
@@ -94,7 +89,7 @@ def recut(views: Iterable[memoryview], size_bytes: int) -> Iterator[list[memoryv
 def gather(source: Bytes, at: Ints, lengths: Ints) -> Bytes:
     """Copy these ranges of `source` end to end."""
     offsets = offsets_of(lengths)
-    target = np.empty(offsets[-1], np.uint8)
+    target = allocate_rows(offsets.item(-1), 1).reshape(-1)
     kernels.copy_ranges(target, offsets[:-1], source, at, lengths)
     return target
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from shuffled.base.tasks import in_thread
-from shuffled.base.units import KIB, MIB
+from shuffled.base.units import KIB
 from shuffled.client.core.reading import Reading
 from shuffled.rows import ranges
 from shuffled.rows.lanes import Rows
@@ -16,7 +16,7 @@ from shuffled.rows.schemas.arrays import ArraySchema
 from shuffled.rows.schemas.schema import Batch, Schema
 from shuffled.rows.stored.formats import ShardFormat
 from shuffled.rows.stored.shards import RowRequest, ShardIndex, TakePlan
-from shuffled.transfer.prefetch import READ_STEP_BYTES, READ_STEP_ROWS, Buffers, Step
+from shuffled.transfer.prefetch import READ_STEP_BYTES, READ_STEP_ROWS, Step
 
 T = TypeVar("T")
 
@@ -48,7 +48,6 @@ class RowReader:
         self._reading = reading
         label = reading.label
         self.name_row: Callable[[int], str] = lambda row: f"row {row} of {label}"
-        self._buffers = Buffers()
 
     @classmethod
     async def open(
@@ -87,13 +86,9 @@ class RowReader:
         if len(plan.index_extents):
             await self._reading.fetch(plan.index_extents, plan.index)
         extents, size_bytes = plan.extents()
-        await self._reading.fetch(extents, buffer := self._buffers.take(size_bytes))
+        await self._reading.fetch(extents, buffer := ranges.allocate(size_bytes))
         is_light = is_light and size_bytes <= _LIGHT_BYTES
-        made = await _run(lambda: request.decode(plan.rows(buffer, self.schema.stored)), is_light)
-        # In a mixture, each of thousands of readers would keep its small buffers.
-        if size_bytes >= MIB and not plan.keeps_buffer:
-            self._buffers.give_back(buffer)
-        return made
+        return await _run(lambda: request.decode(plan.rows(buffer, self.schema.stored)), is_light)
 
 
 async def _run(function: Callable[[], T], is_light: bool) -> T:

@@ -22,7 +22,7 @@ from shuffled.rows.schemas.arrays import ArraySchema
 from shuffled.rows.schemas.schema import Batch, Schema
 from shuffled.rows.schemas.strings import RawSchema
 from shuffled.rows.stored.catalog import Catalog, FragmentPlan, Fragments, IndexPlan
-from shuffled.transfer.prefetch import READ_STEP_BYTES, Buffers, Step
+from shuffled.transfer.prefetch import READ_STEP_BYTES, Step
 
 T = TypeVar("T")
 
@@ -41,7 +41,6 @@ class PartitionReader:
         self._catalog = catalog
         self._schema = catalog.schema or declared or ArraySchema({})
         self._seed = seed
-        self._buffers = Buffers()
 
     async def batches(self, partition: int) -> AsyncGenerator[Batch]:
         """Read a partition in batches of about one step.
@@ -145,7 +144,7 @@ class PartitionReader:
     ) -> list[T]:
         plan = await in_thread(FragmentPlan, fragments)
         with self._needing_memory(plan.size_bytes):
-            plan.use(self._buffers.take(plan.size_bytes))
+            plan.use(ranges.allocate(plan.size_bytes))
             await self._reading.fetch(plan.extents, plan.buffer)
             return await in_thread(decode, plan)
 
@@ -185,8 +184,6 @@ class PartitionReader:
             if self._seed is not None:
                 rows = rows.take(permutation(self._seed, partition, rows.count))
             pairs.append((partition, self._schema.decode(rows)))
-        if self._seed is not None:  # then the batches are copies
-            self._buffers.give_back(plan.buffer)
         return pairs
 
     def _raw_pieces(self, plan: FragmentPlan) -> list[tuple[int, memoryview]]:

@@ -23,7 +23,7 @@ def pack(rows: Rows) -> list[Bytes]:
     """Return the index if there is one, and the records, in new memory."""
     if rows.layout.levels == 1:
         widths = [data.shape[1] for data in rows.lanes]
-        records = np.empty((rows.count, sum(widths)), np.uint8)
+        records = ranges.allocate_rows(rows.count, sum(widths))
         in_order = np.arange(rows.count)
         for data, field in zip(rows.lanes, _fields(records, widths), strict=False):
             kernels.scatter(field, data, in_order)
@@ -33,7 +33,7 @@ def pack(rows: Rows) -> list[Bytes]:
     index = np.zeros(rows.count + 1, OFFSET)
     for lane, data in pairs:
         index += positions[lane.level] * data.shape[1]
-    flat, cursors = np.empty(index[-1], np.uint8), index[:-1].copy()
+    flat, cursors = ranges.allocate(index.item(-1)), index[:-1].copy()
     for lane, data in pairs:
         if data.size:
             bounds = positions[lane.level] * data.shape[1]
@@ -48,7 +48,7 @@ def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], places: Ints)
     Reading in order and writing at random is the faster way round.
     """
     records = data[: len(places) * sum(widths)].reshape(len(places), sum(widths))
-    lanes = [np.empty((len(places), width), np.uint8) for width in widths]
+    lanes = [ranges.allocate_rows(len(places), width) for width in widths]
     for lane, field in zip(lanes, _fields(records, widths), strict=False):
         kernels.scatter(lane, field, places)
     return Rows(layout, len(places), lanes)
