@@ -13,7 +13,8 @@ from bench.training import peers as trainers
 from bench.workloads import WORKLOADS, Streamed, Workload
 
 OURS = "shuffled"
-ENGINES = {"Daft": daft, "Spark": spark, "Ray": ray, "Dask": dask}
+ENGINES = {"Daft": daft.shuffle, "Spark": spark.shuffle, "Ray": ray.shuffle, "Dask": dask.shuffle}
+ALL_ENGINES = {**ENGINES, "Ray-files": ray.shuffle_through_files}
 
 TEXT = tables.Text(rows=1 << 23, row_bytes=127, maps=32, keyed=True)
 SPILL = Streamed(rows=1 << 28, row_bytes=32, maps=128, keyed=True)
@@ -47,7 +48,7 @@ def _frozen(contender, *arguments):
 
 
 def _shuffles(workload, engines):
-    peers = {name: _frozen(ENGINES[name].shuffle, workload) for name in engines}
+    peers = {name: _frozen(ALL_ENGINES[name], workload) for name in engines}
     return {OURS: partial(contenders.shuffle, workload), **peers}
 
 
@@ -57,7 +58,7 @@ def _spills(workload, nodes_bytes):
 
     return {
         OURS: partial(measured, contenders.shuffle, memory=nodes_bytes // hosts.NODES),
-        **{name: _frozen(measured, ENGINES[name].shuffle) for name in ("Spark", "Dask")},
+        **{name: _frozen(measured, ENGINES[name]) for name in ("Spark", "Dask")},
     }
 
 
@@ -117,9 +118,11 @@ def cases(scale=1):
     bulk_bytes = contenders.BULK_BYTES // scale
     blocks = f"{many.maps:,} x {many.maps:,} of {many.size_bytes // many.maps**2} B"
     return {
-        "keyed": Case([Target("keyed", 3.5)], _shuffles(keyed, ENGINES)),
+        "keyed": Case([Target("keyed", 3.5)], _shuffles(keyed, ALL_ENGINES)),
         "tiny": Case([Target("tiny", 13)], _shuffles(tiny, ENGINES)),
-        "epoch": Case([Target("epoch, by a seeded shuffle", 1.7)], _shuffles(epoch, ["Ray"]), 5),
+        "epoch": Case(
+            [Target("epoch, by a seeded shuffle", 1.7)], _shuffles(epoch, ["Ray", "Ray-files"]), 5
+        ),
         "loader": Case(
             [Target("epoch, by the loader", 1)],
             {

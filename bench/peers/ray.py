@@ -20,7 +20,7 @@ def started(cpus=WORKERS):
 
 
 @contextlib.contextmanager
-def _job(workload):
+def _job(workload, through_files=False):
     import ray
 
     def loaded(workload):
@@ -40,9 +40,10 @@ def _job(workload):
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        if workload.keyed:
-            context.shuffle_compression = "none"
-            context.shuffle_input_batch_bytes = 128 << 20  # the default would leave one map task
+        context.use_disk_based_hash_shuffle = through_files
+        context.shuffle_compression = "none"
+        context.shuffle_input_batch_bytes = 128 << 20  # the default would leave one map task
+        if workload.keyed or through_files:
             for _ in range(REHEARSALS):
                 run(loaded(driver.rehearsal(workload)))
         yield functools.partial(run, loaded(workload)), summarise
@@ -50,3 +51,8 @@ def _job(workload):
 
 def shuffle(workload):
     return driver.driven(_job, workload)
+
+
+def shuffle_through_files(workload):
+    """Maps write files, which are never synced, and reducers fetch them by Arrow Flight."""
+    return driver.driven(functools.partial(_job, through_files=True), workload)
