@@ -19,6 +19,7 @@ from shuffled.base.checks import check_int
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import (
     TRANSIENT,
+    CorruptionError,
     ReleasedError,
     SchemaError,
 )
@@ -30,8 +31,9 @@ from shuffled.client.core.reading import bring_near
 from shuffled.client.core.session import Session
 from shuffled.client.core.user_thread import user_thread
 from shuffled.protocol import registry as m
+from shuffled.protocol.codec import Request
 from shuffled.protocol.common import Name, check_replicas, check_ttl
-from shuffled.protocol.frames import CHUNK_BYTES
+from shuffled.protocol.frames import CHUNK_BYTES, Buffer
 from shuffled.protocol.kinds.block import (
     Abandon,
     AskAbout,
@@ -48,7 +50,7 @@ from shuffled.rows import ranges
 from shuffled.rows.lanes import RUN_BYTES
 from shuffled.rows.ranges import Bytes, Extents
 from shuffled.rows.stored import values
-from shuffled.rows.stored.outputs import OutputBuffers
+from shuffled.rows.stored.outputs import OutputBuffers, digest_of
 from shuffled.transfer.download import Downloader, read_shared
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.prefetch import READ_STEP_BYTES
@@ -178,26 +180,47 @@ class HeldBlock(NamedTuple):
                 full, filling, spare = into, spare, filling
 
 
+class _Hold(NamedTuple):
+    """This is a hold that the registry has granted, and that must be given to `_holding`."""
+
+    number: int
+    found: NewestBlock
+
+
 async def get(
     session: Session, name: str, after: int | None, timeout: float | None
 ) -> tuple[int, Any]:
-    """A small block gets one attempt without a hold, which saves a round trip."""
+    """A small block gets one attempt without a hold, and mostly comes with the first answer."""
     key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
     after = 0 if after is None else check_int(after, "after", 0, 2**63)
-    if small := await session.registry.call(Peek(key, after), deadline):
-        try:
-            value = await _read_small(session.routes, small, deadline)
-        except TRANSIENT as error:  # its node has failed, or the copy was taken away
-            session.registry.count_retry(cause_of(error))
-            if await session.registry.call(m.Lookup(key), deadline) is None:
-                raise ReleasedError(f"block {name!r} was deleted, or has expired") from None
-        else:
-            _remember(session, key, small.version, small.collection)
-            return small.version, value
-    return await _read_newest(session, key, after, deadline, HeldBlock.value)
+    newer = await _await_newer(session, key, after, deadline, functools.partial(Peek, key, after))
+    if isinstance(newer, _Hold):
+        return await _read_newest(session, key, after, deadline, HeldBlock.value, newer)
+    try:
+        data = await _read_small(session, newer, deadline)
+    except TRANSIENT as error:  # its node has failed, or the copy was taken away
+        session.registry.count_retry(cause_of(error))
+        if await session.registry.call(m.Lookup(key), deadline) is None:
+            raise ReleasedError(f"block {name!r} was deleted, or has expired") from None
+        return await _read_newest(session, key, after, deadline, HeldBlock.value)
+    _remember(session, key, newer.version, newer.collection)
+    if newer.meta == values.RAW:
+        return newer.version, bytes(data)
+    (aligned := ranges.allocate(len(data))).data[:] = data
+    return newer.version, values.read_value(aligned, newer.footer_bytes)
 
 
-async def _read_small(routes: Routes, small: SmallBlock, deadline: Deadline) -> Any:
+async def _read_small(session: Session, small: SmallBlock, deadline: Deadline) -> Buffer:
+    if small.content is None:
+        return await _fetch_small(session.routes, small, deadline)
+    if digest_of(small.content, [small.meta]) != small.digest:
+        raise CorruptionError("the registry's copy of a block failed its digest")
+    session.counters.bytes_received += small.size_bytes
+    session.counters.wire_bytes_received += small.size_bytes
+    return small.content
+
+
+async def _fetch_small(routes: Routes, small: SmallBlock, deadline: Deadline) -> memoryview:
     # Chance decides among equals, which spreads the load.
     copy, *others = small.copies
     if others:
@@ -211,10 +234,7 @@ async def _read_small(routes: Routes, small: SmallBlock, deadline: Deadline) -> 
         ):
             await connection.request(Read(copy.node.incarnation, extents, routes.compression))
             await connection.receive_chunk([data])
-    if small.meta == values.RAW:
-        return bytes(data)
-    (aligned := ranges.allocate(len(data)))[:] = data
-    return values.read_value(aligned, small.footer_bytes)
+    return data
 
 
 async def _read_small_shared(
@@ -243,10 +263,14 @@ async def _read_newest(
     after: int,
     deadline: Deadline,
     read: Callable[[HeldBlock], Awaitable[T]],
+    first: _Hold | None = None,
 ) -> tuple[int, T]:
-    """Wait for a version that is newer than `after`, and read it."""
+    """Read the version that is held `first`, or else wait for one that is newer than `after`."""
+    ask = functools.partial(HoldBlock, key)
     while True:
-        async with _holding(session, key, after, deadline) as version:
+        hold, first = first or await _await_newer(session, key, after, deadline, ask), None
+        assert isinstance(hold, _Hold)
+        with _holding(session, key, hold, deadline) as version:
             try:
                 await bring_near(session, version.locator, deadline)
                 value = await read(version)
@@ -260,36 +284,46 @@ async def _read_newest(
                     raise
 
 
-@contextlib.asynccontextmanager
-async def _holding(
-    session: Session, key: Name, after: int, deadline: Deadline
-) -> AsyncIterator[HeldBlock]:
-    name, hold = key.name, session.new_hold()
+async def _await_newer(
+    session: Session,
+    key: Name,
+    after: int,
+    deadline: Deadline,
+    ask: Callable[[int], Request[Any]],
+) -> SmallBlock | _Hold:
+    """Wait for a version that is newer than `after`. `ask` makes the request for a hold."""
+    while True:
+        with session.taking_hold() as hold:
+            found: SmallBlock | NewestBlock | None
+            found = await session.registry.call(ask(hold), deadline)
+        if isinstance(found, SmallBlock):
+            return found
+        if found and (found.version > after or _is_recount(session, key, after, found)):
+            return _Hold(hold, found)
+        if found:
+            session.unhold(hold)
+        newest = found.version if found else 0
+        if deadline.expired or deadline.report_due:
+            await _check_wait(session, key, after, newest, deadline)
+        await session.registry.call(m.AwaitName(key, newest, wait_s=deadline.poll_s), deadline)
+
+
+@contextlib.contextmanager
+def _holding(session: Session, key: Name, hold: _Hold, deadline: Deadline) -> Iterator[HeldBlock]:
     try:
-        while True:
-            found = await session.registry.call(HoldBlock(key, hold), deadline)
-            if found and (found.version > after or _is_recount(session, key, after, found)):
-                break
-            if found:
-                session.unhold(hold)
-                hold = session.new_hold()
-            newest = found.version if found else 0
-            if deadline.expired or deadline.report_due:
-                await _check_wait(session, key, after, newest, deadline)
-            await session.registry.call(m.AwaitName(key, newest, wait_s=deadline.poll_s), deadline)
-        session.keep(hold, found.collection)
-        locator = Locator(session.registry, found.collection, f"block {name!r}")
-        locator.learn(found.located)
+        session.keep(hold.number, hold.found.collection)
+        locator = Locator(session.registry, hold.found.collection, f"block {key.name!r}")
+        locator.learn(hold.found.located)
         if loss := locator.loss():
             raise loss
-        yield HeldBlock(session, locator, deadline, found.version)
+        yield HeldBlock(session, locator, deadline, hold.found.version)
     finally:
-        session.unhold(hold)
+        session.unhold(hold.number)
 
 
 def _remember(session: Session, key: Name, version: int, collection: bytes) -> None:
+    session.versions_seen.pop(key, None)
     session.versions_seen[key] = version, collection
-    session.versions_seen.move_to_end(key)
     if len(session.versions_seen) > MAX_VERSIONS_SEEN:
         session.versions_seen.popitem(last=False)
 

@@ -154,6 +154,7 @@ class Commit(Request[Committed]):
     destination: Destination
     seal: Seal
     has_copy: bool = True  # else it is a repeat, and the node has had to drop the copy since
+    content: bytes | None = None  # of a small block, with which the registry can answer a `Peek`
 
 
 class Lose(Request[None]):

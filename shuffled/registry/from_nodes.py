@@ -142,7 +142,7 @@ class FromNodes:
         if output and collection.replicas > 1:
             self._replicas.note_writer_waits(output, now)
         if output:
-            self._blocks.note_copy(output, now)
+            self._blocks.note_copy(output, request.content, now)
         receipt = collection.acknowledge(destination, self._locating.is_gone, now)
         self._collections.free_spent(collection, now)
         record = collection.record

@@ -15,11 +15,12 @@ from shuffled.net.credentials import Credentials
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Reply, replace
 from shuffled.protocol.common import NodeInfo
+from shuffled.protocol.kinds.block import MAX_CACHED_BLOCK_BYTES
 from shuffled.protocol.node import Finish
 from shuffled.protocol.registry import HEARTBEAT_S, PAGE_ENTRIES
 from shuffled.server.store.persistence import Persister
 from shuffled.server.store.store import Copy, CopyStore
-from shuffled.server.store.tier import DamageError
+from shuffled.server.store.tier import DamageError, MappedSegment
 from shuffled.transfer.registry_client import REGISTRY_TIMEOUT_S, Channel, RegistryClient, Repeated
 
 log = logging.getLogger("shuffled")
@@ -183,8 +184,9 @@ class Membership:
     async def _commit(self, copy: Copy, finish: Finish) -> m.Committed | ShuffledError:
         assert copy.held is not None
         place, copies = (copy.id, finish.destination, finish.seal), self._store.copies
+        content = _small_content(copy) if finish.destination.block else None
         try:
-            committed = await self.call(lambda: m.Commit(*place, has_copy=copy.id in copies))
+            committed = await self.call(lambda: m.Commit(*place, copy.id in copies, content))
         except ShuffledError as refusal:
             self._store.drop([copy.id])
             return refusal
@@ -214,6 +216,12 @@ class Membership:
         if channel := self.registry.channel:
             with contextlib.suppress(LinkError, StaleError):
                 await channel.call(m.Lose(copy_id, reason), REGISTRY_TIMEOUT_S)
+
+
+def _small_content(copy: Copy) -> bytes | None:
+    if copy.size_bytes > MAX_CACHED_BLOCK_BYTES or copy.has_files:
+        return None
+    return b"".join(each.view for each in copy.segments if isinstance(each, MappedSegment))
 
 
 def _outcomes(outcomes: dict[int, bool]) -> list[m.Persisted]:

@@ -8,7 +8,18 @@ import pytest
 import shuffled
 from shuffled.base.tasks import in_thread
 from shuffled.base.units import MIB
-from shuffled.protocol.kinds.block import MIN_BROADCAST_BYTES, Peek
+from shuffled.net.connection import Connection
+from shuffled.protocol.codec import Answer, replace
+from shuffled.protocol.kinds.block import (
+    MAX_CACHED_BLOCK_BYTES,
+    MIN_BROADCAST_BYTES,
+    HoldBlock,
+    Peek,
+    SmallBlock,
+)
+from shuffled.protocol.monitoring import Moved, Retried
+from shuffled.protocol.node import Attach, Ping
+from shuffled.protocol.registry import Introduce
 from shuffled.transfer.registry_client import RegistryClient
 from tests.support import eventually, noise, status
 
@@ -101,17 +112,46 @@ def test_a_read_that_has_begun_finishes_whatever_overwrites_it(client, tmp_path,
     assert client.get("w") == b"new"
 
 
-def test_a_small_block_takes_one_request_to_the_registry(client, monkeypatch):
-    client.put("w", b"small")
-    call, asked = RegistryClient.call, []
+@pytest.fixture
+def asked(monkeypatch):
+    """The types of the requests that this process sends about blocks, to whomever."""
+    request, types = Connection.request, []
 
-    async def noted(self, request, deadline):
-        if self is client._aio._connector._session.registry:
-            asked.append(type(request))
-        return await call(self, request, deadline)
+    async def noted(self, message, *args):
+        if not isinstance(message, Moved | Retried | Introduce | Ping | Attach):
+            types.append(type(message))
+        return await request(self, message, *args)
 
-    monkeypatch.setattr(RegistryClient, "call", noted)
-    assert (client.get("w"), asked) == (b"small", [Peek])
+    monkeypatch.setattr(Connection, "request", noted)
+    return types
+
+
+@pytest.mark.parametrize("value", [b"", bytes(MAX_CACHED_BLOCK_BYTES), np.ones(8192)], ids=len)
+def test_each_version_of_a_small_block_comes_in_one_round_trip(client, asked, value):
+    for each in (b"first", value):
+        client.put("w", each, overwrite=True)
+        asked.clear()
+        assert_same(client.get("w"), each)
+        assert asked == [Peek]
+
+
+def test_a_large_block_is_held_by_the_first_request(client, asked):
+    client.put("w", value := noise(MIN_BROADCAST_BYTES))
+    assert client.get("w") == value
+    assert (asked.count(Peek), asked.count(HoldBlock)) == (1, 0)
+
+
+def test_a_block_that_is_damaged_in_the_registry_is_read_from_its_node(client, monkeypatch):
+    client.put("w", b"sound")
+    result = Answer.result
+
+    def damaged(self, kind):
+        found = result(self, kind)
+        return replace(found, content=b"wrong") if isinstance(found, SmallBlock) else found
+
+    monkeypatch.setattr(Answer, "result", damaged)
+    assert client.get("w") == b"sound"
+    assert client.stats()["retries"] == 1
 
 
 def test_a_small_block_that_is_overwritten_under_its_read_is_read_again(client, monkeypatch):
@@ -119,7 +159,7 @@ def test_a_small_block_that_is_overwritten_under_its_read_is_read_again(client, 
         usages = [node.usage for node in status(client) if node.usage.copies]
         return [(u.copies, u.memory_bytes >= least_bytes) for u in usages] == [(1, True)]
 
-    client.put("w", b"old")
+    client.put("w", bytes(MAX_CACHED_BLOCK_BYTES + 1))
     eventually(lambda: only_copy_has(1))
     call, newer = RegistryClient.call, noise(MIB)
 
@@ -129,7 +169,7 @@ def test_a_small_block_that_is_overwritten_under_its_read_is_read_again(client, 
 
     async def overtaken(self, request, deadline):
         answer = await call(self, request, deadline)
-        if isinstance(request, Peek):
+        if isinstance(answer, SmallBlock):
             await in_thread(overwrite)
         return answer
 

@@ -102,7 +102,7 @@ def test_a_block_that_has_ended_is_not_said_to_be_missing(client, fate):
 
 
 def test_a_get_ends_when_its_small_block_is_deleted_under_it(client, monkeypatch):
-    client.put("v", 1)
+    client.put("v", bytes(100_000))
     read = block._read_small
 
     async def read_too_late(*arguments):

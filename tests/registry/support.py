@@ -61,14 +61,16 @@ class Bench:
             m.Open(Name("ns", name), spec, nonce, hold or next(self.numbers))
         ).collection
 
-    def commit(self, node, collection, output, digest=b"d", copy_id=None, **options):
+    def commit(self, node, collection, output, digest=b"d", copy_id=None, content=None, **options):
         destination = m.Destination(collection, output, **options)
         copy_id = copy_id or next(self.numbers)
-        return self.ask(m.Commit(copy_id, destination, Seal(digest, 10, 1, b"meta")), node)
+        seal = Seal(digest, 10, 1, b"meta")
+        return self.ask(m.Commit(copy_id, destination, seal, content=content), node)
 
-    def put(self, node, name, digest, nonce=None, copy_id=None, **spec):
+    def put(self, node, name, digest, nonce=None, copy_id=None, content=None, **spec):
         block = NewBlock(Name("ns", name), BlockSpec(**spec), overwrite=True)
-        return self.commit(node, nonce or secrets.token_bytes(16), 0, digest, copy_id, block=block)
+        nonce = nonce or secrets.token_bytes(16)
+        return self.commit(node, nonce, 0, digest, copy_id, content, block=block)
 
     def lost(self, collection):
         return self.ask(m.Locate(collection)).lost

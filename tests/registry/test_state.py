@@ -139,6 +139,26 @@ def test_a_peek_finds_only_a_newer_block_with_a_live_copy(bench):
     assert bench.ask(Peek(name, 0)) is None
 
 
+def test_the_bytes_of_small_blocks_are_cached_within_a_bound_while_a_node_has_them(
+    bench, set_limits
+):
+    def contents():
+        return [bench.ask(Peek(Name("ns", name), 0)).content for name in "abc"]
+
+    set_limits(MAX_CACHE_BYTES=2500)
+    node, first, second = bench.join("a"), bytes(1000), b"2" * 1000
+    for name in "abc":
+        bench.put(node, name, b"1", content=first)
+    assert contents() == [None, first, first]
+    bench.ask(m.Release(bench.ask(m.Lookup(Name("ns", "c"))).collection))
+    bench.put(node, "c", b"2", content=second)
+    assert contents() == [None, first, second]
+    bench.put(node, "c", b"3")
+    assert contents() == [None, first, None]
+    bench.kill(node)
+    assert bench.ask(Peek(Name("ns", "b"), 0)) is None
+
+
 def test_nothing_of_a_names_earlier_use_reaches_the_next(bench):
     node, old = bench.join("a"), bench.open()
     bench.ask(m.Release(old))

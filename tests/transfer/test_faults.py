@@ -83,7 +83,7 @@ def test_a_write_whose_acknowledgement_is_lost_is_counted_once(behind_proxy):
 
 def test_a_live_holder_without_a_route_is_named(behind_proxy):
     client, proxy = behind_proxy
-    client.put("v", 1)
+    client.put("v", bytes(100_000))
     proxy.target = None
     proxy.cut_all()
     with pytest.raises(shuffled.UnreachableError, match=f"block 'v'.*{proxy.address}"):

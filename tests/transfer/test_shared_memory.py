@@ -200,7 +200,7 @@ def test_a_bit_that_flips_in_a_nodes_memory_is_never_handed_out(daemons, is_shar
     client.shuffle("s", maps=1, partitions=1, by="x").write(0, {"x": values[0]})
     client.dataset("d", shards=1).write(0, {"x": values[1]})
     client.put("large", values[2])
-    client.put("small", values[3][990:1010])
+    client.put("small", values[3][:10_000])
     for read, value in zip(READS.values(), values, strict=True):
         read(client)
         flip(node.pid, value[1000].tobytes())

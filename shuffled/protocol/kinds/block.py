@@ -1,10 +1,11 @@
 """The messages of a block. Each version of a block is a collection with one output."""
 
 from shuffled.base.units import KIB
-from shuffled.protocol.codec import Request, Struct
+from shuffled.protocol.codec import Request, Struct, Tagged
 from shuffled.protocol.common import Located, Name, NodeInfo, Spec
 
 MIN_BROADCAST_BYTES = 256 * KIB  # a smaller block is read as one chunk
+MAX_CACHED_BLOCK_BYTES = 65 * KIB  # for the registry to keep; 64 KiB and a footer
 
 
 class BlockSpec(Spec, kw_only=True):
@@ -44,33 +45,36 @@ class CopyLocation(Struct):
     copy_id: int
 
 
-class SmallBlock(Struct):
-    """This is all that a client needs to read a small block with one request to a node."""
+class SmallBlock(Tagged):
+    """This message has the bytes of a small block, or else says where one request gets them."""
 
     collection: bytes
     version: int
     size_bytes: int
     footer_bytes: int
     meta: bytes
-    copies: list[CopyLocation]  # the live ones, of which there is at least one
+    digest: bytes
+    content: bytes | None = None
+    copies: list[CopyLocation] = []  # the live ones, if there is no content
 
 
-class Peek(Request[SmallBlock | None]):
-    """This request finds a block that is too small to broadcast, without a hold.
-
-    Others need `HoldBlock`.
-    """
-
-    name: Name
-    after_version: int
-
-
-class NewestBlock(Struct):
+class NewestBlock(Tagged):
     """This is the newest version of a block, which the asker now holds."""
 
     collection: bytes
     version: int
     located: Located
+
+
+class Peek(Request[SmallBlock | NewestBlock | None]):
+    """This request finds a newer version that is too small to broadcast, and does not hold it.
+
+    If there is none, a request with a `hold` is answered like `HoldBlock`.
+    """
+
+    name: Name
+    after_version: int
+    hold: int | None = None
 
 
 class HoldBlock(Request[NewestBlock | None]):

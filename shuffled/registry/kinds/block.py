@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from shuffled.base.errors import ConflictError
+from shuffled.base.units import MIB
 from shuffled.protocol.codec import asdict, recast, replace
 from shuffled.protocol.common import Name
 from shuffled.protocol.kinds import block as m
@@ -14,11 +15,37 @@ from shuffled.registry.model import Collection, Output, Peer
 from shuffled.registry.records import CollectionRecord, StoredName, Tombstone
 
 MAX_PUTS_WATCHED = 4096  # whose progress is remembered for those who wait
+MAX_CACHE_BYTES = 32 * MIB
+_ENTRY_BYTES = 200  # Python needs about so much for an entry of the cache beside its content.
 STAGED_S = 60.0  # a new version waits this long for its silent writer to publish it
 
 
 class BlockRecord(CollectionRecord, tag="block", kw_only=True):
     """This record keeps one version of a block. While its version is 0, it is staged."""
+
+
+class ContentCache:
+    """This keeps the bytes of small blocks in memory, and forgets those used longest ago."""
+
+    def __init__(self) -> None:
+        self._contents = OrderedDict[Collection, bytes]()
+        self._size_bytes = 0
+
+    def get(self, block: Collection) -> bytes | None:
+        if (content := self._contents.get(block)) is not None:
+            self._contents.move_to_end(block)
+        return content
+
+    def add(self, block: Collection, content: bytes) -> None:
+        self.forget(block)
+        self._contents[block] = content
+        self._size_bytes += _ENTRY_BYTES + len(content)
+        while self._size_bytes > MAX_CACHE_BYTES:
+            self.forget(next(iter(self._contents)))
+
+    def forget(self, block: Collection) -> None:
+        if (content := self._contents.pop(block, None)) is not None:
+            self._size_bytes -= _ENTRY_BYTES + len(content)
 
 
 class BlockState(Collection):
@@ -33,7 +60,13 @@ class BlockState(Collection):
     release_fate = "was deleted"
 
     previous: "BlockState | None" = None  # the version that it overwrites, while that is of use
+    cache: ContentCache | None = None  # which has been given its bytes
     _ttl_from: float | None = None
+
+    def clear(self) -> None:
+        super().clear()
+        if self.cache:
+            self.cache.forget(self)
 
     def explain_conflict(self, number: int) -> str:
         return f"{self} exists with other content: pass overwrite=True or --overwrite"
@@ -67,6 +100,7 @@ class BlockHandlers:
         self._collections = collections
         self._locating = locating
         self._put_progress_at = OrderedDict[Name, float]()
+        self._cache = ContentCache()
 
     # Writing.
 
@@ -94,9 +128,12 @@ class BlockHandlers:
             self._take_name(block, now)
         return block
 
-    def note_copy(self, output: Output, now: float) -> None:
-        """End the version before a block once all hosts that had it have the new one."""
+    def note_copy(self, output: Output, content: bytes | None, now: float) -> None:
+        """Cache a small block, and end the version before once all of its hosts have this one."""
         if isinstance(block := output.collection, BlockState):
+            if content is not None and len(content) <= m.MAX_CACHED_BLOCK_BYTES:
+                block.cache = self._cache
+                self._cache.add(block, content)
             for base in block.kept_bases():
                 hosts = {each.info.host_id for each in output.copies}
                 spread = base.outputs[0].spread
@@ -142,19 +179,33 @@ class BlockHandlers:
     # Reading.
 
     @handler
-    def _peek(self, request: m.Peek, peer: Peer, now: float) -> m.SmallBlock | None:
+    def _peek(self, request: m.Peek, peer: Peer, now: float) -> m.SmallBlock | m.NewestBlock | None:
         block = self._collections.named.get(request.name)
-        if not isinstance(block, BlockState) or block.record.version <= request.after_version:
-            return None
+        is_newer = isinstance(block, BlockState) and block.record.version > request.after_version
+        small = self._small(block) if block and is_newer else None
+        if small or request.hold is None:
+            return small
+        return self._hold_block(m.HoldBlock(request.name, request.hold), peer, now)
+
+    def _small(self, block: Collection) -> m.SmallBlock | None:
+        """The cache is no replica. A block that has lost its nodes is lost, whatever its size."""
         output = block.outputs.get(0)
         if output is None or output.record.size_bytes >= m.MIN_BROADCAST_BYTES:
             return None
-        copies = [m.CopyLocation(node.info, id) for node, id in output.copies.items() if node.live]
-        if not copies:
+        if not (live := [node for node in output.copies if node.live]):
             return None
-        sizes = output.record.size_bytes, output.record.footer_bytes
-        meta = next(iter(block.metas))
-        return m.SmallBlock(block.record.id, block.record.version, *sizes, meta, copies)
+        content, record = self._cache.get(block), output.record
+        holders = live if content is None else ()
+        return m.SmallBlock(
+            collection=block.record.id,
+            version=block.record.version,
+            size_bytes=record.size_bytes,
+            footer_bytes=record.footer_bytes,
+            meta=next(iter(block.metas)),
+            digest=record.digest,
+            content=content,
+            copies=[m.CopyLocation(node.info, output.copies[node]) for node in holders],
+        )
 
     @handler
     def _hold_block(self, request: m.HoldBlock, peer: Peer, now: float) -> m.NewestBlock | None:

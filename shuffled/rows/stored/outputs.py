@@ -21,6 +21,17 @@ class OutputBuffers:
     seal: Seal | None = None
 
 
+def digest_of(content: bytes, identity: Sequence[bytes]) -> bytes:
+    """Return the digest that the seal of an output with these bytes has."""
+    return _finish(xxhash.xxh3_128(content), identity)
+
+
+def _finish(state: xxhash.xxh3_128, identity: Sequence[bytes]) -> bytes:
+    for part in identity:
+        state.update(xxhash.xxh3_128_digest(part))
+    return state.digest()
+
+
 @dataclass
 class Sealer:
     """The sealer gathers the bytes of an output for sending, and takes their digest on the way."""
@@ -43,9 +54,7 @@ class Sealer:
 
     def digest(self, identity: Sequence[bytes]) -> bytes:
         """End the hash, and return the digest of the bytes and of `identity`."""
-        for part in identity:
-            self._hash.update(xxhash.xxh3_128_digest(part))
-        return self._hash.digest()
+        return _finish(self._hash, identity)
 
     def last_piece(
         self,
