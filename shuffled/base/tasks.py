@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from typing import Any, TypeVar, TypeVarTuple, cast
@@ -36,7 +37,43 @@ async def in_pool(pool: Executor | None, function: Callable[[*Args], T], *args: 
         future = asyncio.get_running_loop().run_in_executor(pool, run)
         is_accepted = True
     # Pools also take no work once the main thread has ended, while other threads and atexit go on.
+    # Under `run_now` there is no loop to leave.
     return cast(T, await future) if is_accepted else function(*args)
+
+
+def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on a thread that has no event loop. It may block, but never wait on one."""
+    try:
+        while coroutine.send(None) is None:  # as after `sleep(0)`
+            pass
+    except StopIteration as end:
+        return cast(T, end.value)
+    coroutine.close()
+    raise AssertionError("a coroutine has waited for an event loop on a thread that has none")
+
+
+async def to_the_end(work: "asyncio.Future[T]", stop: Callable[[], None] = lambda: None) -> T:
+    """Wait for work on a thread. If this is cancelled, call `stop`, and still see the work end.
+
+    So the memory that the work writes to can be reused as soon as this returns or raises.
+    """
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        stop()
+        while not work.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        _mark_as_seen(work)
+        raise
+
+
+def pop(waiting: deque[T]) -> T | None:
+    """Take the next item of work that several threads share, if there is one."""
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
 
 
 def start_ahead(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -2,32 +2,38 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 import ssl
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import Any, TypeVar, cast
 
+from shuffled.base import threads
 from shuffled.base.address import Address
 from shuffled.base.errors import LinkError
 from shuffled.base.units import KIB
+from shuffled.net.blocking_socket import LOOK_EVERY_S, BlockingSocket, FileRange
 from shuffled.protocol.frames import Buffer
 
 _STAGING_BYTES = 32 * KIB
-_LOOK_EVERY_S = 0.25  # Looks are counted, so a pause of this process is not taken for the peer's.
+_CLOSED_BY_PEER = "the peer closed the connection"
 # macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 _open_streams: "weakref.WeakSet[ByteStream]" = weakref.WeakSet()
 _inherited: list["ByteStream"] = []
 
+T = TypeVar("T")
+
 
 class ByteStream(asyncio.BufferedProtocol):
     """This class receives from a socket straight into the caller's buffers.
 
     It allows any number of writers and one reader at a time. A failed or cancelled call closes it.
+    While its socket is lent to a thread, only that thread reads and writes, and its calls block.
     """
 
     local: Address
@@ -37,6 +43,8 @@ class ByteStream(asyncio.BufferedProtocol):
 
     def __init__(self) -> None:
         self._transport: asyncio.Transport
+        self._lent: BlockingSocket | None = None
+        self._is_lent_for_good = False
         self._descriptor = -1
         self._inode: tuple[int, int] | None = None
         self.failure: str | None = None
@@ -57,6 +65,10 @@ class ByteStream(asyncio.BufferedProtocol):
         return self.failure is None
 
     @property
+    def is_lent(self) -> bool:
+        return self._lent is not None
+
+    @property
     def _has_descriptor(self) -> bool:
         """Whether the descriptor is still this stream's socket, and not a later file's.
 
@@ -68,7 +80,9 @@ class ByteStream(asyncio.BufferedProtocol):
     async def read_into(self, views: Sequence[memoryview], peer_timeout_s: float | None) -> None:
         """Fill flat byte views, or fail once no byte has come for `peer_timeout_s`."""
         self._aim_at(views)
-        if self._targets and self.is_open:
+        if self._lent and self._targets:
+            self._block(self._lent.receive, self._targets, peer_timeout_s)
+        elif self._targets and self.is_open:
             self._filled.clear()
             await self._wait(self._filled, peer_timeout_s)
         if self._targets:
@@ -85,7 +99,9 @@ class ByteStream(asyncio.BufferedProtocol):
         return data
 
     async def wait_for_data(self, peer_timeout_s: float | None = None) -> None:
-        if self._staged_from == self._staged_to and self.failure is None:
+        if self._lent and self._staged_from == self._staged_to:
+            self._staged_to = self._block(self._lent.receive_some, self._staging, peer_timeout_s)
+        elif self._staged_from == self._staged_to and self.failure is None:
             self._filled.clear()
             await self._wait(self._filled, peer_timeout_s)
         if self._staged_from == self._staged_to:
@@ -115,18 +131,23 @@ class ByteStream(asyncio.BufferedProtocol):
     def _reuse_staging(self) -> None:
         was_paused = self._staged_to == _STAGING_BYTES
         self._staged_from = self._staged_to = 0
-        if was_paused and self.is_open:
+        if was_paused and self.is_open and not self._lent:
             self._transport.resume_reading()
 
-    async def write(self, buffers: Sequence[Buffer], peer_timeout_s: float) -> None:
-        """Send flat, non-empty buffers. On return the kernel has them, so they may be reused."""
+    async def write(self, buffers: Sequence[Buffer | FileRange], peer_timeout_s: float) -> None:
+        """Send flat, non-empty buffers. On return the kernel has them, so they may be reused.
+
+        Ranges of files need a lent socket. The kernel may read them until the peer has them.
+        """
+        if self._lent:
+            return self._block(self._lent.send, buffers, peer_timeout_s)
         if self.is_open and not self._transport.is_closing():
-            self._transport.writelines(buffers)
+            self._transport.writelines(cast(Sequence[Buffer], buffers))
             if self._flushed.is_set():
-                return
+                return None
             await self._wait(self._flushed, peer_timeout_s)
             if self.is_open:
-                return
+                return None
         raise LinkError(self.failure or "the connection was closed")
 
     async def _wait(self, event: asyncio.Event, peer_timeout_s: float | None) -> None:
@@ -138,12 +159,9 @@ class ByteStream(asyncio.BufferedProtocol):
             if not self.is_open:
                 return
             now = self._received_bytes, self._transport.get_write_buffer_size()
-            self.stalled_s = still_s = still_s + _LOOK_EVERY_S if now == before else 0.0
-            if still_s >= limit_s:
-                self.fell_silent = True
-                self.close(f"no answer for {limit_s:.3g} s")
-            else:
-                timer = loop.call_later(_LOOK_EVERY_S, watch, limit_s, now, still_s)
+            self._look(limit_s, still_s := still_s + LOOK_EVERY_S if now == before else 0.0)
+            if self.is_open:
+                timer = loop.call_later(LOOK_EVERY_S, watch, limit_s, now, still_s)
 
         if peer_timeout_s is not None:
             watch(peer_timeout_s, None, 0)
@@ -158,10 +176,86 @@ class ByteStream(asyncio.BufferedProtocol):
                 timer.cancel()
                 self.stalled_s = 0.0
 
+    def _look(self, limit_s: float | None, still_s: float) -> None:
+        self.stalled_s = still_s
+        if limit_s is not None and still_s >= limit_s:
+            self.fell_silent = True
+            self.close(f"no answer for {limit_s:.3g} s")
+
+    def _block(self, call: Callable[..., T], what: Any, peer_timeout_s: float | None) -> T:
+        """Make a call of the lent socket."""
+        try:
+            return call(what, functools.partial(self._look, peer_timeout_s))
+        except EOFError:
+            self.close(_CLOSED_BY_PEER)
+        except OSError as error:
+            self.close(f"the connection broke ({error})")
+        except BaseException:
+            self.close()
+            raise
+        self._targets.clear()
+        raise LinkError(self.failure)
+
+    def check_is_open(self) -> None:
+        """Raise if the stream has closed. This is for a time at which the peer sends nothing."""
+        if self._lent and self._lent.is_readable():
+            self.close(_CLOSED_BY_PEER)
+        if not self.is_open:
+            raise LinkError(self.failure)
+
+    def lend(self, job: Callable[[], T]) -> asyncio.Future[T] | None:
+        """Start a job on a thread that has the socket until the job ends, if that can be done.
+
+        If the stream is closed meanwhile, its peer notices only once the job ends or waits on it.
+        """
+        if (lent := self._duplicate()) is None:
+            return None
+        self._transport.pause_reading()
+        self._lent = lent
+        if running := threads.start(job):
+            running.add_done_callback(self._take_back)
+        else:
+            self._take_back()
+        return running
+
+    def _take_back(self, _: object = None) -> None:
+        assert self._lent is not None
+        lent, self._lent = self._lent, None
+        lent.release()
+        if not self.is_open:
+            self._transport.abort()
+        elif self._staged_to < _STAGING_BYTES:
+            self._transport.resume_reading()
+
+    def detach(self) -> "ByteStream | None":
+        """Close this idle stream, and return one whose socket is lent for good, if it can be."""
+        if self._staged_to or (lent := self._duplicate()) is None:
+            return None
+        twin = ByteStream()
+        twin.local, twin.peer, twin.tls, twin.is_unix = self.local, self.peer, None, self.is_unix
+        twin._lent, twin._is_lent_for_good = lent, True
+        _open_streams.add(twin)
+        self.close()
+        return twin
+
+    def _duplicate(self) -> BlockingSocket | None:
+        """The state of TLS belongs to the event loop."""
+        is_idle = self.is_open and not self._lent and self._flushed.is_set()
+        if is_idle and self.tls is None and self._has_descriptor:
+            with contextlib.suppress(OSError):
+                return BlockingSocket(self._descriptor)
+        return None
+
     def close(self, reason: str = "the connection was closed") -> None:
-        if self.is_open:
-            self._fail(reason)
+        if not self.is_open:
+            return
+        self._fail(reason)
+        if self._lent is None:
             self._transport.abort()  # `close` would wait for a peer that has stopped reading
+            return
+        self._lent.interrupt()
+        if self._is_lent_for_good:  # Another thread may use the descriptor, so it closes with this.
+            self._lent.shut_down()
 
     def hand_over(self, protocol: asyncio.Protocol) -> None:
         """Give the transport, and what has arrived on it, to another protocol."""
@@ -224,7 +318,7 @@ class ByteStream(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         _open_streams.discard(self)
-        self._fail(f"the connection broke ({exc})" if exc else "the peer closed the connection")
+        self._fail(f"the connection broke ({exc})" if exc else _CLOSED_BY_PEER)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._targets[0] if self._targets else self._staging[self._staged_to :]
@@ -290,6 +384,8 @@ def _disown_after_fork() -> None:
         for stream in streams:
             if stream._has_descriptor:
                 os.dup2(null, stream._descriptor, inheritable=False)
+            if stream._lent:
+                os.dup2(null, stream._lent.fileno(), inheritable=False)
         os.close(null)
 
 

@@ -7,7 +7,7 @@ import logging
 import os
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
@@ -20,8 +20,10 @@ from shuffled.base.errors import (
     ShuffledError,
     VersionError,
 )
-from shuffled.base.tasks import in_thread
+from shuffled.base.tasks import in_thread, run_now, to_the_end
+from shuffled.base.units import MIB
 from shuffled.net import names, tls
+from shuffled.net.blocking_socket import FileRange
 from shuffled.net.byte_stream import ByteStream
 from shuffled.net.compression import AdaptiveCompression
 from shuffled.net.credentials import Credentials
@@ -39,7 +41,7 @@ from shuffled.protocol.handshake import (
 
 log = logging.getLogger("shuffled")
 
-MAX_SEND_VIEWS = 512  # past so many pieces, a copy of the chunk is cheaper
+BULK_BYTES = 1 * MIB  # From here on, a transfer is worth handing to a thread.
 MAX_UNAUTHENTICATED = 1024  # connections that have not proved the token
 CONNECT_TIMEOUT_S = 3.0
 _FAST_BYTES_PER_S = 32e6
@@ -139,6 +141,38 @@ class Connection:
     def close(self, reason: str = "the connection was closed") -> None:
         self.stream.close(reason)
 
+    async def off_loop(
+        self,
+        job: Callable[[Self], Coroutine[Any, Any, T]],
+        size_bytes: int = BULK_BYTES,
+        *,
+        may_outlast: bool = False,
+    ) -> T:
+        """Run a job that moves so many bytes on a thread that has the socket, where it blocks.
+
+        The job runs on the event loop if it is small, under TLS, or if no thread can be had. A
+        cancellation closes the connection, and waits for the job. One that a disk could stall
+        `may_outlast` it, if it writes only to memory of its own.
+        """
+        running = size_bytes >= BULK_BYTES and self.stream.lend(lambda: run_now(job(self)))
+        if not running:
+            return await job(self)
+        if may_outlast:
+            with self.exchange():
+                return await asyncio.shield(running)
+        return await to_the_end(running, self.close)
+
+    def blocking(self) -> Self | None:
+        """Turn this idle connection into one for `run_now`, which one thread uses at a time.
+
+        If that cannot be done, as under TLS, return None and leave the connection as it is.
+        """
+        if (stream := self.stream.detach()) is None:
+            return None
+        twin = type(self)(stream, self.counters)
+        twin.peer_timeout_s = self.peer_timeout_s
+        return twin
+
     @contextlib.contextmanager
     def exchange(self) -> Iterator[None]:
         """Close the connection if this is left half way, when nobody knows what comes next."""
@@ -208,14 +242,22 @@ class Connection:
         prefix.verify([payload])
         return codec.unpack(kind, payload)
 
+    def will_compress(self, compression: Compression) -> bool:
+        """Tell whether lz4 will be tried on the next chunk."""
+        is_worth_it = self._adaptive is not None and self._adaptive.should_try
+        return compression == "lz4" or (compression == "auto" and is_worth_it)
+
     async def send_chunk(
-        self, views: Sequence[Buffer], compression: Compression, checksum: Checksum = frames.xxh3
+        self,
+        parts: Sequence[Buffer | FileRange],
+        compression: Compression,
+        checksum: Checksum = frames.xxh3,
     ) -> None:
-        if len(views) > MAX_SEND_VIEWS:
-            views = [b"".join(views)]
+        """Ranges of files need a lent socket, no compression, and a checksum that ignores them."""
+        views = cast(Sequence[Buffer], parts)
         adaptive = self._adaptive if compression == "auto" else None
         began = time.perf_counter()
-        if compression == "lz4" or (adaptive and adaptive.should_try):
+        if self.will_compress(compression):
             frame = await in_thread(frames.smallest_frame, views, checksum)
             lz4_s = time.perf_counter() - began
         else:

@@ -82,6 +82,8 @@ class NodeMemory:
         if shared:
             with contextlib.suppress(OSError, AttributeError):  # such as under a seccomp filter
                 self.descriptor = _create_file(size_bytes)
+                # It outlasts `close`, since a thread may still be sending from it.
+                weakref.finalize(self, os.close, self.descriptor).atexit = False
                 _start_sweeper(self._sweeper, self.descriptor)
         self.data = _map(self.descriptor, size_bytes)
         _advise(self.data, _MADV_NOHUGEPAGE)
@@ -112,7 +114,6 @@ class NodeMemory:
     def close(self) -> None:
         if self.descriptor is not None:
             self.release(0, len(self.data))
-            os.close(self.descriptor)
             self.descriptor = None
         self._sweeper.close()
 

@@ -129,9 +129,9 @@ def expand(
         raise CorruptionError("a compressed chunk was damaged on the link")
     if prefix.kind == FrameKind.LZ4_PLANES_CHUNK:
         raw = _from_planes(raw)
-    prefix.verify([raw], checksum)
     for view in into:
         view[:], raw = raw[: len(view)], raw[len(view) :]
+    prefix.verify(into, checksum)
 
 
 def _compress(data: Buffer, acceleration: int = 1) -> bytes:

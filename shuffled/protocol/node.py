@@ -14,6 +14,7 @@ from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
 from shuffled.protocol.registry import Committed, Destination
 
 MAX_SEGMENT_BYTES = 32 * MIB
+MAX_AHEAD_BYTES = 96 * MIB  # that a writer has on the way at once, on several connections
 MAX_EXTENTS = 32768
 
 
@@ -156,11 +157,13 @@ class Append(NodeRequest[Committed | None]):
     size_bytes: int
     finish: Finish | None
     borrowed: bool = False  # no chunks follow, as the data is in the memory that was just lent
+    ahead_bytes: int = 0  # So many bytes before it may still be on their way.
 
     def __post_init__(self) -> None:
         check_int(self.copy_id, "a copy's id", 0, 2**63 - 1)
         check_int(self.size_bytes, "a segment's size", 0, MAX_SEGMENT_BYTES)
         check_int(self.offset, "a segment's offset", 0, 2**62)
+        check_int(self.ahead_bytes, "the bytes on the way", 0, min(self.offset, MAX_AHEAD_BYTES))
 
 
 class Discard(NodeRequest[None]):

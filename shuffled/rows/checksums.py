@@ -49,6 +49,10 @@ class PageSums(NamedTuple):
     def within(cls, stored: Bytes, start: int, size_bytes: int) -> Self:
         return cls(start, stored[sums_offset(size_bytes) :].view(np.uint64))
 
+    @classmethod
+    def blank(cls, start: int, size_bytes: int, copy_id: int = 0) -> Self:
+        return cls(start, np.full(page_count(start, size_bytes), copy_id, np.uint64))
+
     def add(self, offset: int, views: Iterable[Buffer], copy: Bytes = _NOWHERE) -> int:
         """Take in the bytes from `offset` in the segment on, and return their checksum.
 
@@ -62,6 +66,11 @@ class PageSums(NamedTuple):
             position, total, copy = position + len(data), total + totals.item(0), copy[len(data) :]
         return total % 2**64
 
+    def include(self, other: "PageSums") -> None:
+        """Add the sums of some bytes of this segment, which were taken apart from it."""
+        first = other.start // PAGE_BYTES - self.start // PAGE_BYTES
+        self.sums[first : first + len(other.sums)] += other.sums
+
 
 def of_views(position: int, views: Sequence[Buffer]) -> int:
     """Return the checksum of bytes that lie at `position` in their output."""
@@ -69,9 +78,13 @@ def of_views(position: int, views: Sequence[Buffer]) -> int:
     return PageSums(position, sums).add(0, views)
 
 
-def of_extents(data: Bytes, at: Ints, extents: Extents) -> int:
-    """Return the checksum of extents whose bytes lie at `at` in `data`."""
-    kernels.sum_ranges(totals := np.empty(2, np.uint64), data, at, extents.offset, extents.length)
+def of_extents(data: Bytes, at: Ints, extents: Extents, into: Bytes = _NOWHERE) -> int:
+    """Return the checksum of extents whose bytes lie at `at` in `data`.
+
+    On the way, they can be copied to their targets in `into`.
+    """
+    totals = np.empty(2, np.uint64)
+    kernels.sum_ranges(totals, data, at, extents.offset, extents.length, into, extents.target)
     return totals.item(0)
 
 
@@ -92,16 +105,20 @@ class StoredSegments:
         self._folder = folder
         self._table = np.frombuffer(b"".join(descriptions), np.uint8).reshape(-1, SEGMENT.size)
 
-    def checksum(self, extents: Extents) -> int:
-        """Return the checksum that the extents were written with, without reading all bytes."""
-        return self._read(extents, _NOWHERE)[1]
+    def checksum(self, extents: Extents, into: Bytes = _NOWHERE) -> int:
+        """Return the checksum that the extents were written with, without reading all bytes.
+
+        On the way, they can be copied to their targets in `into`, unverified.
+        """
+        return self._read(extents, into, verify=False)[1]
 
     def copy(self, extents: Extents, into: Bytes) -> int | None:
         """Copy the extents to their targets. Return their checksum, or None if they fail it."""
         copied, stored = self._read(extents, into)
         return stored if copied == stored else None
 
-    def _read(self, at: Extents, into: Bytes) -> list[int]:
+    def _read(self, at: Extents, into: Bytes, verify: bool = True) -> list[int]:
         totals, stored = np.empty(2, np.uint64), (self._memory, self._folder, self._table)
-        kernels.read_stored(totals, into, at.target, *stored, at.output, at.offset, at.length)
+        wanted = at.output, at.offset, at.length
+        kernels.read_stored(totals, into, at.target, *stored, *wanted, verify)
         return totals.tolist()

@@ -39,7 +39,7 @@ class Relay:
         self._registry = registry
         self._expected: dict[bytes, asyncio.Future[_Arrival]] = {}
         self._used_at: dict[Connection, float] = {}  # each tunnel, by its initiator's end
-        self._limiter = TransferLimiter(RELAY_BUFFERS)
+        self._limiter = TransferLimiter(RELAY_BUFFERS * RELAY_BUFFER_BYTES)
         self._spare: list[memoryview] = []
 
     @property
@@ -87,7 +87,7 @@ class Relay:
         while True:
             await source.wait_for_data()  # an idle tunnel has no buffer
             self._used_at[initiator] = time.monotonic()
-            async with self._limiter.take(sink):
+            async with self._limiter.take(sink, RELAY_BUFFER_BYTES):
                 buffer = self._spare.pop() if self._spare else allocate(RELAY_BUFFER_BYTES).data
                 size_bytes = await source.read_some(buffer)
                 self.relayed_bytes += size_bytes

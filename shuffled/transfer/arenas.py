@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import socket
+from collections import deque
 from collections.abc import Iterable
 
-from shuffled.base.errors import AuthError, LinkError, ProtocolError
-from shuffled.base.tasks import in_thread
+from shuffled.base.cgroup import usable_cores
+from shuffled.base.errors import AuthError, ProtocolError
+from shuffled.base.tasks import in_thread, pop, start_ahead, to_the_end, together
 from shuffled.base.units import KIB, MIB
 from shuffled.net import shared_memory
 from shuffled.net.byte_stream import ByteStream, readable
-from shuffled.net.connection import Connection, Counters
+from shuffled.net.connection import BULK_BYTES, Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol.common import NodeInfo
@@ -23,8 +25,8 @@ from shuffled.transfer.footprint import MAX_TOUCHED_BYTES, Footprint, steps
 
 MAX_KNOWN_COPIES = 1 << 16  # per node, whose places a client remembers
 MIN_LOAN_BYTES = 128 * KIB  # a smaller segment is not worth the round trip of a loan
-_STEP_BYTES = 4 * MIB  # that a write copies within one turn of the event loop
-_THREAD_FROM_BYTES = 1 * MIB
+_WRITE_STEP_BYTES = 4 * MIB  # between two looks at whether the loan has ended
+_READ_THREADS = 4  # at most, for one read. The pages that they touch count towards one limit.
 
 
 class Arena:
@@ -37,6 +39,7 @@ class Arena:
         self._memory = memory
         self._footprint = footprint
         self._counters = counters
+        self._threads = min(_READ_THREADS, usable_cores())
         self.places: dict[int, bytes] = {}  # by copy id; empty for a copy that is not all in memory
 
     async def find(
@@ -54,12 +57,10 @@ class Arena:
     async def read(self, places: Iterable[bytes], extents: Extents, into: Bytes) -> bool:
         """Copy extents of copies to their targets. Returns whether they passed their checksums."""
         segments, size_bytes = b"".join(places), extents.size_bytes
-        if size_bytes < _THREAD_FROM_BYTES:
+        if size_bytes < BULK_BYTES:
             is_sound = self._copy(segments, extents, into)
         else:
-            for step in extents.cut(MAX_TOUCHED_BYTES):
-                if not (is_sound := await in_thread(self._copy, segments, step, into)):
-                    break
+            is_sound = await self._copy_on_threads(segments, extents, into)
         self._footprint.use()
         if is_sound:
             self._counters.bytes_received += size_bytes
@@ -67,6 +68,20 @@ class Arena:
         else:
             self.places = {}  # They may be out of date.
         return is_sound
+
+    async def _copy_on_threads(self, places: bytes, extents: Extents, into: Bytes) -> bool:
+        count = max(1, round(extents.size_bytes * _READ_THREADS / MAX_TOUCHED_BYTES))
+        waiting = deque(extents.cut(-(-extents.size_bytes // count)))
+
+        def copy_in_turn() -> bool:
+            while (step := pop(waiting)) is not None:
+                if not self._copy(places, step, into):
+                    waiting.clear()
+                    return False
+            return True
+
+        copying = together(in_thread(copy_in_turn) for _ in range(min(count, self._threads)))
+        return all(await to_the_end(start_ahead(copying), waiting.clear))
 
     def _copy(self, places: bytes, extents: Extents, into: Bytes) -> bool:
         segments = StoredSegments(self._memory, [places])
@@ -82,21 +97,24 @@ class Arena:
     ) -> None:
         """Fill a segment that was lent on this connection.
 
-        The loan ends when the connection closes. That happens only on the event loop, so this
-        copies there too, and never after it.
+        The loan ends when the node sees the connection close, which is never during a step.
         """
         stored = self._memory[base:][: checksums.stored_bytes(segment.offset, segment.size_bytes)]
         sums, done_bytes = PageSums.within(stored, segment.offset, segment.size_bytes), 0
-        for group in ranges.recut(views, _STEP_BYTES):
-            if done_bytes:
-                await asyncio.sleep(0)
-            if not connection.stream.is_open:
-                raise LinkError(connection.stream.failure)
-            step = stored[done_bytes:][: sum(map(len, group))]
-            shared_memory.map_pages(step)
-            sums.add(done_bytes, group, step)
-            self._footprint.add(self._memory, len(step))
-            done_bytes += len(step)
+
+        async def copy(_: Connection) -> None:
+            nonlocal done_bytes
+            for group in ranges.recut(views, _WRITE_STEP_BYTES):
+                if done_bytes:
+                    await asyncio.sleep(0)
+                connection.stream.check_is_open()
+                step = stored[done_bytes:][: sum(map(len, group))]
+                shared_memory.map_pages(step)
+                sums.add(done_bytes, group, step)
+                self._footprint.add(self._memory, len(step))
+                done_bytes += len(step)
+
+        await connection.off_loop(copy, segment.size_bytes)
         self._footprint.add(self._memory, shared_memory.HUGE_PAGE_BYTES)  # for the sums
         self._footprint.use()
         self._counters.bytes_sent += done_bytes

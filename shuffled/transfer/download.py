@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -13,41 +13,44 @@ from numpy.typing import NDArray
 
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import TRANSIENT, CorruptionError, ShuffledError
-from shuffled.base.tasks import together
-from shuffled.base.units import KIB
+from shuffled.base.tasks import pop, together
+from shuffled.base.units import MIB
 from shuffled.net.connection import Connection
-from shuffled.protocol import frames
 from shuffled.protocol.common import NodeInfo
-from shuffled.protocol.frames import CHUNK_BYTES, Buffer, Compression
-from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, ExtentList, Read, Sum
-from shuffled.rows import checksums, ranges
-from shuffled.rows.kernels import kernels
+from shuffled.protocol.frames import CHUNK_BYTES, Compression
+from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, Read, Sum
+from shuffled.rows.checksums import PageSums
 from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.transfer.locations import NOWHERE, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
-from shuffled.transfer.routes import Routes, cause_of
+from shuffled.transfer.receiving import extent_list, receive
+from shuffled.transfer.routes import MAX_STRIPES, MIN_STRIPE_BYTES, Routes, cause_of
 
-MIN_RECEIVE_BYTES = 32 * KIB  # for shorter pieces, a copy of the chunk is cheaper than a read each
+_MOST_REQUEST_BYTES = 32 * MIB  # so that a faster connection takes more of a transfer
 
 
 @dataclass
-class _Received:
-    """This class counts the bytes that one node has delivered, so that a retry can skip them."""
+class _Part:
+    """A part is the extents of one request. A retry skips the bytes that have been delivered."""
 
+    wanted: Extents
+    copy_ids: Ints  # of all outputs
     deadline: Deadline
-    size_bytes: int = 0
+    done_bytes: int = 0
+
+    @property
+    def of_copies(self) -> Extents:
+        return _of_copies(self.wanted, self.copy_ids)
 
     def add(self, size_bytes: int) -> None:
-        self.size_bytes += size_bytes
+        self.done_bytes += size_bytes
         self.deadline.progress()
 
 
 class _Query(Protocol):
     """A query is what a downloader asks each node about some extents of its copies."""
 
-    async def ask(
-        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Received
-    ) -> None: ...
+    async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None: ...
 
 
 @dataclass
@@ -60,22 +63,18 @@ class _ReadQuery:
 
     into: Bytes
     compression: Compression
+    sums: PageSums | None
     has_mismatched: bool = False
 
-    async def ask(
-        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Received
-    ) -> None:
-        end_to_end = not self.has_mismatched
-        # Long extents cost little for each chunk, and in small chunks both ends work at once.
-        is_large = (
-            end_to_end and connection.is_fast and wanted.size_bytes < CHUNK_BYTES * len(wanted)
-        )
+    async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None:
+        wanted, end_to_end = part.of_copies, not self.has_mismatched
+        is_large = end_to_end and connection.is_fast
         request = Read(
             node.incarnation, extent_list(wanted), self.compression, end_to_end, is_large
         )
         await connection.request(request)
         try:
-            await receive(connection, request, wanted, self.into, done.add)
+            await receive(connection, request, wanted, self.into, part.add, self.sums)
         except CorruptionError:
             self.has_mismatched = True
             raise
@@ -86,12 +85,11 @@ class _SumQuery(NamedTuple):
 
     total: Ints
 
-    async def ask(
-        self, connection: Connection, node: NodeInfo, wanted: Extents, done: _Received
-    ) -> None:
-        part = await connection.call(Sum(node.incarnation, extent_list(wanted), len(self.total)))
-        np.add(self.total, np.frombuffer(part, SUM), out=self.total)
-        done.add(int(wanted.length.sum()))
+    async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None:
+        extents = extent_list(part.of_copies)
+        total = await connection.call(Sum(node.incarnation, extents, len(self.total)))
+        np.add(self.total, np.frombuffer(total, SUM), out=self.total)
+        part.add(part.wanted.size_bytes)
 
 
 class Downloader:
@@ -122,8 +120,15 @@ class Downloader:
         holder = holders.item(output)
         return None if holder == NOWHERE else (locations.nodes[holder].info, copy_ids.item(output))
 
-    async def fetch(self, extents: Extents, into: Bytes, deadline: Deadline) -> None:
-        await self._from_holders(extents, deadline, _ReadQuery(into, self._routes.compression))
+    async def fetch(
+        self, extents: Extents, into: Bytes, deadline: Deadline, sums: PageSums | None = None
+    ) -> None:
+        """Fetch extents to their targets. Once this has ended in any way, nothing writes there.
+
+        `sums` are those of a segment that the one extent lies in, and take in its bytes.
+        """
+        query = _ReadQuery(into, self._routes.compression, sums)
+        await self._from_holders(extents, deadline, query)
 
     async def add_up(self, extents: Extents, deadline: Deadline) -> Ints:
         """Have the nodes add up extents of equal length, as arrays of uint32."""
@@ -182,38 +187,40 @@ class Downloader:
         query: _Query,
     ) -> tuple[Extents, ShuffledError] | None:
         """Ask one node. If that fails, return the extents that are left and the reason."""
-        routes, done = self._routes, _Received(deadline)
-        of_copies = Extents(copy_ids[wanted.output], wanted.offset, wanted.length, wanted.target)
-        try:
-            if isinstance(query, _ReadQuery) and routes.is_near(node) and not query.has_mismatched:
+        routes, is_read = self._routes, isinstance(query, _ReadQuery)
+        if isinstance(query, _ReadQuery) and routes.is_near(node) and not query.has_mismatched:
+            try:
+                of_copies = _of_copies(wanted, copy_ids)
                 is_left = await read_shared(routes, node, of_copies, query.into, deadline)
-                if is_left is None:
-                    query.has_mismatched = True
-                elif not is_left.any():
-                    return None
-                else:
-                    wanted, of_copies = wanted[is_left], of_copies[is_left]
-            async with (
-                routes.fetches,
-                routes.connection(node, deadline.peer_timeout_s) as connection,
-            ):
-                for part in _requests(of_copies):
-                    await query.ask(connection, node, part, done)
+            except TRANSIENT as error:
+                return wanted, error
+            if is_left is None:
+                query.has_mismatched = True
+            elif not is_left.any():
+                return None
+            else:
+                wanted = wanted[is_left]
+        parts = [_Part(each, copy_ids, deadline) for each in _requests(wanted, is_read)]
+        waiting, size_bytes = deque(parts), wanted.size_bytes * is_read
+
+        async def ask_in_turn(connection: Connection) -> None:
+            while (part := pop(waiting)) is not None:
+                await query.ask(connection, node, part)
+
+        try:
+            async with routes.fetches, routes.connection(node, deadline.peer_timeout_s) as own:
+                count = min(len(parts), size_bytes // MIN_STRIPE_BYTES)
+                await routes.in_stripes(
+                    own, node, count, lambda each: each.off_loop(ask_in_turn, size_bytes)
+                )
         except TRANSIENT as error:
-            return wanted.after(done.size_bytes), error
+            left = Extents.join([part.wanted.after(part.done_bytes) for part in parts])
+            return (left, error) if len(left) else None
         return None
 
 
-def extent_list(extents: Extents) -> ExtentList:
-    """Pack extents for a request. `extents.output` has copy ids.
-
-    Extents that follow each other become one, unless few do: rows of one size gather faster.
-    """
-    firsts = extents.range_starts() if len(extents) > 2 else None
-    if firsts is None or len(extents) <= min(2 * len(firsts), MAX_EXTENTS):
-        return ExtentList.of(extents.output, extents.offset, extents.length)
-    lengths = np.add.reduceat(extents.length, firsts)
-    return ExtentList.of(extents.output[firsts], extents.offset[firsts], lengths)
+def _of_copies(extents: Extents, copy_ids: Ints) -> Extents:
+    return Extents(copy_ids[extents.output], extents.offset, extents.length, extents.target)
 
 
 async def read_shared(
@@ -240,40 +247,6 @@ async def read_shared(
     return is_left
 
 
-async def receive(
-    connection: Connection,
-    request: Read,
-    extents: Extents,
-    into: Bytes,
-    done: Callable[[int], None],
-) -> None:
-    """Take the answer to a `Read`, and put each byte in its place."""
-    target, scratch = into.data, None
-    for chunk in extents.cut(request.chunk_bytes):
-        checksum = functools.partial(_checksum, chunk, into) if request.end_to_end else frames.xxh3
-        to, lengths = chunk.places()
-        size_bytes = int(lengths.sum())
-        if len(to) <= 4 + size_bytes // MIN_RECEIVE_BYTES:
-            places = zip(to.tolist(), lengths.tolist(), strict=True)
-            await connection.receive_chunk(
-                [target[at : at + size] for at, size in places], checksum
-            )
-        else:
-            if scratch is None:
-                scratch = np.empty(size_bytes, np.uint8)
-            await connection.receive_chunk([scratch.data[:size_bytes]], checksum)
-            kernels.copy_ranges(into, to, scratch, ranges.offsets_of(lengths)[:-1], lengths)
-        done(size_bytes)
-
-
-def _checksum(extents: Extents, into: Bytes, payload: Sequence[Buffer]) -> int:
-    """A payload in several parts has arrived at its targets, and one in a single part may not."""
-    if len(payload) > 1:
-        return checksums.of_extents(into, extents.target, extents)
-    at = ranges.offsets_of(extents.length)[:-1]
-    return checksums.of_extents(np.frombuffer(payload[0], np.uint8), at, extents)
-
-
 def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]:
     of_extent = holders[extents.output]
     if len(extents) == 1 or (of_extent == of_extent[0]).all():
@@ -286,10 +259,16 @@ def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]
         yield int(of_extent[start]), extents[order[start:stop]]
 
 
-def _requests(extents: Extents) -> Iterator[Extents]:
-    if len(extents) <= MAX_EXTENTS:
-        yield extents
-        return
-    bounds = [*extents.range_starts()[::MAX_EXTENTS].tolist(), len(extents)]
-    for start, stop in itertools.pairwise(bounds):
-        yield extents[start:stop]
+def _requests(extents: Extents, may_cut: bool) -> Iterator[Extents]:
+    """Cut extents into requests: within the limit of one, and enough for several connections."""
+    groups, size_bytes = [extents], extents.size_bytes
+    if may_cut and (count := min(size_bytes // MIN_STRIPE_BYTES, MAX_STRIPES)) > 1:
+        step_bytes = min(-(-size_bytes // count // CHUNK_BYTES) * CHUNK_BYTES, _MOST_REQUEST_BYTES)
+        groups = list(extents.cut(step_bytes))
+    for group in groups:
+        if len(group) <= MAX_EXTENTS:
+            yield group
+            continue
+        bounds = [*group.range_starts()[::MAX_EXTENTS].tolist(), len(group)]
+        for start, stop in itertools.pairwise(bounds):
+            yield group[start:stop]

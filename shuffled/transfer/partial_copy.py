@@ -3,21 +3,23 @@
 import contextlib
 import functools
 import secrets
+from collections import deque
 from collections.abc import Callable
 
 from shuffled.base.deadline import DISCARD_S
 from shuffled.base.errors import ShuffledError
+from shuffled.net.blocking_socket import MAX_VIEWS
 from shuffled.net.connection import Connection
-from shuffled.protocol.codec import replace
+from shuffled.protocol.codec import Answer, replace
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES
-from shuffled.protocol.node import Append, Borrow, Discard, Finish, Read
+from shuffled.protocol.node import MAX_SEGMENT_BYTES, Append, Borrow, Discard, Finish, Read
 from shuffled.protocol.registry import Committed
 from shuffled.rows import checksums, ranges
 from shuffled.rows.ranges import Extents
 from shuffled.transfer.arenas import MIN_LOAN_BYTES
-from shuffled.transfer.download import extent_list, receive
-from shuffled.transfer.routes import Routes, blaming
+from shuffled.transfer.receiving import extent_list, receive
+from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, blaming
 
 
 class PartialCopy:
@@ -30,6 +32,7 @@ class PartialCopy:
         self._routes = routes
         self._copy_id = secrets.randbits(63)
         self._connection: Connection | None = None
+        self._is_begun = False  # The node may keep something, even if no append has succeeded.
 
     async def _connected(self, peer_timeout_s: float) -> Connection:
         if self._connection is None or not self._connection.stream.is_open:
@@ -41,22 +44,71 @@ class PartialCopy:
     async def append(
         self, views: list[memoryview], finish: Finish | None, peer_timeout_s: float
     ) -> Committed | None:
+        """Add up to `MAX_AHEAD_BYTES`. After a failure, the same bytes may be added again."""
         size_bytes = sum(map(len, views))
-        request = Append(self.node.incarnation, self._copy_id, self.size_bytes, size_bytes, finish)
+        step_bytes = self._segment_bytes(size_bytes)
         with blaming(self.node), (connection := await self._connected(peer_timeout_s)).exchange():
-            if size_bytes >= MIN_LOAN_BYTES and await self._write_shared(
-                connection, request, views
-            ):
-                request = replace(request, borrowed=True)
-            if size_bytes and not request.borrowed:
-                await self._send(connection, request, views)
+            if size_bytes <= step_bytes:
+                answer = await self._append(connection, 0, views, finish)
             else:
-                await connection.request(request)
-            answer = await connection.next_answer()
+                answer = await self._append_all(connection, views, step_bytes)
+                if finish and not answer.error:
+                    ending = Append(self.node.incarnation, self._copy_id, 0, 0, finish)
+                    await connection.request(replace(ending, offset=self.size_bytes + size_bytes))
+                    answer = await connection.next_answer()
         with blaming(self.node):
-            committed: Committed | None = answer.result(request.reply_type)
+            committed: Committed | None = answer.result(Append.reply_type)
         self.size_bytes += size_bytes
         return committed
+
+    def _segment_bytes(self, size_bytes: int) -> int:
+        """A repeat must cut the same segments, so this depends on nothing that could change."""
+        if self._routes.is_near(self.node):
+            return MAX_SEGMENT_BYTES
+        return -(-size_bytes // max(1, size_bytes // MIN_STRIPE_BYTES) // CHUNK_BYTES) * CHUNK_BYTES
+
+    async def _append_all(
+        self, own: Connection, views: list[memoryview], step_bytes: int
+    ) -> Answer:
+        """Send segments over several connections. Return the first refusal, if there is one.
+
+        The first segment goes over the copy's own connection, which alone keeps it on the node.
+        """
+        if not self.size_bytes:  # The other connections need a copy to add to.
+            self._is_begun = True
+            if (answer := await self._append(own, 0, [], None)).error:
+                return answer
+        waiting = deque(enumerate(ranges.recut(views, step_bytes)))
+        answers: dict[int, Answer] = {}
+
+        async def append_in_turn(connection: Connection) -> None:
+            while waiting:
+                number, segment = waiting.popleft()
+                answers[number] = await self._append(connection, number * step_bytes, segment, None)
+                if answers[number].error:
+                    waiting.clear()
+
+        await self._routes.in_stripes(own, self.node, len(waiting), append_in_turn)
+        return answers[min(answers, key=lambda number: (not answers[number].error, number))]
+
+    async def _append(
+        self,
+        connection: Connection,
+        ahead_bytes: int,
+        views: list[memoryview],
+        finish: Finish | None,
+    ) -> Answer:
+        size_bytes, offset = sum(map(len, views)), self.size_bytes + ahead_bytes
+        request = Append(
+            self.node.incarnation, self._copy_id, offset, size_bytes, finish, False, ahead_bytes
+        )
+        if size_bytes >= MIN_LOAN_BYTES and await self._write_shared(connection, request, views):
+            await connection.request(replace(request, borrowed=True))
+        elif size_bytes:
+            await connection.off_loop(functools.partial(self._send, request, views), size_bytes)
+        else:
+            await connection.request(request)
+        return await connection.next_answer()
 
     async def _write_shared(
         self, connection: Connection, segment: Append, views: list[memoryview]
@@ -72,12 +124,13 @@ class PartialCopy:
         self._report_progress()
         return True
 
-    async def _send(self, connection: Connection, request: Append, views: list[memoryview]) -> None:
+    async def _send(self, request: Append, views: list[memoryview], connection: Connection) -> None:
         connection.request_with_chunk(request)
         for number, chunk in enumerate(ranges.recut(views, CHUNK_BYTES)):
             position = request.offset + number * CHUNK_BYTES
             checksum = functools.partial(checksums.of_views, position)
-            await connection.send_chunk(chunk, self._routes.compression, checksum)
+            parts = chunk if len(chunk) <= MAX_VIEWS else [b"".join(chunk)]
+            await connection.send_chunk(parts, self._routes.compression, checksum)
             self._report_progress()
 
     async def read(self, offset: int, size_bytes: int, peer_timeout_s: float) -> memoryview:
@@ -85,13 +138,16 @@ class PartialCopy:
         request = Read(self.node.incarnation, extent_list(extents), self._routes.compression)
         with blaming(self.node), (connection := await self._connected(peer_timeout_s)).exchange():
             await connection.request(request)
-            await receive(connection, request, extents, data, lambda _: None)
+            await connection.off_loop(
+                lambda _: receive(connection, request, extents, data, lambda _: None), size_bytes
+            )
         return data.data
 
     async def discard(self) -> None:
         """Free the copy now if that is easy. Else the node does, a little later."""
         try:
-            if self.size_bytes or (self._connection and not self._connection.stream.is_open):
+            is_broken = self._connection and not self._connection.stream.is_open
+            if self.size_bytes or self._is_begun or is_broken:
                 with (
                     contextlib.suppress(ShuffledError),
                     (connection := await self._connected(DISCARD_S)).exchange(),

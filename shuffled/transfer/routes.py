@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 from shuffled.base.address import Address
+from shuffled.base.deadline import MIN_PEER_TIMEOUT_S
 from shuffled.base.errors import (
     CLOSED,
     TRANSIENT,
@@ -22,6 +25,8 @@ from shuffled.base.errors import (
     StaleError,
     again,
 )
+from shuffled.base.tasks import abandon, start_ahead, together
+from shuffled.base.units import MIB
 from shuffled.net.connection import Connection, Counters
 from shuffled.net.credentials import Credentials
 from shuffled.net.racing import race
@@ -36,6 +41,10 @@ log = logging.getLogger("shuffled")
 
 MAX_FETCHES = 32  # requests for data that a process has open at once
 MAX_IDLE_CONNECTIONS = 64
+# Clouds limit each flow, so a large transfer adds connections until its node has this many.
+MAX_STRIPES = 8
+MAX_ADDED_STRIPES = 32  # of all transfers of a process
+MIN_STRIPE_BYTES = 8 * MIB  # For less, the event loops' work for each request would show.
 HEAD_START_S = 0.5  # of the preferred route over the other
 FIRST_RELAY_S = 5.0  # before a direct connection is tried again
 MAX_RELAY_S = 300.0
@@ -58,6 +67,7 @@ class _NodeHealth:
     relay_for_s: float = 0.0
     avoid_until: float = 0.0
     silences: int = 0
+    silent_at: float = -math.inf
 
 
 class Routes:
@@ -83,6 +93,8 @@ class Routes:
         self._idle: dict[Connection, str] = {}  # oldest first, each with its incarnation
         self._busy: dict[Connection, None] = {}
         self._health: dict[str, _NodeHealth] = {}
+        self._stripes = Counter[str]()  # of the large transfers, by incarnation
+        self._added_stripes = 0
         self._has_logged_relay = False
         self._closed: ShuffledError | None = None
 
@@ -113,6 +125,60 @@ class Routes:
         """Return the node's memory, if a connection has brought it."""
         return self.arenas.attached.get(node.incarnation) if self.arenas else None
 
+    async def in_stripes(
+        self,
+        own: Connection,
+        node: NodeInfo,
+        wanted: int,
+        work: Callable[[Connection], Awaitable[None]],
+    ) -> None:
+        """Run `work` on a connection and on some more, each of which takes what is left to do.
+
+        It never waits for more connections, and does without those that cannot be made.
+        """
+        room = MAX_STRIPES - self._stripes[node.incarnation]
+        added = min(min(wanted, room) - 1, MAX_ADDED_STRIPES - self._added_stripes)
+        if added <= 0 or own.relayed:
+            return await work(own)
+        connecting = [start_ahead(self._add_stripe(own, node)) for _ in range(added)]
+        unused = list(connecting)
+
+        async def on_own() -> None:
+            await work(own)
+            abandon(connecting)
+
+        async def on_added(task: asyncio.Task[Connection]) -> None:
+            await asyncio.wait([task])
+            if not (task.cancelled() or task.exception()):
+                unused.remove(task)
+                try:
+                    with task.result().exchange():
+                        await work(task.result())
+                finally:
+                    self.give_back(task.result(), node)
+
+        def give_back(task: asyncio.Task[Connection]) -> None:
+            if not (task.cancelled() or task.exception()):
+                self.give_back(task.result(), node)
+
+        counted = Counter({node.incarnation: 1 + added})
+        self._stripes += counted
+        self._added_stripes += added
+        try:
+            await together([on_own(), *map(on_added, connecting)])
+        finally:
+            self._stripes -= counted
+            self._added_stripes -= added
+            for task in unused:
+                task.cancel()
+                task.add_done_callback(give_back)
+
+    async def _add_stripe(self, own: Connection, node: NodeInfo) -> Connection:
+        """Take the same route as `own`. How that fares beside a busy link says nothing of it."""
+        connect = self.arenas.connect if self.arenas and own.stream.is_unix else self.connect_direct
+        connection = self._take_idle(node, False) or await connect(node, own.peer_timeout_s)
+        return self._hand_out(connection, own.peer_timeout_s)
+
     async def take(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
         """Return a connection, which must be handed to `give_back`."""
         if self._closed:
@@ -125,6 +191,9 @@ class Routes:
             except TRANSIENT:
                 self._note(node).avoid_until = time.monotonic() + AVOID_S
                 raise
+        return self._hand_out(connection, peer_timeout_s)
+
+    def _hand_out(self, connection: Connection, peer_timeout_s: float) -> Connection:
         if self._closed:
             connection.close()
             self.close(self._closed)  # of memory that was mapped meanwhile
@@ -212,9 +281,11 @@ class Routes:
                 del self._idle[oldest]
                 oldest.close()
         elif connection.stream.fell_silent:
-            health = self._note(node)
-            health.avoid_until = time.monotonic() + AVOID_S
-            health.silences += 1
+            health, now = self._note(node), time.monotonic()
+            health.avoid_until = now + AVOID_S
+            if now < health.silent_at + MIN_PEER_TIMEOUT_S:  # with another, which has counted
+                return
+            health.silences, health.silent_at = health.silences + 1, now
             if health.silences % 2 == 0 and not node.embedded:  # it connects, but carries no data
                 self._set_relayed(node, not connection.relayed, connection.stream.failure)
 

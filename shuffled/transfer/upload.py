@@ -19,7 +19,7 @@ from shuffled.base.tasks import cancel
 from shuffled.base.units import MIB
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.kinds.block import Publish
-from shuffled.protocol.node import MAX_SEGMENT_BYTES, Finish
+from shuffled.protocol.node import MAX_AHEAD_BYTES, Finish
 from shuffled.protocol.quotas import CheckQuota
 from shuffled.protocol.registry import AwaitCopies, Committed, Destination
 from shuffled.rows import ranges
@@ -126,7 +126,7 @@ class Upload:
 
     async def _send_piece(self, piece: OutputBuffers) -> Committed | None:
         self._deadline.progress()  # the time that the piece took to make was the caller's own
-        *segments, last = list(ranges.recut(piece.views, MAX_SEGMENT_BYTES)) or [[]]
+        *segments, last = list(ranges.recut(piece.views, MAX_AHEAD_BYTES)) or [[]]
         for segment in segments:
             await self._send(segment, None)
         finish = Finish(self._destination, piece.seal) if piece.seal else None

@@ -228,15 +228,19 @@ def _stream(target: cython.p_uchar, source: cython.p_uchar, most: uint64_t) -> u
     return count
 
 
-def sum_ranges(totals: Words, data: Bytes, at: Ints, positions: Ints, lengths: Ints) -> None:
+def sum_ranges(
+    totals: Words, data: Bytes, at: Ints, positions: Ints, lengths: Ints, target: Bytes, to: Ints
+) -> None:
     """Make the first total the checksum of some ranges.
 
-    They begin at `at` in `data`, and at `positions` in their outputs.
+    They begin at `at` in `data`, and at `positions` in their outputs. Unless `target` is empty,
+    they are copied to the places `to` there on the way.
     """
     results, source, starts = as_totals(totals), as_bytes(data, READ), as_words(at, READ)
     places, sizes = as_words(positions, READ), as_words(lengths, READ)
+    into, targets = as_bytes(target, WRITE), as_words(to, READ)
     thread = begin_loop(source)
-    is_sound = _sum_ranges(results, source, starts, places, sizes)
+    is_sound = _sum_ranges(results, source, starts, places, sizes, into, targets)
     end_loop(thread, is_sound)
 
 
@@ -244,15 +248,37 @@ def sum_ranges(totals: Words, data: Bytes, at: Ints, positions: Ints, lengths: I
 @cython.nogil
 @cython.exceptval(check=False)
 def _sum_ranges(
-    totals: Array, data: Array, at: Array, positions: Array, lengths: Array
+    totals: Array,
+    data: Array,
+    at: Array,
+    positions: Array,
+    lengths: Array,
+    target: Array,
+    to: Array,
 ) -> cython.bint:
-    if at.rows != lengths.rows or positions.rows != lengths.rows:
+    if at.rows != lengths.rows or positions.rows != lengths.rows or to.rows != lengths.rows:
         return False
     total: uint64_t = 0
     for i in range(lengths.rows):
         start, position, length = word_at(at, i), word_at(positions, i), word_at(lengths, i)
         if not holds(data, start, length):
             return False
-        total += sum_bytes(data.data + start, position, length, cython.NULL, cython.NULL)
+        copy: cython.p_uchar = cython.NULL
+        if target.rows:
+            if not holds(target, word_at(to, i), length):
+                return False
+            copy = target.data + word_at(to, i)
+            _announce_target(target, to, lengths, min(i + 2, lengths.rows - 1))
+        total += sum_bytes(data.data + start, position, length, cython.NULL, copy)
     set_word(totals, 0, total)
     return True
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _announce_target(target: Array, to: Array, lengths: Array, i: uint64_t) -> cython.void:
+    """The processor cannot foresee a jump to a distant place."""
+    for line in range(min(word_at(lengths, i), 4 * PAGE_BYTES) // CACHE_LINE_BYTES + 1):
+        machine.prefetch(target.data + word_at(to, i) + line * CACHE_LINE_BYTES)

@@ -64,6 +64,7 @@ SegmentReader: Any = cython.struct(
     segment=SegmentRow,
     file=cython.int,
     error=cython.int,
+    verifies=cython.bint,
     copied=uint64_t,
     stored=uint64_t,
     run_start=uint64_t,
@@ -84,12 +85,13 @@ def read_stored(
     copies: Ints,
     positions: Ints,
     lengths: Ints,
+    verify: cython.bint,
 ) -> None:
     """Copy ranges out of segments, unless `target` is empty.
 
-    The totals are the checksum of what was copied, and the checksum that the segments have stored
-    for it. Each row of `segments` is a `SegmentRow`, and the rows are sorted. The files are in
-    `folder`, which is empty if there are none.
+    The totals are the checksum of what was copied, which is 0 without `verify`, and the checksum
+    that the segments have stored for it. Each row of `segments` is a `SegmentRow`, and the rows are
+    sorted. The files are in `folder`, which is empty if there are none.
     """
     results, into = as_totals(totals), as_bytes(target, WRITE)
     wanted = cython.declare(WantedRanges)
@@ -98,7 +100,7 @@ def read_stored(
     reader = cython.declare(SegmentReader)
     memset(cython.address(reader), 0, cython.sizeof(reader))
     reader.memory, reader.segments = as_bytes(memory, READ), as_rows(segments, READ)
-    reader.folder, reader.file = folder, -1
+    reader.folder, reader.file, reader.verifies = folder, -1, verify
 
     # Even a short read can wait for the disk.
     thread = machine.PyEval_SaveThread() if reader.folder[0] else begin_loop(into)
@@ -166,7 +168,7 @@ def _visit_ranges(
                 _announce(reader, found)
             elif reader.file < 0:
                 _read_memory(reader, found, into)
-            elif not into or not _read_file(reader, found, into):
+            elif not _read_file(reader, found, into):
                 return False
             position += found.length
             place += found.length
@@ -296,9 +298,11 @@ def _read_memory(
         _end_run(reader)
         reader.run_start = found.position
     reader.run_end = found.position + found.length
-    if into:
-        data = reader.memory.data + reader.segment.base + found.skip
+    data = reader.memory.data + reader.segment.base + found.skip
+    if into and reader.verifies:
         reader.copied += sum_bytes(data, found.position, found.length, cython.NULL, into)
+    elif into:
+        memcpy(into, data, found.length)
 
 
 @cython.cfunc
@@ -329,12 +333,20 @@ def _read_file(
     buffers[1].iov_base, buffers[1].iov_len = into, found.length
     buffers[2].iov_base, buffers[2].iov_len = after, found.after
     buffers[3].iov_base, buffers[3].iov_len = sums, 8 * found.pages
-    size = found.before + found.length + found.after
-    if not _read_exactly(reader, buffers, 3, size, found.skip - found.before):
-        return False
+    size, start = found.before + found.length + found.after, found.skip - found.before
+    if into:
+        if not _read_exactly(reader, buffers, 3, size, start):
+            return False
+    else:
+        if found.before and not _read_exactly(reader, buffers, 1, found.before, start):
+            return False
+        end = found.skip + found.length
+        if found.after and not _read_exactly(reader, buffers + 2, 1, found.after, end):
+            return False
     if not _read_exactly(reader, buffers + 3, 1, 8 * found.pages, found.sums_at):
         return False
-    reader.copied += sum_bytes(into, found.position, found.length, cython.NULL, cython.NULL)
+    if into and reader.verifies:
+        reader.copied += sum_bytes(into, found.position, found.length, cython.NULL, cython.NULL)
     _add_stored(reader, found, sums, before, after)
     return True
 

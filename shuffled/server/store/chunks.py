@@ -12,6 +12,7 @@ import numpy as np
 from shuffled.base.errors import CorruptionError, ProtocolError
 from shuffled.base.tasks import in_pool
 from shuffled.base.units import KIB
+from shuffled.net.blocking_socket import FileRange
 from shuffled.protocol.node import ExtentList
 from shuffled.rows import ranges
 from shuffled.rows.checksums import StoredSegments
@@ -20,6 +21,7 @@ from shuffled.server.store.store import Copy, CopyStore
 from shuffled.server.store.tier import DamageError, FileSegment, MappedSegment, Segment
 
 _SHORT_BYTES = 16 * KIB  # up to here, copying an extent costs less than sending it from where it is
+_SENDFILE_BYTES = 128 * KIB  # From here on, a range of memory is worth a call of its own.
 # This bounds an extent, so that those of a request add up without an overflow.
 _MOST_BYTES = 1 << 47
 _FILE_FAULTS: dict[int | None, str] = {
@@ -43,22 +45,31 @@ class Chunk(NamedTuple):
     views: list[memoryview]
     checksum: int  # It is derived from the writer's checksums.
 
-    def stored_checksum(self, _: object) -> int:
-        return self.checksum
 
-
-def chunks(extents: ExtentList, size_bytes: int) -> Iterator[Extents]:
-    """Cut the extents of a request into groups of `size_bytes`. Their `output` is a copy's id."""
-    if (only := extents.only()) and 0 <= only[1] <= _MOST_BYTES and 0 < only[2] <= size_bytes:
-        yield Extents.of(*only)  # For a small block, the code below would be most of the work.
-        return
+def checked(extents: ExtentList) -> Extents:
+    """Return the extents of a request that are not empty. Their `output` is a copy's id."""
+    if (only := extents.only()) and 0 <= only[1] <= _MOST_BYTES and 0 < only[2] <= _MOST_BYTES:
+        return Extents.of(*only)  # For a small block, the code below would be most of the work.
     copy_ids, offsets, lengths = extents.columns()
     if min(offsets.min(), lengths.min()) < 0 or max(offsets.max(), lengths.max()) > _MOST_BYTES:
         raise ProtocolError("an extent of a read lies outside every copy")
-    wanted = Extents(copy_ids, offsets, lengths, lengths)
-    for group in (wanted if lengths.all() else wanted[lengths > 0]).cut(size_bytes):
-        if len(group):
-            yield dataclasses.replace(group, target=ranges.offsets_of(group.length)[:-1])
+    wanted = Extents(copy_ids, offsets, lengths, ranges.offsets_of(lengths)[:-1])
+    return wanted if lengths.all() else wanted[lengths > 0]
+
+
+def chunks(extents: Extents, size_bytes: int) -> Iterator[Extents]:
+    """Cut extents that lie end to end into groups of `size_bytes`, whose targets begin at 0."""
+    for number, group in enumerate(extents.cut(size_bytes) if len(extents) else ()):
+        target = group.target - number * size_bytes
+        yield dataclasses.replace(group, target=target) if number else group
+
+
+def are_long(extents: Extents) -> bool:
+    return extents.size_bytes > _SHORT_BYTES * len(extents)
+
+
+def has_files(store: CopyStore, extents: Extents) -> bool:
+    return any(copy.has_files for copy in _copies(store, extents).values())
 
 
 async def load(
@@ -66,17 +77,45 @@ async def load(
 ) -> Chunk:
     """Load a chunk. Without `verify`, long ranges of memory are neither read nor copied."""
     copies = _copies(store, extents)
-    arena, has_files = store.memory.arena.data, any(copy.has_files for copy in copies.values())
-    descriptions = (copy.description for copy in copies.values())
-    stored = StoredSegments(arena, descriptions, store.disk.folder if has_files else b"")
-    size_bytes = extents.target.item(-1) + extents.length.item(-1)
-    if not (verify or has_files) and size_bytes > _SHORT_BYTES * len(extents):
-        return Chunk(list(_views(copies, extents)), stored.checksum(extents))
+    stored, uses_disk = _stored(store, copies)
+    if not (verify or uses_disk) and are_long(extents):
+        views = [_view(*piece) for piece in _pieces(copies, extents)]
+        return Chunk(views, stored.checksum(extents))
 
     ranges.keep_steps_on_the_heap()
+    size_bytes = extents.target.item(-1) + extents.length.item(-1)
     into = np.empty(size_bytes, np.uint8) if into is None else into
-    gather = functools.partial(_gather, stored, copies, extents, into)
-    return Chunk([into.data], await in_pool(store.disk.threads, gather) if has_files else gather())
+    gather = functools.partial(_gather, stored, copies, extents, into, verify)
+    return Chunk([into.data], await in_pool(store.disk.threads, gather) if uses_disk else gather())
+
+
+def in_place(store: CopyStore, extents: Extents) -> tuple[list[memoryview | FileRange], int]:
+    """Return where a chunk lies, and its writer's checksum. This may wait for the disk.
+
+    The place may go to other data before the system has sent it. The reader then finds a mismatch.
+    """
+    copies, descriptor = _copies(store, extents), store.memory.arena.descriptor
+    parts: list[memoryview | FileRange] = []
+    for segment, start, size in _pieces(copies, extents):
+        if isinstance(segment, FileSegment):
+            parts.append(FileRange(segment.path, start - segment.start, size))
+        elif descriptor is not None and size >= _SENDFILE_BYTES:
+            parts.append(FileRange(descriptor, segment.base + start - segment.start, size))
+        else:
+            parts.append(_view(segment, start, size))
+    stored, _ = _stored(store, copies)
+    try:
+        return parts, stored.checksum(extents)
+    except OSError:
+        return parts, _gather(stored, copies, extents, np.empty(extents.size_bytes, np.uint8), True)
+
+
+def _stored(store: CopyStore, copies: dict[int, Copy]) -> tuple[StoredSegments, bool]:
+    """Return the segments of some copies, and whether any is a file."""
+    uses_disk = any(copy.has_files for copy in copies.values())
+    descriptions = (copy.description for copy in copies.values())
+    folder = store.disk.folder if uses_disk else b""
+    return StoredSegments(store.memory.arena.data, descriptions, folder), uses_disk
 
 
 def _copies(store: CopyStore, extents: Extents) -> dict[int, Copy]:
@@ -96,26 +135,27 @@ def _copies(store: CopyStore, extents: Extents) -> dict[int, Copy]:
     return copies
 
 
-def _rows(extents: Extents) -> Iterator[tuple[int, int, int, int]]:
-    return zip(*(column.tolist() for column in vars(extents).values()), strict=True)
+def _pieces(copies: dict[int, Copy], extents: Extents) -> Iterator[tuple[Segment, int, int]]:
+    columns = extents.output.tolist(), extents.offset.tolist(), extents.length.tolist()
+    for copy_id, offset, length in zip(*columns, strict=True):
+        yield from copies[copy_id].pieces(offset, length)
 
 
-def _views(copies: dict[int, Copy], extents: Extents) -> Iterator[memoryview]:
-    for copy_id, offset, length, _ in _rows(extents):
-        for segment, start, size in copies[copy_id].pieces(offset, length):
-            assert isinstance(segment, MappedSegment)
-            yield segment.view[start - segment.start :][:size]
+def _view(segment: Segment, start: int, size_bytes: int) -> memoryview:
+    assert isinstance(segment, MappedSegment)
+    return segment.view[start - segment.start :][:size_bytes]
 
 
-def _gather(stored: StoredSegments, copies: dict[int, Copy], extents: Extents, into: Bytes) -> int:
+def _gather(
+    stored: StoredSegments, copies: dict[int, Copy], extents: Extents, into: Bytes, verify: bool
+) -> int:
     with contextlib.suppress(OSError):
-        if (checksum := stored.copy(extents, into)) is not None:
+        if (checksum := (stored.copy if verify else stored.checksum)(extents, into)) is not None:
             return checksum
-    for copy_id, offset, length, _ in _rows(extents):
-        for segment, start, size in copies[copy_id].pieces(offset, length):
-            if damage := _damage(stored, segment, Extents.of(copy_id, start, size), into):
-                path = segment.path if isinstance(segment, FileSegment) else None
-                raise DamageError(copy_id, damage, path)
+    for segment, start, size in _pieces(copies, extents):
+        if damage := _damage(stored, segment, Extents.of(segment.copy_id, start, size), into):
+            path = segment.path if isinstance(segment, FileSegment) else None
+            raise DamageError(segment.copy_id, damage, path)
     raise CorruptionError("a read of its store failed, and then succeeded")
 
 

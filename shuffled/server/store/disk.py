@@ -77,7 +77,7 @@ class DiskTier(Tier):
         if not self.has_room(cost_bytes):
             return None
         self.account(cost_bytes)
-        return self.new_file(copy_id, size_bytes, _blank_sums(copy_id, start, size_bytes))
+        return self.new_file(copy_id, size_bytes, PageSums.blank(start, size_bytes, copy_id))
 
     def new_file(self, copy_id: int, size_bytes: int, sums: PageSums) -> SpillFile:
         """Name a new file, which is not yet written and not yet accounted for."""
@@ -99,7 +99,7 @@ class DiskTier(Tier):
     def probe(self) -> tuple[str | None, int]:
         """Try the disk. Return its fault, if it has one, and its free bytes."""
         data = memoryview(secrets.token_bytes(CHUNK_BYTES))
-        (file := self.new_file(0, len(data), _blank_sums(0, 0, len(data)))).sums.add(0, [data])
+        (file := self.new_file(0, len(data), PageSums.blank(0, len(data)))).sums.add(0, [data])
         try:
             file.write(0, data)
             stored = StoredSegments(
@@ -121,10 +121,6 @@ def check_room(folder: Path, size_bytes: int) -> None:
     disk = shutil.disk_usage(folder)
     if disk.free - size_bytes < min(MAX_RESERVE_BYTES, disk.total // 4):
         raise OSError(errno.ENOSPC, "the disk is full, but for the room that a journal needs")
-
-
-def _blank_sums(copy_id: int, start: int, size_bytes: int) -> PageSums:
-    return PageSums(start, np.full(checksums.page_count(start, size_bytes), copy_id, np.uint64))
 
 
 def cost_of(start: int, size_bytes: int) -> int:

@@ -28,6 +28,7 @@ class Copy:
     size_bytes: int = 0
     segments: list[Segment] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
+    early: dict[int, Segment] | None = None  # These have overtaken others, and wait for them.
     # This describes the segments for their readers.
     description: bytearray = field(default_factory=bytearray)
     has_files: bool = False
@@ -36,17 +37,26 @@ class Copy:
     persisted: DurableFiles | None = None  # --persist has added these files for it.
     is_on_disk: bool = False  # It would survive a restart.
 
+    def lacks(self, start: int) -> bool:
+        return start >= self.size_bytes and not (self.early and start in self.early)
+
     def add(self, segment: Segment) -> None:
+        if segment.start > self.size_bytes:
+            self.early = (self.early or {}) | {segment.start: segment}
+            return
         self.segments.append(segment)
         self.starts.append(self.size_bytes)
-        self.size_bytes += segment.size_bytes
         self.description += segment.describe()
         self.has_files |= isinstance(segment, FileSegment)
+        self.size_bytes += segment.size_bytes
+        if self.early and self.size_bytes in self.early:
+            self.add(self.early.pop(self.size_bytes))
 
     @property
     def parts(self) -> list[Segment]:
         """All of these are freed with it. The manifest is first, so it never outlasts its files."""
-        return [self.persisted, *self.segments] if self.persisted else self.segments
+        segments = [*self.segments, *self.early.values()] if self.early else self.segments
+        return [self.persisted, *segments] if self.persisted else segments
 
     def pieces(self, offset: int, length: int) -> Iterator[tuple[Segment, int, int]]:
         """Yield the segments that a range lies in, each with its part of the range."""
@@ -77,9 +87,9 @@ class CopyStore:
         limits = memory.used_bytes, memory.limit_bytes or 0, disk.used_bytes, disk.limit_bytes
         return Usage(*limits, len(self.copies))
 
-    async def reserve(self, copy: Copy, size_bytes: int) -> Segment:
-        """Reserve a copy's next segment, which must be added to it or be given to `free`."""
-        start = copy.size_bytes
+    async def reserve(self, copy: Copy, size_bytes: int, start: int | None = None) -> Segment:
+        """Reserve a segment, by default the next. It must be added or be given to `free`."""
+        start = copy.size_bytes if start is None else start
         for tier in (self.memory, self.disk):
             if segment := await tier.allocate(copy.id, start, size_bytes):
                 self.spilled_bytes += size_bytes * (tier is self.disk)

@@ -81,7 +81,9 @@ def _of_node(node: StorageNode) -> Iterator[Metric]:
     yield _counter(
         "node_stale_refusals", "Requests for another incarnation.", service.stale_refusals
     )
-    yield _counter("node_full_refusals", "Writes that found no room.", service.full_refusals)
+    yield _counter(
+        "node_full_refusals", "Writes that found no room.", service.appends.full_refusals
+    )
     yield _counter("node_disk_faults", "Copies that the disk damaged.", service.disk_faults)
     yield _counter("node_memory_faults", "Copies damaged in memory.", service.memory_faults)
     yield _counter("node_spilled_bytes", "Data that went to disk.", node.store.spilled_bytes)
