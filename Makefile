@@ -14,7 +14,7 @@ OLDEST_PARTS := core torch spark dask ray
 .PHONY: test-harnesses test-s3 test-monitoring test-examples test-kubernetes
 .PHONY: simulate chaos chaos-standby soak fuzz
 .PHONY: lint generate docs wheel clean
-.PHONY: bench bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
+.PHONY: bench bench-links bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -101,6 +101,9 @@ wheel: $(VENV)/has-wheel
 
 bench: $(VENV)/has-bench $(VENV)/has-test
 	$(BIN)/python -m bench $(ARGS)
+
+bench-links: $(VENV)/has-bench
+	$(BIN)/python -m bench.links $(ARGS)
 
 bench-peers: $(VENV)/has-bench-peers
 	$(BIN)/python -m bench.peers $(ARGS)

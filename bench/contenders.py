@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import socket
+import ssl
 import statistics
 import time
 
@@ -91,14 +92,15 @@ def _bulk_getter(writer, reader, size_bytes):
 
 
 @contextlib.contextmanager
-def _writer_and_reader(host):
-    with hosts.cluster() as cluster, cluster.connect(0) as writer, cluster.connect(host) as reader:
-        yield writer, reader
+def _writer_and_reader(host, **options):
+    with hosts.cluster(**options) as cluster, cluster.connect(0) as writer:
+        with cluster.connect(host) as reader:
+            yield writer, reader
 
 
 @contextlib.contextmanager
-def bulk(size_bytes=BULK_BYTES, host=hosts.ELSEWHERE):
-    with _writer_and_reader(host) as clients:
+def bulk(size_bytes=BULK_BYTES, host=hosts.ELSEWHERE, tls=False):
+    with _writer_and_reader(host, tls=tls) as clients:
         yield _bulk_getter(*clients, size_bytes)
 
 
@@ -146,16 +148,20 @@ def replicated_read(signal_number):
     yield run
 
 
-def _socket_sender(pipe, address, size_bytes):
+def _socket_sender(pipe, address, size_bytes, files):
     words = bulk_words(size_bytes)
-    with socket.create_connection(address) as sock:
-        pipe.send(words.sum())
+    pipe.send(words.sum())
+    sock = socket.create_connection(address)
+    if files:
+        context = ssl.create_default_context(cafile=files["tls_ca"])
+        sock = context.wrap_socket(sock, server_hostname=address[0])
+    with sock:
         while sock.recv(1):
             sock.sendall(words)
 
 
 @contextlib.contextmanager
-def raw_socket(size_bytes):
+def raw_socket(size_bytes, tls=False):
     """Blocking `sendall` and `recv_into` between two processes, into fresh memory, unchecked."""
 
     def copy():
@@ -163,15 +169,20 @@ def raw_socket(size_bytes):
         words = np.empty(size_bytes // 8, np.uint64)
         left = memoryview(words).cast("B")
         while left:
-            received = sock.recv_into(left, 0, socket.MSG_WAITALL)
+            received = sock.recv_into(left, 0, 0 if tls else socket.MSG_WAITALL)
             assert received, "the sender has gone"
             left = left[received:]
         return words
 
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        process(_socket_sender, listener.getsockname(), size_bytes) as pipe,
+        hosts.certified() if tls else contextlib.nullcontext() as files,
+        process(_socket_sender, listener.getsockname(), size_bytes, files) as pipe,
     ):
-        expected_sum = receive(pipe)
-        with listener.accept()[0] as sock:
+        expected_sum, (sock, _) = receive(pipe), listener.accept()
+        if tls:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(files["tls_cert"], files["tls_key"])
+            sock = context.wrap_socket(sock, server_side=True)
+        with sock:
             yield lambda: _timed_copy(copy, expected_sum)

@@ -118,10 +118,10 @@ def cases(scale=1):
     bulk_bytes = contenders.BULK_BYTES // scale
     blocks = f"{many.maps:,} x {many.maps:,} of {many.size_bytes // many.maps**2} B"
     return {
-        "keyed": Case([Target("keyed", 3.5)], _shuffles(keyed, ALL_ENGINES)),
-        "tiny": Case([Target("tiny", 13)], _shuffles(tiny, ENGINES)),
+        "keyed": Case([Target("keyed", 4)], _shuffles(keyed, ALL_ENGINES)),
+        "tiny": Case([Target("tiny", 15)], _shuffles(tiny, ENGINES)),
         "epoch": Case(
-            [Target("epoch, by a seeded shuffle", 1.7)], _shuffles(epoch, ["Ray", "Ray-files"]), 5
+            [Target("epoch, by a seeded shuffle", 2)], _shuffles(epoch, ["Ray", "Ray-files"]), 5
         ),
         "loader": Case(
             [Target("epoch, by the loader", 1)],
@@ -147,7 +147,7 @@ def cases(scale=1):
             repeats=5,
         ),
         "bulk": Case(
-            [Target("get of 1 GiB from another host", 0.9)],
+            [Target("get of 1 GiB from another host", 1)],
             {
                 OURS: partial(contenders.bulk, bulk_bytes),
                 "socket": partial(contenders.raw_socket, bulk_bytes),
@@ -155,12 +155,21 @@ def cases(scale=1):
             },
             repeats=5,
         ),
+        "tls": Case(
+            [Target("get of 1 GiB from another host, with TLS", 1)],
+            {
+                OURS: partial(contenders.bulk, bulk_bytes, tls=True),
+                "socket": partial(contenders.raw_socket, bulk_bytes, tls=True),
+                "Flight": partial(flight.bulk, bulk_bytes, tls=True),
+            },
+            repeats=5,
+        ),
         "near-get": Case(
-            [Target("get of 1 KiB on the node's host", 1)],
+            [Target("get of 1 KiB on the node's host", 2)],
             {OURS: partial(contenders.small_get, host=0), "Flight": flight.action},
         ),
         "get": Case(
-            [Target("get of 1 KiB from another host", 1)],
+            [Target("get of 1 KiB from another host", 1.2)],
             {OURS: contenders.small_get, "Flight": flight.action},
         ),
         "many": Case(
