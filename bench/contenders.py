@@ -93,9 +93,12 @@ def _bulk_getter(writer, reader, size_bytes):
 
 @contextlib.contextmanager
 def _writer_and_reader(host, **options):
-    with hosts.cluster(**options) as cluster, cluster.connect(0) as writer:
-        with cluster.connect(host) as reader:
-            yield writer, reader
+    with (
+        hosts.cluster(**options) as cluster,
+        cluster.connect(0) as writer,
+        cluster.connect(host) as reader,
+    ):
+        yield writer, reader
 
 
 @contextlib.contextmanager

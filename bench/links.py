@@ -65,7 +65,7 @@ def _transfers(size_bytes, **options):
 
         def load(client):
             np.add(words, np.uint64(0x9E3779B97F4A7C15), out=words)
-            series.publish({"words": words}, version=(version := next(versions)))
+            series.publish(version := next(versions), {"words": words})
             return lambda: client.weights("weights", keep=1).load(version=version)[1]["words"]
 
         def checked(prepare):

@@ -17,16 +17,16 @@ from shuffled.base.tasks import pop, together
 from shuffled.base.units import MIB
 from shuffled.net.connection import Connection
 from shuffled.protocol.common import NodeInfo
-from shuffled.protocol.frames import CHUNK_BYTES, Compression
+from shuffled.protocol.frames import Compression
 from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, Read, Sum
 from shuffled.rows.checksums import PageSums
 from shuffled.rows.ranges import Bytes, Extents, Ints
 from shuffled.transfer.locations import NOWHERE, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
 from shuffled.transfer.receiving import extent_list, receive
-from shuffled.transfer.routes import MAX_STRIPES, MIN_STRIPE_BYTES, Routes, cause_of
+from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, cause_of, stripe_bytes
 
-_MOST_REQUEST_BYTES = 32 * MIB  # so that a faster connection takes more of a transfer
+_ROUND_BYTES = 256 * MIB  # A longer read takes several rounds, so a faster connection does more.
 
 
 @dataclass
@@ -261,11 +261,9 @@ def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]
 
 def _requests(extents: Extents, may_cut: bool) -> Iterator[Extents]:
     """Cut extents into requests: within the limit of one, and enough for several connections."""
-    groups, size_bytes = [extents], extents.size_bytes
-    if may_cut and (count := min(size_bytes // MIN_STRIPE_BYTES, MAX_STRIPES)) > 1:
-        step_bytes = min(-(-size_bytes // count // CHUNK_BYTES) * CHUNK_BYTES, _MOST_REQUEST_BYTES)
-        groups = list(extents.cut(step_bytes))
-    for group in groups:
+    size_bytes = extents.size_bytes
+    is_cut = may_cut and size_bytes >= 2 * MIN_STRIPE_BYTES
+    for group in extents.cut(stripe_bytes(size_bytes, _ROUND_BYTES)) if is_cut else [extents]:
         if len(group) <= MAX_EXTENTS:
             yield group
             continue

@@ -6,26 +6,42 @@ import secrets
 from collections import deque
 from collections.abc import Callable
 
-from shuffled.base.deadline import DISCARD_S
+from shuffled.base.deadline import DISCARD_S, Deadline
 from shuffled.base.errors import ShuffledError
+from shuffled.base.tasks import pop
 from shuffled.net.blocking_socket import MAX_VIEWS
 from shuffled.net.connection import Connection
 from shuffled.protocol.codec import Answer, replace
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES
-from shuffled.protocol.node import MAX_SEGMENT_BYTES, Append, Borrow, Discard, Finish, Read
+from shuffled.protocol.node import (
+    MAX_AHEAD_BYTES,
+    MAX_SEGMENT_BYTES,
+    Append,
+    Borrow,
+    Discard,
+    Finish,
+    Read,
+)
 from shuffled.protocol.registry import Committed
 from shuffled.rows import checksums, ranges
 from shuffled.rows.ranges import Extents
 from shuffled.transfer.arenas import MIN_LOAN_BYTES
 from shuffled.transfer.receiving import extent_list, receive
-from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, blaming
+from shuffled.transfer.routes import Routes, blaming, stripe_bytes
 
 
 class PartialCopy:
     """This class builds up a copy on one node, which keeps it while the connection is open."""
 
-    def __init__(self, routes: Routes, node: NodeInfo, report_progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        routes: Routes,
+        node: NodeInfo,
+        deadline: Deadline,
+        report_progress: Callable[[], None],
+    ) -> None:
+        self._deadline = deadline
         self._report_progress = report_progress
         self.node = node
         self.size_bytes = 0
@@ -33,6 +49,7 @@ class PartialCopy:
         self._copy_id = secrets.randbits(63)
         self._connection: Connection | None = None
         self._is_begun = False  # The node may keep something, even if no append has succeeded.
+        self._answered: set[int] | None = None  # the segments that an append has stored so far
 
     async def _connected(self, peer_timeout_s: float) -> Connection:
         if self._connection is None or not self._connection.stream.is_open:
@@ -46,7 +63,9 @@ class PartialCopy:
     ) -> Committed | None:
         """Add up to `MAX_AHEAD_BYTES`. After a failure, the same bytes may be added again."""
         size_bytes = sum(map(len, views))
-        step_bytes = self._segment_bytes(size_bytes)
+        # A repeat must cut the same segments, so this depends on nothing that could change.
+        is_near = self._routes.is_near(self.node)
+        step_bytes = MAX_SEGMENT_BYTES if is_near else stripe_bytes(size_bytes, MAX_AHEAD_BYTES)
         with blaming(self.node), (connection := await self._connected(peer_timeout_s)).exchange():
             if size_bytes <= step_bytes:
                 answer = await self._append(connection, 0, views, finish)
@@ -58,38 +77,39 @@ class PartialCopy:
                     answer = await connection.next_answer()
         with blaming(self.node):
             committed: Committed | None = answer.result(Append.reply_type)
-        self.size_bytes += size_bytes
+        self.size_bytes, self._answered = self.size_bytes + size_bytes, None
         return committed
-
-    def _segment_bytes(self, size_bytes: int) -> int:
-        """A repeat must cut the same segments, so this depends on nothing that could change."""
-        if self._routes.is_near(self.node):
-            return MAX_SEGMENT_BYTES
-        return -(-size_bytes // max(1, size_bytes // MIN_STRIPE_BYTES) // CHUNK_BYTES) * CHUNK_BYTES
 
     async def _append_all(
         self, own: Connection, views: list[memoryview], step_bytes: int
     ) -> Answer:
         """Send segments over several connections. Return the first refusal, if there is one.
 
-        The first segment goes over the copy's own connection, which alone keeps it on the node.
+        The first segment goes over the copy's own connection, which alone keeps it on the node. So
+        does all of a repeat, as a link that often breaks gets one segment through sooner than many.
         """
-        if not self.size_bytes:  # The other connections need a copy to add to.
-            self._is_begun = True
+        if not self.size_bytes or self._answered is not None:
+            self._is_begun = True  # An empty segment creates the copy, or claims it again.
             if (answer := await self._append(own, 0, [], None)).error:
                 return answer
-        waiting = deque(enumerate(ranges.recut(views, step_bytes)))
-        answers: dict[int, Answer] = {}
+        segments = dict(enumerate(ranges.recut(views, step_bytes)))
+        count = len(segments) if self._answered is None else 1
+        answered = self._answered = self._answered or set()
+        waiting = deque(number for number in segments if number not in answered)
+        refusals: dict[int, Answer] = {}
 
         async def append_in_turn(connection: Connection) -> None:
-            while waiting:
-                number, segment = waiting.popleft()
-                answers[number] = await self._append(connection, number * step_bytes, segment, None)
-                if answers[number].error:
+            while (number := pop(waiting)) is not None:
+                answer = await self._append(connection, number * step_bytes, segments[number], None)
+                if answer.error:
+                    refusals[number] = answer
                     waiting.clear()
+                else:
+                    answered.add(number)
+                    self._deadline.progress()
 
-        await self._routes.in_stripes(own, self.node, len(waiting), append_in_turn)
-        return answers[min(answers, key=lambda number: (not answers[number].error, number))]
+        await self._routes.in_stripes(own, self.node, count, append_in_turn)
+        return refusals[min(refusals)] if refusals else Answer(0)
 
     async def _append(
         self,

@@ -174,7 +174,7 @@ class Upload:
                 f"no node has room for {self._deadline.doing} ({reasons}): release data that is "
                 "no longer needed, add nodes, raise --memory or --disk, or run `shuffled doctor`"
             )
-        old, new = self._copy, PartialCopy(self._routes, node, self.report_progress)
+        old, new = self._copy, PartialCopy(self._routes, node, self._deadline, self.report_progress)
         try:
             while old is not None and (left_bytes := old.size_bytes - new.size_bytes):
                 size_bytes = min(left_bytes, RUN_BYTES)

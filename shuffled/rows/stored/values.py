@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from shuffled.base.errors import LimitError
 from shuffled.base.extras import need_arrow
 from shuffled.protocol import codec
-from shuffled.rows import ranges
+from shuffled.protocol.node import MAX_AHEAD_BYTES
 from shuffled.rows.conversion import subclasses, tensors, trees
 from shuffled.rows.conversion.ndarrays import (
     build_dtype,
@@ -76,12 +76,16 @@ def to_bytes(value: object) -> tuple[bytes, int]:
 
 
 def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator[OutputBuffers]:
+    """Later pieces of one large view are longer, as they take no memory of their own."""
     sealer = Sealer()
-    for group in ranges.recut(views, RUN_BYTES):
-        for view in group:
-            sealer.add(view)
-        if sealer.held_bytes == RUN_BYTES:
-            yield sealer.piece()
+    for view in views:
+        while view:
+            most_bytes = min(max(RUN_BYTES, sealer.size_bytes), MAX_AHEAD_BYTES)
+            room = (most_bytes if len(view) > RUN_BYTES else RUN_BYTES) - sealer.held_bytes
+            sealer.add(view[:room])
+            view = view[room:]
+            if sealer.held_bytes >= RUN_BYTES:
+                yield sealer.piece()
     yield sealer.last_piece(footer, meta, [meta])
 
 
@@ -235,7 +239,8 @@ def _slabs(array: NDArray[Any]) -> Iterator[memoryview]:
 
     One that is stored otherwise is copied a little at a time.
     """
-    if array.nbytes <= RUN_BYTES or array.ndim == 0:
+    is_as_stored = array.flags.c_contiguous and array.dtype.names is None
+    if is_as_stored or array.nbytes <= RUN_BYTES or array.ndim == 0:
         yield stable_bytes(array).data
     elif len(array) == 1:
         yield from _slabs(array[0, ...])
