@@ -28,6 +28,15 @@ WRAPPED = (
 WRAPPED += ("Queue", "QueueLoader")
 # A value for a queue is encoded on the caller's thread, which spares two changes of thread.
 PASSED_AS = {"mix.sources": "_unwrapped(sources)", "Queue.put.value": "encode(value, key)"}
+# These have an early part, which `shuffled/base/early.py` explains.
+EARLY = {
+    "Client.get",
+    "Client.latest",
+    "Client.put",
+    "Dataset.write",
+    "Shuffle.write",
+    "Shuffle.write_blocks",
+}
 STRETCH = re.compile(r"^( *)(# Generated from (\w+)\.(\w+)\.\n).*?(?= *# End of gen)", re.S | re.M)
 
 
@@ -51,7 +60,8 @@ def blocking(function, owner, prefix=""):
     call = f"{owner}.{function.name}" + ("" if is_property else f"({', '.join(arguments)})")
     returns = ast.unparse(function.returns).strip("'")
     if isinstance(function, ast.AsyncFunctionDef):
-        call = f"event_loop.run({call})"
+        option = ", begins_early=True" if f"{prefix}{function.name}" in EARLY else ""
+        call = f"event_loop.run({call}{option})"
     elif returns.startswith("AsyncGenerator"):
         call, returns = f"event_loop.iterate({call})", returns.removeprefix("Async")
     if (kind := returns.partition("[")[0]) in WRAPPED:

@@ -17,6 +17,7 @@ import numpy as np
 
 from shuffled.base.checks import check_int
 from shuffled.base.deadline import Deadline
+from shuffled.base.early import on_loop
 from shuffled.base.errors import (
     TRANSIENT,
     CorruptionError,
@@ -193,12 +194,19 @@ async def get(
     """A small block gets one attempt without a hold, and mostly comes with the first answer."""
     key, deadline = session.name(name), session.deadline(f"getting block {name!r}", timeout)
     after = 0 if after is None else check_int(after, "after", 0, 2**63)
-    newer = await _await_newer(session, key, after, deadline, functools.partial(Peek, key, after))
+    newer: SmallBlock | _Hold
+    if isinstance(peeked := await session.shortcuts.ask_registry(Peek(key, after)), SmallBlock):
+        newer = peeked
+    else:
+        await on_loop()
+        ask = functools.partial(Peek, key, after)
+        newer = await _await_newer(session, key, after, deadline, ask)
     if isinstance(newer, _Hold):
         return await _read_newest(session, key, after, deadline, HeldBlock.value, newer)
     try:
         data = await _read_small(session, newer, deadline)
     except TRANSIENT as error:  # its node has failed, or the copy was taken away
+        await on_loop()
         session.registry.count_retry(cause_of(error))
         if await session.registry.call(m.Lookup(key), deadline) is None:
             raise ReleasedError(f"block {name!r} was deleted, or has expired") from None
@@ -212,6 +220,7 @@ async def get(
 
 async def _read_small(session: Session, small: SmallBlock, deadline: Deadline) -> Buffer:
     if small.content is None:
+        await on_loop()
         return await _fetch_small(session.routes, small, deadline)
     if digest_of(small.content, [small.meta]) != small.digest:
         raise CorruptionError("the registry's copy of a block failed its digest")

@@ -103,7 +103,8 @@ class Shuffle(_Wrapper[shuffle.Shuffle]):
             DataLostError: A node failed after it had part of an iterator, which cannot be repeated.
         """
         event_loop.run(
-            self._aio.write(map_id, data, partition_ids=partition_ids, if_exists=if_exists)
+            self._aio.write(map_id, data, partition_ids=partition_ids, if_exists=if_exists),
+            begins_early=True,
         )
 
     def write_blocks(
@@ -121,7 +122,9 @@ class Shuffle(_Wrapper[shuffle.Shuffle]):
             SchemaError: Another map of the shuffle holds rows.
             OutOfSpaceError: No node has room for the map.
         """
-        event_loop.run(self._aio.write_blocks(map_id, blocks, if_exists=if_exists))
+        event_loop.run(
+            self._aio.write_blocks(map_id, blocks, if_exists=if_exists), begins_early=True
+        )
 
     def read(
         self, partition: int, *, timeout: float | None = None, recompute: Recompute | None = None
@@ -798,7 +801,7 @@ class Dataset(_Wrapper[dataset.Dataset]):
             OutOfSpaceError: No node has room for the shard.
             DataLostError: A node failed after it had part of an iterator, which cannot be repeated.
         """
-        event_loop.run(self._aio.write(shard_id, data, if_exists=if_exists))
+        event_loop.run(self._aio.write(shard_id, data, if_exists=if_exists), begins_early=True)
 
     def count(self, *, timeout: float | None = None, recompute: Recompute | None = None) -> int:
         """Count the rows, once all shards are written.
@@ -1604,7 +1607,8 @@ class Client(_Wrapper[client.Client]):
             TypeError: The value holds something else. The message says where.
         """
         return event_loop.run(
-            self._aio.put(name, value, overwrite=overwrite, replicas=replicas, ttl=ttl)
+            self._aio.put(name, value, overwrite=overwrite, replicas=replicas, ttl=ttl),
+            begins_early=True,
         )
 
     def get(self, name: str, timeout: float | None = None) -> Any:
@@ -1622,7 +1626,7 @@ class Client(_Wrapper[client.Client]):
             DataLostError: The block has no copy left.
             ConflictError: The name is that of a shuffle or a dataset.
         """
-        return event_loop.run(self._aio.get(name, timeout))
+        return event_loop.run(self._aio.get(name, timeout), begins_early=True)
 
     def latest(
         self, name: str, after: int | None = None, timeout: float | None = None
@@ -1644,7 +1648,7 @@ class Client(_Wrapper[client.Client]):
             DataLostError: The block has no copy left.
             ConflictError: The name is that of a shuffle or a dataset.
         """
-        return event_loop.run(self._aio.latest(name, after, timeout))
+        return event_loop.run(self._aio.latest(name, after, timeout), begins_early=True)
 
     def put_file(
         self,

@@ -609,7 +609,8 @@ class Client:
             OutOfSpaceError: No node has room for the block.
             TypeError: The value holds something else. The message says where.
         """
-        new = block.new_block(session := self._connector.session(), name, overwrite, replicas, ttl)
+        session = await self._connector.reach()
+        new = block.new_block(session, name, overwrite, replicas, ttl)
         return await block.put(session, new, lambda: values.write_value(value))
 
     async def get(self, name: str, timeout: float | None = None) -> Any:
@@ -649,7 +650,7 @@ class Client:
             DataLostError: The block has no copy left.
             ConflictError: The name is that of a shuffle or a dataset.
         """
-        return await block.get(self._connector.session(), name, after, timeout)
+        return await block.get(await self._connector.reach(), name, after, timeout)
 
     async def put_file(
         self,

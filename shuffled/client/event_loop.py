@@ -8,10 +8,11 @@ import os
 import queue
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import uvloop
 
+from shuffled.base import early
 from shuffled.base.deadline import MIN_PEER_TIMEOUT_S
 from shuffled.base.tasks import start_ahead
 from shuffled.client.core.user_thread import UserThread, calling_thread
@@ -69,9 +70,12 @@ _threads = [_LoopThread()]
 os.register_at_fork(after_in_child=lambda: _threads.append(_LoopThread()))
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on the loop and wait for it. Ctrl-C cancels it, or closes it unstarted."""
-    unstarted = [coroutine]  # The thread that pops it decides whether it runs.
+def run(coroutine: Coroutine[Any, Any, T], *, begins_early: bool = False) -> T:
+    """Run a coroutine on the loop and wait for it. Ctrl-C cancels it.
+
+    One that `begins_early` runs on this thread for as long as it can, as `early` explains.
+    """
+    unstarted = [coroutine]  # The thread that pops it decides whether the loop runs it.
     tasks: list[asyncio.Task[T]] = []
 
     def start() -> None:
@@ -93,17 +97,27 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
                 "a blocking call of shuffled cannot be made from an async iterable that a blocking "
                 "write is reading: use a plain generator, or the client of shuffled.aio"
             )
+        if begins_early:
+            early.run(coroutine, loop, thread)
         running.acquire()
         loop.call_soon_threadsafe(start, context=contextvars.Context())
         thread.serve()
+    except StopIteration as ended:
+        return cast(T, ended.value)
     except BaseException:
         try:
-            unstarted.pop().close()
+            _cancel_here(unstarted.pop())
         except IndexError:
             loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
             running.acquire(timeout=MIN_PEER_TIMEOUT_S)
         raise
     return tasks.pop().result()
+
+
+def _cancel_here(coroutine: Coroutine[Any, Any, Any]) -> None:
+    """End a coroutine that never got to the loop, and may have ended already."""
+    with contextlib.suppress(asyncio.CancelledError, RuntimeError):
+        coroutine.throw(asyncio.CancelledError())
 
 
 def iterate(items: AsyncGenerator[T]) -> Generator[T]:

@@ -181,6 +181,12 @@ class Introduce(Request[None]):
     process: str = ""  # for the status page
 
 
+class AskForShortcut(Request[bool]):
+    """This request opens a client's second connection, if the registry has room for one."""
+
+    shows_journal = False
+
+
 class Opened(Struct):
     """This is the id of a collection, and the arguments with which it was created."""
 

@@ -22,6 +22,7 @@ from shuffled.registry.records import StoredFailure
 from shuffled.registry.replicas import Replicas
 
 CLIENT_RECONNECT_S = 1.0  # for which the holds of a closed connection still count
+MAX_SHORTCUTS = 512  # So they take few of the connections that a registry can have.
 _PREVIEWED_METAS = 4
 
 
@@ -46,6 +47,7 @@ class FromClients:
         self._settles_at = settles_at
         self._secret = secret
         self._clients = Counter[str]()  # by namespace
+        self._shortcuts: set[Peer] = set()
 
     # Connections.
 
@@ -54,7 +56,14 @@ class FromClients:
         self._set_namespace(peer, request.namespace)
         peer.process = request.process[:MAX_NAME_CHARS]
 
+    @handler
+    def _ask_for_shortcut(self, request: m.AskForShortcut, peer: Peer, now: float) -> bool:
+        if len(self._shortcuts) < MAX_SHORTCUTS:
+            self._shortcuts.add(peer)
+        return peer in self._shortcuts
+
     def disconnect(self, peer: Peer, now: float) -> None:
+        self._shortcuts.discard(peer)
         for hold in list(peer.holds):
             self._collections.unhold(peer, hold, now, CLIENT_RECONNECT_S)
         self._set_namespace(peer, None)

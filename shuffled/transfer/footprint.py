@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shuffled.base import early
 from shuffled.base.units import KIB, MIB
 from shuffled.net import shared_memory
 from shuffled.net.shared_memory import HUGE_PAGE_BYTES
@@ -34,9 +35,11 @@ class Footprint:
         self._timer: asyncio.TimerHandle | None = None
 
     def use(self) -> None:
-        """Call this on the event loop, once a read or write has ended."""
+        """Call this on the event loop or in the early part of a call, after a read or write."""
         self._is_in_use = True
-        if self._timer is None:
+        if self._timer is None and (loop := early.loop()):
+            loop.call_soon_threadsafe(self.use)
+        elif self._timer is None:
             self._on_timer()
 
     def add(self, memory: Bytes, size_bytes: int) -> None:

@@ -80,6 +80,16 @@ class PartialCopy:
         self.size_bytes, self._answered = self.size_bytes + size_bytes, None
         return committed
 
+    async def write_whole(
+        self, connection: Connection, views: list[memoryview], finish: Finish
+    ) -> Committed | None:
+        """Send a small output as the only segment, over a connection that the caller has."""
+        with blaming(self.node):
+            with connection.exchange():
+                answer = await self._append(connection, 0, views, finish)
+            committed: Committed | None = answer.result(Append.reply_type)
+        return committed
+
     async def _append_all(
         self, own: Connection, views: list[memoryview], step_bytes: int
     ) -> Answer:

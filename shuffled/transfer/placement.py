@@ -26,7 +26,7 @@ class Placement:
 
     def adopt(self, incarnation: str) -> None:
         """Make this node the client's own."""
-        self._own_incarnation, self._live = incarnation, []
+        self._own_incarnation, self._usual = incarnation, {}
 
     async def refresh(self, deadline: Deadline, wait_s: float = 0.0) -> list[NodeStatus]:
         nodes = await self.registry.call(ListNodes(1, wait_s=wait_s), deadline)
@@ -35,6 +35,12 @@ class Placement:
         self._live = [node.info for node in self._nodes if node.state == "live"]
         self._usual = {must_last: self._best((), (), must_last) for must_last in (False, True)}
         return self._nodes
+
+    def usual(self, turn: int, must_last: bool) -> NodeInfo | None:
+        """Choose for a first attempt, if the list of nodes is recent. Any thread may call this."""
+        is_recent = time.monotonic() - self._listed_at < NODE_LIST_AGE_S
+        best = self._usual.get(must_last)
+        return best[turn % len(best)] if best and is_recent else None
 
     async def choose(
         self,
@@ -49,13 +55,15 @@ class Placement:
 
         A write that `must_last` beyond a crash of this client prefers a daemon to its own node.
         """
-        if time.monotonic() - self._listed_at >= NODE_LIST_AGE_S or full or not self._live:
+        if (usual := self.usual(turn, must_last)) and not (full or failed):
+            return usual
+        if usual is None or full:
             await self.refresh(deadline)
         while not self._live:
             state = "the cluster has no live node; start one with `shuffled serve --join`"
             deadline.check(state)
             await self.refresh(deadline, deadline.poll_s)
-        best = self._best(full, failed, must_last) if full or failed else self._usual[must_last]
+        best = self._best(full, failed, must_last)
         return best[turn % len(best)] if best else None
 
     def _best(

@@ -12,6 +12,7 @@ from typing import cast
 
 from shuffled.base.address import Address, Addresses
 from shuffled.base.deadline import DISCARD_S, MAX_PEER_TIMEOUT_S, Deadline, backoff_s
+from shuffled.base.early import on_loop
 from shuffled.base.errors import (
     CLOSED,
     TRANSIENT,
@@ -160,7 +161,7 @@ class RegistryClient:
 
     async def _connect(self) -> Connection:
         """All registries are tried at once, as a frozen one would hold up the others."""
-        found = await race([functools.partial(self._dial, each) for each in self.addresses])
+        found = await race([functools.partial(self.dial, each) for each in self.addresses])
         if found.connection:
             self._leader = self.addresses[found.winner]
             return found.connection
@@ -172,7 +173,7 @@ class RegistryClient:
         reasons = "; ".join(f"{address}: {why}" for address, why in failures.items())
         raise (StandbyError if is_running else LinkError)(reasons)
 
-    async def _dial(self, address: Address) -> Connection:
+    async def dial(self, address: Address) -> Connection:
         return await Connection.connect(address, "registry", self._credentials, CONNECT_TIMEOUT_S)
 
     def leader(self) -> Address:
@@ -225,6 +226,7 @@ class RegistryClient:
 
     async def call(self, request: Repeated[Reply], deadline: Deadline) -> Reply:
         """Send a request until it is answered, over as many connections as that takes."""
+        await on_loop()
         while True:
             channel = await self.connected(deadline)
             current = request if isinstance(request, Request) else request()

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Protocol
 
+from shuffled.base import early
 from shuffled.base.deadline import FIRST_BACKOFF_S, Deadline
 from shuffled.base.errors import (
     TRANSIENT,
@@ -28,9 +29,11 @@ from shuffled.rows.stored.outputs import OutputBuffers
 from shuffled.transfer.partial_copy import PartialCopy
 from shuffled.transfer.placement import Placement
 from shuffled.transfer.routes import Routes, cause_of
+from shuffled.transfer.shortcuts import Shortcuts
 
 MAX_RESTARTS = 4  # of one write, after losing all that it had sent
 CHECK_QUOTA_BYTES = 64 * MIB
+MAX_SHORTCUT_BYTES = 4 * MIB  # of an output that the caller's own thread sends
 
 
 class Payload(Protocol):
@@ -57,6 +60,7 @@ class Upload:
     def __init__(
         self,
         routes: Routes,
+        shortcuts: Shortcuts,
         placement: Placement,
         destination: Destination,
         turn: int,
@@ -67,6 +71,7 @@ class Upload:
         self.must_last = False  # even if this client crashes, and its own node with it
         self.receipt = b""  # for the destination's attachment, once the output is committed
         self._routes = routes
+        self._shortcuts = shortcuts
         self._placement = placement
         self._destination = destination
         self._turn = turn
@@ -109,6 +114,9 @@ class Upload:
     async def _send_all(self, pieces: AsyncIterator[OutputBuffers]) -> Committed:
         """The node commits the copy when it gets the seal, and answers once that is journaled."""
         piece = await anext(pieces)
+        if early.loop() and (committed := await self._send_by_shortcut(piece)):
+            return committed
+        await early.on_loop()
         while piece.seal is None:
             following = asyncio.ensure_future(anext(pieces))
             try:
@@ -122,6 +130,31 @@ class Upload:
         assert self._copy is not None
         self._copy.release()
         self._copy = None
+        return committed
+
+    async def _send_by_shortcut(self, piece: OutputBuffers) -> Committed | None:
+        """Make the first attempt at a small output without the event loop, if that can be done."""
+        if piece.seal is None or piece.seal.size_bytes > MAX_SHORTCUT_BYTES:
+            return None
+        node = self._placement.usual(self._turn, self.must_last)
+        if node is None or (connection := self._shortcuts.take(node)) is None:
+            return None
+        self._deadline.progress()
+        self._last_node, connection.peer_timeout_s = node.incarnation, self._deadline.peer_timeout_s
+        copy = PartialCopy(self._routes, node, self._deadline, self.report_progress)
+        try:
+            with self._recording_failures(node):
+                finish = Finish(self._destination, piece.seal)
+                committed = await copy.write_whole(connection, piece.views, finish)
+        except _RefusedError:
+            return None
+        except TRANSIENT as error:
+            await early.on_loop()
+            await self._recover(error)
+            return None
+        finally:
+            self._shortcuts.give_back(connection, node)
+        self._deadline.progress()
         return committed
 
     async def _send_piece(self, piece: OutputBuffers) -> Committed | None:

@@ -9,6 +9,7 @@ from shuffled.protocol.codec import Answer, Failure, pack, unpack
 from shuffled.protocol.common import Name, Usage
 from shuffled.protocol.kinds.block import Abandon, HoldBlock, Peek
 from shuffled.registry.members import SUSPECT_S, UNKNOWN_COPY_S
+from shuffled.registry.model import Peer
 from tests.registry.support import LEASE_S, Bench
 from tests.registry.test_journal import open_window
 
@@ -157,6 +158,14 @@ def test_the_bytes_of_small_blocks_are_cached_within_a_bound_while_a_node_has_th
     assert contents() == [None, first, None]
     bench.kill(node)
     assert bench.ask(Peek(Name("ns", "b"), 0)) is None
+
+
+def test_only_so_many_connections_are_shortcuts(bench, set_limits):
+    set_limits(MAX_SHORTCUTS=1)
+    first, second = Peer(), Peer()
+    assert [bench.ask(m.AskForShortcut(), peer) for peer in (first, second)] == [True, False]
+    bench.registry.disconnect(first, bench.now)
+    assert bench.ask(m.AskForShortcut(), second)
 
 
 def test_nothing_of_a_names_earlier_use_reaches_the_next(bench):

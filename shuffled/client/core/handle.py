@@ -3,10 +3,11 @@
 import abc
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from typing import Any, Generic, TypeVar, get_args
 
 from shuffled.base.checks import check_id
+from shuffled.base.early import on_loop
 from shuffled.client.core.reading import Reading
 from shuffled.client.core.recovery import Recompute
 from shuffled.client.core.reference import Reference, S
@@ -96,6 +97,8 @@ class RowsHandle(Handle[RowsSpec], abc.ABC, Generic[RowsSpec, Reader]):
         if if_exists not in get_args(IfExists):
             raise ValueError(f"if_exists must be 'check' or 'keep', not {if_exists!r}")
         operation = await self._reference.begin(f"writing {self._spec.noun} {number} of")
+        if isinstance(data, AsyncIterable):
+            await on_loop()
         with from_any_thread(data) as batches, user_thread() as thread:
             writer = Writer(operation, self._write_context, number, batches, partitioner, thread)
             await writer.write(keep_existing=if_exists == "keep")

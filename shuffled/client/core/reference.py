@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar, cast
 
 from shuffled.base.deadline import Deadline
+from shuffled.base.early import on_loop
 from shuffled.client.core.session import Connector, Session
 from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Reply, Request
@@ -82,9 +83,11 @@ class Reference(Generic[S]):
 
     async def begin(self, verb: str, timeout: float | None = None) -> Operation:
         """Begin a call. The first one in a process takes a hold."""
-        session, bound, doing = self.connector.session(), self._bound, f"{verb} {self.label}"
+        session, doing = await self.connector.reach(), f"{verb} {self.label}"
         deadline = session.deadline(doing, timeout)
-        if bound is None or bound[0] is not session:
+        if self._bound is None or self._bound[0] is not session:
+            await on_loop()
+        if (bound := self._bound) is None or bound[0] is not session:
             is_located = self._located() is not None
             bound = self.bind(session, hold := session.new_hold())
             if is_located:  # then a read needs no registry

@@ -15,7 +15,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shuffled.base import cgroup
+from shuffled.base import cgroup, early
 from shuffled.base.address import Addresses
 from shuffled.base.checks import check_name, check_seconds
 from shuffled.base.deadline import Deadline
@@ -34,6 +34,7 @@ from shuffled.transfer.locations import Locator
 from shuffled.transfer.placement import Placement
 from shuffled.transfer.registry_client import Channel, RegistryClient
 from shuffled.transfer.routes import Routes
+from shuffled.transfer.shortcuts import Shortcuts
 from shuffled.transfer.upload import Upload
 
 if TYPE_CHECKING:
@@ -93,6 +94,7 @@ class Session:
             shared_memory=options.shared_memory,
         )
         self.placement = Placement(self.registry, host_id, options.node)
+        self.shortcuts = Shortcuts(self.registry, self.routes, self._start_soon)
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
         self._holds: dict[int, bytes] = {}
@@ -110,7 +112,9 @@ class Session:
 
     @property
     def is_here(self) -> bool:
-        return self._pid == os.getpid() and self._loop is asyncio.get_running_loop()
+        return self._pid == os.getpid() and self._loop is (
+            early.loop() or asyncio.get_running_loop()
+        )
 
     def loading_slots(self, pool: "Pool | None") -> asyncio.Semaphore:
         """Return slots for enough shards to keep a pool busy, and for a download to overlap."""
@@ -164,6 +168,9 @@ class Session:
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(action)
 
+    def _start_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._soon(lambda: self.start(work()))
+
     def deadline(self, doing: str, timeout: float | None = None) -> Deadline:
         if timeout is None:
             return Deadline(self.options.timeout_s, doing)
@@ -190,7 +197,9 @@ class Session:
 
     def upload(self, destination: m.Destination, turn: int, deadline: Deadline) -> Upload:
         report = self.reporter(destination)
-        return Upload(self.routes, self.placement, destination, turn, deadline, report)
+        return Upload(
+            self.routes, self.shortcuts, self.placement, destination, turn, deadline, report
+        )
 
     def reporter(self, destination: m.Destination) -> Callable[[], None]:
         """Makes a function, for any thread, that tells waiting readers of a write's progress."""
@@ -254,7 +263,9 @@ class Session:
 
     def tell(self, request: Request[None]) -> None:
         """Send a request in the background, ahead of those that are made after it."""
-        if not self._closing.is_set():
+        if asyncio._get_running_loop() is not self._loop:  # in the early part of a call
+            self._soon(lambda: self.tell(request))
+        elif not self._closing.is_set():
             self._background.start(self._tell(request))
 
     async def _tell(self, request: Request[None]) -> None:
@@ -290,6 +301,13 @@ class Connector:
             self._session = Session(self.options)
             weakref.finalize(self, self._session.close_soon).atexit = False
         return self._session
+
+    async def reach(self) -> Session:
+        """This is `session` for a call that may be in its early part, which cannot make one."""
+        if not self.closed and (session := self._session) and session.is_here:
+            return session
+        await early.on_loop()
+        return self.session()
 
     @property
     def counters(self) -> Counters:

@@ -13,6 +13,8 @@ import threading
 from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any, TypeVar
 
+from shuffled.base import early
+
 T = TypeVar("T")
 
 _Outcome = tuple[Any, BaseException | None]
@@ -26,6 +28,8 @@ class UserThread:
         self._jobs = queue.SimpleQueue()
 
     async def run(self, job: Callable[[], T]) -> T:
+        if early.loop():
+            return early.aside(job)
         future: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
         self._jobs.put((job, future))
         result: T
@@ -66,7 +70,7 @@ def user_thread() -> Iterator[UserThread]:
 
     A pool would not do: its threads could all be taken by iterators that wait for the pool.
     """
-    if thread := calling_thread.get(None):
+    if thread := early.caller() or calling_thread.get(None):
         yield thread
         return
     thread = UserThread()
