@@ -14,7 +14,10 @@ from bench import isolation
 GIGABIT = 10**9
 OURS, PEERS = "shuffled", ("gloo", "checkpoint")
 CHANGES = {"all new": 1, "2% changed": 0.02}
-TARGETS = {"loopback": dict.fromkeys(CHANGES, 1.3), "gigabit": {"all new": 1, "2% changed": 8}}
+TARGETS = {
+    "loopback": {"all new": 1.2, "2% changed": 1.3},
+    "gigabit": {"all new": 1, "2% changed": 12},
+}
 BLOCKED_TARGET = 2
 WARM_UPS = 4  # after which a node has used all the memory that it will use
 PARTS = "loopback", "gigabit", "memory", "pause", "step", "stream", "tensors"

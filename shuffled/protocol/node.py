@@ -110,15 +110,15 @@ class Read(NodeRequest[None]):
         return LARGE_CHUNK_BYTES if self.large_chunks else CHUNK_BYTES
 
 
-class Differ(NodeRequest[int | None]):
-    """This request asks for a range of a copy, as a patch to the same range of the copy `base_id`.
+class Differ(NodeRequest[bool]):
+    """This request asks for a range of a copy, as patches to the same range of the copy `base_id`.
 
-    The answer is the patch's size, or None if the plain bytes come in its place. Either follows as
-    one chunk, unless it is empty. For a copy's first range, it may also be `UNLIKE`: then nothing
-    follows, as no part of the copy seems worth a patch.
+    The answer tells whether the range seems worth them. If so, another answer follows for each
+    step. It is None for a step without a patch, and else has the patch's size and the writer's
+    checksum of the step. The patch then follows as one chunk, unless it is empty.
     """
 
-    UNLIKE = -1
+    STEP_BYTES = LARGE_CHUNK_BYTES
     copy_id: int
     base_id: int
     offset: int
@@ -126,7 +126,12 @@ class Differ(NodeRequest[int | None]):
 
     def __post_init__(self) -> None:
         check_int(self.offset, "an offset", 0, 2**62)
-        check_int(self.size_bytes, "the size of a difference", 1, LARGE_CHUNK_BYTES)
+        check_int(self.size_bytes, "the size of a difference", 1, MAX_SEGMENT_BYTES)
+
+    def steps(self) -> list[tuple[int, int]]:
+        """Return the offset and the size of each step."""
+        end, most = self.offset + self.size_bytes, self.STEP_BYTES
+        return [(at, min(most, end - at)) for at in range(self.offset, end, most)]
 
 
 class Sum(NodeRequest[bytes]):

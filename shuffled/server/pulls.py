@@ -2,39 +2,36 @@
 
 import asyncio
 import contextlib
-import logging
+import itertools
 import secrets
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
+from collections.abc import Awaitable, Callable, Iterator
 
 import numpy as np
 
 from shuffled.base.deadline import FIRST_PEER_TIMEOUT_S, Deadline
 from shuffled.base.errors import TRANSIENT, DataLostError, ShuffledError
-from shuffled.base.tasks import in_pool
+from shuffled.base.tasks import in_pool, together
 from shuffled.protocol import registry as m
 from shuffled.protocol.common import Seal
-from shuffled.protocol.frames import LARGE_CHUNK_BYTES
-from shuffled.protocol.node import Finish
+from shuffled.protocol.node import Differ, Finish
 from shuffled.protocol.registry import MAX_PULLS
 from shuffled.rows.lanes import RUN_BYTES
 from shuffled.rows.ranges import Bytes, Extents
-from shuffled.rows.stored.outputs import Sealer
-from shuffled.server.differences import Links, Patcher, UnlikeError
+from shuffled.server.differences import Links, Patcher
 from shuffled.server.membership import Membership
 from shuffled.server.store.chunks import UnknownCopyError
 from shuffled.server.store.store import Copy, CopyStore
-from shuffled.server.store.tier import DamageError, MappedSegment, Segment
+from shuffled.server.store.tier import DamageError, FileSegment, MappedSegment, Segment
 from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.routes import Routes
 
-log = logging.getLogger("shuffled")
-
-PULL_STEP_BYTES = LARGE_CHUNK_BYTES
+SEGMENTS_AT_ONCE = 2  # A pull fills so many, and the downloader uses several connections for each.
+PULL_STEP_BYTES = Differ.STEP_BYTES
 PULL_TIMEOUT_S = 15.0
 
-Fill = Callable[[int, Bytes], Awaitable[None]]  # an array, with the bytes from an offset on
+# This fills an array with a segment's bytes from an offset in the copy on, and adds to its sums.
+Fill = Callable[[Segment, int, Bytes], Awaitable[None]]
 
 
 class Puller:
@@ -47,6 +44,9 @@ class Puller:
         self._links = Links()
         # The registry keeps to this too, but gives orders again after it has lost sight of them.
         self._slots = asyncio.Semaphore(MAX_PULLS)
+        # All pulls share the buffers, each of one step, so that a lone pull can use them all.
+        self._patch_buffers = asyncio.Semaphore(MAX_PULLS)
+        self._file_buffers = asyncio.Semaphore(MAX_PULLS)
 
     async def pull(self, order: m.Pull) -> None:
         locator = Locator(self._membership.registry, order.collection, "it", only=order.output)
@@ -57,8 +57,7 @@ class Puller:
         with contextlib.suppress(ShuffledError):  # a refusal ends the order as well
             try:
                 async with self._slots:
-                    copy = await self._fetch_changes(order, downloader, seal.size_bytes)
-                    copy = copy or await self._fetch_all(downloader, seal.size_bytes)
+                    copy = await self._fetch(self._filler(order, downloader), seal.size_bytes)
             except (ShuffledError, OSError) as error:
                 reason = None if isinstance(error, DataLostError) else str(error)
                 await self._membership.call(m.PullFailed(order.collection, order.output, reason))
@@ -67,79 +66,93 @@ class Puller:
                 destination = m.Destination(order.collection, order.output)
                 await self._membership.commit(copy, Finish(destination, seal))
 
-    async def _fetch_all(self, downloader: Downloader, size_bytes: int) -> Copy:
-        deadline = Deadline(PULL_TIMEOUT_S, "fetching a copy")
+    def _filler(self, order: m.Pull, downloader: Downloader) -> Fill:
+        """Patch the steps that can be patched, until a patch fails, and fetch all others plain."""
+        base, holder, patcher = order.base, downloader.holder_of(0), None
+        host_id = holder[0].host_id if holder else ""
+        if base and holder and holder[0].incarnation in base.holders:
+            base_id = base.holders_copy_ids[base.holders.index(holder[0].incarnation)]
+            patcher = Patcher(self._store, base.copy_id, *holder, base_id)
 
-        async def fill(offset: int, into: Bytes) -> None:
-            holder = downloader.holder_of(0)
-            with self._links.timing(holder[0].host_id if holder else "", len(into)):
-                await downloader.fetch(Extents.of(0, offset, len(into)), into, deadline)
+        async def fill(segment: Segment, offset: int, into: Bytes) -> None:
+            nonlocal patcher
+            done = set[int]()
+            if self._links.is_fast(host_id) or (
+                patcher and not await self._patch(patcher, segment, offset, into, done)
+            ):
+                patcher = None
+            for left in _without(done, offset, len(into)):
+                deadline = Deadline(PULL_TIMEOUT_S, "fetching a copy")
+                with self._links.timing(host_id, left.size_bytes):
+                    await downloader.fetch(left, into, deadline, sums=segment.sums)
 
-        return await self._fetch(fill, size_bytes, RUN_BYTES)
+        return fill
 
-    async def _fetch_changes(
-        self, order: m.Pull, downloader: Downloader, size_bytes: int
-    ) -> Copy | None:
-        """Return None without a base, if the plain bytes are as quick, or if anything fails."""
-        base, holder = order.base, downloader.holder_of(0)
-        if not (base and holder and holder[0].incarnation in base.holders):
-            return None
-        node, sealer = holder[0], Sealer()
-        if self._links.is_fast(node.host_id):
-            return None
-        base_id = base.holders_copy_ids[base.holders.index(node.incarnation)]
-        patcher = Patcher(self._store, base.copy_id, *holder, base_id)
+    async def _patch(
+        self, patcher: Patcher, segment: Segment, offset: int, into: Bytes, done: set[int]
+    ) -> bool:
+        """Tell whether nothing has failed."""
+        connect = self._routes.connection(patcher.node, FIRST_PEER_TIMEOUT_S)
+        with contextlib.suppress(ShuffledError, UnknownCopyError):
+            try:
+                async with self._patch_buffers, connect as connection:
+                    await patcher.fill(connection, segment, offset, into, done)
+            except DamageError as fault:
+                with contextlib.suppress(*TRANSIENT):
+                    self._store.check_is_real(fault)
+                    await self._membership.give_up(fault)
+            else:
+                return True
+        return False
 
-        async def fill(offset: int, into: Bytes) -> None:
-            await patcher.fill(connection, offset, into)
-            sealer.add(into.data)
-            sealer.piece()
+    async def _fetch(self, fill: Fill, size_bytes: int) -> Copy:
+        copy, reserving = Copy(secrets.randbits(63)), asyncio.Lock()
+        most_bytes = 2 * RUN_BYTES  # So a piece of weights is one segment.
+
+        async def fill_each() -> None:
+            while True:
+                async with reserving:
+                    if not (segment_bytes := min(most_bytes, size_bytes - copy.size_bytes)):
+                        return
+                    copy.add(segment := await self._store.reserve(copy, segment_bytes))
+                if isinstance(segment, MappedSegment):
+                    await fill(segment, segment.start, np.frombuffer(segment.view, np.uint8))
+                else:
+                    await self._fill_file(segment, fill)
 
         try:
-            async with self._routes.connection(node, FIRST_PEER_TIMEOUT_S) as connection:
-                try:
-                    copy = await self._fetch(fill, size_bytes, PULL_STEP_BYTES)
-                except UnlikeError:
-                    return None
-        except DamageError as fault:
-            with contextlib.suppress(*TRANSIENT):
-                self._store.check_is_real(fault)
-                await self._membership.give_up(fault)
-            return None
-        except (ShuffledError, UnknownCopyError):
-            return None
-        if sealer.digest([base.meta]) == order.digest:
-            return copy
-        log.info("a difference from %s gave another digest, so the plain bytes are fetched", node)
-        self._store.free(copy.segments)
-        return None
-
-    async def _fetch(self, fill: Fill, size_bytes: int, step_bytes: int) -> Copy:
-        copy = Copy(secrets.randbits(63))
-        try:
-            for offset in range(0, size_bytes, RUN_BYTES):
-                segment_bytes = min(RUN_BYTES, size_bytes - offset)
-                copy.add(segment := await self._store.reserve(copy, segment_bytes))
-                await _fill(segment, fill, step_bytes, self._store.disk.threads)
+            lanes = min(SEGMENTS_AT_ONCE, -(-size_bytes // most_bytes))
+            await together(fill_each() for _ in range(lanes))
         except BaseException:
-            self._store.free(copy.segments)
+            self._store.free(copy.segments)  # No thread writes to its memory any more.
             raise
         return copy
 
+    async def _fill_file(self, segment: FileSegment, fill: Fill) -> None:
+        """Fetch several steps at once, and write them in order."""
+        starts = range(0, segment.size_bytes, PULL_STEP_BYTES)
+        written = {start: asyncio.Event() for start in starts}
 
-async def _fill(segment: Segment, fill: Fill, step_bytes: int, disk: Executor) -> None:
-    if isinstance(segment, MappedSegment):
-        for start in range(0, segment.size_bytes, step_bytes):
-            view = segment.view[start : start + step_bytes]
-            await fill(segment.start + start, np.frombuffer(view, np.uint8))
-            segment.sums.add(start, [view])
-        return
-    for start in range(0, segment.size_bytes, PULL_STEP_BYTES):
-        into = np.empty(min(PULL_STEP_BYTES, segment.size_bytes - start), np.uint8)
-        await fill(segment.start + start, into)
-        segment.sums.add(start, [into.data])
-        try:
-            async with asyncio.timeout(PULL_TIMEOUT_S):
-                await in_pool(disk, segment.write, start, into.data)
-        except TimeoutError:
-            raise OSError(f"its disk took no data for {PULL_TIMEOUT_S:g} s") from None
+        async def fill_step(start: int) -> None:
+            async with self._file_buffers:
+                into = np.empty(min(PULL_STEP_BYTES, segment.size_bytes - start), np.uint8)
+                await fill(segment, segment.start + start, into)
+                if start:
+                    await written[start - PULL_STEP_BYTES].wait()
+                try:
+                    async with asyncio.timeout(PULL_TIMEOUT_S):
+                        await in_pool(self._store.disk.threads, segment.write, start, into.data)
+                except TimeoutError:
+                    raise OSError(f"its disk took no data for {PULL_TIMEOUT_S:g} s") from None
+            written[start].set()
+
+        await together(map(fill_step, starts))
+
+
+def _without(done: set[int], offset: int, size_bytes: int) -> Iterator[Extents]:
+    """Yield each run of a range's steps that are not `done`, with its place in the range."""
+    steps = range(offset, end := offset + size_bytes, PULL_STEP_BYTES)
+    for is_done, (*run,) in itertools.groupby(steps, done.__contains__):
+        if not is_done:
+            stop = min(run[-1] + PULL_STEP_BYTES, end)
+            yield Extents.of(0, run[0], stop - run[0], run[0] - offset)

@@ -108,8 +108,7 @@ class NodeService:
                     await self._read(connection, request)
                     return
                 case Differ():
-                    async with self._outgoing.take(connection.stream, request.size_bytes):
-                        await differences.send(connection, self._store, request)
+                    await differences.send(connection, self._store, self._outgoing, request)
                     return
                 case Attach():
                     self._attach(connection)

@@ -215,7 +215,12 @@ class SoundCalls:
         return [self._words(2), self._bytes(len(old) // 2), new, old]
 
     def apply_patch(self):
-        return [self._bytes(510 * self._count), self._bytes(3 * self._count) | 1]
+        size, position = 510 * self._count, self._random.randrange(2000)
+        sums, patch = (
+            self._words((position % 512 + size + 511) // 512),
+            self._bytes(3 * self._count),
+        )
+        return [self._words(2), self._bytes(size), sums, self._bytes(size), patch | 1, position]
 
     def sum_pages(self):
         size, position = 11 * self._count, self._random.randrange(2000)

@@ -25,8 +25,9 @@ BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kern
 
 # Release 0.2.0 gave these values for `digest`.
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
-# The kernels for CSV, JSON and tokens came after that release.
+# The kernels for CSV, JSON and tokens came after that release, and `apply_patch` has changed.
 LATER_GOLDEN = {
+    "apply_patch": "1fab82f5dd3f0f1e1bdd5375d8a2061450534d2b9789715870c10cfca99d91c4",
     "best_fit": "ba3887c8624f27b00f3f482c7c61ea2a163625163179ecfae3f17f2eaec2ff0f",
     "check_json": "245a502375abd284325e93ff94041d13990d8d5985b117855cc062487a03330a",
     "classify_cells": "359e8c17f09f5fc0278741a3b36b0c72d0ff97d3cfa0009a9e579a3406b8474b",
@@ -293,7 +294,7 @@ def test_kernels_refuse_arrays_of_another_form(kernels):
         kernels.take(np.broadcast_to(rows, rows.shape), rows, ints(0, 1))
 
 
-@given(st.integers(0, 2000), st.sampled_from([0, 0.001, 0.02, 0.5, 1]), seeds)
+@given(st.integers(0, 4000), st.sampled_from([0, 0.001, 0.02, 0.5, 1]), seeds)
 def test_a_patch_gives_the_new_bytes_or_says_that_it_does_not_fit(kernels, pairs, share, seed):
     rng, totals = np.random.default_rng(seed), np.empty(2, np.uint64)
     old = rng.integers(0, 256, 2 * pairs, np.uint8)
@@ -307,15 +308,19 @@ def test_a_patch_gives_the_new_bytes_or_says_that_it_does_not_fit(kernels, pairs
     assert totals[0] == min(len(expected), pairs + 1)
     if len(expected) <= pairs:
         assert patch[: len(expected)].tobytes() == expected
-    kernels.apply_patch(old, np.frombuffer(expected, np.uint8))
-    assert (old == new).all()
+    result, (sums, plain_sums) = np.empty_like(old), np.zeros((2, 20), np.uint64)
+    kernels.sum_pages(plain := np.empty(2, np.uint64), new, plain_sums, old[:0], 100 * seed)
+    kernels.apply_patch(totals, result, sums, old, np.frombuffer(expected, np.uint8), 100 * seed)
+    assert (result == new).all()
+    assert (totals[0], sums.tolist()) == (plain[0], plain_sums.tolist())
 
 
 @given(st.binary(max_size=30))
 def test_any_bytes_as_a_patch_stay_inside_their_array(kernels, patch):
-    memory = np.zeros(600, np.uint8)
+    memory, (totals, sums) = np.zeros(600, np.uint8), np.zeros((2, 2), np.uint64)
+    old, patch = np.ones(200, np.uint8), np.frombuffer(patch, np.uint8)
     with contextlib.suppress(IndexError, ValueError):
-        kernels.apply_patch(memory[200:400], np.frombuffer(patch, np.uint8))
+        kernels.apply_patch(totals, memory[200:400], sums, old, patch, 0)
     assert not np.delete(memory, slice(200, 400)).any()
 
 

@@ -1,15 +1,16 @@
 """Only what changed travels between hosts, and the result is right whatever the base holds."""
 
 import asyncio
+import functools
 
 import numpy as np
 import pytest
 
 from shuffled.base.units import MIB
 from shuffled.protocol.node import Differ
-from shuffled.server.differences import Links, _is_unlike
+from shuffled.server.differences import Links, _is_unlike, _Patch, _Recent
 from shuffled.server.store.store import Copy, CopyStore
-from tests.limits import limits
+from tests.limits import command_with, limits
 from tests.memory import flip
 from tests.support import Proxy, eventually, status
 
@@ -19,12 +20,13 @@ SIZE_BYTES = 20 * MIB
 class Hosts:
     """A publisher's host, whose node is reached through a proxy, and a reader's."""
 
-    def __init__(self, daemons, stack, *flags):
+    def __init__(self, daemons, stack, *flags, **options):
         stack.enter_context(limits(PIECE_BYTES=16 * MIB))  # so that the values take two
         registry, self.proxy = daemons.start("--registry-only"), stack.enter_context(Proxy())
         join = "--join", registry.address, *flags, "--host-id"
-        self.source = daemons.start(*join, "a", "--advertise", self.proxy.address)
-        self.proxy.target, self.target = self.source.address, daemons.start(*join, "b")
+        self.registry, self.start = registry, functools.partial(daemons.start, *join, **options)
+        self.source = self.start("a", "--advertise", self.proxy.address)
+        self.proxy.target, self.target = self.source.address, self.start("b")
         self.writer, self.reader = (daemons.connect(registry, host_id=host) for host in "ab")
         self.values = np.random.default_rng(0).integers(0, 2**16, SIZE_BYTES // 2, np.uint16)
         self._version = 0
@@ -62,7 +64,7 @@ def test_the_bytes_on_the_link_follow_what_has_changed(daemons, stack, how, opti
 
 
 @pytest.mark.parametrize(("kept_bytes", "is_unlike"), [(0, True), (2048, False)])
-def test_a_copy_counts_as_unlike_its_base_only_if_all_of_it_is(tmp_path, kept_bytes, is_unlike):
+def test_a_range_counts_as_unlike_its_base_only_if_all_of_it_is(tmp_path, kept_bytes, is_unlike):
     async def compare():
         store, data = CopyStore(tmp_path, MIB, None), np.full(1 << 16, 7, np.uint8)
         for id in (1, 2):
@@ -79,11 +81,39 @@ def test_a_copy_counts_as_unlike_its_base_only_if_all_of_it_is(tmp_path, kept_by
     assert asyncio.run(compare()) == is_unlike
 
 
-def test_differences_work_between_spill_files(daemons, stack):
-    hosts = Hosts(daemons, stack, "--memory", 0)
-    hosts.hand_over(2)
+@pytest.mark.parametrize("memory", [0, "1GiB"])
+def test_only_the_steps_without_a_patch_come_plain(daemons, stack, memory):
+    """A copy then has three segments, of which the base has only two."""
+    hosts = Hosts(daemons, stack, "--memory", memory, command=command_with(RUN_BYTES=6 * MIB))
+    hosts.hand_over("put")
     hosts.change(0.02)
-    assert hosts.hand_over(2) < 0.04
+    assert hosts.hand_over("put") < 0.04
+    hosts.values[2 * MIB : 4 * MIB] += 1
+    hosts.values = np.append(hosts.values, hosts.values[: 5 * MIB // 2])
+    assert 0.45 <= hosts.hand_over("put") < 0.46
+
+
+def test_a_patch_is_made_once_for_all_hosts(daemons, stack):
+    """The nodes that could make it again have damaged their bases by then."""
+    hosts = Hosts(daemons, stack, command=command_with(KEEP_RECENT_S=600))
+    last = hosts.start("c")
+    reader = daemons.connect(hosts.registry, host_id="c").weights("w")
+    hosts.hand_over(2)
+    reader.load()
+    marker = hosts.values[1000:1032].tobytes()
+    hosts.values[1000] ^= 4 << 8
+    hosts.hand_over(2)
+    for node in (hosts.source, hosts.target):
+        flip(node.pid, marker)
+    assert np.array_equal(reader.load()[1]["w"], hosts.values)
+    assert "gave other bytes" not in last.log.read_text()
+
+
+def test_recent_patches_have_a_bound():
+    recent = _Recent()
+    for number in range(100):
+        recent.add((number, 0, 0, 0), _Patch(np.empty(MIB, np.uint8), 0))
+    assert [key[0] for key in recent.patches] == list(range(69, 100))
 
 
 @pytest.mark.parametrize("side", ["source", "target"])
@@ -91,8 +121,11 @@ def test_a_damaged_base_costs_bytes_and_no_value(daemons, stack, side):
     hosts = Hosts(daemons, stack)
     hosts.hand_over("put")
     flip(getattr(hosts, side).pid, hosts.values[1000:1032].tobytes())
-    hosts.values[1000] ^= 4 << 8  # which the damaged source takes for no change
+    if side == "source":
+        hosts.values[1000] ^= 4 << 8  # which the damaged source takes for no change
     assert hosts.hand_over("put") >= 1
+    assert "gave other bytes" in (log := hosts.target.log.read_text())
+    assert ("failed its checksum" in log) == (side == "target")
 
 
 def test_a_reader_of_one_tensor_fetches_little_else(daemons, stack):
@@ -103,7 +136,7 @@ def test_a_reader_of_one_tensor_fetches_little_else(daemons, stack):
     assert hosts.proxy.passed["down"] < 20_000
 
 
-@pytest.mark.parametrize(("seconds", "is_fast"), [(0.01, True), (0.5, False)])
+@pytest.mark.parametrize(("seconds", "is_fast"), [(0.001, True), (0.5, False)])
 def test_a_link_counts_as_fast_by_all_of_its_fetches_together(monkeypatch, seconds, is_fast):
     links, now = Links(), [0.0]
     monkeypatch.setattr(
