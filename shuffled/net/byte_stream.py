@@ -9,7 +9,7 @@ import ssl
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from shuffled.base import threads
 from shuffled.base.address import Address
@@ -19,7 +19,7 @@ from shuffled.net.blocking_socket import LOOK_EVERY_S, BlockingSocket, FileRange
 from shuffled.protocol.frames import Buffer
 
 _STAGING_BYTES = 32 * KIB
-_CLOSED_BY_PEER = "the peer closed the connection"
+CLOSED_BY_PEER = "the peer closed the connection"
 # macOS has TCP_KEEPALIVE in place of TCP_KEEPIDLE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
@@ -187,7 +187,7 @@ class ByteStream(asyncio.BufferedProtocol):
         try:
             return call(what, functools.partial(self._look, peer_timeout_s))
         except EOFError:
-            self.close(_CLOSED_BY_PEER)
+            self.close(CLOSED_BY_PEER)
         except OSError as error:
             self.close(f"the connection broke ({error})")
         except BaseException:
@@ -199,7 +199,7 @@ class ByteStream(asyncio.BufferedProtocol):
     def check_is_open(self) -> None:
         """Raise if the stream has closed. This is for a time at which the peer sends nothing."""
         if self._lent and self._lent.is_readable():
-            self.close(_CLOSED_BY_PEER)
+            self.close(CLOSED_BY_PEER)
         if not self.is_open:
             raise LinkError(self.failure)
 
@@ -227,21 +227,24 @@ class ByteStream(asyncio.BufferedProtocol):
         elif self._staged_to < _STAGING_BYTES:
             self._transport.resume_reading()
 
-    def detach(self) -> "ByteStream | None":
+    def detach(self) -> Self | None:
         """Close this idle stream, and return one whose socket is lent for good, if it can be."""
         if self._staged_to or (lent := self._duplicate()) is None:
             return None
-        twin = ByteStream()
-        twin.local, twin.peer, twin.tls, twin.is_unix = self.local, self.peer, None, self.is_unix
+        twin = self._twin()
         twin._lent, twin._is_lent_for_good = lent, True
         _open_streams.add(twin)
         self.close()
         return twin
 
+    def _twin(self) -> Self:
+        twin = type(self)()
+        twin.local, twin.peer, twin.tls, twin.is_unix = self.local, self.peer, None, self.is_unix
+        return twin
+
     def _duplicate(self) -> BlockingSocket | None:
-        """The state of TLS belongs to the event loop."""
         is_idle = self.is_open and not self._lent and self._flushed.is_set()
-        if is_idle and self.tls is None and self._has_descriptor:
+        if is_idle and self._has_descriptor and not self._transport.get_extra_info("ssl_object"):
             with contextlib.suppress(OSError):
                 return BlockingSocket(self._descriptor)
         return None
@@ -318,7 +321,7 @@ class ByteStream(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         _open_streams.discard(self)
-        self._fail(f"the connection broke ({exc})" if exc else _CLOSED_BY_PEER)
+        self._fail(f"the connection broke ({exc})" if exc else CLOSED_BY_PEER)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._targets[0] if self._targets else self._staging[self._staged_to :]

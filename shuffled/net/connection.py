@@ -27,6 +27,7 @@ from shuffled.net.blocking_socket import FileRange
 from shuffled.net.byte_stream import ByteStream
 from shuffled.net.compression import AdaptiveCompression
 from shuffled.net.credentials import Credentials
+from shuffled.net.tls_stream import TlsStream
 from shuffled.protocol import codec, frames, handshake
 from shuffled.protocol.codec import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Answer, Call, Reply, Request
 from shuffled.protocol.frames import PREFIX_BYTES, Buffer, Checksum, Compression, FrameKind, Prefix
@@ -150,7 +151,7 @@ class Connection:
     ) -> T:
         """Run a job that moves so many bytes on a thread that has the socket, where it blocks.
 
-        The job runs on the event loop if it is small, under TLS, or if no thread can be had. A
+        The job runs on the event loop if it is small, or if no thread can be had. A
         cancellation closes the connection, and waits for the job. One that a disk could stall
         `may_outlast` it, if it writes only to memory of its own.
         """
@@ -165,7 +166,7 @@ class Connection:
     def blocking(self) -> Self | None:
         """Turn this idle connection into one for `run_now`, which one thread uses at a time.
 
-        If that cannot be done, as under TLS, return None and leave the connection as it is.
+        If that cannot be done, return None and leave the connection as it is.
         """
         if (stream := self.stream.detach()) is None:
             return None
@@ -308,17 +309,24 @@ async def _open_stream(
     address: Address, ips: list[str], context: ssl.SSLContext | None, timeout_s: float
 ) -> ByteStream:
     """Try the addresses of a name in turn. Each has its share of the time."""
-    options: dict[str, Any] = {"ssl": context, "server_hostname": address.host} if context else {}
-    loop = asyncio.get_running_loop()
+
+    async def connect(ip: str) -> ByteStream:
+        create = asyncio.get_running_loop().create_connection
+        if context is None:
+            return (await create(ByteStream, ip, address.port))[1]
+        _, stream = await create(TlsStream, ip, address.port)
+        await stream.shake_hands(context, address.host, MAX_PEER_TIMEOUT_S)
+        return stream
+
     for ip in ips[:-1]:
         try:
             async with asyncio.timeout(timeout_s / len(ips)):
-                return (await loop.create_connection(ByteStream, ip, address.port, **options))[1]
+                return await connect(ip)
         except ssl.SSLError:
             raise
-        except OSError:
+        except (OSError, LinkError):
             continue
-    return (await loop.create_connection(ByteStream, ips[-1], address.port, **options))[1]
+    return await connect(ips[-1])
 
 
 def _message_frame(message: object, limit_bytes: int) -> list[Buffer]:

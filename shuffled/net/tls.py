@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import ssl
+import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from shuffled.base.errors import AuthError, LinkError, ShuffledError
 
 FIRST_BYTE = b"\x16"
 PROTOCOL_NAME = "shuffled"  # under ALPN. Whoever does not ask for it gets HTTP.
+_NAME = bytes([len(PROTOCOL_NAME)]) + PROTOCOL_NAME.encode()
+# This extension of a client's first message asks for that protocol, and for no other.
+OFFER = struct.pack(">3H", 16, len(_NAME) + 2, len(_NAME)) + _NAME
 
 
 class TlsFiles(NamedTuple):

@@ -14,7 +14,7 @@ from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
 from shuffled.protocol.registry import Committed, Destination
 
 MAX_SEGMENT_BYTES = 32 * MIB
-MAX_AHEAD_BYTES = 128 * MIB  # that a writer has on the way at once, on several connections
+MAX_AHEAD_BYTES = 256 * MIB  # that a transfer has on the way at once, on all its connections
 MAX_EXTENTS = 32768
 
 

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 from shuffled.base.address import Address
 from shuffled.base.deadline import MAX_PEER_TIMEOUT_S, TICK_S
-from shuffled.base.errors import AuthError, ShuffledError, StandbyError
+from shuffled.base.errors import AuthError, LinkError, ShuffledError, StandbyError
 from shuffled.base.tasks import Background, in_thread
 from shuffled.base.watched import Watched
 from shuffled.net import tls
 from shuffled.net.byte_stream import ByteStream, readable
 from shuffled.net.connection import MAX_UNAUTHENTICATED, Connection
+from shuffled.net.tls_stream import TlsStream
 from shuffled.protocol import frames
 from shuffled.protocol.handshake import HANDSHAKE_S, Service
 from shuffled.server.components import Components
@@ -111,14 +112,14 @@ class Listener:
 
     async def _serve(self, sock: socket.socket) -> None:
         sock.setblocking(False)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, LinkError):
             async with asyncio.timeout(HANDSHAKE_S) as unproved:
                 await readable(sock)
-                first = sock.recv(1, socket.MSG_PEEK)
+                first = (arrived := sock.recv(4096, socket.MSG_PEEK))[:1]
                 if not (first.isalpha() or first in (tls.FIRST_BYTE, bytes([frames.MAGIC]))):
                     return
                 context = self._tls.get().context if self._tls and first == tls.FIRST_BYTE else None
-                stream = await _take_over(sock, context)
+                stream = await _take_over(sock, context, tls.OFFER in arrived)
                 if stream.tls:
                     is_http = stream.tls.selected_alpn_protocol() != tls.PROTOCOL_NAME
                 else:
@@ -164,7 +165,15 @@ class Listener:
             await self._web.serve(stream, renew)
 
 
-async def _take_over(sock: socket.socket, context: ssl.SSLContext | None) -> ByteStream:
+async def _take_over(
+    sock: socket.socket, context: ssl.SSLContext | None, offers_frames: bool
+) -> ByteStream:
+    """Whatever may be HTTP gets the TLS of the event loop, as aiohttp needs its transport."""
+    accept = asyncio.get_running_loop().connect_accepted_socket
+    if context and offers_frames:
+        _, secured = await accept(TlsStream, sock)
+        await secured.shake_hands(context, None, HANDSHAKE_S)
+        return secured
     stream = ByteStream()  # not taken from the result, where uvloop puts its own TLS layer
-    await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock, ssl=context)
+    await accept(lambda: stream, sock, ssl=context)
     return stream

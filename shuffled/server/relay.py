@@ -91,7 +91,8 @@ class Relay:
                 buffer = self._spare.pop() if self._spare else allocate(RELAY_BUFFER_BYTES).data
                 size_bytes = await source.read_some(buffer)
                 self.relayed_bytes += size_bytes
-                await sink.write([buffer[:size_bytes]], MAX_PEER_TIMEOUT_S)
+                if size_bytes:  # Part of a TLS record gives none.
+                    await sink.write([buffer[:size_bytes]], MAX_PEER_TIMEOUT_S)
                 self._spare.append(buffer)
 
 

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import TRANSIENT, CorruptionError, ShuffledError
 from shuffled.base.tasks import pop, together
-from shuffled.base.units import MIB
 from shuffled.net.connection import Connection
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
@@ -25,8 +24,6 @@ from shuffled.transfer.locations import NOWHERE, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
 from shuffled.transfer.receiving import extent_list, receive
 from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, cause_of, stripe_bytes
-
-_ROUND_BYTES = 256 * MIB  # A longer read takes several rounds, so a faster connection does more.
 
 
 @dataclass
@@ -263,7 +260,7 @@ def _requests(extents: Extents, may_cut: bool) -> Iterator[Extents]:
     """Cut extents into requests: within the limit of one, and enough for several connections."""
     size_bytes = extents.size_bytes
     is_cut = may_cut and size_bytes >= 2 * MIN_STRIPE_BYTES
-    for group in extents.cut(stripe_bytes(size_bytes, _ROUND_BYTES)) if is_cut else [extents]:
+    for group in extents.cut(stripe_bytes(size_bytes)) if is_cut else [extents]:
         if len(group) <= MAX_EXTENTS:
             yield group
             continue

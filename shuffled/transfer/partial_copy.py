@@ -15,7 +15,6 @@ from shuffled.protocol.codec import Answer, replace
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES
 from shuffled.protocol.node import (
-    MAX_AHEAD_BYTES,
     MAX_SEGMENT_BYTES,
     Append,
     Borrow,
@@ -65,7 +64,7 @@ class PartialCopy:
         size_bytes = sum(map(len, views))
         # A repeat must cut the same segments, so this depends on nothing that could change.
         is_near = self._routes.is_near(self.node)
-        step_bytes = MAX_SEGMENT_BYTES if is_near else stripe_bytes(size_bytes, MAX_AHEAD_BYTES)
+        step_bytes = MAX_SEGMENT_BYTES if is_near else stripe_bytes(size_bytes)
         with blaming(self.node), (connection := await self._connected(peer_timeout_s)).exchange():
             if size_bytes <= step_bytes:
                 answer = await self._append(connection, 0, views, finish)

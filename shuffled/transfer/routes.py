@@ -34,7 +34,7 @@ from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import CHUNK_BYTES, Compression
 from shuffled.protocol.monitoring import RetryCause
-from shuffled.protocol.node import OpenTunnel, Ping
+from shuffled.protocol.node import MAX_AHEAD_BYTES, OpenTunnel, Ping
 from shuffled.transfer.arenas import Arena, Arenas
 
 log = logging.getLogger("shuffled")
@@ -59,10 +59,10 @@ def cause_of(failure: BaseException) -> RetryCause:
     return cause_of(failure.__cause__) if failure.__cause__ else "link"
 
 
-def stripe_bytes(size_bytes: int, round_bytes: int) -> int:
-    """Return the size of each request of a transfer. All stripes take at most `round_bytes`."""
+def stripe_bytes(size_bytes: int) -> int:
+    """Return the size of each request of a transfer."""
     count = max(1, min(size_bytes // MIN_STRIPE_BYTES, MAX_STRIPES))
-    chunks = -(-min(size_bytes, round_bytes) // count // CHUNK_BYTES)
+    chunks = -(-min(size_bytes, MAX_AHEAD_BYTES) // count // CHUNK_BYTES)
     return chunks * CHUNK_BYTES
 
 
