@@ -9,7 +9,9 @@ import sys
 import time
 from pathlib import Path
 
+from shuffled.base.units import KIB
 from shuffled.cli import main
+from shuffled.net import connection
 from shuffled.protocol.frames import FrameKind, Prefix
 from shuffled.protocol.registry import Heartbeat
 from shuffled.registry.collections import Collections
@@ -19,7 +21,9 @@ from shuffled.registry.kinds.queue.history import Receipts
 from shuffled.registry.service import RegistryService
 from shuffled.rows.checksums import StoredSegments
 from shuffled.server.service import NodeService
+from shuffled.server.store import chunks
 from shuffled.server.store.disk import SpillFile
+from shuffled.transfer import arenas, download, routes
 
 SAFEGUARDS = ("incarnation", "checksum", "rollback", "liveness", "lease", "fallback", "receipt")
 
@@ -27,6 +31,12 @@ SAFEGUARDS = ("incarnation", "checksum", "rollback", "liveness", "lease", "fallb
 def command(stalls, without=None):
     """Writes to the disk wait while the folder `stalls` has a file named for the daemon's pid."""
     return [sys.executable, "-m", __name__, str(stalls), without or ""]
+
+
+def treat_as_bulk():
+    """Small transfers then take the paths of large ones: threads, `sendfile` and stripes."""
+    connection.BULK_BYTES = arenas.BULK_BYTES = chunks._SENDFILE_BYTES = 32 * KIB
+    routes.MIN_STRIPE_BYTES = download.MIN_STRIPE_BYTES = 96 * KIB
 
 
 def turn_off(safeguard):
@@ -65,6 +75,7 @@ def _stalling(write, flag):
 if __name__ == "__main__":
     flag = Path(sys.argv.pop(1), str(os.getpid()))
     turn_off(sys.argv.pop(1))
+    treat_as_bulk()
     for kind in (JournalFile, SpillFile):
         kind.write = _stalling(kind.write, flag)
     main()

@@ -229,7 +229,7 @@ class ByteStream(asyncio.BufferedProtocol):
 
     def detach(self) -> Self | None:
         """Close this idle stream, and return one whose socket is lent for good, if it can be."""
-        if self._staged_to or (lent := self._duplicate()) is None:
+        if (lent := self._duplicate()) is None:
             return None
         twin = self._twin()
         twin._lent, twin._is_lent_for_good = lent, True
@@ -240,6 +240,8 @@ class ByteStream(asyncio.BufferedProtocol):
     def _twin(self) -> Self:
         twin = type(self)()
         twin.local, twin.peer, twin.tls, twin.is_unix = self.local, self.peer, None, self.is_unix
+        twin._staging, twin._staged_from = self._staging, self._staged_from
+        twin._staged_to = self._staged_to
         return twin
 
     def _duplicate(self) -> BlockingSocket | None:

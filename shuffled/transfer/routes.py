@@ -32,9 +32,10 @@ from shuffled.net.credentials import Credentials
 from shuffled.net.racing import race
 from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol.common import NodeInfo
-from shuffled.protocol.frames import CHUNK_BYTES, Compression
+from shuffled.protocol.frames import Compression
 from shuffled.protocol.monitoring import RetryCause
 from shuffled.protocol.node import MAX_AHEAD_BYTES, OpenTunnel, Ping
+from shuffled.rows.kernels import PAGE_BYTES
 from shuffled.transfer.arenas import Arena, Arenas
 
 log = logging.getLogger("shuffled")
@@ -60,10 +61,9 @@ def cause_of(failure: BaseException) -> RetryCause:
 
 
 def stripe_bytes(size_bytes: int) -> int:
-    """Return the size of each request of a transfer."""
+    """Return the size of each request of a transfer. No two of them share a page's sum."""
     count = max(1, min(size_bytes // MIN_STRIPE_BYTES, MAX_STRIPES))
-    chunks = -(-min(size_bytes, MAX_AHEAD_BYTES) // count // CHUNK_BYTES)
-    return chunks * CHUNK_BYTES
+    return -(-min(size_bytes, MAX_AHEAD_BYTES) // count // PAGE_BYTES) * PAGE_BYTES
 
 
 @dataclass

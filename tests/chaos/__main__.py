@@ -289,6 +289,7 @@ def main():
     parser.add_argument("--without", choices=sabotage.SAFEGUARDS)
     arguments = parser.parse_args()
     sabotage.turn_off(arguments.without)
+    sabotage.treat_as_bulk()
     logging.getLogger("shuffled").setLevel(logging.ERROR)
     print(f"seed {arguments.seed}", flush=True)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

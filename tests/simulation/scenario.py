@@ -85,7 +85,7 @@ class Scenario:
             self.cluster.disks(),
             mock.patch.object(Routes, "take", checked_take),
             limits(RUN_BYTES=1024),  # so that a write has several segments
-            limits(MIN_BROADCAST_BYTES=0),
+            limits(MIN_BROADCAST_BYTES=0, MIN_STRIPE_BYTES=512),
             mock.patch.object(rank_state, "PIECE_BYTES", 1024),
             mock.patch.object(logger, "handlers", [Listener()]),
         ):
