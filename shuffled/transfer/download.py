@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -47,6 +47,9 @@ class _Part:
 class _Query(Protocol):
     """A query is what a downloader asks each node about some extents of its copies."""
 
+    def cut(self, wanted: Extents) -> Iterable[Extents]:
+        """Cut extents into groups that different connections can ask for at once."""
+
     async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None: ...
 
 
@@ -62,6 +65,11 @@ class _ReadQuery:
     compression: Compression
     sums: PageSums | None
     has_mismatched: bool = False
+
+    def cut(self, wanted: Extents) -> Iterable[Extents]:
+        if self.sums and len(wanted) > 1:  # Each is what a failure has left of a stripe.
+            return (wanted[number : number + 1] for number in range(len(wanted)))
+        return wanted.cut(stripe_bytes(wanted.size_bytes))
 
     async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None:
         wanted, end_to_end = part.of_copies, not self.has_mismatched
@@ -81,6 +89,9 @@ class _SumQuery(NamedTuple):
     """This query has the nodes add up the extents, as arrays of numbers."""
 
     total: Ints
+
+    def cut(self, wanted: Extents) -> Iterable[Extents]:
+        return [wanted]
 
     async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None:
         extents = extent_list(part.of_copies)
@@ -197,7 +208,7 @@ class Downloader:
                 return None
             else:
                 wanted = wanted[is_left]
-        parts = [_Part(each, copy_ids, deadline) for each in _requests(wanted, is_read)]
+        parts = [_Part(each, copy_ids, deadline) for each in _requests(query.cut(wanted))]
         waiting, size_bytes = deque(parts), wanted.size_bytes * is_read
 
         async def ask_in_turn(connection: Connection) -> None:
@@ -256,11 +267,8 @@ def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]
         yield int(of_extent[start]), extents[order[start:stop]]
 
 
-def _requests(extents: Extents, may_cut: bool) -> Iterator[Extents]:
-    """Cut extents into requests: within the limit of one, and enough for several connections."""
-    size_bytes = extents.size_bytes
-    is_cut = may_cut and size_bytes >= 2 * MIN_STRIPE_BYTES
-    for group in extents.cut(stripe_bytes(size_bytes)) if is_cut else [extents]:
+def _requests(groups: Iterable[Extents]) -> Iterator[Extents]:
+    for group in groups:
         if len(group) <= MAX_EXTENTS:
             yield group
             continue

@@ -16,7 +16,7 @@ from shuffled.rows import checksums
 from shuffled.rows.ranges import Extents
 from shuffled.transfer.receiving import receive
 from shuffled.transfer.routes import MAX_STRIPES, Routes
-from tests.support import eventually, noise, status
+from tests.support import Proxy, eventually, noise, status
 
 
 @pytest.fixture
@@ -112,6 +112,21 @@ def test_a_write_in_stripes_moves_on_from_a_full_node_and_leaves_nothing_there(d
     client.put("v", data := noise(30 * MIB))
     assert client.get("v") == data
     eventually(lambda: sorted(node.usage.memory_bytes > 0 for node in status(client)) == [0, 1])
+
+
+def test_a_replica_goes_on_where_each_of_its_stripes_was_cut(daemons, stack):
+    registry, proxy = daemons.start("--registry-only"), stack.enter_context(Proxy())
+    join = "--join", registry.address
+    first = daemons.start(*join, "--advertise", proxy.address, "--host-id", "first")
+    proxy.target = first.address
+    daemons.start(*join, "--host-id", "second")
+    client = daemons.connect(registry, host_id="first")
+    for fault, place in [("cut", 3 * MIB), ("flip", 9 * MIB)]:
+        proxy.spoil("down", place, fault)
+    client.put("v", data := noise(16 * MIB), replicas=2)
+    assert not proxy.faults
+    first.kill()
+    assert daemons.connect(registry, host_id="second").get("v") == data
 
 
 async def test_segments_may_overtake_each_other_only_as_far_as_they_say(connect):
