@@ -9,14 +9,14 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shuffled.base.tasks import abandon, in_thread, start_ahead, together
 from shuffled.loader.order import StepPlan
 from shuffled.loader.sources import Window
-from shuffled.loader.step_rows import WindowRequest
+from shuffled.loader.step_rows import Bundle, WindowRequest
 from shuffled.rows.lanes import Rows
 from shuffled.rows.ranges import Ints
 
@@ -47,10 +47,13 @@ class Fetch:
         self._decode = decode
         self._rows: list[Rows] = []  # The first requests have fetched these.
         self._used = [0] * len(pairs)  # So many rows of each are in the instalments so far.
-        self._reads = deque(
-            start_ahead(_read(pairs[first : first + _GROUP_WINDOWS], turns))
-            for first in range(0, len(pairs), _GROUP_WINDOWS)
-        )
+        self._reads = deque[asyncio.Task[list[Rows]]]()
+        if len(pairs) == 1 and not isinstance(window := pairs[0][0], Bundle):
+            self._instalments = deque([range(len(self._bounds) - 1)])
+            self._next = start_ahead(_read_whole(window, self._requests[0], plan, decode, turns))
+            return
+        for first in range(0, len(pairs), _GROUP_WINDOWS):
+            self._reads.append(start_ahead(_read(pairs[first : first + _GROUP_WINDOWS], turns)))
         self._instalments = deque(itertools.starmap(range, itertools.pairwise(self._cuts())))
         self._next = start_ahead(self._make(self._instalments[0]))
 
@@ -116,3 +119,25 @@ class Fetch:
 async def _read(pairs: list[tuple[Window, WindowRequest]], turns: asyncio.Semaphore) -> list[Rows]:
     async with turns:
         return await together(window.gather(request) for window, request in pairs)
+
+
+class _WholeRequest(NamedTuple):
+    """This `RowRequest` asks for all rows of a plan, and makes the batches on the same thread."""
+
+    request: WindowRequest
+    make_batches: Callable[[list[Rows]], list[Any]]
+    is_light: bool = False
+
+    def numbers(self) -> Ints:
+        return self.request.numbers()
+
+    def decode(self, rows: Rows) -> list[Any]:
+        return self.make_batches([rows])
+
+
+async def _read_whole(
+    window: Window, request: WindowRequest, plan: StepPlan, decode: Decode, turns: asyncio.Semaphore
+) -> list[Any]:
+    make_batches = functools.partial(decode, plan.bounds, plan.padding, [request])
+    async with turns:
+        return await window.gather(_WholeRequest(request, make_batches))

@@ -292,8 +292,9 @@ def _mixture_bookmarks(
 
 def _source_bookmarks(known: KnownWindows, offsets: list[int]) -> Iterator[Bookmark]:
     """This runs at each step of a plain loader, so it looks a window up only on entering it."""
-    end = 0
+    end, new = 0, tuple.__new__  # The constructor of a named tuple takes twice as long.
     for offset in offsets:
         if offset >= end:
             _, (epoch, number, _, rows, digest, legacy), first, end = known.listed_at(offset)
-        yield Bookmark((Position(epoch, number, offset - first, rows, digest, legacy),))
+        position = new(Position, (epoch, number, offset - first, rows, digest, legacy))
+        yield new(Bookmark, ((position,), 0, (), False))

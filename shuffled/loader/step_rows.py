@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import mmap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from shuffled.loader.sources import Window
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.kernels import GAMMA, kernels, mix
 from shuffled.rows.lanes import Rows
-from shuffled.rows.ranges import Bytes, Ints, offsets_of
+from shuffled.rows.ranges import Ints, allocate_rows, offsets_of
 from shuffled.rows.schemas.schema import Batch, MismatchError, Schema, check_columns, pack, select
 
 
@@ -52,7 +51,8 @@ class WindowRequest:
         return replace(self, slots=self.slots[start:stop] - first_slot, origin=first_slot)
 
     def numbers(self) -> Ints:
-        return np.concatenate([self.picks[number].rows() for number in self.chosen])
+        parts = [self.picks[number].rows() for number in self.chosen]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def decode(self, rows: Rows) -> Rows:
         return rows
@@ -111,8 +111,10 @@ def _interleave(parts: list[Rows], requests: list[WindowRequest]) -> Rows:
     for number, lane in enumerate(layout.lanes):
         width = max(part.lanes[number].shape[1] for part in parts)
         to = offsets_of(items[lane.level]) if lane.level else np.array([count])
-        flat = _zeros(to.item(-1) * width)
-        lanes.append(flat.reshape(to.item(-1), width))
+        lanes.append(allocate_rows(to.item(-1), width))
+        flat = lanes[-1].reshape(-1)
+        if lane.mask:
+            flat[:] = 0
         for part, request, firsts in zip(parts, requests, starts, strict=True):
             if not (data := part.lanes[number]).size:  # A mask without nulls may be left out.
                 continue
@@ -122,13 +124,6 @@ def _interleave(parts: list[Rows], requests: list[WindowRequest]) -> Rows:
             else:
                 kernels.scatter(lanes[-1], data, request.slots)
     return Rows(layout, count, lanes)
-
-
-def _zeros(size_bytes: int) -> Bytes:
-    """Many zeros are mapped, as each thread's heap would keep its own peak of them."""
-    if size_bytes < MIB:
-        return np.zeros(size_bytes, np.uint8)
-    return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), np.uint8)
 
 
 class BatchColumns(NamedTuple):

@@ -7,6 +7,7 @@ so consecutive rows are one byte range of each lane, and such ranges can be join
 
 import bisect
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -82,6 +83,13 @@ def lengths_lane(lengths: NDArray[Any]) -> Bytes:
     return ranges.bytes_of(lengths.astype(LENGTH)).reshape(-1, LENGTH.itemsize)
 
 
+def _joined(pieces: Sequence[Bytes]) -> Bytes:
+    """Copy pieces of a lane end to end. A mask that was left out of some becomes zeros there."""
+    width = max(piece.shape[1] for piece in pieces)
+    whole = [p if p.shape[1] == width else np.zeros((len(p), width), "u1") for p in pieces]
+    return np.concatenate(whole, out=ranges.allocate_rows(sum(map(len, pieces)), width))
+
+
 class Rows:
     """This holds `count` rows as lanes. Each is an array of shape (items of its level, width)."""
 
@@ -98,11 +106,7 @@ class Rows:
     def concat(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        lanes = []
-        for pieces in zip(*(part.lanes for part in parts), strict=True):
-            width = max(piece.shape[1] for piece in pieces)
-            whole = [p if p.shape[1] == width else np.zeros((len(p), width), "u1") for p in pieces]
-            lanes.append(np.concatenate(whole))
+        lanes = [_joined(pieces) for pieces in zip(*(part.lanes for part in parts), strict=True)]
         return cls(parts[0].layout, sum(part.count for part in parts), lanes)
 
     @functools.cached_property
@@ -126,7 +130,8 @@ class Rows:
 
     def weight(self, rows: int | None = None) -> int:
         """Estimate the bytes of the first `rows` rows, or of all, from the values alone."""
-        return int(self.layout.weights @ self.positions(self.count if rows is None else rows))
+        items = map(int, self.positions(self.count if rows is None else rows))
+        return sum(map(operator.mul, self.layout.weights.tolist(), items))
 
     def reaching(self, weight: int) -> int:
         """Return the fewest rows that have this weight, or all rows if they do not."""
@@ -143,7 +148,7 @@ class Rows:
         return type(self)(self.layout, stop - start, lanes)
 
     def copy(self) -> Self:
-        return type(self)(self.layout, self.count, [data.copy() for data in self.lanes])
+        return type(self)(self.layout, self.count, [_joined([data]) for data in self.lanes])
 
     def take(self, order: Ints) -> Self:
         """Copy the rows with these numbers to new memory."""

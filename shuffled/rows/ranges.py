@@ -163,7 +163,7 @@ class Extents:
     def outputs(self) -> list[int]:
         """List the outputs that the extents lie in, sorted and each once."""
         if len(output := self.output) > 64:
-            output = output[np.append(0, np.flatnonzero(output[1:] != output[:-1]) + 1)]
+            return sorted({output.item(0), *output[1:][output[1:] != output[:-1]].tolist()})
         return sorted(set(output.tolist()))
 
     def places(self) -> tuple[Ints, Ints]:

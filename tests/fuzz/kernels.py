@@ -150,6 +150,18 @@ class SoundCalls:
         to, used, links = (self._words(self._count) for _ in range(3))
         return [to, sizes, 40, used, links, self._words(30)]
 
+    def take_fields(self):
+        widths = self._random.choices([0, 1, 2, 3, 4, 8, 100], k=self._random.randrange(1, 5))
+        source, *targets = (
+            self._bytes(self._count * width).reshape(self._count, width)
+            for width in (sum(widths), *widths)
+        )
+        return [source, self._below(self._count), *targets]
+
+    def feistel(self):
+        base = self._random.choice([1, 2, 300, 1 << 31])
+        return [self._below(base * base), self._words(8), base]
+
     def deal(self):
         offsets, width = _offsets(self._below(100)), self._random.randrange(4)
         target, source = self._bytes(offsets[-1] * width), self._bytes(offsets[-1] * width)

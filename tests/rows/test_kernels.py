@@ -25,7 +25,7 @@ BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kern
 
 # Release 0.2.0 gave these values for `digest`.
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
-# The kernels for CSV, JSON and tokens came after that release, and `apply_patch` has changed.
+# These kernels came after that release, and `apply_patch` has changed.
 LATER_GOLDEN = {
     "apply_patch": "1fab82f5dd3f0f1e1bdd5375d8a2061450534d2b9789715870c10cfca99d91c4",
     "best_fit": "ba3887c8624f27b00f3f482c7c61ea2a163625163179ecfae3f17f2eaec2ff0f",
@@ -33,11 +33,13 @@ LATER_GOLDEN = {
     "classify_cells": "359e8c17f09f5fc0278741a3b36b0c72d0ff97d3cfa0009a9e579a3406b8474b",
     "copy_numbers": "73d32386c3798030f010258e9526b06a24075c341edd940c04da36063c00bdff",
     "copy_texts": "58c0b5e9fb28dc847f82f77944907e6862882651a58fcdb40b7ef6216b3cc571",
+    "feistel": "f033985e8efd28d589d1ccfca5361f5ea80af64b175631edaf9029433527ddd4",
     "find_cells": "283a50d0c5bda0f4c948fbff4351559070ab46d24675f184bec101fbc11a38c5",
     "find_members": "12b91bbba48b42f530350ee41f5b247209b89b225f1b9ea44dfe958b8f8d482d",
     "join_lists": "33a9f5d19d3a0cc49cc86f8e2c04fb9535e39155df18e7b1560a7907c8606077",
     "read_ticks": "7d887537be3107c824de9afe5a6a576fbfddc5d5f4615b23bd883a4feaeb43b2",
     "spread": "0959c7c7fb8073a369f8a3b2db37bc4e1978b74a383dc6cbb7381cf6b81929a6",
+    "take_fields": "09a4d44b62e13c753815d9c6f504cf9e43c2d8e3027cdcef96a03ae58f124b22",
     "tidy_records": "52ff9ad7358940765b300152d86bad8b3da40b60ffd286f0ac87cae889507ca1",
 }
 SCRATCH_ARGUMENTS = {"check_json": 3, "deal": 2, "permute": 1, "sort_strings": 1}
@@ -168,6 +170,23 @@ def test_take_undoes_scatter(kernels, count, width, gap, seed):
     assert (back == source).all()
 
 
+@given(st.integers(0, 100), st.lists(widths, min_size=1, max_size=4), seeds)
+def test_taking_fields_equals_slicing_them(kernels, count, sizes, seed):
+    rng = np.random.default_rng(seed)
+    source, at = rng.integers(0, 256, (50, sum(sizes)), np.uint8), rng.integers(0, 50, count)
+    kernels.take_fields(source, at, *(fields := [np.empty((count, n), np.uint8) for n in sizes]))
+    assert (np.hstack(fields) == source[at]).all()
+
+
+@pytest.mark.parametrize("width", [256, 1017])
+def test_rows_that_bypass_the_caches_arrive_whole(kernels, width):
+    rng, count = np.random.default_rng(0), (9 << 20) // width
+    source, at = rng.integers(0, 256, (50, width), np.uint8), rng.integers(0, 50, count)
+    kernels.take((target := np.zeros((count, width + 3), np.uint8))[:, 3:], source, at)
+    assert (target[:, 3:] == source[at]).all()
+    assert not target[:, :3].any()
+
+
 @given(st.lists(st.sampled_from([0, 1, 3, 8, 3000]), max_size=5), st.integers(0, 60), seeds)
 def test_copying_ranges_equals_slicing_them(kernels, lengths, times, seed):
     rng, lengths = np.random.default_rng(seed), ints(*lengths * times)
@@ -258,6 +277,9 @@ def test_kernels_stay_inside_their_arrays(kernels, bad):
     flat, rows, words = np.zeros(4, np.uint8), np.zeros((1, 4), np.uint8), np.zeros(1, np.uint64)
     calls = [
         (kernels.take, rows, rows.copy(), ints(bad)),
+        (kernels.take_fields, rows, ints(bad), rows.copy()),
+        (kernels.take_fields, rows, ints(0), rows.copy(), rows.copy()),
+        (kernels.feistel, ints(0), words, 0),
         (kernels.scatter, rows, rows.copy(), ints(bad)),
         (kernels.scatter, rows, rows[:, :2], ints(0)),
         (kernels.hash_strings, words, flat, ints(0, bad)),

@@ -11,7 +11,7 @@ from shuffled.base.units import KIB
 from shuffled.client.core.reading import Reading
 from shuffled.rows import ranges
 from shuffled.rows.lanes import Rows
-from shuffled.rows.ranges import Ints
+from shuffled.rows.ranges import Extents, Ints
 from shuffled.rows.schemas.arrays import ArraySchema
 from shuffled.rows.schemas.schema import Batch, Schema
 from shuffled.rows.stored.formats import ShardFormat
@@ -82,10 +82,15 @@ class RowReader:
 
     async def gather(self, request: RowRequest[T]) -> T:
         is_light = request.is_light and len(request.numbers()) <= _LIGHT_ROWS
-        plan = await _run(lambda: TakePlan(self.shards, request.numbers()), is_light)
-        if len(plan.index_extents):
+
+        def make_plan() -> tuple[TakePlan, tuple[Extents, int] | None]:
+            plan = TakePlan(self.shards, request.numbers())
+            return plan, None if len(plan.index_extents) else plan.extents()
+
+        plan, planned = await _run(make_plan, is_light)
+        if planned is None:
             await self._reading.fetch(plan.index_extents, plan.index)
-        extents, size_bytes = plan.extents()
+        extents, size_bytes = planned or plan.extents()
         await self._reading.fetch(extents, buffer := ranges.allocate(size_bytes))
         is_light = is_light and size_bytes <= _LIGHT_BYTES
         return await _run(lambda: request.decode(plan.rows(buffer, self.schema.stored)), is_light)

@@ -14,7 +14,7 @@ import xxhash
 
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import PartitionIds, Words
-from shuffled.rows.kernels import GAMMA, kernels, mix
+from shuffled.rows.kernels import kernels, mix
 from shuffled.rows.ranges import Ints
 
 MOST_SORTED = 1 << 16  # An epoch of up to so many rows is permuted by sorting them.
@@ -84,18 +84,5 @@ class EpochOrder:
         return rows
 
     def _network(self, numbers: Ints, round_keys: Words) -> Ints:
-        base = self._base
-        high = numbers // base
-        low = numbers - high * base
-        # For many numbers, a table of each round's function is less work.
-        has_table = len(numbers) > base
-        for key in round_keys:
-            digits = np.arange(base) if has_table else low
-            shifts = keys.partitions_of([digits.view(np.uint64) * GAMMA ^ key], base)
-            high += shifts.astype(np.int64).take(low) if has_table else shifts.astype(np.int64)
-            unsigned = high.view(np.uint64)
-            # This reduces them modulo `base`.
-            np.minimum(unsigned, unsigned - np.uint64(base), out=unsigned)
-            high, low = low, high
-        result: Ints = high * base + low
-        return result
+        kernels.feistel(numbers := numbers.astype(np.int64), round_keys, self._base)
+        return numbers

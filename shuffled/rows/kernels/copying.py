@@ -1,8 +1,9 @@
 """Copying rows and ranges of bytes to other places."""
 
 import cython
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdint import uint64_t, uintptr_t
 from cython.cimports.libc.string import memcpy
+from cython.cimports.shuffled.rows.kernels import machine
 
 from shuffled.rows.kernels.arrays import (
     CACHE_LINE_BYTES,
@@ -27,48 +28,114 @@ from shuffled.rows.kernels.types import Bytes, Ints, Lengths
 # The loops prefetch this many rows ahead. A narrow row has up to eight bytes.
 _ROWS_AHEAD = cython.declare(cython.const[uint64_t], 4)
 _NARROW_ROWS_AHEAD = cython.declare(cython.const[uint64_t], 48)
+# So much is taken at a time, field by field.
+_TAKEN_BYTES = cython.declare(cython.const[uint64_t], 1 << 15)
+_LEAST_TAKEN_ROWS = cython.declare(cython.const[uint64_t], 16)
+# Rows of this width bypass the caches, if their target is too large to stay there anyway.
+_STREAMED_ROW_BYTES = cython.declare(cython.const[uint64_t], 256)
+_UNCACHED_BYTES = cython.declare(cython.const[uint64_t], 1 << 23)
 
 
 def take(target: Bytes, source: Bytes, at: Ints) -> None:
     """Do `target[:] = source[at]` for rows of bytes."""
     into, out_of, numbers = as_rows(target, WRITE), as_rows(source, READ), as_words(at, READ)
     thread = begin_loop(into)
-    is_sound = _take(into, out_of, numbers)
+    is_sound = _take_fields(out_of, numbers, cython.address(into), 1)
+    end_loop(thread, is_sound)
+
+
+def take_fields(source: Bytes, at: Ints, *targets: Bytes) -> None:
+    """Cut each row of `source[at]` into one field for each target, which has that field's width."""
+    out_of, numbers, count = as_rows(source, READ), as_words(at, READ), len(targets)
+    memory = bytearray(count * cython.sizeof(Array))
+    fields = cython.cast(cython.pointer[Array], cython.cast(cython.p_char, memory))
+    for i in range(count):
+        fields[i] = as_rows(targets[i], WRITE)
+    thread = begin_loop(out_of)
+    is_sound = _take_fields(out_of, numbers, fields, count)
     end_loop(thread, is_sound)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _take(target: Array, source: Array, at: Array) -> cython.bint:
-    if target.rows != at.rows or target.width != source.width:
+def _take_fields(
+    source: Array, at: Array, targets: cython.pointer[Array], count: uint64_t
+) -> cython.bint:
+    width: uint64_t = 0
+    for i in range(count):
+        if targets[i].rows != at.rows:
+            return False
+        width += targets[i].width
+    if width != source.width:
         return False
-    # With a constant width, the compiler turns the copy of a row into one move.
-    if target.width == 1:
-        return _take_rows(target, source, at, 1)
-    if target.width == 2:
-        return _take_rows(target, source, at, 2)
-    if target.width == 4:
-        return _take_rows(target, source, at, 4)
-    if target.width == 8:
-        return _take_rows(target, source, at, 8)
-    return _take_rows(target, source, at, target.width)
+    # All fields of a few rows are copied while those are in the cache.
+    step = max(_TAKEN_BYTES // (width + 1), _LEAST_TAKEN_ROWS)
+    first: uint64_t = 0
+    is_sound: cython.bint = True
+    while is_sound and first < at.rows:
+        field, stop = source, min(first + step, at.rows)
+        for i in range(count):
+            is_sound &= _take(targets[i], field, at, first, stop)
+            field.data += targets[i].width
+        first = stop
+    machine.finish_streaming()
+    return is_sound
 
 
 @cython.cfunc
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _take_rows(target: Array, source: Array, at: Array, width: uint64_t) -> cython.bint:
-    for i in range(at.rows):
+def _take(target: Array, source: Array, at: Array, first: uint64_t, stop: uint64_t) -> cython.bint:
+    # With a constant width, the compiler turns the copy of a row into one move.
+    if target.width == 1:
+        return _take_rows(target, source, at, first, stop, 1)
+    if target.width == 2:
+        return _take_rows(target, source, at, first, stop, 2)
+    if target.width == 4:
+        return _take_rows(target, source, at, first, stop, 4)
+    if target.width == 8:
+        return _take_rows(target, source, at, first, stop, 8)
+    return _take_rows(target, source, at, first, stop, target.width)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _take_rows(
+    target: Array, source: Array, at: Array, first: uint64_t, stop: uint64_t, width: uint64_t
+) -> cython.bint:
+    streams: cython.bint = width >= _STREAMED_ROW_BYTES and target.rows * width >= _UNCACHED_BYTES
+    for i in range(first, stop):
         number = word_at(at, i)
         if number >= source.rows:
             return False
         ahead = i + (_ROWS_AHEAD if width > 8 else _NARROW_ROWS_AHEAD)
         if ahead < at.rows:
             prefetch_row(source, word_at(at, ahead), width)
-        memcpy(row_at(target, i), row_at(source, number), width)
+        if streams:
+            prefetch_row(target, ahead, 1)  # Two rows share that line.
+            _stream_row(row_at(target, i), row_at(source, number), width)
+        else:
+            memcpy(row_at(target, i), row_at(source, number), width)
     return True
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _stream_row(target: cython.p_uchar, source: cython.p_uchar, width: uint64_t) -> cython.void:
+    """Whole cache lines bypass the caches, so the memory that they overwrite is not read first."""
+    at: uint64_t = -cython.cast(uintptr_t, target) % CACHE_LINE_BYTES
+    memcpy(target, source, at)
+    while at + CACHE_LINE_BYTES <= width:
+        for part in range(4):
+            machine.stream_16_bytes(target + at + 16 * part, source + at + 16 * part)
+        at += CACHE_LINE_BYTES
+    memcpy(target + at, source + at, width - at)
 
 
 def scatter(target: Bytes, source: Bytes, to: Ints) -> None:

@@ -82,7 +82,16 @@ def _hash_words(ids: Array, words: Array, partitions: uint64_t) -> cython.bint:
 @cython.exceptval(check=False)
 def _hash_to_ids(ids: Array, width: uint64_t, words: Array, partitions: uint64_t) -> cython.void:
     for i in range(ids.rows):
-        set_id(ids, i, width, (mix_word(word_at(words, i) + GAMMA) >> 32) * partitions >> 32)
+        set_id(ids, i, width, bin_of(word_at(words, i), partitions))
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def bin_of(word: uint64_t, bins: uint64_t) -> uint64_t:
+    """Hash a word to one of up to 2**32 bins."""
+    return (mix_word(word + GAMMA) >> 32) * bins >> 32
 
 
 def hash_strings(words: Words, data: Bytes, offsets: Ints) -> None:

@@ -4,13 +4,13 @@ from cython.cimports.shuffled.rows.kernels import machine
 
 from shuffled.rows.kernels.cells import classify_cells, copy_numbers, copy_texts, read_ticks
 from shuffled.rows.kernels.checksums import PAGE_BYTES, sum_pages, sum_ranges
-from shuffled.rows.kernels.copying import add_up, copy_ranges, scatter, take
+from shuffled.rows.kernels.copying import add_up, copy_ranges, scatter, take, take_fields
 from shuffled.rows.kernels.grouping import deal, rank
 from shuffled.rows.kernels.hashing import GAMMA, hash_strings, hash_words, mix
 from shuffled.rows.kernels.json_syntax import check_json, find_members
 from shuffled.rows.kernels.lines import tidy_lines
 from shuffled.rows.kernels.patches import apply_patch, make_patch
-from shuffled.rows.kernels.permutations import draw, permute
+from shuffled.rows.kernels.permutations import draw, feistel, permute
 from shuffled.rows.kernels.records import find_cells, tidy_records
 from shuffled.rows.kernels.segments import read_stored
 from shuffled.rows.kernels.strings import bisect_strings, sort_strings
@@ -30,6 +30,7 @@ __all__ = [
     "copy_texts",
     "deal",
     "draw",
+    "feistel",
     "find_cells",
     "find_members",
     "has_avx2",
@@ -48,6 +49,7 @@ __all__ = [
     "sum_pages",
     "sum_ranges",
     "take",
+    "take_fields",
     "tidy_lines",
     "tidy_records",
 ]

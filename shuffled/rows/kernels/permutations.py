@@ -13,7 +13,7 @@ from shuffled.rows.kernels.arrays import (
     set_word,
     word_at,
 )
-from shuffled.rows.kernels.hashing import GAMMA, mix_word
+from shuffled.rows.kernels.hashing import GAMMA, bin_of, mix_word
 from shuffled.rows.kernels.sorting import bit_length, entries_of, has_entries, sort_entries
 from shuffled.rows.kernels.types import Ints, Words
 
@@ -85,4 +85,39 @@ def _permute(order: Array, scratch: Array, seeds: Array) -> cython.bint:
 
     for i in range(count):
         entries[i] &= number_mask
+    return True
+
+
+def feistel(numbers: Ints, keys: Words, base: uint64_t) -> None:
+    """Put each number through a Feistel network over its two digits, with a round for each key."""
+    target, round_keys = as_words(numbers, WRITE), as_words(keys, READ)
+    thread = begin_loop(target)
+    is_sound = _feistel(target, round_keys, base)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _feistel(numbers: Array, keys: Array, base: uint64_t) -> cython.bint:
+    if base == 0:
+        return False
+    # Each round goes over a block of numbers, so that the processor can work on many at once.
+    highs = cython.declare(uint64_t[256])
+    lows = cython.declare(uint64_t[256])
+    most: uint64_t = 256
+    first: uint64_t = 0
+    while first < numbers.rows:
+        count: uint64_t = min(numbers.rows - first, most)
+        for i in range(count):
+            number = word_at(numbers, first + i)
+            highs[i], lows[i] = number // base, number % base
+        for turn in range(keys.rows):
+            key = word_at(keys, turn)
+            for i in range(count):
+                total = highs[i] + bin_of(lows[i] * GAMMA ^ key, base)
+                highs[i], lows[i] = lows[i], min(total, total - base)
+        for i in range(count):
+            set_word(numbers, first + i, highs[i] * base + lows[i])
+        first += count
     return True

@@ -1,6 +1,7 @@
 """Batches that are dicts of NumPy arrays or tensors: one lane for each column."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -22,7 +23,7 @@ from shuffled.rows.conversion.tensors import TensorType
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import RUN_BYTES, Lane, RowLayout, Rows
-from shuffled.rows.schemas.schema import MismatchError, Schema, check_key, check_same_columns
+from shuffled.rows.schemas.schema import Batch, MismatchError, Schema, check_key, check_same_columns
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -72,7 +73,15 @@ class ArraySchema(Schema):
         lengths = {name: len(array) for name, array in arrays.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the columns of a batch must have the same length, not {lengths}")
-        return cls(columns), arrays
+        if any(column.dtype.names or column.dtype.metadata for column in columns.values()):
+            return cls(columns), arrays  # Such dtypes can be equal without being alike.
+        return cls._shared(tuple(columns.items())), arrays
+
+    @classmethod
+    @functools.lru_cache(maxsize=16)
+    def _shared(cls, columns: tuple[tuple[str, Column], ...]) -> Any:
+        """Batches of one type share a schema, and so all that has been worked out for it."""
+        return cls(dict(columns))
 
     @classmethod
     def declared(cls, dtypes: Mapping[Any, Any]) -> Self:
@@ -89,6 +98,13 @@ class ArraySchema(Schema):
     @classmethod
     def build(cls, described: Any) -> Self:
         return cls({n: Column(build_dtype(d), tuple(s), *tensor) for n, d, s, *tensor in described})
+
+    def pack(self) -> bytes:
+        return self._packed
+
+    @functools.cached_property
+    def _packed(self) -> bytes:
+        return super().pack()
 
     def describe(self) -> Any:
         return [
@@ -109,7 +125,7 @@ class ArraySchema(Schema):
         }
 
     def _merge(self, other: Self) -> Self:
-        if other.columns == self.columns:
+        if other is self or other.columns == self.columns:
             return self
         check_same_columns(list(self.columns), list(other.columns))
         merged = {}
@@ -164,17 +180,28 @@ class ArraySchema(Schema):
         }
 
     def decode(self, rows: Rows) -> Any:
-        batch = self._arrays(rows)
-        for name, column in self.columns.items():
-            if column.tensor:
-                batch[name] = tensors.from_array(batch[name], column.tensor)
+        return self._with_tensors(self._arrays(rows))
+
+    def decode_parts(self, rows: Rows, bounds: list[int]) -> list[Batch]:
+        """A tensor is made of each slice, as a sliced tensor would be saved with all its memory."""
+        arrays = self._arrays(rows).items()
+        spans = itertools.starmap(slice, itertools.pairwise(bounds))
+        parts: list[Any] = [{name: array[span] for name, array in arrays} for span in spans]
+        return list(map(self._with_tensors, parts)) if self._tensors else parts
+
+    def _with_tensors(self, batch: Arrays) -> Any:
+        for name, kind in self._tensors:
+            batch[name] = tensors.from_array(batch[name], kind)
         return batch
 
+    @functools.cached_property
+    def _tensors(self) -> list[tuple[str, str]]:
+        return [(name, column.tensor) for name, column in self.columns.items() if column.tensor]
+
     def with_column(self, batch: Any, name: str, values: NDArray[Any]) -> Any:
-        has_tensors = any(column.tensor for column in self.columns.values())
         return {
             **batch,
-            name: tensors.from_array(values, values.dtype.name) if has_tensors else values,
+            name: tensors.from_array(values, values.dtype.name) if self._tensors else values,
         }
 
 

@@ -42,16 +42,12 @@ def pack(rows: Rows) -> list[Bytes]:
     return [ranges.bytes_of(index), flat]
 
 
-def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], places: Ints) -> Rows:
-    """Unpack records of one size that lie end to end, each to its row in `places`.
-
-    Reading in order and writing at random is the faster way round.
-    """
-    records = data[: len(places) * sum(widths)].reshape(len(places), sum(widths))
-    lanes = [ranges.allocate_rows(len(places), width) for width in widths]
-    for lane, field in zip(lanes, _fields(records, widths), strict=False):
-        kernels.scatter(lane, field, places)
-    return Rows(layout, len(places), lanes)
+def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], at: Ints) -> Rows:
+    """Unpack records of one size that lie end to end. `at` has the record of each row."""
+    records = data[: len(at) * sum(widths)].reshape(len(at), sum(widths))
+    lanes = [ranges.allocate_rows(len(at), width) for width in widths]
+    kernels.take_fields(records, at, *lanes)
+    return Rows(layout, len(at), lanes)
 
 
 def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:

@@ -74,14 +74,13 @@ class _Encoder:
         yield from self._queue(stored.adopt(rows, schema.stored), ids, volatile)
 
     def _queue(self, rows: Rows, ids: PartitionIds, volatile: bool) -> Iterator[OutputBuffers]:
-        while self._waiting_weight + rows.weight() >= RUN_BYTES:
+        while (weight := self._waiting_weight + rows.weight()) >= RUN_BYTES:
             count = rows.reaching(RUN_BYTES - self._waiting_weight)
             self._waiting.append((rows.slice(0, count), ids[:count]))
             self._write_run()
             yield self._sealer.piece()
             rows, ids = rows.slice(count, rows.count), ids[count:]
         if rows.count:
-            weight = self._waiting_weight + rows.weight()
             if len(self._waiting) >= _MAX_WAITING:
                 self._waiting = [self._take_waiting()]
             self._waiting.append((rows.copy() if volatile else rows, ids))
@@ -89,6 +88,8 @@ class _Encoder:
 
     def _take_waiting(self) -> tuple[Rows, PartitionIds]:
         waiting, self._waiting, self._waiting_weight = self._waiting, [], 0
+        if len(waiting) == 1:
+            return waiting[0]
         ids = np.concatenate([ids for _, ids in waiting])
         return Rows.concat([rows for rows, _ in waiting]), ids
 

@@ -47,11 +47,13 @@ class ShardIndex:
         self.group, self.place_in_group, self.shard, self.offset = columns[:4]
         # `record_bytes` is valid only for a run without an index.
         self.index_bytes, self.record_bytes = columns[4:6]
+        self.records_offset = self.offset + self.index_bytes
+        self.has_index = bool(self.index_bytes.any())
         self.first_row, self._first_byte = map(ranges.offsets_of, columns[6:])
         self.count = int(self.first_row[-1])
         # These are the widths of the lanes, if all records are alike.
         self.even_widths: list[int] | None = None
-        if len(self.groups) == 1 and not self.index_bytes.any():
+        if len(self.groups) == 1 and not self.has_index:
             widths = self.groups[0].lane_widths
             self.even_widths = widths[0].tolist() if (widths == widths[0]).all() else None
 
@@ -110,59 +112,50 @@ class TakePlan:
 
     def __init__(self, shards: ShardIndex, wanted: Ints) -> None:
         self._shards = shards
-        self._order = wanted.argsort()
-        wanted = wanted[self._order]
+        wanted, self._order = _sort(wanted, shards.count)
         self._runs = runs = shards.runs_of(wanted)
-        self._within = wanted - shards.first_row[runs]
-        self._indexed = shards.index_bytes[runs].nonzero()[0]
+        self._within = wanted - shards.first_row.take(runs)
         # Long records of only one lane are fetched straight to their places in it.
         widths = shards.even_widths or [0]
-        self.keeps_buffer = sum(widths) == max(widths) >= _DIRECT_BYTES
-        runs, within = runs[self._indexed], self._within[self._indexed]
-        entries = shards.offset[runs] + within * OFFSET.itemsize
-        self.index_extents = (
-            Extents.of(shards.shard[runs], entries, 2 * OFFSET.itemsize)
-            if len(runs)
-            else _NO_EXTENTS
-        )
-        self.index = np.empty(len(runs) * 2 * OFFSET.itemsize, np.uint8)
+        self._is_direct = sum(widths) == max(widths) >= _DIRECT_BYTES
+        self.index_extents = _NO_EXTENTS
+        self._indexed = shards.index_bytes.take(runs).nonzero()[0] if shards.has_index else runs[:0]
+        if len(self._indexed):
+            runs, within = runs[self._indexed], self._within[self._indexed]
+            entries = shards.offset[runs] + within * OFFSET.itemsize
+            self.index_extents = Extents.of(shards.shard[runs], entries, 2 * OFFSET.itemsize)
+        self.index = np.empty(len(self._indexed) * 2 * OFFSET.itemsize, np.uint8)
 
     def extents(self) -> tuple[Extents, int]:
         """Return the extents of the records, and the size of the buffer for them."""
         shards, runs = self._shards, self._runs
-        sizes = shards.record_bytes[runs]
+        sizes = shards.record_bytes.take(runs)
         starts = self._within * sizes
-        if self.keeps_buffer:
-            extents = Extents(
-                shards.shard[runs], starts + shards.offset[runs], sizes, self._order * sizes
-            )
-            return extents, extents.size_bytes
-        bounds = self.index.view(OFFSET).reshape(-1, 2)
-        starts[self._indexed], sizes[self._indexed] = bounds[:, 0], bounds[:, 1] - bounds[:, 0]
-        if len(bounds) and (bounds.min() < 0 or sizes.min() < 0):
-            raise CorruptionError("the index of a shard is not in order")
-        starts += shards.offset[runs] + shards.index_bytes[runs]
-        self._targets = targets = ranges.offsets_of(sizes)
-        extents = Extents(shards.shard[runs], starts, sizes, targets[:-1])
-        return extents if sizes.all() else extents[sizes > 0], int(targets[-1])
+        if len(self._indexed):
+            bounds = self.index.view(OFFSET).reshape(-1, 2)
+            starts[self._indexed], sizes[self._indexed] = bounds[:, 0], bounds[:, 1] - bounds[:, 0]
+            if bounds.min() < 0 or sizes.min() < 0:
+                raise CorruptionError("the index of a shard is not in order")
+        starts += shards.records_offset.take(runs)
+        self._targets = ranges.offsets_of(sizes)
+        targets = self._order * sizes if self._is_direct else self._targets[:-1]
+        extents = Extents(shards.shard.take(runs), starts, sizes, targets)
+        return extents if sizes.all() else extents[sizes > 0], self._targets.item(-1)
 
     def rows(self, buffer: Bytes, stored: Schema) -> Rows:
-        """Return the rows in the order asked and as `stored`.
-
-        They share memory with `buffer` only if the plan `keeps_buffer`.
-        """
-        shards, fetched = self._shards, np.empty_like(self._order)
+        """Return the rows in the order asked and as `stored`. They may be views of `buffer`."""
+        shards = self._shards
         if shards.even_widths is not None:
             schema = shards.groups[0].schema
             count, widths = len(self._order), shards.even_widths
-            if self.keeps_buffer:
+            if self._is_direct:
                 rows = Rows(
                     schema.layout, count, [buffer[: count * w].reshape(count, w) for w in widths]
                 )
             else:
-                rows = records.unpack_even(schema.layout, buffer, widths, self._order)
+                rows = records.unpack_even(schema.layout, buffer, widths, self._fetched())
             return rows if stored is schema else stored.adopt(rows, schema)
-        fetched[self._order] = np.arange(len(fetched))
+        fetched = self._fetched()
         runs, starts = self._runs[fetched], self._targets[fetched]
         parts, places = [], []
         for number, group in enumerate(shards.groups):
@@ -175,3 +168,19 @@ class TakePlan:
         if len(parts) <= 1:
             return parts[0] if parts else Rows.empty(stored.layout)
         return Rows.concat(parts).take(np.argsort(np.concatenate(places)))
+
+    def _fetched(self) -> Ints:
+        """Return for each row that was asked for the number of its record in the buffer."""
+        fetched = np.empty_like(self._order)
+        fetched[self._order] = np.arange(len(fetched))
+        return fetched
+
+
+def _sort(rows: Ints, limit: int) -> tuple[Ints, Ints]:
+    """Sort numbers below `limit`, and also return where each was."""
+    bits = len(rows).bit_length()
+    if len(rows) < _FEW_ROWS or limit >> (63 - bits):
+        return rows[order := rows.argsort()], order
+    # To sort words that hold both takes less than half as long.
+    (words := rows << bits | np.arange(len(rows))).sort()
+    return words >> bits, words & ((1 << bits) - 1)
