@@ -151,10 +151,14 @@ class Finish(Struct):
     seal: Seal
 
 
-class Append(NodeRequest[Committed | None]):
+LentAhead = tuple[Committed, int]  # with the place of the loan
+
+
+class Append(NodeRequest[Committed | LentAhead | None]):
     """This request adds a segment to a copy, and is followed by `size_bytes` in chunks.
 
-    With `finish`, the copy is then committed.
+    With `finish`, the copy is then committed. Over a Unix socket, the node may then lend memory
+    ahead. The next request can use that for the first segment of any copy, without a `Borrow`.
     """
 
     copy_id: int  # random, and chosen by the writer
@@ -163,8 +167,10 @@ class Append(NodeRequest[Committed | None]):
     finish: Finish | None
     borrowed: bool = False  # no chunks follow, as the data is in the memory that was just lent
     ahead_bytes: int = 0  # So many bytes before it may still be on their way.
+    next_loan_bytes: int = 0  # that the writer would like to be lent ahead
 
     def __post_init__(self) -> None:
+        check_int(self.next_loan_bytes, "a loan's size", 0, MAX_SEGMENT_BYTES)
         check_int(self.copy_id, "a copy's id", 0, 2**63 - 1)
         check_int(self.size_bytes, "a segment's size", 0, MAX_SEGMENT_BYTES)
         check_int(self.offset, "a segment's offset", 0, 2**62)

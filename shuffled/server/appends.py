@@ -21,6 +21,7 @@ from shuffled.server.store.tier import FileSegment, MappedSegment, Segment
 from shuffled.server.turns import TRANSIT_BYTES, in_turns
 
 UPLOAD_RECONNECT_S = 10.0  # for which an unfinished copy is kept without its connection
+_ANY_COPY = 0  # stands for the id of the copy in a loan that was made ahead
 
 
 class Appends:
@@ -52,8 +53,19 @@ class Appends:
     async def lend(self, connection: Connection, wanted: Append) -> int | None:
         if wanted.size_bytes == 0:
             raise ProtocolError("a loan cannot be empty")
+        return await self._lend(connection, wanted.copy_id, wanted.offset, wanted.size_bytes)
+
+    async def _lend_ahead(self, connection: Connection, size_bytes: int) -> int | None:
+        """The last eighth of the memory is left to data that is sure to come."""
         memory = self._store.memory
-        segment = await memory.allocate(wanted.copy_id, wanted.offset, wanted.size_bytes)
+        if not memory.has_room(size_bytes + (memory.limit_bytes or 0) // 8):
+            return None
+        return await self._lend(connection, _ANY_COPY, 0, size_bytes)
+
+    async def _lend(
+        self, connection: Connection, copy_id: int, offset: int, size_bytes: int
+    ) -> int | None:
+        segment = await self._store.memory.allocate(copy_id, offset, size_bytes)
         if segment is None:
             return None
         self._loans[connection] = segment
@@ -92,9 +104,13 @@ class Appends:
         if refusal_by_disk:
             return self._refuse(request, refusal_by_disk)
         try:
-            return Answer(0, await self._finish(copy, request))
+            committed = await self._finish(copy, request)
         except ShuffledError as refusal:
             return Answer.failure(refusal)
+        if committed and request.next_loan_bytes and connection.stream.is_unix:
+            base = await self._lend_ahead(connection, request.next_loan_bytes)
+            return Answer(0, committed if base is None else (committed, base))
+        return Answer(0, committed)
 
     def _refuse(self, request: Append, refusal: ShuffledError) -> Answer:
         if isinstance(refusal, OutOfSpaceError) and not self._membership.draining:
@@ -124,6 +140,10 @@ class Appends:
         if not request.borrowed:
             return await self._store.reserve(copy, request.size_bytes, request.offset)
         lent, claimed = self._loans.get(connection), (copy.id, request.offset, request.size_bytes)
+        is_ahead = lent is not None and (lent.copy_id, lent.start) == (_ANY_COPY, request.offset)
+        if lent and is_ahead and request.size_bytes <= lent.size_bytes:
+            lent = self._store.memory.narrow(lent, copy.id, request.size_bytes)
+            self._loans[connection] = lent
         if lent is None or (lent.copy_id, lent.start, lent.size_bytes) != claimed:
             raise ProtocolError("a write names memory that was not lent for it")
         connection.counters.bytes_received += lent.size_bytes

@@ -5,6 +5,7 @@ import contextlib
 import socket
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from shuffled.base.cgroup import usable_cores
 from shuffled.base.errors import AuthError, ProtocolError
@@ -27,6 +28,13 @@ MAX_KNOWN_COPIES = 1 << 16  # per node, whose places a client remembers
 MIN_LOAN_BYTES = 128 * KIB  # a smaller segment is not worth the round trip of a loan
 _WRITE_STEP_BYTES = 4 * MIB  # between two looks at whether the loan has ended
 _READ_THREADS = 4  # at most, for one read. The pages that they touch count towards one limit.
+
+
+class Loan(NamedTuple):
+    """This is a stretch of a node's memory that was lent ahead, for a segment of any copy."""
+
+    base: int
+    size_bytes: int
 
 
 class Arena:
@@ -110,6 +118,8 @@ class Arena:
                 connection.stream.check_is_open()
                 step = stored[done_bytes:][: sum(map(len, group))]
                 shared_memory.map_pages(step)
+                if not done_bytes:
+                    sums.sums[:] = segment.copy_id  # which a loan made ahead cannot know
                 sums.add(done_bytes, group, step)
                 self._footprint.add(self._memory, len(step))
                 done_bytes += len(step)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -20,14 +21,16 @@ from shuffled.protocol.node import (
     Borrow,
     Discard,
     Finish,
+    LentAhead,
     Read,
 )
 from shuffled.protocol.registry import Committed
 from shuffled.rows import checksums, ranges
 from shuffled.rows.ranges import Extents
-from shuffled.transfer.arenas import MIN_LOAN_BYTES
+from shuffled.transfer.arenas import MIN_LOAN_BYTES, Loan
 from shuffled.transfer.receiving import extent_list, receive
 from shuffled.transfer.routes import Routes, blaming, stripe_bytes
+from shuffled.transfer.shortcuts import LOAN_IDLE_S, Shortcut
 
 
 class PartialCopy:
@@ -80,14 +83,24 @@ class PartialCopy:
         return committed
 
     async def write_whole(
-        self, connection: Connection, views: list[memoryview], finish: Finish
+        self, shortcut: Shortcut, views: list[memoryview], finish: Finish
     ) -> Committed | None:
-        """Send a small output as the only segment, over a connection that the caller has."""
+        """Send a small output as its only segment, in one round trip if such writes come often."""
+        connection, size_bytes = shortcut.connection, finish.seal.size_bytes
+        connection.peer_timeout_s = self._deadline.peer_timeout_s
+        loan, shortcut.loan, next_bytes = shortcut.loan, None, 0
+        if size_bytes >= MIN_LOAN_BYTES and connection.stream.is_unix:
+            before, shortcut.filled_at = shortcut.filled_at, time.monotonic()
+            if shortcut.filled_at < before + LOAN_IDLE_S:
+                next_bytes = size_bytes + size_bytes // 8
         with blaming(self.node):
             with connection.exchange():
-                answer = await self._append(connection, 0, views, finish)
-            committed: Committed | None = answer.result(Append.reply_type)
-        return committed
+                answer = await self._append(connection, 0, views, finish, loan, next_bytes)
+            reply: Committed | LentAhead | None = answer.result(Append.reply_type)
+        if not isinstance(reply, tuple):
+            return reply
+        shortcut.loan = Loan(reply[1], next_bytes)
+        return reply[0]
 
     async def _append_all(
         self, own: Connection, views: list[memoryview], step_bytes: int
@@ -126,12 +139,14 @@ class PartialCopy:
         ahead_bytes: int,
         views: list[memoryview],
         finish: Finish | None,
+        loan: Loan | None = None,
+        next_loan_bytes: int = 0,
     ) -> Answer:
         size_bytes, offset = sum(map(len, views)), self.size_bytes + ahead_bytes
-        request = Append(
-            self.node.incarnation, self._copy_id, offset, size_bytes, finish, False, ahead_bytes
-        )
-        if size_bytes >= MIN_LOAN_BYTES and await self._write_shared(connection, request, views):
+        place = self.node.incarnation, self._copy_id, offset, size_bytes
+        request = Append(*place, finish, False, ahead_bytes, next_loan_bytes)
+        is_long = size_bytes >= MIN_LOAN_BYTES
+        if is_long and await self._write_shared(connection, request, views, loan):
             await connection.request(replace(request, borrowed=True))
         elif size_bytes:
             await connection.off_loop(functools.partial(self._send, request, views), size_bytes)
@@ -140,15 +155,17 @@ class PartialCopy:
         return await connection.next_answer()
 
     async def _write_shared(
-        self, connection: Connection, segment: Append, views: list[memoryview]
+        self, connection: Connection, segment: Append, views: list[memoryview], loan: Loan | None
     ) -> bool:
         """Put the segment into the node's memory, if that is shared and has room."""
         arena = self._routes.arena_of(self.node) if connection.stream.is_unix else None
         if arena is None:
             return False
-        segment = replace(segment, finish=None)
-        if (base := await connection.call(Borrow(self.node.incarnation, segment))) is None:
-            return False
+        base = loan.base if loan and segment.size_bytes <= loan.size_bytes else None
+        if base is None:
+            wanted = replace(segment, finish=None)
+            if (base := await connection.call(Borrow(self.node.incarnation, wanted))) is None:
+                return False
         await arena.write(connection, base, segment, views)
         self._report_progress()
         return True

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,12 @@ from shuffled.net.connection import Connection
 from shuffled.protocol.codec import Reply, Request
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.registry import AskForShortcut
+from shuffled.transfer.arenas import Loan
 from shuffled.transfer.registry_client import RegistryClient
 from shuffled.transfer.routes import Routes
 
-SHORTCUT_IDLE_S = 5.0  # A shortcut is closed after one or two spells of this length without use.
+SHORTCUT_IDLE_S = 5.0  # A shortcut is closed after this long without use.
+LOAN_IDLE_S = 0.25  # One that holds some of a node's memory is closed after this long.
 CALLS_BEFORE_SHORTCUTS = 2  # A client that makes no more would not gain from them.
 _REGISTRY_SILENCE_S = 0.25  # After this long, the usual connection finds out what is the matter.
 
@@ -25,26 +28,36 @@ Connect = Callable[[], Awaitable[Connection | None]]
 
 
 @dataclass(slots=True)
-class _Shortcut:
-    """This has the connection to one peer. The thread that pops it from `idle` may use it."""
+class Shortcut:
+    """A shortcut is a blocking connection, which one thread uses at a time."""
 
-    idle: list[Connection] = field(default_factory=list)
-    is_used: bool = True  # lately
+    peer: Hashable
+    connection: Connection
+    loan: Loan | None = None  # that its node has made for the next write
+    filled_at: float = -math.inf  # the last loan
 
-    def take(self) -> Connection | None:
+
+@dataclass(slots=True)
+class _Slot:
+    """This has the shortcut to one peer while it is idle. The thread that pops it may use it."""
+
+    idle: list[Shortcut] = field(default_factory=list)
+    idle_s: float = 0.0
+
+    def take(self) -> Shortcut | None:
         try:
-            connection = self.idle.pop()
+            shortcut = self.idle.pop()
         except IndexError:
             return None
-        self.is_used = True
-        return connection
+        self.idle_s = 0.0
+        return shortcut
 
 
 class Shortcuts:
-    """This class keeps one blocking connection to each peer that small calls go to.
+    """This class keeps one shortcut to each peer that small calls go to.
 
     A call that finds none, or finds it in use, takes the usual way. A shortcut that is refused or
-    breaks is replaced only after a spell of `SHORTCUT_IDLE_S`. There are none under TLS.
+    breaks is replaced only after `SHORTCUT_IDLE_S`.
     """
 
     def __init__(
@@ -58,83 +71,79 @@ class Shortcuts:
         self._routes = routes
         self._start_soon = start_soon
         self._misses = 0
-        self._all: dict[Hashable, _Shortcut] = {}  # Only the event loop changes this.
+        self._slots: dict[Hashable, _Slot] = {}  # Only the event loop changes this.
 
     async def ask_registry(self, request: Request[Reply]) -> Reply | None:
         """Return the answer to a request that changes nothing, or None for any mishap."""
         # A shortcut counts only beside the usual connection, which follows a change of leader.
         if not (early.loop() and (channel := self._registry.channel)):
             return None
-        if (connection := self._take(channel, self._to_registry)) is None:
+        if (shortcut := self._take(channel, self._to_registry)) is None:
             return None
         try:
-            reply = await connection.call(request)
+            reply = await shortcut.connection.call(request)
         except BaseException as error:
-            connection.close()
+            shortcut.connection.close()
             if isinstance(error, ShuffledError):
                 return None
             raise
-        self._give_back(channel, connection)
+        self.give_back(shortcut)
         return reply
 
-    def take(self, node: NodeInfo) -> Connection | None:
+    def take(self, node: NodeInfo) -> Shortcut | None:
         """Lend the shortcut to a node, if there is one, until `give_back`."""
-        connection = self._take(node.incarnation, functools.partial(self._to_node, node))
-        if connection is None:
+        shortcut = self._take(node.incarnation, functools.partial(self._to_node, node))
+        if shortcut is None:
             return None
         # Compressing would wait on the event loop that the caller is blocking.
+        connection = shortcut.connection
         if asyncio._get_running_loop() and connection.will_compress(self._routes.compression):
-            self.give_back(connection, node)
+            self.give_back(shortcut)
             return None
         try:
             connection.stream.check_is_open()
         except LinkError:
             return None
-        return connection
+        return shortcut
 
-    def give_back(self, connection: Connection, node: NodeInfo) -> None:
-        """The connection is either closed, or between two requests."""
-        self._give_back(node.incarnation, connection)
+    def give_back(self, shortcut: Shortcut) -> None:
+        """Its connection is either closed, or between two requests."""
+        if shortcut.connection.stream.is_open and (slot := self._slots.get(shortcut.peer)):
+            slot.idle.append(shortcut)
+        else:
+            shortcut.connection.close()
 
-    def _take(self, peer: Hashable, connect: Connect) -> Connection | None:
-        if shortcut := self._all.get(peer):
-            return shortcut.take()
+    def _take(self, peer: Hashable, connect: Connect) -> Shortcut | None:
+        if slot := self._slots.get(peer):
+            return slot.take()
         self._misses += 1
         if self._misses > CALLS_BEFORE_SHORTCUTS:
             self._start_soon(functools.partial(self._keep, peer, connect))
         return None
 
-    def _give_back(self, peer: Hashable, connection: Connection) -> None:
-        if connection.stream.is_open and (shortcut := self._all.get(peer)):
-            shortcut.idle.append(connection)
-        else:
-            connection.close()
-
     async def _keep(self, peer: Hashable, connect: Connect) -> None:
-        if peer in self._all:
+        if peer in self._slots:
             return
-        shortcut = self._all[peer] = _Shortcut()
-        connection = None
+        slot = self._slots[peer] = _Slot()
+        shortcut = None
         try:
             with contextlib.suppress(ShuffledError):
                 if connection := await connect():
-                    shortcut.idle.append(connection)
-            while shortcut.is_used:
-                shortcut.is_used = False
-                await asyncio.sleep(SHORTCUT_IDLE_S)
+                    slot.idle.append(shortcut := Shortcut(peer, connection))
+            while slot.idle_s < (LOAN_IDLE_S if shortcut and shortcut.loan else SHORTCUT_IDLE_S):
+                slot.idle_s += (pause_s := min(LOAN_IDLE_S, SHORTCUT_IDLE_S))
+                await asyncio.sleep(pause_s)
         except asyncio.CancelledError:
             # To close a Unix socket would end a loan of memory that its user may be filling.
-            if connection and not connection.stream.is_unix:
-                connection.close()
+            if shortcut and not shortcut.connection.stream.is_unix:
+                shortcut.connection.close()
             raise
         finally:
-            del self._all[peer]
-            while idle := shortcut.take():
-                idle.close()
+            del self._slots[peer]
+            while idle := slot.take():
+                idle.connection.close()
 
     async def _to_registry(self) -> Connection | None:
-        if (channel := self._registry.channel) is None or channel.connection.stream.tls:
-            return None
         with contextlib.closing(await self._registry.dial(self._registry.leader())) as connection:
             if not await connection.call(AskForShortcut()):
                 return None

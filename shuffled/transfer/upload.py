@@ -137,15 +137,15 @@ class Upload:
         if piece.seal is None or piece.seal.size_bytes > MAX_SHORTCUT_BYTES:
             return None
         node = self._placement.usual(self._turn, self.must_last)
-        if node is None or (connection := self._shortcuts.take(node)) is None:
+        if node is None or (shortcut := self._shortcuts.take(node)) is None:
             return None
         self._deadline.progress()
-        self._last_node, connection.peer_timeout_s = node.incarnation, self._deadline.peer_timeout_s
+        self._last_node = node.incarnation
         copy = PartialCopy(self._routes, node, self._deadline, self.report_progress)
         try:
             with self._recording_failures(node):
                 finish = Finish(self._destination, piece.seal)
-                committed = await copy.write_whole(connection, piece.views, finish)
+                committed = await copy.write_whole(shortcut, piece.views, finish)
         except _RefusedError:
             return None
         except TRANSIENT as error:
@@ -153,7 +153,7 @@ class Upload:
             await self._recover(error)
             return None
         finally:
-            self._shortcuts.give_back(connection, node)
+            self._shortcuts.give_back(shortcut)
         self._deadline.progress()
         return committed
 

@@ -12,7 +12,10 @@ import pytest
 
 import shuffled
 from shuffled.client.core.user_thread import UserThread
-from tests.support import eventually, python
+from shuffled.net.connection import Connection
+from shuffled.protocol.node import Borrow
+from shuffled.transfer.placement import Placement
+from tests.support import eventually, noise, python
 
 
 @pytest.fixture
@@ -52,6 +55,31 @@ def test_small_maps_are_written_without_the_loop(
         shuffle.release()
         with pytest.raises(shuffled.ReleasedError):
             shuffle.write(0, {"x": keys})
+
+
+def test_maps_in_quick_succession_fill_loans_that_were_made_ahead(client, monkeypatch):
+    def write_all():
+        client.delete("s")
+        shuffle = client.shuffle("s", maps=len(sizes), partitions=1, by="x")
+        borrowed.clear()
+        for map_id, size in enumerate(sizes):
+            shuffle.write(map_id, {"x": np.full(size, map_id)})
+        return len(borrowed) <= 3 and shuffle
+
+    async def noted(self, request):
+        if isinstance(request, Borrow):
+            borrowed.append(request)
+        return await call(self, request)
+
+    call, borrowed = Connection.call, []
+    monkeypatch.setattr(Connection, "call", noted)
+    monkeypatch.setattr(Placement, "usual", lambda self, *_: next(iter(self._live), None))
+    sizes = [50_000, 50_000, 50_001, 45_000, 20_000, 20_000, 90_000, 90_000, 10]
+    rows = eventually(write_all).read_all(0)["x"]
+    assert np.array_equal(rows, np.repeat(np.arange(len(sizes)), sizes))
+    for number in range(3):  # The last leaves a loan, which the fixture sees come back.
+        client.put("v", value := noise(200_000, number), overwrite=True)
+    assert client.get("v") == value
 
 
 def test_threads_never_get_a_version_older_than_a_put_that_has_returned(client, stays_here):
@@ -106,7 +134,7 @@ def test_a_forked_child_leaves_its_parents_shortcuts_alone(client, stays_here):
 def test_idle_shortcuts_are_closed(client, stays_here, set_limits):
     set_limits(SHORTCUT_IDLE_S=0.1)
     open_shortcuts(client, stays_here)
-    eventually(lambda: not client._aio._connector._session.shortcuts._all)
+    eventually(lambda: not client._aio._connector._session.shortcuts._slots)
     assert client.get("v") == b"first"
 
 
@@ -140,7 +168,7 @@ with shuffled.connect(sys.argv[1], token=sys.argv[2], namespace=sys.argv[3]) as 
 
     def have_shortcuts():
         assert client.put("v", value, overwrite=True) and client.get("v") == value
-        return sum(len(each.idle) for each in list(kept._all.values())) == 2
+        return sum(len(each.idle) for each in list(kept._slots.values())) == 2
 
     for interrupted in interrupts():
         value += b"!"

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import logging
+import mmap
 import resource
 from collections.abc import Sequence
 
@@ -97,9 +98,23 @@ class MemoryTier(Tier):
                 self._give_back(base, allocated_bytes)
         if not is_resident:
             return None
+        segment = self._segment(copy_id, start, size_bytes, base)
+        segment.sums.sums[:] = copy_id
+        return segment
+
+    def narrow(self, lent: MappedSegment, copy_id: int, size_bytes: int) -> MappedSegment:
+        """Keep the front of a segment, which a client has filled as a shorter one of this copy."""
+        end = lent.base + _allocated_bytes(lent.start, size_bytes)
+        lent_end = lent.base + _allocated_bytes(lent.start, lent.size_bytes)
+        if end < lent_end:
+            self._holes.give_back(end, lent_end)
+            self.pages.unclaim(end + -end % mmap.PAGESIZE, lent_end)
+            self.account(end - lent_end)
+        return self._segment(copy_id, lent.start, size_bytes, lent.base)
+
+    def _segment(self, copy_id: int, start: int, size_bytes: int, base: int) -> MappedSegment:
         stored = self.arena.data[base : base + checksums.stored_bytes(start, size_bytes)]
         sums = PageSums.within(stored, start, size_bytes)
-        sums.sums[:] = copy_id
         return MappedSegment(self, copy_id, start, size_bytes, sums, base, stored[:size_bytes].data)
 
     def free(self, segments: Sequence[MappedSegment]) -> None:
