@@ -37,6 +37,8 @@ class Ping(NodeRequest[bool]):
     The answer is whether the node is draining.
     """
 
+    is_stripe: bool = False  # The client can do without this connection, so a busy node refuses it.
+
 
 class OpenTunnel(NodeRequest[None]):
     """This request asks the relay for a tunnel.

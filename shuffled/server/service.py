@@ -47,6 +47,8 @@ from shuffled.server.store.store import CopyStore
 from shuffled.server.store.tier import DamageError
 from shuffled.server.turns import TRANSIT_BYTES, in_turns
 
+STRIPES_UP_TO = 1024  # connections, so that stripes never use up the room of other clients
+
 _REQUESTS: dict[str, type[NodeRequest[Any]]] = {
     kind.__name__: kind for kind in (Read, Differ, Sum, Append, Discard, Ping, Examine)
 }
@@ -67,6 +69,7 @@ class NodeService:
         self.latencies = {kind: Latencies() for kind in _LOCAL_REQUESTS.values()}
         self.appends = Appends(store, membership)
         self.stale_refusals = self.disk_faults = self.memory_faults = 0
+        self._connections = 0
         self._examine = examine
         self._incarnation = incarnation
         self._store = store
@@ -76,6 +79,7 @@ class NodeService:
     async def serve(self, connection: Connection) -> None:
         connection.counters = self.traffic
         known = _LOCAL_REQUESTS if connection.stream.is_unix else _REQUESTS
+        self._connections += 1
         try:
             while True:
                 # No deadline ends this wait, so a frozen client keeps the memory that it was lent.
@@ -88,6 +92,7 @@ class NodeService:
                     await self._answer(connection, request)
                 self.latencies[type(request)].add(time.monotonic() - began)
         finally:
+            self._connections -= 1
             self.appends.forget(connection)
 
     def _check_incarnation(self, request: NodeRequest[Any]) -> None:
@@ -117,6 +122,8 @@ class NodeService:
                     answer = await self._sum(connection, request)
                 case Examine():
                     answer = await self._examine(request.peers)
+                case Ping(is_stripe=True) if self._connections > STRIPES_UP_TO:
+                    raise LinkError("it has too many connections to take a stripe")
                 case Ping():
                     answer = self._membership.draining
                 case Discard():

@@ -73,6 +73,7 @@ class _NodeHealth:
     relay_until: float = 0.0
     relay_for_s: float = 0.0
     avoid_until: float = 0.0
+    no_stripes_until: float = 0.0
     silences: int = 0
     silent_at: float = -math.inf
 
@@ -114,7 +115,8 @@ class Routes:
             self._health = {
                 incarnation: each
                 for incarnation, each in self._health.items()
-                if max(each.relay_until + MAX_RELAY_S, each.avoid_until) > now
+                if max(each.relay_until + MAX_RELAY_S, each.avoid_until, each.no_stripes_until)
+                > now
             }
         return self._health.setdefault(node.incarnation, _NodeHealth())
 
@@ -145,7 +147,7 @@ class Routes:
         """
         room = MAX_STRIPES - self._stripes[node.incarnation]
         added = min(min(wanted, room) - 1, MAX_ADDED_STRIPES - self._added_stripes)
-        if added <= 0 or own.relayed:
+        if added <= 0 or own.relayed or self._recall(node).no_stripes_until > time.monotonic():
             return await work(own)
         connecting = [start_ahead(self._add_stripe(own, node)) for _ in range(added)]
         unused = list(connecting)
@@ -182,8 +184,15 @@ class Routes:
 
     async def _add_stripe(self, own: Connection, node: NodeInfo) -> Connection:
         """Take the same route as `own`. How that fares beside a busy link says nothing of it."""
-        connect = self.arenas.connect if self.arenas and own.stream.is_unix else self.connect_direct
-        connection = self._take_idle(node, False) or await connect(node, own.peer_timeout_s)
+        try:
+            if (connection := self._take_idle(node, False)) is None:
+                if self.arenas and own.stream.is_unix:
+                    connection = await self.arenas.connect(node, own.peer_timeout_s)
+                else:
+                    connection = await self.connect_direct(node, own.peer_timeout_s, is_stripe=True)
+        except TRANSIENT:
+            self._note(node).no_stripes_until = time.monotonic() + AVOID_S
+            raise
         return self._hand_out(connection, own.peer_timeout_s)
 
     async def take(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
@@ -256,14 +265,16 @@ class Routes:
                 why,
             )
 
-    async def connect_direct(self, node: NodeInfo, peer_timeout_s: float) -> Connection:
+    async def connect_direct(
+        self, node: NodeInfo, peer_timeout_s: float, *, is_stripe: bool = False
+    ) -> Connection:
         address = self._registry() if node.embedded else node.address
         with _as_route_failure():
             connection = await Connection.connect(
                 address, "node", self._credentials, peer_timeout_s, self._counters
             )
             with connection.exchange():
-                await connection.call(Ping(node.incarnation))
+                await connection.call(Ping(node.incarnation, is_stripe))
         return connection
 
     async def connect_relayed(self, node: NodeInfo, peer_timeout_s: float) -> Connection:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 
 import numpy as np
+import psutil
 import pytest
 
 from shuffled.base.address import Address
-from shuffled.base.errors import CorruptionError, LinkError, ProtocolError
+from shuffled.base.errors import CorruptionError, ProtocolError
 from shuffled.base.units import KIB, MIB
 from shuffled.net.connection import Connection
 from shuffled.net.credentials import Credentials
@@ -15,19 +16,14 @@ from shuffled.protocol.node import Append, Discard, ExtentList, Read
 from shuffled.rows import checksums
 from shuffled.rows.ranges import Extents
 from shuffled.transfer.receiving import receive
-from shuffled.transfer.routes import MAX_STRIPES, Routes
+from shuffled.transfer.routes import MAX_STRIPES
+from tests.limits import command_with
 from tests.support import Proxy, eventually, noise, status
 
 
 @pytest.fixture
 def small_stripes(set_limits):
     set_limits(MIN_STRIPE_BYTES=MIB)
-
-
-@pytest.fixture
-def far(cluster, client, namespace):
-    with cluster.connect(namespace=namespace, timeout=30, host_id="elsewhere") as far:
-        yield far
 
 
 @pytest.fixture
@@ -91,17 +87,14 @@ def test_stripes_survive_faults_and_repeat_only_what_is_missing(behind_proxy):
 
 
 @pytest.mark.usefixtures("small_stripes")
-def test_a_transfer_does_without_connections_that_cannot_be_made(far, monkeypatch):
-    refused = []
-
-    async def refuse(*_):
-        refused.append(True)
-        raise LinkError("Too many open files")
-
-    monkeypatch.setattr(Routes, "_add_stripe", refuse)
-    far.put("v", data := noise(9 * MIB))
-    assert far.get("v") == data
-    assert (len(refused), far.stats()["retries"]) == (2 * (MAX_STRIPES - 1), 0)
+def test_a_busy_node_refuses_stripes_and_a_transfer_does_without(daemons):
+    daemon = daemons.start(command=command_with(STRIPES_UP_TO=2))
+    client = daemons.connect(daemon, host_id="elsewhere")
+    client.put("v", data := noise(9 * MIB))
+    assert client.get("v") == data
+    assert client.stats()["retries"] == 0
+    process = psutil.Process(daemon.pid)
+    eventually(lambda: len(process.net_connections("tcp")) <= 7)  # two are its own, and one listens
 
 
 @pytest.mark.usefixtures("small_stripes")
