@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import threading
 import time
 import weakref
@@ -38,13 +39,15 @@ from shuffled.server.turns import in_turns
 log = logging.getLogger("shuffled")
 
 FAST_BYTES_PER_S = 4e9  # From here on, the plain bytes take no longer than a dense patch does.
+_BRISK_BYTES_PER_S = 3e8  # From here on, a missed patch costs little, and asking in vain shows.
+_ASK_EVERY = 8  # ranges of a collection, once two in a row have had no patch
 MAX_RECENT_BYTES = 32 * MIB
 KEEP_RECENT_S = 5.0
 _ENTRY_BYTES = (
     1 * KIB
 )  # Each recent patch also counts as this much, so that empty ones are bounded.
 _WINDOW_BYTES = 64 * MIB  # over which a link's speed is measured
-_MAX_LINKS = 4096
+_MAX_REMEMBERED = 4096  # links, and collections
 _SAMPLES, _SAMPLE_BYTES = 64, 256  # of a range, which show whether any patch of it would pay
 
 _HEADER: Any = tuple[int, int] | None
@@ -257,22 +260,34 @@ class _Link:
     busy_since: float = 0.0
     busy_s: float = 0.0
     size_bytes: int = 0
-    is_fast: bool = False
+    bytes_per_s: float = 0.0
 
 
 class Links:
-    """This class measures how fast plain bytes have lately come from each host."""
+    """This class decides whether to ask for patches, by how fast plain bytes have lately come."""
 
     def __init__(self) -> None:
         self._links = OrderedDict[str, _Link]()
+        self._unpatched = OrderedDict[bytes, int]()  # This counts a collection's ranges in a row.
 
-    def is_fast(self, host_id: str) -> bool:
-        return host_id in self._links and self._links[host_id].is_fast
+    def should_ask(self, host_id: str, collection: bytes) -> bool:
+        """Tell whether to ask for patches of the next range. In any case, `note` follows."""
+        bytes_per_s = self._links[host_id].bytes_per_s if host_id in self._links else 0.0
+        count = self._unpatched.get(collection, 0)
+        is_hopeless = count >= 2 and count % _ASK_EVERY > 0
+        return bytes_per_s <= (_BRISK_BYTES_PER_S if is_hopeless else FAST_BYTES_PER_S)
+
+    def note(self, collection: bytes, *, was_patched: bool) -> None:
+        count = self._unpatched.pop(collection, 0)
+        if not was_patched:
+            self._unpatched[collection] = count + 1
+            if len(self._unpatched) > _MAX_REMEMBERED:
+                self._unpatched.popitem(last=False)
 
     @contextlib.contextmanager
     def timing(self, host_id: str, size_bytes: int) -> Iterator[None]:
         link = self._links.setdefault(host_id, _Link())
-        if len(self._links) > _MAX_LINKS:
+        if len(self._links) > _MAX_REMEMBERED:
             self._links.popitem(last=False)
         if not link.fetches:
             link.busy_since = time.monotonic()
@@ -285,5 +300,5 @@ class Links:
             link.fetches, link.busy_s = link.fetches - 1, link.busy_s + now - link.busy_since
             link.busy_since = now
             if link.size_bytes >= _WINDOW_BYTES:
-                link.is_fast = link.size_bytes > FAST_BYTES_PER_S * link.busy_s
+                link.bytes_per_s = link.size_bytes / link.busy_s if link.busy_s else math.inf
                 link.size_bytes, link.busy_s = 0, 0.0

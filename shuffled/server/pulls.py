@@ -77,10 +77,11 @@ class Puller:
         async def fill(segment: Segment, offset: int, into: Bytes) -> None:
             nonlocal patcher
             done = set[int]()
-            if self._links.is_fast(host_id) or (
-                patcher and not await self._patch(patcher, segment, offset, into, done)
-            ):
-                patcher = None
+            if patcher:
+                should_ask = self._links.should_ask(host_id, order.collection)
+                if should_ask and not await self._patch(patcher, segment, offset, into, done):
+                    patcher = None
+                self._links.note(order.collection, was_patched=bool(done))
             for left in _without(done, offset, len(into)):
                 deadline = Deadline(PULL_TIMEOUT_S, "fetching a copy")
                 with self._links.timing(host_id, left.size_bytes):

@@ -136,15 +136,22 @@ def test_a_reader_of_one_tensor_fetches_little_else(daemons, stack):
     assert hosts.proxy.passed["down"] < 20_000
 
 
-@pytest.mark.parametrize(("seconds", "is_fast"), [(0.001, True), (0.5, False)])
-def test_a_link_counts_as_fast_by_all_of_its_fetches_together(monkeypatch, seconds, is_fast):
-    links, now = Links(), [0.0]
+@pytest.mark.parametrize(
+    ("seconds", "asked"), [(0.001, []), (0.1, [0, 1, 8, 9, 10]), (0.4, list(range(11)))]
+)
+def test_the_faster_a_link_the_less_it_is_asked_for_patches(monkeypatch, seconds, asked):
+    """A link's speed is that of all its fetches together. Only range 8 has a patch."""
+    links, now, found = Links(), [0.0], []
     monkeypatch.setattr(
         "shuffled.server.differences.time", type("Clock", (), {"monotonic": lambda: now[0]})
     )
     with links.timing("a", 32 * MIB), links.timing("a", 32 * MIB):
         now[0] += seconds
-    assert (links.is_fast("a"), links.is_fast("b")) == (is_fast, False)
+    for number in range(11):
+        found += [number] * links.should_ask("a", b"version")
+        links.note(b"version", was_patched=number == 8)
+    assert found == asked
+    assert links.should_ask("b", b"version")
 
 
 def test_after_prefetch_a_load_needs_no_other_host_whatever_is_published(daemons, stack):

@@ -110,9 +110,14 @@ class Step:
         if self._strided:
             is_contiguous = np.array([copy.slab.runs == 1 for copy in copies])
             self._contiguous = [column[is_contiguous] for column in self._contiguous]
+        # A strided step has too many extents to keep them.
+        self.known_extents = None if self._strided else self._find_extents()
 
     def extents(self) -> dict[PieceKey, Extents]:
         """Return the extents in each piece. Their targets are positions in `memory`."""
+        return self.known_extents or self._find_extents()
+
+    def _find_extents(self) -> dict[PieceKey, Extents]:
         runs = [self._contiguous, *map(_runs, self._strided)]
         starts, lengths, places = map(np.concatenate, zip(*runs, strict=True))
         stops, piece_bytes, found = starts + lengths, self._piece_bytes, {}

@@ -139,7 +139,7 @@ class VersionReader:
         self, step: Step, use: Callable[[Step, Bytes], None], is_writing: bool
     ) -> None:
         memory = step.memory()
-        for key, extents in step.extents().items():
+        for key, extents in (step.known_extents or await in_thread(step.extents)).items():
             if key not in self._pieces:
                 self._pieces[key] = start_ahead(self._locate(key, 0))
             downloader = await asyncio.shield(self._pieces[key])
