@@ -59,7 +59,10 @@ def cluster(ip="127.0.0.1", first_port=0, tls=False, **node_options):
 
         registry = start(registry_only=True)
         address = str(registry.address)
-        nodes = [start(join=address, host_id=_host_id(n), **node_options) for n in range(NODES)]
+        nodes = [
+            start(join=address, name=str(n), host_id=_host_id(n), **node_options)
+            for n in range(NODES)
+        ]
         yield Cluster(
             address, token, registry.pid, [node.pid for node in nodes], files.get("tls_ca")
         )

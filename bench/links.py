@@ -1,9 +1,11 @@
 """Measures what decides whether a larger host fills a fast link.
 
 loops gives the CPU time for each GiB of the event loops and of the whole processes. flows gives the
-rate of one transfer where each TCP flow is limited to 1 Gbit/s.
+rate of one transfer where each TCP flow is limited to 1 Gbit/s. busy gives the time that a node's
+loop, which also sends its heartbeats, takes to answer while four clients move all that they can.
 """
 
+import asyncio
 import contextlib
 import itertools
 import statistics
@@ -17,11 +19,17 @@ import psutil
 
 from bench import contenders, hosts, isolation
 from bench.arguments import cases_and_repeats
+from bench.ranks import process, receive
+from shuffled.base.address import Address
+from shuffled.net.connection import Connection
+from shuffled.net.credentials import Credentials
+from shuffled.protocol.node import Ping
 
 GIB = 1 << 30
 IP = "10.7.0.1"  # not a loopback address, so that `compression="auto"` acts as on a real link
 FIRST_PORT = 2000  # A listener's port lacks the highest bit, which every other port has.
 FLOW_CLASSES = 64
+BUSY_S = 5
 LOOP_TARGET_S = 0.04
 FLOW_TARGET_GBIT_S = 3.5
 
@@ -150,8 +158,39 @@ def flows(repeats):
     _run("tc qdisc del dev lo root")
 
 
+def _load(pipe, cluster, number):
+    words, name = contenders.bulk_words(GIB // 4), f"block {number}"
+    with cluster.connect(0) as near, cluster.connect(hosts.ELSEWHERE, node="0") as far:
+        near.put(name, words)
+        pipe.send("ready")
+        ends_at = time.monotonic() + 10 * BUSY_S
+        while time.monotonic() < ends_at:
+            far.get(name) if number % 2 else far.put(name, words, overwrite=True)
+
+
+async def _ping_times(cluster, node):
+    address, seconds = Address(node.ip, node.port), []
+    connection = await Connection.connect(address, "node", Credentials.load(cluster.token), 30)
+    ends_at = time.monotonic() + BUSY_S
+    while (began := time.monotonic()) < ends_at:
+        await connection.call(Ping(node.incarnation))
+        seconds.append(time.monotonic() - began)
+        await asyncio.sleep(0.01)
+    connection.close()
+    return seconds
+
+
+def busy(_):
+    with hosts.cluster(IP, memory="4GiB") as cluster, contextlib.ExitStack() as stack:
+        [node] = [n for n in stack.enter_context(cluster.connect(0)).nodes() if n.name == "0"]
+        for pipe in [stack.enter_context(process(_load, cluster, n)) for n in range(4)]:
+            receive(pipe)
+        millis = 1000 * np.array(asyncio.run(_ping_times(cluster, node)))
+    print(f"A busy node answers in {np.median(millis):.1f} ms, and at worst in {millis.max():.0f}.")
+
+
 def main():
-    parts = {"loops": loops, "flows": flows}
+    parts = {"loops": loops, "flows": flows, "busy": busy}
     names, repeats = cases_and_repeats("bench-links", __doc__, parts)
     isolation.enter()
     _run(f"ip address add {IP}/32 dev lo")
