@@ -128,7 +128,8 @@ class PartialCopy:
                     waiting.clear()
                 else:
                     answered.add(number)
-                    self._deadline.progress()
+                    if self.size_bytes:  # Else a failure makes the write start over.
+                        self._deadline.progress()
 
         await self._routes.in_stripes(own, self.node, count, append_in_turn)
         return refusals[min(refusals)] if refusals else Answer(0)
