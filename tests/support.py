@@ -15,9 +15,13 @@ import psutil
 import shuffled
 from shuffled.base.address import Address
 from shuffled.client.admin import Admin
+from shuffled.protocol.kinds.block import MAX_CACHED_BLOCK_BYTES
 
 COMMAND = [sys.executable, "-m", "shuffled"]
 TOKEN = "a token for tests"
+
+
+UNCACHED_BYTES = MAX_CACHED_BLOCK_BYTES + 1  # A block of this size is always read from a node.
 
 
 def eventually(check, timeout_s=10):

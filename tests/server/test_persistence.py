@@ -18,6 +18,7 @@ from shuffled.server.store.folders import PersistedFolder
 from tests import memory
 from tests.support import (
     TOKEN,
+    UNCACHED_BYTES,
     assert_rows,
     assert_whole,
     cli,
@@ -158,12 +159,12 @@ def test_files_that_are_damaged_or_cut_short_lose_only_their_copy(
     node, client, folder = start_node(), daemons.connect(registry), tmp_path / "node"
     harms = [flip, lambda data: data[:-1], lambda _: b"", lambda data: bytes(len(data))]
     harms += [lambda _: data_files(folder)[0].read_bytes()]  # of the intact copy
-    client.put("intact", intact := noise(5000))
+    client.put("intact", intact := noise(UNCACHED_BYTES))
     eventually(lambda: manifests(folder))
     targets = {}
     for number, (files, harm) in enumerate((f, h) for f in (manifests, data_files) for h in harms):
         before = set(files(folder))
-        client.put(str(number), noise(5000, number + 1))
+        client.put(str(number), noise(UNCACHED_BYTES, number + 1))
         eventually(lambda count=number + 2: len(manifests(folder)) == count)
         [path] = set(files(folder)) - before
         targets[path] = harm
@@ -259,7 +260,7 @@ def test_the_flag_needs_a_node_and_a_dir():
 def test_a_sound_file_stands_in_for_damaged_memory(daemons, tmp_path, is_shared):
     node = daemons.start("--persist", "--memory", "40MiB")
     client = daemons.connect(node, shared_memory=is_shared)
-    values = {"small": noise(5000), "partly spilled": noise(50 * MIB, 1)}
+    values = {"small": noise(UNCACHED_BYTES), "partly spilled": noise(50 * MIB, 1)}
     for name, value in values.items():
         client.put(name, value)
     eventually(lambda: Site(node.address).metrics()["node_unpersisted_bytes"] == 0, 60)

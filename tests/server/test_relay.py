@@ -14,7 +14,16 @@ from shuffled.net.connection import Connection
 from shuffled.net.credentials import Credentials
 from shuffled.protocol.node import OpenTunnel
 from tests.limits import command_with
-from tests.support import TOKEN, Proxy, assert_whole, fill, free_port, noise, numbered
+from tests.support import (
+    TOKEN,
+    UNCACHED_BYTES,
+    Proxy,
+    assert_whole,
+    fill,
+    free_port,
+    noise,
+    numbered,
+)
 
 pytestmark = pytest.mark.usefixtures("over_tcp")
 
@@ -82,7 +91,7 @@ async def test_the_relay_reaches_registered_nodes_only(registry):
 
 def test_a_node_that_no_route_reaches_is_named(daemons, registry):
     client = daemons.connect(registry)
-    client.put("v", 1)
+    client.put("v", bytes(UNCACHED_BYTES))
     for node in daemons.started[1:]:
         os.kill(node.pid, signal.SIGSTOP)
     with pytest.raises(shuffled.UnreachableError, match="block 'v'.*node '"):
