@@ -130,9 +130,10 @@ class Extents:
         return self.length.item() if len(self.length) == 1 else int(self.length.sum())
 
     def __getitem__(self, which: slice | NDArray[Any]) -> Self:
-        return type(self)(
-            self.output[which], self.offset[which], self.length[which], self.target[which]
-        )
+        columns = self.output, self.offset, self.length, self.target
+        if isinstance(which, np.ndarray) and which.dtype.kind == "i":  # This is faster.
+            return type(self)(*(column.take(which) for column in columns))
+        return type(self)(*(column[which] for column in columns))
 
     def after(self, done_bytes: int) -> Self:
         """Return what is left once the first `done_bytes` have arrived."""

@@ -263,3 +263,20 @@ def prefetch_row(array: Array, number: uint64_t, length: uint64_t) -> cython.voi
         while at < length and at < _MOST_PREFETCHED_BYTES:
             machine.prefetch(row_at(array, number) + at)
             at += CACHE_LINE_BYTES
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def is_dense(array: Array) -> cython.bint:
+    return array.stride == cython.cast(cython.Py_ssize_t, array.width)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def dense(array: Array, width: uint64_t) -> Array:
+    """Tell the compiler the width of a dense array. A loop then needs no stride of its own."""
+    return Array(data=array.data, rows=array.rows, width=width, stride=width)

@@ -15,8 +15,10 @@ from shuffled.rows.kernels.arrays import (
     as_rows,
     as_words,
     begin_loop,
+    dense,
     end_loop,
     holds,
+    is_dense,
     load_32_bits,
     prefetch_row,
     row_at,
@@ -152,6 +154,11 @@ def scatter(target: Bytes, source: Bytes, to: Ints) -> None:
 def _scatter(target: Array, source: Array, to: Array) -> cython.bint:
     if source.rows != to.rows or target.width != source.width:
         return False
+    if is_dense(target) and is_dense(source) and is_dense(to):
+        if target.width == 4:
+            return _scatter_rows(dense(target, 4), dense(source, 4), dense(to, 8), 4)
+        if target.width == 8:
+            return _scatter_rows(dense(target, 8), dense(source, 8), dense(to, 8), 8)
     if target.width == 1:
         return _scatter_rows(target, source, to, 1)
     if target.width == 2:
@@ -173,8 +180,9 @@ def _scatter_rows(target: Array, source: Array, to: Array, width: uint64_t) -> c
         if number >= target.rows:
             return False
         if width <= 8:
-            # When rows are sorted into partitions, this partition needs the next cache line next.
-            prefetch_row(target, number + CACHE_LINE_BYTES // 8, 1)
+            # When rows are sorted into partitions, this partition needs these cache lines next.
+            machine.prefetch(row_at(target, number) + 2 * CACHE_LINE_BYTES)
+            machine.prefetch(row_at(source, i) + 16 * CACHE_LINE_BYTES)
         elif i + _ROWS_AHEAD < to.rows:
             prefetch_row(target, word_at(to, i + _ROWS_AHEAD), width)
         memcpy(row_at(target, number), row_at(source, i), width)

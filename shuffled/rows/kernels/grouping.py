@@ -13,9 +13,11 @@ from shuffled.rows.kernels.arrays import (
     as_ids,
     as_words,
     begin_loop,
+    dense,
     end_loop,
     holds,
     id_at,
+    is_dense,
     prefetch_row,
     set_word,
     word_at,
@@ -43,6 +45,11 @@ def rank(places: Ints, firsts: Ints, ids: PartitionIds) -> None:
 def _rank(places: Array, firsts: Array, ids: Array) -> cython.bint:
     if places.rows != ids.rows:
         return False
+    if is_dense(places) and is_dense(firsts) and is_dense(ids):
+        if ids.width == 1:
+            return _rank_rows(dense(places, 8), dense(firsts, 8), dense(ids, 1), 1)
+        if ids.width == 2:
+            return _rank_rows(dense(places, 8), dense(firsts, 8), dense(ids, 2), 2)
     if ids.width == 1:
         return _rank_rows(places, firsts, ids, 1)
     if ids.width == 2:

@@ -11,8 +11,10 @@ from shuffled.rows.kernels.arrays import (
     as_ids,
     as_words,
     begin_loop,
+    dense,
     end_loop,
     holds,
+    is_dense,
     load_bytes,
     set_id,
     set_word,
@@ -67,7 +69,9 @@ def hash_words(ids: PartitionIds, words: Words, partitions: uint64_t) -> None:
 def _hash_words(ids: Array, words: Array, partitions: uint64_t) -> cython.bint:
     if ids.rows != words.rows:
         return False
-    if ids.width == 1:
+    if ids.width == 1 and is_dense(ids) and is_dense(words):
+        _hash_to_ids(dense(ids, 1), 1, dense(words, 8), partitions)
+    elif ids.width == 1:
         _hash_to_ids(ids, 1, words, partitions)
     elif ids.width == 2:
         _hash_to_ids(ids, 2, words, partitions)
