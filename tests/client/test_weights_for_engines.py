@@ -62,7 +62,7 @@ def read_folder(folder):
 
 
 def test_tensors_come_whole_in_order_and_each_with_memory_of_its_own(policy, set_limits):
-    set_limits(PIECE_BYTES=1000, BATCH_BYTES=500, MAX_AHEAD_BYTES=1000)
+    set_limits(PIECE_BYTES=1000, BATCH_BYTES=500, EARLY_BATCH_BYTES=1000)
     tied, grid = np.arange(9, dtype=">i2"), np.arange(600.0).reshape(20, 30)
     state = {"z": tied, "inner": {"grid": grid.T, "list": [np.zeros(0), 1, np.array(2)]}, "a": tied}
     policy.publish(3, state)
@@ -89,7 +89,7 @@ def test_two_tensors_never_get_one_name(policy):
 def test_tensors_holds_its_version_for_a_slow_caller_and_no_longer(
     client, policy, set_limits, ending
 ):
-    set_limits(BATCH_BYTES=1, MAX_AHEAD_BYTES=0)
+    set_limits(BATCH_BYTES=1, EARLY_BATCH_BYTES=0)
     policy.publish(1, model(1))
     next(tensors := policy.tensors(timeout=0.1 if ending == "finish" else None))
     policy.publish(2, model(2))
@@ -106,7 +106,7 @@ def test_tensors_holds_its_version_for_a_slow_caller_and_no_longer(
 
 
 def test_tensors_that_has_failed_does_not_seem_to_have_ended(policy, set_limits, monkeypatch):
-    set_limits(BATCH_BYTES=1, MAX_AHEAD_BYTES=0)
+    set_limits(BATCH_BYTES=1, EARLY_BATCH_BYTES=0)
     policy.publish(1, model(1))
     next(tensors := policy.tensors())
     monkeypatch.setattr(VersionReader, "read", lambda *_, **__: 1 / 0)

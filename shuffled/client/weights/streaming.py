@@ -18,7 +18,7 @@ from shuffled.client.weights.reader import VersionReader
 from shuffled.rows.conversion import trees
 
 BATCH_BYTES = 8 * MIB
-MAX_AHEAD_BYTES = 16 * MIB  # A larger tensor is only fetched once the caller asks for it.
+EARLY_BATCH_BYTES = 16 * MIB  # A larger tensor is only fetched once the caller asks for it.
 
 Holding = contextlib.AbstractAsyncContextManager[tuple[int, VersionReader]]
 
@@ -58,7 +58,7 @@ async def read_in_order(
                 reader.note_progress()  # The caller's own time does not count against the timeout.
                 ready = [await (ahead.pop() if ahead else reader.read(batch, may_share=may_share))]
                 for following, size_bytes in batches[number : number + 1]:
-                    if size_bytes <= MAX_AHEAD_BYTES:
+                    if size_bytes <= EARLY_BATCH_BYTES:
                         ahead.append(start_ahead(reader.read(following, may_share=may_share)))
                 yield ready.pop()
         finally:
