@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base.caching import cached
 from shuffled.rows import recycling
 from shuffled.rows.kernels import kernels
 
@@ -109,23 +110,26 @@ class Extents:
         if type(output) is type(offset) is type(length) is int and length > 0 and target is None:
             return cls(*np.array([[output], [offset], [length], [0]], np.int64))
         arrays = np.broadcast_arrays(output, offset, length, 0 if target is None else target)
-        wanted = np.atleast_1d(arrays[2]) > 0
-        outputs, offsets, lengths, targets = (
-            np.atleast_1d(array)[wanted].astype(np.int64, copy=False) for array in arrays
-        )
+        columns = [array.astype(np.int64, order="C").reshape(-1) for array in arrays]
+        if not (is_wanted := columns[2] > 0).all():
+            wanted = np.flatnonzero(is_wanted)
+            columns = [column.take(wanted) for column in columns]
+        outputs, offsets, lengths, targets = columns
         if target is None:
             targets = offsets_of(lengths)[:-1]
         return cls(outputs, offsets, lengths, targets)
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
+        if len(filled := [part for part in parts if len(part)]) == 1:
+            return filled[0]
         columns = zip(*((p.output, p.offset, p.length, p.target) for p in parts), strict=True)
         return cls(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
         return len(self.length)
 
-    @property
+    @cached
     def size_bytes(self) -> int:
         return self.length.item() if len(self.length) == 1 else int(self.length.sum())
 
@@ -142,10 +146,10 @@ class Extents:
 
     def cut(self, size_bytes: int) -> Iterator[Self]:
         """Cut these extents into groups of exactly `size_bytes`, but for the last."""
-        starts = offsets_of(self.length)
-        if (total_bytes := starts.item(-1)) <= size_bytes:
+        if (total_bytes := self.size_bytes) <= size_bytes:
             yield self
             return
+        starts = offsets_of(self.length)
         for begin in range(0, total_bytes, size_bytes):
             end = min(begin + size_bytes, total_bytes)
             after_first, stop = starts.searchsorted((begin + 1, end)).tolist()

@@ -19,7 +19,7 @@ from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, Read, Sum
 from shuffled.rows.checksums import PageSums
-from shuffled.rows.ranges import Bytes, Extents, Ints
+from shuffled.rows.ranges import Bytes, Extents, Ints, expand
 from shuffled.transfer.locations import NOWHERE, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
 from shuffled.transfer.receiving import extent_list, receive
@@ -256,15 +256,19 @@ async def read_shared(
 
 
 def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]:
-    of_extent = holders[extents.output]
-    if len(extents) == 1 or (of_extent == of_extent[0]).all():
-        yield int(of_extent[0]), extents
+    """Neighbours mostly lie in one output, so this sorts stretches of extents."""
+    if len(extents) == 1:
+        yield holders.item(extents.output.item()), extents
         return
-    order = np.argsort(of_extent, kind="stable")
-    of_extent = of_extent[order]
-    bounds = [0, *(np.flatnonzero(np.diff(of_extent)) + 1).tolist(), len(order)]
-    for start, stop in itertools.pairwise(bounds):
-        yield int(of_extent[start]), extents[order[start:stop]]
+    starts = np.append(0, np.flatnonzero(extents.output[1:] != extents.output[:-1]) + 1)
+    of_stretch, stops = holders[extents.output[starts]], np.append(starts[1:], len(extents))
+    order = np.argsort(of_stretch, kind="stable")
+    for some in np.split(order, np.flatnonzero(np.diff(of_stretch[order])) + 1):
+        first, last = some.item(0), some.item(-1)
+        if last - first < len(some):
+            yield of_stretch.item(first), extents[starts.item(first) : stops.item(last)]
+        else:
+            yield of_stretch.item(first), extents[expand(starts[some], stops[some] - starts[some])]
 
 
 def _requests(groups: Iterable[Extents]) -> Iterator[Extents]:

@@ -186,15 +186,15 @@ class FragmentPlan:
         for each in fragments.groups:
             group, levels = each.group, each.group.schema.layout.lane_levels
             # (run, lane, partition), which is the order of the bytes in an output
-            items = each.counts[:, :, levels].transpose(0, 2, 1)
-            starts = each.starts[:, :, levels].transpose(0, 2, 1)
+            items = each.counts.transpose(0, 2, 1).take(levels, axis=1)
+            starts = each.starts.transpose(0, 2, 1).take(levels, axis=1)
             stored_widths = group.lane_widths[:, :, None]
             widths = group.lane_widths.max(axis=0, initial=0)
-            sizes = items * widths[:, None]
-            padded = -(-sizes.sum(axis=0) // ALIGNMENT) * ALIGNMENT
+            sizes, totals = items * widths[:, None], items.sum(axis=0)
+            padded = -(-totals * widths[:, None] // ALIGNMENT) * ALIGNMENT
             bounds = size_bytes + ranges.offsets_of(padded.reshape(-1))
             offsets, size_bytes = bounds[:-1].reshape(padded.shape), int(bounds[-1])
-            self._lanes.append((offsets, items.sum(axis=0), widths))
+            self._lanes.append((offsets, totals, widths))
             parts.append(
                 Extents.of(
                     group.map_id[:, None, None],
