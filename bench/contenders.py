@@ -164,12 +164,13 @@ def _socket_sender(pipe, address, size_bytes, files):
 
 
 @contextlib.contextmanager
-def raw_socket(size_bytes, tls=False):
-    """Blocking `sendall` and `recv_into` between two processes, into fresh memory, unchecked."""
+def raw_socket(size_bytes, tls=False, reuses=False):
+    """Blocking `sendall` and `recv_into` between two processes, unchecked."""
+    kept = np.empty(size_bytes // 8, np.uint64)
 
     def copy():
         sock.sendall(b"?")
-        words = np.empty(size_bytes // 8, np.uint64)
+        words = kept if reuses else np.empty_like(kept)
         left = memoryview(words).cast("B")
         while left:
             received = sock.recv_into(left, 0, 0 if tls else socket.MSG_WAITALL)

@@ -147,10 +147,14 @@ def cases(scale=1):
             repeats=5,
         ),
         "bulk": Case(
-            [Target("get of 1 GiB from another host", 1)],
+            [
+                Target("get of 1 GiB from another host", 1, rivals=("socket", "Flight")),
+                Target("the same, beside a socket that reuses its array", 1, rivals=("reusing",)),
+            ],
             {
                 OURS: partial(contenders.bulk, bulk_bytes),
                 "socket": partial(contenders.raw_socket, bulk_bytes),
+                "reusing": partial(contenders.raw_socket, bulk_bytes, reuses=True),
                 "Flight": partial(flight.bulk, bulk_bytes),
             },
             repeats=5,
