@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 from shuffled.base.units import MIB
 
 MIN_RECYCLED_BYTES = 1 * MIB
-SLACK_BYTES = 32 * MIB
+SLACK_BYTES = 8 * MIB
 KEEP_SPARES_S = 10.0
 MAX_BLOCKS = 4096  # A process may have only so many mappings.
 # These engines judge a worker by its RSS, in which spares count. Beside them, few blocks are made.
