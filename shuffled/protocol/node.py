@@ -14,7 +14,7 @@ from shuffled.protocol.frames import CHUNK_BYTES, LARGE_CHUNK_BYTES, Compression
 from shuffled.protocol.registry import Committed, Destination
 
 MAX_SEGMENT_BYTES = 32 * MIB
-MAX_AHEAD_BYTES = 256 * MIB  # that a transfer has on the way at once, on all its connections
+MAX_ROUND_BYTES = 256 * MIB  # that a transfer has on the way at once, on all its connections
 MAX_EXTENTS = 32768
 
 
@@ -176,7 +176,7 @@ class Append(NodeRequest[Committed | LentAhead | None]):
         check_int(self.copy_id, "a copy's id", 0, 2**63 - 1)
         check_int(self.size_bytes, "a segment's size", 0, MAX_SEGMENT_BYTES)
         check_int(self.offset, "a segment's offset", 0, 2**62)
-        check_int(self.ahead_bytes, "the bytes on the way", 0, min(self.offset, MAX_AHEAD_BYTES))
+        check_int(self.ahead_bytes, "the bytes on the way", 0, min(self.offset, MAX_ROUND_BYTES))
 
 
 class Discard(NodeRequest[None]):

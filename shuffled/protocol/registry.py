@@ -85,7 +85,6 @@ class PatchBase(Struct):
     copy_id: int  # on the node that fetches
     holders: list[str]  # the incarnations that have both versions
     holders_copy_ids: list[int]  # of the earlier one
-    meta: bytes  # of the later one, which counts towards its digest
 
 
 class Pull(Struct):

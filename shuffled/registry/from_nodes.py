@@ -170,9 +170,6 @@ def _patch_base(puller: Member, output: Output) -> m.PatchBase | None:
         holders = [each for each in output.copies if each.live and each in earlier.copies]
         if holders and puller in earlier.copies:
             incarnations = [each.info.incarnation for each in holders]
-            ids, meta = (
-                [earlier.copies[each] for each in holders],
-                next(iter(output.collection.metas)),
-            )
-            return m.PatchBase(earlier.copies[puller], incarnations, ids, meta)
+            ids = [earlier.copies[each] for each in holders]
+            return m.PatchBase(earlier.copies[puller], incarnations, ids)
     return None

@@ -23,7 +23,7 @@ from shuffled.rows.ranges import Bytes, Extents, Ints, expand
 from shuffled.transfer.locations import NOWHERE, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
 from shuffled.transfer.receiving import extent_list, receive
-from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, cause_of, stripe_bytes
+from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, cause_of
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Part:
 class _Query(Protocol):
     """A query is what a downloader asks each node about some extents of its copies."""
 
-    def cut(self, wanted: Extents) -> Iterable[Extents]:
+    def cut(self, wanted: Extents, size_bytes: int) -> Iterable[Extents]:
         """Cut extents into groups that different connections can ask for at once."""
 
     async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None: ...
@@ -66,10 +66,10 @@ class _ReadQuery:
     sums: PageSums | None
     has_mismatched: bool = False
 
-    def cut(self, wanted: Extents) -> Iterable[Extents]:
+    def cut(self, wanted: Extents, size_bytes: int) -> Iterable[Extents]:
         if self.sums and len(wanted) > 1:  # Each is what a failure has left of a stripe.
             return (wanted[number : number + 1] for number in range(len(wanted)))
-        return wanted.cut(stripe_bytes(wanted.size_bytes))
+        return wanted.cut(size_bytes)
 
     async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None:
         wanted, end_to_end = part.of_copies, not self.has_mismatched
@@ -90,7 +90,7 @@ class _SumQuery(NamedTuple):
 
     total: Ints
 
-    def cut(self, wanted: Extents) -> Iterable[Extents]:
+    def cut(self, wanted: Extents, size_bytes: int) -> Iterable[Extents]:
         return [wanted]
 
     async def ask(self, connection: Connection, node: NodeInfo, part: _Part) -> None:
@@ -208,22 +208,24 @@ class Downloader:
                 return None
             else:
                 wanted = wanted[is_left]
-        parts = [_Part(each, copy_ids, deadline) for each in _requests(query.cut(wanted))]
-        waiting, size_bytes = deque(parts), wanted.size_bytes * is_read
+        size_bytes = wanted.size_bytes * is_read
 
         async def ask_in_turn(connection: Connection) -> None:
             while (part := pop(waiting)) is not None:
                 await query.ask(connection, node, part)
 
-        try:
-            async with routes.fetches, routes.connection(node, deadline.peer_timeout_s) as own:
-                count = min(len(parts), size_bytes // MIN_STRIPE_BYTES)
-                await routes.in_stripes(
-                    own, node, count, lambda each: each.off_loop(ask_in_turn, size_bytes)
-                )
-        except TRANSIENT as error:
-            left = Extents.join([part.wanted.after(part.done_bytes) for part in parts])
-            return (left, error) if len(left) else None
+        with routes.reading(size_bytes) as step_bytes:
+            groups = _requests(query.cut(wanted, step_bytes))
+            waiting = deque(parts := [_Part(each, copy_ids, deadline) for each in groups])
+            try:
+                async with routes.fetches, routes.connection(node, deadline.peer_timeout_s) as own:
+                    count = min(len(parts), size_bytes // MIN_STRIPE_BYTES)
+                    await routes.in_stripes(
+                        own, node, count, lambda each: each.off_loop(ask_in_turn, size_bytes)
+                    )
+            except TRANSIENT as error:
+                left = Extents.join([part.wanted.after(part.done_bytes) for part in parts])
+                return (left, error) if len(left) else None
         return None
 
 

@@ -63,7 +63,7 @@ class PartialCopy:
     async def append(
         self, views: list[memoryview], finish: Finish | None, peer_timeout_s: float
     ) -> Committed | None:
-        """Add up to `MAX_AHEAD_BYTES`. After a failure, the same bytes may be added again."""
+        """Add up to `MAX_ROUND_BYTES`. After a failure, the same bytes may be added again."""
         size_bytes = sum(map(len, views))
         # A repeat must cut the same segments, so this depends on nothing that could change.
         is_near = self._routes.is_near(self.node)

@@ -34,7 +34,7 @@ from shuffled.net.shared_memory import NotSharedError
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.monitoring import RetryCause
-from shuffled.protocol.node import MAX_AHEAD_BYTES, OpenTunnel, Ping
+from shuffled.protocol.node import MAX_SEGMENT_BYTES, OpenTunnel, Ping
 from shuffled.rows.kernels import PAGE_BYTES
 from shuffled.transfer.arenas import Arena, Arenas
 
@@ -60,10 +60,10 @@ def cause_of(failure: BaseException) -> RetryCause:
     return cause_of(failure.__cause__) if failure.__cause__ else "link"
 
 
-def stripe_bytes(size_bytes: int) -> int:
+def stripe_bytes(size_bytes: int, stripes: int = MAX_STRIPES) -> int:
     """Return the size of each request of a transfer. No two of them share a page's sum."""
-    count = max(1, min(size_bytes // MIN_STRIPE_BYTES, MAX_STRIPES))
-    return -(-min(size_bytes, MAX_AHEAD_BYTES) // count // PAGE_BYTES) * PAGE_BYTES
+    count = max(1, min(size_bytes // MIN_STRIPE_BYTES, stripes))
+    return min(-(-size_bytes // count // PAGE_BYTES) * PAGE_BYTES, MAX_SEGMENT_BYTES)
 
 
 @dataclass
@@ -103,6 +103,7 @@ class Routes:
         self._health: dict[str, _NodeHealth] = {}
         self._stripes = Counter[str]()  # of the large transfers, by incarnation
         self._added_stripes = 0
+        self._large_reads = 0
         self._has_logged_relay = False
         self._closed: ShuffledError | None = None
 
@@ -133,6 +134,15 @@ class Routes:
     def arena_of(self, node: NodeInfo) -> Arena | None:
         """Return the node's memory, if a connection has brought it."""
         return self.arenas.attached.get(node.incarnation) if self.arenas else None
+
+    @contextlib.contextmanager
+    def reading(self, size_bytes: int) -> Iterator[int]:
+        """Give the size of a read's requests. Beside other large reads, it needs fewer stripes."""
+        self._large_reads += (is_large := size_bytes >= MIN_STRIPE_BYTES)
+        try:
+            yield stripe_bytes(size_bytes, MAX_STRIPES // max(1, self._large_reads))
+        finally:
+            self._large_reads -= is_large
 
     async def in_stripes(
         self,

@@ -20,7 +20,7 @@ from shuffled.base.tasks import cancel
 from shuffled.base.units import MIB
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.kinds.block import Publish
-from shuffled.protocol.node import MAX_AHEAD_BYTES, Finish
+from shuffled.protocol.node import MAX_ROUND_BYTES, Finish
 from shuffled.protocol.quotas import CheckQuota
 from shuffled.protocol.registry import AwaitCopies, Committed, Destination
 from shuffled.rows import ranges
@@ -159,7 +159,7 @@ class Upload:
 
     async def _send_piece(self, piece: OutputBuffers) -> Committed | None:
         self._deadline.progress()  # the time that the piece took to make was the caller's own
-        *segments, last = list(ranges.recut(piece.views, MAX_AHEAD_BYTES)) or [[]]
+        *segments, last = list(ranges.recut(piece.views, MAX_ROUND_BYTES)) or [[]]
         for segment in segments:
             await self._send(segment, None)
         finish = Finish(self._destination, piece.seal) if piece.seal else None

@@ -242,8 +242,8 @@ class SoundCalls:
 
     def sum_ranges(self):
         at, lengths = self._below(1500), self._below(1500)
-        target = self._bytes(self._random.choice([0, 3000])), self._below(1500)
-        return [self._words(2), self._bytes(3000), at, self._below(1 << 40), lengths, *target]
+        summed = [self._words(2), self._bytes(3000), at, self._below(1 << 40), lengths]
+        return [*summed, self._bytes(self._random.choice([0, 3000])), self._below(1500)]
 
     def read_stored(self):
         """Read a copy that has two segments in memory, and perhaps a third in a file."""
@@ -252,14 +252,13 @@ class SoundCalls:
         if self._random.randrange(2):
             segments.append([7, 2501, 700, ~3])
             (self._folder / "3").write_bytes(self._bytes(728))
-            folder = bytes(self._folder)
+            folder, target_share = bytes(self._folder), 1
         half = sum(segment[2] for segment in segments) // 2
         positions, lengths = self._below(half), self._below(half)
         offsets, table = _offsets(lengths), np.array(segments, np.int64).view(np.uint8)
         target, copies = self._bytes(offsets[-1] * target_share), np.full(self._count, 7, np.int64)
         stored = self._bytes(2624), folder, table
-        wanted = copies, positions, lengths, self._random.randrange(2)
-        return [self._words(2), target, offsets[:-1], *stored, *wanted]
+        return [self._words(2), target, offsets[:-1], *stored, copies, positions, lengths, True]
 
 
 NAMES = sorted(name for name in vars(SoundCalls) if not name.startswith("_"))

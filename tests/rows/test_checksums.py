@@ -63,6 +63,10 @@ def test_the_stored_sums_give_the_checksum_of_any_ranges(cut, wanted):
     assert segments.checksum(extents) == segments.copy(extents, into) == expected
     assert into.tobytes() == b"".join(DATA[start:stop] for start, stop in wanted)
     assert checksums.of_extents(into, extents.target, extents) == expected
+    unverified, scattered = np.empty_like(into), np.empty_like(into)
+    assert segments.checksum(extents, unverified) == expected
+    assert checksums.of_extents(into, extents.target, extents, scattered) == expected
+    assert unverified.tobytes() == scattered.tobytes() == into.tobytes()
 
 
 @given(st.integers(1, len(DATA) - 1), ranges)
@@ -71,8 +75,25 @@ def test_ranges_may_lie_partly_in_files(tmp_path_factory, cut, wanted):
     extents = Extents.of(COPY, starts, stops - starts)
     _, segments = store(cut, folder=tmp_path_factory.getbasetemp())
     into = np.empty(extents.length.sum(), np.uint8)
-    assert segments.copy(extents, into) == sum(by_formula(*each) for each in wanted) % 2**64
+    expected = sum(by_formula(*each) for each in wanted) % 2**64
+    assert segments.copy(extents, into) == segments.checksum(extents) == expected
     assert into.tobytes() == b"".join(DATA[start:stop] for start, stop in wanted)
+
+
+@pytest.mark.parametrize(("offset", "target"), [(0, 0), (512, 16), (77, 77), (3, 0)])
+def test_a_long_range_is_copied_and_verified_at_any_alignment(offset, target):
+    data = noise(size := (1 << 20) + 5000)
+    memory, into = (
+        np.zeros(checksums.stored_bytes(0, size), np.uint8),
+        np.zeros(size + 99, np.uint8),
+    )
+    PageSums.within(memory, 0, size).add(0, [data], memory)
+    segments = StoredSegments(memory, [checksums.describe_segment(0, 0, size, 0)])
+    extents = Extents.of(0, offset, size - offset, target)
+    assert segments.copy(extents, into) == checksums.of_views(offset, [data[offset:]])
+    assert into.tobytes() == bytes(target) + data[offset:] + bytes(99 + offset - target)
+    memory[size // 2] ^= 1
+    assert segments.copy(extents, into) is None
 
 
 def test_a_file_that_is_damaged_short_or_gone_is_told_apart(tmp_path):

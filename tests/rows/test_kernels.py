@@ -42,6 +42,7 @@ LATER_GOLDEN = {
     "take_fields": "09a4d44b62e13c753815d9c6f504cf9e43c2d8e3027cdcef96a03ae58f124b22",
     "tidy_records": "52ff9ad7358940765b300152d86bad8b3da40b60ffd286f0ac87cae889507ca1",
 }
+RELEASED_ARGUMENTS = {"sum_ranges": 5}  # The golden values know nothing of the others.
 SCRATCH_ARGUMENTS = {"check_json": 3, "deal": 2, "permute": 1, "sort_strings": 1}
 
 seeds = st.integers(0, 99)
@@ -71,7 +72,7 @@ def digest(name, kernel, folder):
     for seed in range(40):
         arguments = getattr(SoundCalls(seed, folder), name)()
         kernel(*arguments)
-        for number, argument in enumerate(arguments):
+        for number, argument in enumerate(arguments[: RELEASED_ARGUMENTS.get(name)]):
             if isinstance(argument, np.ndarray) and number != SCRATCH_ARGUMENTS.get(name):
                 hashed.update(argument.tobytes())
     return hashed.hexdigest()

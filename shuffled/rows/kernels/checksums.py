@@ -5,7 +5,7 @@ its place in the page, and the result is multiplied by a factor for the page's n
 """
 
 import cython
-from cython.cimports.libc.stdint import uint32_t, uint64_t, uintptr_t
+from cython.cimports.libc.stdint import uint8_t, uint32_t, uint64_t, uintptr_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.shuffled.rows.kernels import machine
 
@@ -32,7 +32,7 @@ from shuffled.rows.kernels.types import Bytes, Ints, Words
 
 PAGE_BYTES = cython.declare(cython.const[uint64_t], 512)
 # This many bytes are copied, and then summed while they are still in the nearest cache.
-_STREAMED_BYTES = cython.declare(cython.const[uint64_t], 2048)
+BLOCK_BYTES = cython.declare(cython.const[uint64_t], 2048)
 
 # Each word of a page has a factor. One more item follows, which `_sum_page` loads and ignores.
 _WORD_FACTORS = cython.declare(uint32_t[129])
@@ -199,7 +199,7 @@ def _sum_pages(
     # The sum advances by whole pages. The copy advances by whole cache lines, and stays ahead.
     while summed < data.rows:
         at = position % PAGE_BYTES + summed
-        count = min(data.rows - summed, _STREAMED_BYTES - at % PAGE_BYTES)
+        count = min(data.rows - summed, BLOCK_BYTES - at % PAGE_BYTES)
         while copied < min(summed + count, copy.rows):
             copied += _stream(copy.data + copied, data.data + copied, copy.rows - copied)
         shares = row_at(sums, at // PAGE_BYTES)
@@ -219,13 +219,52 @@ def _stream(target: cython.p_uchar, source: cython.p_uchar, most: uint64_t) -> u
 
     Whole cache lines bypass the caches, so that the memory which they overwrite is not read first.
     """
-    count = min(most, _STREAMED_BYTES - cython.cast(uintptr_t, target) % CACHE_LINE_BYTES)
-    if count == _STREAMED_BYTES:
-        for at in range(0, _STREAMED_BYTES, 16):
+    count = min(most, BLOCK_BYTES - cython.cast(uintptr_t, target) % CACHE_LINE_BYTES)
+    if count == BLOCK_BYTES:
+        for at in range(0, BLOCK_BYTES, 16):
             machine.stream_16_bytes(target + at, source + at)
     else:
         memcpy(target, source, count)
     return count
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def store_block(
+    target: cython.p_uchar, block: cython.p_uchar, count: uint64_t, later: cython.p_uchar
+) -> cython.void:
+    """Copy a block past the caches if it can, and meanwhile have the one at `later` fetched."""
+    if count < BLOCK_BYTES or cython.cast(uintptr_t, target) % 16 != 0:
+        memcpy(target, block, count)
+        return
+    for line in range(BLOCK_BYTES // CACHE_LINE_BYTES):
+        at = line * CACHE_LINE_BYTES
+        machine.prefetch(later + at)
+        for part in range(CACHE_LINE_BYTES // 16):
+            machine.stream_16_bytes(target + at + 16 * part, block + at + 16 * part)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def sum_and_stream(
+    data: cython.p_uchar, position: uint64_t, length: uint64_t, copy: cython.p_uchar
+) -> uint64_t:
+    """Copy a long range past the caches, and return the checksum of what was copied."""
+    block = cython.declare(uint8_t[2048])  # This has `BLOCK_BYTES`.
+    total: uint64_t = 0
+    while length:
+        count = min(length, BLOCK_BYTES - position % PAGE_BYTES)
+        total += sum_bytes(data, position, count, cython.NULL, block)
+        store_block(copy, block, count, data + 2 * BLOCK_BYTES)
+        data += count
+        copy += count
+        position += count
+        length -= count
+    machine.finish_streaming()
+    return total
 
 
 def sum_ranges(

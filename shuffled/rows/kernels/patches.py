@@ -6,7 +6,7 @@ leads to.
 """
 
 import cython
-from cython.cimports.libc.stdint import uint8_t, uint16_t, uint64_t, uintptr_t
+from cython.cimports.libc.stdint import uint8_t, uint16_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.shuffled.rows.kernels import machine
 
@@ -24,14 +24,18 @@ from shuffled.rows.kernels.arrays import (
     row_at,
     set_word,
 )
-from shuffled.rows.kernels.checksums import PAGE_BYTES, page_count, sum_bytes
+from shuffled.rows.kernels.checksums import (
+    BLOCK_BYTES,
+    PAGE_BYTES,
+    page_count,
+    store_block,
+    sum_bytes,
+)
 from shuffled.rows.kernels.types import Bytes, Words
 
 _CHANGE_BYTES = cython.declare(cython.const[uint64_t], 3)
 _LONGEST_STEP = cython.declare(cython.const[uint64_t], 255)
-_BEFORE_FIRST_PAIR = cython.declare(cython.const[uint64_t], -1)  # Sums with it wrap around.
-# Both loops work on blocks of this size, which stay in the nearest cache.
-_BLOCK_BYTES = cython.declare(cython.const[uint64_t], 2048)
+_BEFORE_FIRST_PAIR = cython.declare(cython.const[uint64_t], -1)
 
 
 def make_patch(totals: Words, patch: Bytes, new: Bytes, old: Bytes) -> None:
@@ -56,9 +60,9 @@ def _make_patch(totals: Array, patch: Array, after: Array, before: Array) -> cyt
     written = cython.declare(uint8_t[3072])  # This has room for a change of each pair of a block.
     size: uint64_t = 0
     last: uint64_t = _BEFORE_FIRST_PAIR
-    for number in range((after.rows + _BLOCK_BYTES - 1) // _BLOCK_BYTES):
-        start = number * _BLOCK_BYTES
-        pairs = min(after.rows - start, _BLOCK_BYTES) // 2
+    for number in range((after.rows + BLOCK_BYTES - 1) // BLOCK_BYTES):
+        start = number * BLOCK_BYTES
+        pairs = min(after.rows - start, BLOCK_BYTES) // 2
         count = _find_changes(changed, after.data + start, before.data + start, pairs)
         if count == 0:
             continue
@@ -129,8 +133,8 @@ def _find_changes(
     for word in range((pairs + 63) // 64):
         first = 64 * word
         for line in range(2):
-            machine.prefetch(new + _BLOCK_BYTES + 2 * first + line * CACHE_LINE_BYTES)
-            machine.prefetch(old + _BLOCK_BYTES + 2 * first + line * CACHE_LINE_BYTES)
+            machine.prefetch(new + BLOCK_BYTES + 2 * first + line * CACHE_LINE_BYTES)
+            machine.prefetch(old + BLOCK_BYTES + 2 * first + line * CACHE_LINE_BYTES)
         bits: uint64_t = 0
         for part in range(64 // machine.CHARS_AT_ONCE):
             at = part * machine.CHARS_AT_ONCE
@@ -171,9 +175,9 @@ def _apply_patch(
     total: uint64_t = 0
     pair: uint64_t = _BEFORE_FIRST_PAIR
     at: uint64_t = 0
-    for number in range((after.rows + _BLOCK_BYTES - 1) // _BLOCK_BYTES):
-        start = number * _BLOCK_BYTES
-        count = min(after.rows - start, _BLOCK_BYTES)
+    for number in range((after.rows + BLOCK_BYTES - 1) // BLOCK_BYTES):
+        start = number * BLOCK_BYTES
+        count = min(after.rows - start, BLOCK_BYTES)
         memcpy(block, before.data + start, count)
         while at < patch.rows and pair + patch.data[at] - start // 2 < count // 2:
             pair += patch.data[at]
@@ -181,25 +185,7 @@ def _apply_patch(
             at += _CHANGE_BYTES
         shares = row_at(sums, (position % PAGE_BYTES + start) // PAGE_BYTES)
         total += sum_bytes(block, position + start, count, shares, cython.NULL)
-        _store_block(after.data + start, block, count, before.data + start + 2 * _BLOCK_BYTES)
+        store_block(after.data + start, block, count, before.data + start + 2 * BLOCK_BYTES)
     machine.finish_streaming()
     set_word(totals, 0, total)
     return at == patch.rows
-
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
-def _store_block(
-    target: cython.p_uchar, block: cython.p_uchar, count: uint64_t, later: cython.p_uchar
-) -> cython.void:
-    """Copy a block past the caches if it can, and meanwhile have the one at `later` fetched."""
-    if count < _BLOCK_BYTES or cython.cast(uintptr_t, target) % 16 != 0:
-        memcpy(target, block, count)
-        return
-    for line in range(_BLOCK_BYTES // CACHE_LINE_BYTES):
-        at = line * CACHE_LINE_BYTES
-        machine.prefetch(later + at)
-        for part in range(CACHE_LINE_BYTES // 16):
-            machine.stream_16_bytes(target + at + 16 * part, block + at + 16 * part)

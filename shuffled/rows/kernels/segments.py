@@ -31,11 +31,14 @@ from shuffled.rows.kernels.arrays import (
     set_word,
     word_at,
 )
-from shuffled.rows.kernels.checksums import PAGE_BYTES, page_count, sum_bytes
+from shuffled.rows.kernels.checksums import PAGE_BYTES, page_count, sum_and_stream, sum_bytes
 from shuffled.rows.kernels.types import Bytes, Ints, Words
 
 # This many pages are read from a file at once, and summed while they are still in the cache.
 _PAGES_PER_READ = cython.declare(cython.const[uint64_t], 512)
+
+# A range of this size would only push other data out of the caches.
+_LONG_RANGE_BYTES = cython.declare(cython.const[uint64_t], 1 << 20)
 
 # A `SegmentRow` is a row of the table of segments. `start` is a position in the copy. `base` is a
 # place in the memory, or if it is negative the complement of the number that names a file.
@@ -299,7 +302,9 @@ def _read_memory(
         reader.run_start = found.position
     reader.run_end = found.position + found.length
     data = reader.memory.data + reader.segment.base + found.skip
-    if into and reader.verifies:
+    if into and reader.verifies and found.length >= _LONG_RANGE_BYTES:
+        reader.copied += sum_and_stream(data, found.position, found.length, into)
+    elif into and reader.verifies:
         reader.copied += sum_bytes(data, found.position, found.length, cython.NULL, into)
     elif into:
         memcpy(into, data, found.length)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from shuffled.base.errors import LimitError
 from shuffled.base.extras import need_arrow
 from shuffled.protocol import codec
-from shuffled.protocol.node import MAX_AHEAD_BYTES
+from shuffled.protocol.node import MAX_ROUND_BYTES
 from shuffled.rows.conversion import subclasses, tensors, trees
 from shuffled.rows.conversion.ndarrays import (
     build_dtype,
@@ -80,7 +80,7 @@ def _pieces(views: Iterable[memoryview], footer: bytes, meta: bytes) -> Iterator
     sealer = Sealer()
     for view in views:
         while view:
-            most_bytes = min(max(RUN_BYTES, sealer.size_bytes), MAX_AHEAD_BYTES)
+            most_bytes = min(max(RUN_BYTES, sealer.size_bytes), MAX_ROUND_BYTES)
             room = (most_bytes if len(view) > RUN_BYTES else RUN_BYTES) - sealer.held_bytes
             sealer.add(view[:room])
             view = view[room:]
