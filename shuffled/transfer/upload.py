@@ -166,6 +166,7 @@ class Upload:
         return await self._send(last, finish)
 
     async def _send(self, views: list[memoryview], finish: Finish | None) -> Committed | None:
+        await self._check_quota(sum(map(len, views), self._copy.size_bytes if self._copy else 0))
         while True:
             try:
                 if self._copy is None or self._copy.node.incarnation in self._refusals:
@@ -181,16 +182,14 @@ class Upload:
                 await self._recover(error)
             else:
                 self._deadline.progress()
-                if committed is None:
-                    await self._check_quota(self._copy.size_bytes)
                 return committed
 
-    async def _check_quota(self, sent_bytes: int) -> None:
+    async def _check_quota(self, size_bytes: int) -> None:
         """The commit decides, but a write that is far beyond a quota must not fill the nodes."""
         registry = self._placement.registry
-        if sent_bytes >= self._checked_bytes + CHECK_QUOTA_BYTES and registry.channel:
-            self._checked_bytes = sent_bytes
-            await registry.call(CheckQuota(self._destination, sent_bytes), self._deadline)
+        if size_bytes >= self._checked_bytes + CHECK_QUOTA_BYTES and registry.channel:
+            self._checked_bytes = size_bytes
+            await registry.call(CheckQuota(self._destination, size_bytes), self._deadline)
 
     async def _move(self) -> None:
         """Go on with another node, taking along what a full one has so far."""
