@@ -9,6 +9,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Executor
 from typing import Any, TypeVar, TypeVarTuple, cast
 
+from shuffled.base import early
+
 log = logging.getLogger("shuffled")
 
 T = TypeVar("T")
@@ -24,6 +26,8 @@ async def in_pool(pool: Executor | None, function: Callable[[*Args], T], *args: 
 
     A disk has a pool of its own, so that no other work waits when the disk stalls.
     """
+    if not _is_on_loop():
+        return function(*args)
     verdict, is_accepted = threading.Lock(), False
 
     def run() -> Any:
@@ -37,8 +41,19 @@ async def in_pool(pool: Executor | None, function: Callable[[*Args], T], *args: 
         future = asyncio.get_running_loop().run_in_executor(pool, run)
         is_accepted = True
     # Pools also take no work once the main thread has ended, while other threads and atexit go on.
-    # Under `run_now` there is no loop to leave.
     return cast(T, await future) if is_accepted else function(*args)
+
+
+async def write_in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Run a function that writes to the caller's memory. It ends before a cancellation does."""
+    if not _is_on_loop():
+        return function(*args)
+    return await to_the_end(asyncio.ensure_future(in_thread(function, *args)))
+
+
+def _is_on_loop() -> bool:
+    """Under `run_now` there is no loop to leave, and an early part may be blocking its caller's."""
+    return asyncio._get_running_loop() is not None and early.loop() is None
 
 
 def run_now(coroutine: Coroutine[Any, Any, T]) -> T:

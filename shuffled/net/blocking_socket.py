@@ -53,6 +53,10 @@ class BlockingSocket:
     def fileno(self) -> int:
         return self._socket.fileno()
 
+    def count_time_in_python(self) -> None:
+        """Prepare for the main thread, where each signal would begin the system's wait anew."""
+        self._socket.settimeout(LOOK_EVERY_S)
+
     def release(self) -> None:
         self._socket.setblocking(False)
         self._socket.close()
@@ -125,7 +129,7 @@ class BlockingSocket:
                     if size_bytes := call(*args):
                         return size_bytes
                     break
-                except BlockingIOError:
+                except (BlockingIOError, TimeoutError):
                     look(still_s := still_s + LOOK_EVERY_S)
             raise EOFError
         finally:

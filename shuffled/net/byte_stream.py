@@ -232,6 +232,7 @@ class ByteStream(asyncio.BufferedProtocol):
         if (lent := self._duplicate()) is None:
             return None
         twin = self._twin()
+        lent.count_time_in_python()
         twin._lent, twin._is_lent_for_good = lent, True
         _open_streams.add(twin)
         self.close()

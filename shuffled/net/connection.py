@@ -20,7 +20,7 @@ from shuffled.base.errors import (
     ShuffledError,
     VersionError,
 )
-from shuffled.base.tasks import in_thread, run_now, to_the_end
+from shuffled.base.tasks import in_thread, run_now, to_the_end, write_in_thread
 from shuffled.base.units import MIB
 from shuffled.net import names, tls
 from shuffled.net.blocking_socket import FileRange
@@ -291,7 +291,7 @@ class Connection:
             prefix.verify(views, checksum)
         else:
             packed = await self._read(prefix.wire_bytes, self.peer_timeout_s)
-            await in_thread(frames.expand, prefix, packed, views, checksum)
+            await write_in_thread(frames.expand, prefix, packed, views, checksum)
         if size >= frames.CHUNK_BYTES:
             is_plain = prefix.kind == FrameKind.CHUNK and self.stream.tls is None
             self.is_fast = is_plain and size > _FAST_BYTES_PER_S * (time.perf_counter() - began)

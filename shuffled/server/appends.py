@@ -126,7 +126,8 @@ class Appends:
         if copy is None:
             raise StaleError("it no longer has the earlier part of the write")
         end = request.offset + request.size_bytes
-        is_repeat = end == copy.size_bytes or (end < copy.size_bytes and copy.held is None)
+        may_be_earlier = copy.held is None or request.size_bytes == 0
+        is_repeat = end == copy.size_bytes or (end < copy.size_bytes and may_be_earlier)
         is_next = 0 <= request.offset - copy.size_bytes <= request.ahead_bytes
         if not is_repeat and (copy.held or not is_next):
             raise ProtocolError(

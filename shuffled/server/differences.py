@@ -6,7 +6,6 @@ verifies the result against the writer's checksum, in the pass that makes it.
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 import threading
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shuffled.base.errors import CorruptionError
-from shuffled.base.tasks import in_thread, to_the_end
+from shuffled.base.tasks import in_thread, write_in_thread
 from shuffled.base.units import KIB, MIB
 from shuffled.net.connection import Connection
 from shuffled.net.limiter import TransferLimiter
@@ -43,9 +42,7 @@ _BRISK_BYTES_PER_S = 3e8  # From here on, a missed patch costs little, and askin
 _ASK_EVERY = 8  # ranges of a collection, once two in a row have had no patch
 MAX_RECENT_BYTES = 32 * MIB
 KEEP_RECENT_S = 5.0
-_ENTRY_BYTES = (
-    1 * KIB
-)  # Each recent patch also counts as this much, so that empty ones are bounded.
+_ENTRY_BYTES = 1 * KIB  # Each patch counts as so much more, which bounds the empty ones too.
 _WINDOW_BYTES = 64 * MIB  # over which a link's speed is measured
 _MAX_REMEMBERED = 4096  # links, and collections
 _SAMPLES, _SAMPLE_BYTES = 64, 256  # of a range, which show whether any patch of it would pay
@@ -208,12 +205,7 @@ class Patcher(NamedTuple):
                 if (patch := await _receive_patch(connection, size_bytes)) is None:
                     continue
                 new = into[offset - request.offset :][:size_bytes]
-                apply = functools.partial(_apply, patch, old, new, segment, offset)
-                if not (
-                    apply()
-                    if connection.stream.is_lent
-                    else await to_the_end(asyncio.ensure_future(in_thread(apply)))
-                ):
+                if not await write_in_thread(_apply, patch, old, new, segment, offset):
                     raise _MismatchError(offset, size_bytes)
                 recent.add((segment.copy_id, self.own_base_id, offset, size_bytes), patch)
                 done.add(offset)

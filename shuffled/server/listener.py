@@ -120,7 +120,9 @@ class Listener:
                     return
                 context = self._tls.get().context if self._tls and first == tls.FIRST_BYTE else None
                 stream = await _take_over(sock, context, tls.OFFER in arrived)
-                if stream.tls:
+                if isinstance(stream, TlsStream):
+                    is_http = False
+                elif stream.tls:
                     is_http = stream.tls.selected_alpn_protocol() != tls.PROTOCOL_NAME
                 else:
                     is_http = first.isalpha()

@@ -158,6 +158,8 @@ class NodeService:
             parts: Sequence[memoryview | FileRange]
             if is_direct and connection.stream.is_lent and not is_packed:
                 parts, stored = chunks.in_place(store, extents)
+            elif not needs_buffer and chunks.has_files(store, extents):
+                raise StaleError("it has moved the copy to its disk")
             else:
                 parts, stored = await chunks.load(store, extents, verify=not request.end_to_end)
             checksum = (lambda _: stored) if request.end_to_end else frames.xxh3

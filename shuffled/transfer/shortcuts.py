@@ -95,13 +95,8 @@ class Shortcuts:
         shortcut = self._take(node.incarnation, functools.partial(self._to_node, node))
         if shortcut is None:
             return None
-        # Compressing would wait on the event loop that the caller is blocking.
-        connection = shortcut.connection
-        if asyncio._get_running_loop() and connection.will_compress(self._routes.compression):
-            self.give_back(shortcut)
-            return None
         try:
-            connection.stream.check_is_open()
+            shortcut.connection.stream.check_is_open()
         except LinkError:
             return None
         return shortcut

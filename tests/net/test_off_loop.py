@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import signal
 import socket
 import ssl
 import threading
@@ -151,6 +152,28 @@ async def test_a_blocking_connection_works_on_any_thread_and_no_fork_can_end_it(
     twin.close()
     with pytest.raises(LinkError, match="closed"):
         await far.receive(int, 100)
+
+
+@plain_only
+async def test_signals_keep_no_blocking_connection_from_noticing_a_frozen_peer(ends):
+    (twin := ends[0].blocking()).peer_timeout_s = 0.25
+    main, has_ended = threading.get_ident(), threading.Event()
+    handler = signal.signal(signal.SIGUSR1, lambda *_: None)
+
+    def keep_signalling():
+        for _ in range(500):
+            if has_ended.wait(0.02):
+                return True
+            signal.pthread_kill(main, signal.SIGUSR1)
+        return False
+
+    signalling = asyncio.get_running_loop().run_in_executor(None, keep_signalling)
+    with pytest.raises(LinkError, match="no answer"):
+        run_now(twin.receive(int, 100))
+    has_ended.set()
+    was_first = await signalling
+    signal.signal(signal.SIGUSR1, handler)
+    assert was_first
 
 
 async def test_small_transfers_do_not_overtake_a_large_one_that_waits_for_buffers():

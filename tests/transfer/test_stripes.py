@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from shuffled.base.address import Address
-from shuffled.base.errors import CorruptionError, ProtocolError
+from shuffled.base.errors import CorruptionError, LinkError, ProtocolError
 from shuffled.base.units import KIB, MIB
 from shuffled.net.connection import Connection
 from shuffled.net.credentials import Credentials
@@ -105,6 +105,25 @@ def test_a_write_in_stripes_moves_on_from_a_full_node_and_leaves_nothing_there(d
     client.put("v", data := noise(30 * MIB))
     assert client.get("v") == data
     eventually(lambda: sorted(node.usage.memory_bytes > 0 for node in status(client)) == [0, 1])
+
+
+@pytest.mark.usefixtures("small_stripes")
+def test_a_write_in_stripes_whose_last_answer_is_lost_is_counted_once(
+    cluster, client, namespace, monkeypatch
+):
+    next_answer, lost = Connection.next_answer, []
+
+    async def lose_a_commit(self):
+        if (answer := await next_answer(self)).result(Append.reply_type) and not lost:
+            lost.append(answer)
+            raise LinkError("the answer was lost")
+        return answer
+
+    monkeypatch.setattr(Connection, "next_answer", lose_a_commit)
+    with cluster.connect(namespace=namespace, host_id="elsewhere") as far:
+        assert far.put("v", data := noise(20 * MIB)) == 1
+    assert lost
+    assert client.get("v") == data
 
 
 def test_a_replica_goes_on_where_each_of_its_stripes_was_cut(daemons, stack):

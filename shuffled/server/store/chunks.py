@@ -72,9 +72,7 @@ def has_files(store: CopyStore, extents: Extents) -> bool:
     return any(copy.has_files for copy in _copies(store, extents).values())
 
 
-async def load(
-    store: CopyStore, extents: Extents, *, verify: bool, into: Bytes | None = None
-) -> Chunk:
+async def load(store: CopyStore, extents: Extents, *, verify: bool) -> Chunk:
     """Load a chunk. Without `verify`, long ranges of memory are neither read nor copied."""
     copies = _copies(store, extents)
     stored, uses_disk = _stored(store, copies)
@@ -83,8 +81,7 @@ async def load(
         return Chunk(views, stored.checksum(extents))
 
     ranges.keep_steps_on_the_heap()
-    size_bytes = extents.target.item(-1) + extents.length.item(-1)
-    into = np.empty(size_bytes, np.uint8) if into is None else into
+    into = np.empty(extents.size_bytes, np.uint8)
     gather = functools.partial(_gather, stored, copies, extents, into, verify)
     return Chunk([into.data], await in_pool(store.disk.threads, gather) if uses_disk else gather())
 
