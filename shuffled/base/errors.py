@@ -142,3 +142,12 @@ def code_of(error: ShuffledError) -> str:
 
 def from_code(code: str, message: str) -> ShuffledError:
     return _BY_CODE.get(code, ShuffledError)(message)
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Let go of the frames of a failure that is survived.
+
+    Those of tasks form cycles, which would keep the call's buffers until the next collection.
+    """
+    while error is not None:
+        error.__traceback__, error = None, error.__context__

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shuffled.base.deadline import Deadline
-from shuffled.base.errors import TRANSIENT, CorruptionError, ShuffledError
+from shuffled.base.errors import TRANSIENT, CorruptionError, ShuffledError, drop_tracebacks
 from shuffled.base.tasks import pop, together
 from shuffled.net.connection import Connection
 from shuffled.protocol.common import NodeInfo
@@ -224,6 +224,7 @@ class Downloader:
                         own, node, count, lambda each: each.off_loop(ask_in_turn, size_bytes)
                     )
             except TRANSIENT as error:
+                drop_tracebacks(error)
                 left = Extents.join([part.wanted.after(part.done_bytes) for part in parts])
                 return (left, error) if len(left) else None
         return None

@@ -15,6 +15,7 @@ from shuffled.base.errors import (
     ReleasedError,
     ShuffledError,
     StaleError,
+    drop_tracebacks,
 )
 from shuffled.base.tasks import cancel
 from shuffled.base.units import MIB
@@ -235,6 +236,7 @@ class Upload:
 
     async def _recover(self, error: ShuffledError) -> None:
         """Prepare the next attempt: on the same node if it has part of the output, else anew."""
+        drop_tracebacks(error)
         self._placement.registry.count_retry(cause_of(error))
         await self._deadline.back_off(error)
         nodes = await self._placement.refresh(self._deadline)

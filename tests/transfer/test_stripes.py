@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import weakref
 
 import numpy as np
 import psutil
@@ -84,6 +86,23 @@ def test_stripes_survive_faults_and_repeat_only_what_is_missing(behind_proxy):
         stored_bytes.append(client.stats()["bytes_sent"] - before["bytes_sent"])
     assert max(stored_bytes) <= 2 * len(data)
     assert 2 < len(proxy._sockets) // 2 <= MAX_STRIPES
+
+
+@pytest.mark.usefixtures("small_stripes")
+def test_no_array_waits_for_the_collector_after_a_fault(behind_proxy, stack):
+    client, proxy = behind_proxy
+    gc.disable()
+    stack.callback(gc.enable)
+    for fault in ("cut", "flip"):
+        proxy.spoil("up", 3 * MIB, fault)
+        client.put("v", array := np.ones(12 * MIB, np.uint8), overwrite=True)
+        proxy.spoil("down", 3 * MIB, fault)
+        result = client.get("v")
+        while isinstance(result.base, np.ndarray):
+            result = result.base
+        sent, received = weakref.ref(array), weakref.ref(result)
+        del array, result
+        eventually(lambda sent=sent, received=received: sent() is received() is None)
 
 
 @pytest.mark.usefixtures("small_stripes")
