@@ -19,7 +19,7 @@ from shuffled.protocol.kinds.block import (
 )
 from shuffled.protocol.monitoring import Moved, Retried
 from shuffled.protocol.node import Attach, Ping
-from shuffled.protocol.registry import Introduce
+from shuffled.protocol.registry import AskForShortcut, Introduce
 from shuffled.transfer.registry_client import RegistryClient
 from tests.support import eventually, noise, status
 
@@ -118,7 +118,7 @@ def asked(monkeypatch):
     request, types = Connection.request, []
 
     async def noted(self, message, *args):
-        if not isinstance(message, Moved | Retried | Introduce | Ping | Attach):
+        if not isinstance(message, Moved | Retried | Introduce | Ping | Attach | AskForShortcut):
             types.append(type(message))
         return await request(self, message, *args)
 

@@ -27,12 +27,8 @@ def mapped_bytes(pool):
     return sum(block.size_bytes for block in pool._blocks)
 
 
-def as_tensor(array):
-    return pytest.importorskip("torch").from_numpy(array)
-
-
 @pytest.mark.parametrize(
-    "view_of", [lambda a: a[8:].view("i8")[::2], memoryview, pa.py_buffer, pa.array, as_tensor]
+    "view_of", [lambda a: a[8:].view("i8")[::2], memoryview, pa.py_buffer, pa.array]
 )
 def test_memory_is_used_again_only_after_its_last_view(pool, view_of):
     address = (array := ranges.allocate(3 * MIB)).ctypes.data

@@ -18,6 +18,14 @@ def assert_same(got, expected):
     assert torch.equal(*as_bytes)
 
 
+def test_the_memory_of_a_tensor_is_not_recycled_while_a_view_of_it_lives(client):
+    client.put("ones", torch.ones(1 << 20))
+    client.put("zeros", torch.zeros(1 << 20))
+    view = client.get("ones")[5:].view(torch.int32)
+    assert not any(client.get("zeros").any() for _ in range(3))
+    assert view.view(torch.float32).all()
+
+
 def test_importing_shuffled_imports_neither_torch_nor_pyarrow():
     program = "import shuffled, sys; print({'torch', 'pyarrow'} & sys.modules.keys())"
     assert python(program) == "set()"
