@@ -26,7 +26,7 @@ from shuffled.transfer.download import Downloader
 from shuffled.transfer.locations import Locator
 from shuffled.transfer.routes import Routes
 
-SEGMENTS_AT_ONCE = 2  # A pull fills so many, and the downloader uses several connections for each.
+SEGMENTS_AT_ONCE = 4  # A pull fills so many, and the downloader uses several connections for each.
 PULL_STEP_BYTES = Differ.STEP_BYTES
 PULL_TIMEOUT_S = 15.0
 
