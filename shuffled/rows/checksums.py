@@ -19,6 +19,7 @@ from shuffled.protocol.frames import Buffer
 from shuffled.rows.kernels import PAGE_BYTES, kernels
 from shuffled.rows.kernels.types import Words
 from shuffled.rows.ranges import Bytes, Extents, Ints
+from shuffled.rows.scatter import Scatter, Target
 
 SUM_BYTES = 8
 SEGMENT = struct.Struct("<4q")
@@ -78,14 +79,21 @@ def of_views(position: int, views: Sequence[Buffer]) -> int:
     return PageSums(position, sums).add(0, views)
 
 
-def of_extents(data: Bytes, at: Ints, extents: Extents, into: Bytes = _NOWHERE) -> int:
+def of_extents(data: Bytes, at: Ints, extents: Extents, into: Target = _NOWHERE) -> int:
     """Return the checksum of extents whose bytes lie at `at` in `data`.
 
     On the way, they can be copied to their targets in `into`.
     """
-    totals = np.empty(2, np.uint64)
-    kernels.sum_ranges(totals, data, at, extents.offset, extents.length, into, extents.target)
+    totals, (buffer, scatter) = np.empty(2, np.uint64), _arguments(into)
+    summed = data, at, extents.offset, extents.length
+    kernels.sum_ranges(totals, *summed, buffer, extents.target, *scatter)
     return totals.item(0)
+
+
+def _arguments(into: Target) -> tuple[Bytes, Sequence[Ints | Bytes]]:
+    if isinstance(into, Scatter):
+        return _NOWHERE, (into.places, into.starts, into.strides, *into.lanes)
+    return into, ()
 
 
 def describe_segment(copy_id: int, start: int, size_bytes: int, base: int) -> bytes:
@@ -112,13 +120,13 @@ class StoredSegments:
         """
         return self._read(extents, into, verify=False)[1]
 
-    def copy(self, extents: Extents, into: Bytes) -> int | None:
+    def copy(self, extents: Extents, into: Target) -> int | None:
         """Copy the extents to their targets. Return their checksum, or None if they fail it."""
         copied, stored = self._read(extents, into)
         return stored if copied == stored else None
 
-    def _read(self, at: Extents, into: Bytes, verify: bool = True) -> list[int]:
+    def _read(self, at: Extents, into: Target, verify: bool = True) -> list[int]:
         totals, stored = np.empty(2, np.uint64), (self._memory, self._folder, self._table)
-        wanted = at.output, at.offset, at.length
-        kernels.read_stored(totals, into, at.target, *stored, *wanted, verify)
+        wanted, (buffer, scatter) = (at.output, at.offset, at.length), _arguments(into)
+        kernels.read_stored(totals, buffer, at.target, *stored, *wanted, verify, *scatter)
         return totals.tolist()

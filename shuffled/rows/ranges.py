@@ -32,6 +32,13 @@ def expand(starts: Ints, lengths: Ints) -> Ints:
     return numbers
 
 
+def inverse(order: Ints) -> Ints:
+    """Return the place of each number in a permutation."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
+
+
 def allocate(size_bytes: int) -> Bytes:
     """Allocate aligned memory, and leave it uncleared. If it is large, it may be recycled."""
     if (recycled := recycling.take(size_bytes)) is not None:

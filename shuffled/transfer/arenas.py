@@ -22,6 +22,7 @@ from shuffled.protocol.registry import PAGE_ENTRIES
 from shuffled.rows import checksums, ranges
 from shuffled.rows.checksums import PageSums, StoredSegments
 from shuffled.rows.ranges import Bytes, Extents
+from shuffled.rows.scatter import Target
 from shuffled.transfer.footprint import MAX_TOUCHED_BYTES, Footprint, steps
 
 MAX_KNOWN_COPIES = 1 << 16  # per node, whose places a client remembers
@@ -62,7 +63,7 @@ class Arena:
         self.places |= places
         return places
 
-    async def read(self, places: Iterable[bytes], extents: Extents, into: Bytes) -> bool:
+    async def read(self, places: Iterable[bytes], extents: Extents, into: Target) -> bool:
         """Copy extents of copies to their targets. Returns whether they passed their checksums."""
         segments, size_bytes = b"".join(places), extents.size_bytes
         if size_bytes < BULK_BYTES:
@@ -77,7 +78,7 @@ class Arena:
             self.places = {}  # They may be out of date.
         return is_sound
 
-    async def _copy_on_threads(self, places: bytes, extents: Extents, into: Bytes) -> bool:
+    async def _copy_on_threads(self, places: bytes, extents: Extents, into: Target) -> bool:
         count = max(1, round(extents.size_bytes * _READ_THREADS / MAX_TOUCHED_BYTES))
         waiting = deque(extents.cut(-(-extents.size_bytes // count)))
 
@@ -91,7 +92,7 @@ class Arena:
         copying = together(in_thread(copy_in_turn) for _ in range(min(count, self._threads)))
         return all(await to_the_end(start_ahead(copying), waiting.clear))
 
-    def _copy(self, places: bytes, extents: Extents, into: Bytes) -> bool:
+    def _copy(self, places: bytes, extents: Extents, into: Target) -> bool:
         segments = StoredSegments(self._memory, [places])
         for step, touched_bytes in steps(extents, places):
             is_sound = segments.copy(step, into) is not None

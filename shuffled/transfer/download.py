@@ -19,7 +19,8 @@ from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, Read, Sum
 from shuffled.rows.checksums import PageSums
-from shuffled.rows.ranges import Bytes, Extents, Ints, expand
+from shuffled.rows.ranges import Extents, Ints, expand
+from shuffled.rows.scatter import Target
 from shuffled.transfer.locations import NOWHERE, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
 from shuffled.transfer.receiving import extent_list, receive
@@ -61,7 +62,7 @@ class _ReadQuery:
     damage on the way, or from a copy that was freed.
     """
 
-    into: Bytes
+    into: Target
     compression: Compression
     sums: PageSums | None
     has_mismatched: bool = False
@@ -129,7 +130,7 @@ class Downloader:
         return None if holder == NOWHERE else (locations.nodes[holder].info, copy_ids.item(output))
 
     async def fetch(
-        self, extents: Extents, into: Bytes, deadline: Deadline, sums: PageSums | None = None
+        self, extents: Extents, into: Target, deadline: Deadline, sums: PageSums | None = None
     ) -> None:
         """Fetch extents to their targets. Once this has ended in any way, nothing writes there.
 
@@ -235,7 +236,7 @@ def _of_copies(extents: Extents, copy_ids: Ints) -> Extents:
 
 
 async def read_shared(
-    routes: Routes, node: NodeInfo, extents: Extents, into: Bytes, deadline: Deadline
+    routes: Routes, node: NodeInfo, extents: Extents, into: Target, deadline: Deadline
 ) -> NDArray[np.bool_] | None:
     """Copy what lies in the memory of a node on this host. `extents.output` has copy ids.
 

@@ -76,8 +76,13 @@ def loader_round(client, salt):
         ROWS // 4,
     )
 
+    def loader_rows(ids):
+        """In half of the rounds, they are wide enough to be fetched straight to their places."""
+        width = 64 if salt // len(ROUNDS) % 4 > 1 else 1
+        return rows_of(ids, salt) | {"z": ids[:, None] + np.arange(width)}
+
     def write(shard):
-        dataset.write(shard, rows_of(np.arange(count) + shard * count, salt))
+        dataset.write(shard, loader_rows(np.arange(count) + shard * count))
 
     try:
         for shard in range(MAPS):
@@ -85,7 +90,7 @@ def loader_round(client, salt):
         steps = EpochOrder(salt, 0, MAPS * count).rows_at(np.arange(MAPS * count)).reshape(-1, 500)
         batches = dataset.loader(500, seed=salt, recompute=write).epoch(0)
         for batch, ids in zip(batches, steps, strict=True):
-            assert_same(batch, rows_of(ids, salt))
+            assert_same(batch, loader_rows(ids))
     finally:
         dataset.release()
 

@@ -44,7 +44,7 @@ def test_a_partition_that_does_not_fit_says_what_to_do(client, monkeypatch, set_
     if limit == "cgroup":
         monkeypatch.setattr(cgroup, "usable_memory_bytes", lambda: 4 * MIB)
     else:
-        monkeypatch.setattr(FragmentPlan, "use", refuse)
+        monkeypatch.setattr(FragmentPlan, "allocate", refuse)
     for read in (lambda: list(shuffle.read(0)), lambda: shuffle.read_all(0)):
         with pytest.raises(shuffled.LimitError, match=r"8\.0 MiB.* use more partitions"):
             read()

@@ -52,6 +52,7 @@ class SoundCalls:
     def __init__(self, seed, folder):
         self._random = random.Random(seed)
         self._folder = folder
+        self._scatters = seed >= 60  # The golden values come from lower seeds.
         self._count = self._random.choice([0, 1, 2, 7, 30, 100, 700])
 
     def _bytes(self, size):
@@ -105,6 +106,15 @@ class SoundCalls:
         if style == codes.JSON:
             data, offsets = self._json_values()
         return [data, offsets[:-1].copy(), offsets[1:].copy(), style]
+
+    def _scatter(self, size_bytes):
+        """Return the arrays of a scatter that stands for at least so many bytes, or none."""
+        if not self._scatters:
+            return []
+        widths, rows = [8, 0, self._random.choice([300, 1017])], size_bytes // 300 + 1
+        places = np.array(self._random.sample(range(rows), rows), np.int64)
+        lanes = [self._bytes(rows * width).reshape(rows, width) for width in widths]
+        return [places, _offsets(widths)[:-1], np.full(3, sum(widths), np.int64), *lanes]
 
     def mix(self):
         return [self._words(self._count)]
@@ -243,7 +253,8 @@ class SoundCalls:
     def sum_ranges(self):
         at, lengths = self._below(1500), self._below(1500)
         summed = [self._words(2), self._bytes(3000), at, self._below(1 << 40), lengths]
-        return [*summed, self._bytes(self._random.choice([0, 3000])), self._below(1500)]
+        target = self._bytes(self._random.choice([0, 3000]))
+        return [*summed, target, self._below(1500), *self._scatter(3000)]
 
     def read_stored(self):
         """Read a copy that has two segments in memory, and perhaps a third in a file."""
@@ -258,7 +269,9 @@ class SoundCalls:
         offsets, table = _offsets(lengths), np.array(segments, np.int64).view(np.uint8)
         target, copies = self._bytes(offsets[-1] * target_share), np.full(self._count, 7, np.int64)
         stored = self._bytes(2624), folder, table
-        return [self._words(2), target, offsets[:-1], *stored, copies, positions, lengths, True]
+        scatter = [] if folder else self._scatter(offsets[-1])
+        wanted = copies, positions, lengths
+        return [self._words(2), target, offsets[:-1], *stored, *wanted, True, *scatter]
 
 
 NAMES = sorted(name for name in vars(SoundCalls) if not name.startswith("_"))

@@ -1,7 +1,10 @@
 """A shuffle without sockets: the writer and the catalog joined in memory."""
 
+from unittest import mock
+
 import numpy as np
 
+from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
 from shuffled.rows.partitioners import ExplicitPartitioner, SinglePartitioner, partition
 from shuffled.rows.schemas import batches
@@ -33,7 +36,8 @@ def read(outputs, partitions):
     metas = [seal.meta for _, seal in outputs]
     catalog = Catalog(metas, np.arange(len(outputs)), footers, MapFormat(partitions))
     plan = FragmentPlan(fetch(IndexPlan(catalog, range(partitions))).fragments())
-    plan.use(np.full(plan.size_bytes, 0xAA, np.uint8))
+    with mock.patch.object(ranges, "allocate", lambda size: np.full(size, 0xAA, np.uint8)):
+        plan.allocate()
     fetch(plan)
     schema = catalog.schema
     return [schema.decode(plan.rows(p, schema.stored)) for p in range(partitions)]

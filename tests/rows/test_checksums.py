@@ -11,6 +11,7 @@ from shuffled.rows import checksums
 from shuffled.rows.checksums import PageSums, StoredSegments
 from shuffled.rows.kernels import PAGE_BYTES
 from shuffled.rows.ranges import Extents
+from shuffled.rows.scatter import Scatter
 from tests.rows.test_kernels import BUILDS, GAMMA, mix
 from tests.support import noise
 
@@ -94,6 +95,27 @@ def test_a_long_range_is_copied_and_verified_at_any_alignment(offset, target):
     assert into.tobytes() == bytes(target) + data[offset:] + bytes(99 + offset - target)
     memory[size // 2] ^= 1
     assert segments.copy(extents, into) is None
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=3), st.booleans(), st.data())
+def test_a_scatter_takes_rows_in_any_pieces(widths, as_records, data):
+    count, widths = len(DATA) // (sum(widths) + 1), np.array([1, *widths])
+    starts, size_bytes = np.cumsum(widths) - widths, count * widths.sum()
+    starts, strides = (
+        (starts, widths * 0 + widths.sum()) if as_records else (starts * count, widths)
+    )
+    cuts = np.unique([0, *data.draw(st.lists(st.integers(0, size_bytes), max_size=5)), size_bytes])
+    extents, stored = Extents.of(COPY, cuts[:-1], np.diff(cuts)), np.frombuffer(DATA, np.uint8)
+    to, (_, segments) = np.random.default_rng(count).permutation(count), store(1000)
+    for fill in (
+        lambda into: segments.copy(extents, into),
+        lambda into: checksums.of_extents(stored, extents.offset, extents, into),
+    ):
+        lanes = [np.zeros((count, width), np.uint8) for width in widths]
+        assert fill(Scatter(to, starts, strides, lanes)) == segments.checksum(extents)
+        for lane, start, stride in zip(lanes, starts, strides, strict=True):
+            at = start + np.arange(count)[:, None] * stride + np.arange(lane.shape[1])
+            assert (lane[to] == stored[at]).all()
 
 
 def test_a_file_that_is_damaged_short_or_gone_is_told_apart(tmp_path):

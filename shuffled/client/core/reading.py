@@ -18,7 +18,8 @@ from shuffled.client.core.session import Session
 from shuffled.protocol.kinds.block import MIN_BROADCAST_BYTES
 from shuffled.protocol.registry import Bring
 from shuffled.rows import ranges
-from shuffled.rows.ranges import Bytes, Extents, Ints
+from shuffled.rows.ranges import Extents, Ints
+from shuffled.rows.scatter import Target
 from shuffled.rows.stored.catalog import Catalog
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.transfer.download import Downloader
@@ -81,7 +82,7 @@ class Reading:
                 footers[number] = data.data[start:stop]
         return await in_thread(Catalog, at.metas, at.meta_of, footers, format)
 
-    async def fetch(self, extents: Extents, into: Bytes) -> None:
+    async def fetch(self, extents: Extents, into: Target) -> None:
         if not len(extents):
             await self._operation.locator.check_exists(self._operation.deadline())
         await self._downloader.fetch(extents, into, self._operation.deadline())

@@ -91,7 +91,7 @@ class RowReader:
         if planned is None:
             await self._reading.fetch(plan.index_extents, plan.index)
         extents, size_bytes = planned or plan.extents()
-        await self._reading.fetch(extents, buffer := ranges.allocate(size_bytes))
+        await self._reading.fetch(extents, buffer := plan.target())
         is_light = is_light and size_bytes <= _LIGHT_BYTES
         return await _run(lambda: request.decode(plan.rows(buffer, self.schema.stored)), is_light)
 

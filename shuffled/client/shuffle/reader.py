@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from shuffled.rows.ranges import Extents, Ints
 from shuffled.rows.schemas.arrays import ArraySchema
 from shuffled.rows.schemas.schema import Batch, Schema
 from shuffled.rows.schemas.strings import RawSchema
-from shuffled.rows.stored.catalog import Catalog, FragmentPlan, Fragments, IndexPlan
+from shuffled.rows.stored.catalog import Catalog, FragmentPlan, Fragments, IndexPlan, Order
 from shuffled.transfer.prefetch import READ_STEP_BYTES, Step
 
 T = TypeVar("T")
@@ -134,26 +134,34 @@ class PartitionReader:
             fragments = await self._index(listed)
             for weight, span in _spans(fragments.weights().sum(axis=0), per_step):
                 wanted = fragments.select(range(fragments.runs), span)
-                decode = partial(self._decode_whole, listed[span.start : span.stop])
-                yield Step(weight, partial(self._load, wanted, decode))
+                decode = partial(self._decode_whole, some := listed[span.start : span.stop])
+                order = None if self._seed is None else partial(_seeded, self._seed, some)
+                yield Step(weight, partial(self._load, wanted, decode, order))
 
     # Fetching.
 
     async def _load(
-        self, fragments: Fragments, decode: Callable[[FragmentPlan], list[T]]
+        self,
+        fragments: Fragments,
+        decode: Callable[[FragmentPlan], list[T]],
+        order: Order | None = None,
     ) -> list[T]:
-        plan = await in_thread(FragmentPlan, fragments)
+        plan = await in_thread(FragmentPlan, fragments, order)
         with self._needing_memory(plan.size_bytes):
-            plan.use(ranges.allocate(plan.size_bytes))
-            await self._reading.fetch(plan.extents, plan.buffer)
+            into = await in_thread(plan.allocate) if order else plan.allocate()
+            await self._reading.fetch(plan.extents, into)
             return await in_thread(decode, plan)
+
+    @cached_property
+    def _usable_bytes(self) -> int:
+        return cgroup.usable_memory_bytes()
 
     @contextlib.contextmanager
     def _needing_memory(self, size_bytes: int) -> Iterator[None]:
         """Under a cgroup's limit there would be no `MemoryError`: the kernel would kill."""
         is_large = size_bytes > 2 * READ_STEP_BYTES  # so it is one whole partition
         try:
-            if is_large and size_bytes > cgroup.usable_memory_bytes():
+            if is_large and size_bytes > self._usable_bytes:
                 raise MemoryError
             yield
         except MemoryError as error:
@@ -178,19 +186,18 @@ class PartitionReader:
     def _decode_whole(
         self, partitions: Sequence[int], plan: FragmentPlan
     ) -> list[tuple[int, Batch]]:
-        pairs = []
-        for place, partition in enumerate(partitions):
-            rows = plan.rows(place, self._schema.stored)
-            if self._seed is not None:
-                rows = rows.take(permutation(self._seed, partition, rows.count))
-            pairs.append((partition, self._schema.decode(rows)))
-        return pairs
+        rows = (plan.rows(place, self._schema.stored) for place in range(len(partitions)))
+        return list(zip(partitions, map(self._schema.decode, rows), strict=True))
 
     def _raw_pieces(self, plan: FragmentPlan) -> list[tuple[int, memoryview]]:
         rows = plan.rows(0, self._schema)
         data, bounds = rows.lanes[1].reshape(-1).data, itertools.pairwise(rows.offsets[1].tolist())
         pieces = (data[start:stop] for start, stop in bounds)
         return list(zip(plan.map_ids(0).tolist(), pieces, strict=True))
+
+
+def _seeded(seed: int, partitions: Sequence[int], place: int, count: int) -> Ints:
+    return permutation(seed, partitions[place], count)
 
 
 def _spans(weights: Ints, most: int) -> Iterator[tuple[int, range]]:

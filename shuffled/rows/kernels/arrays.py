@@ -8,7 +8,7 @@ from typing import Any
 import cython
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.pystate import PyThreadState
-from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t, uintptr_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.shuffled.rows.kernels import machine
 
@@ -148,6 +148,15 @@ def holds(array: Array, start: uint64_t, length: uint64_t) -> cython.bint:
 @cython.exceptval(check=False)
 def row_at(array: Array, number: uint64_t) -> cython.p_uchar:
     return array.data + cython.cast(cython.Py_ssize_t, number) * array.stride
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def aligned(room: cython.p_uchar) -> cython.p_uchar:
+    """Return the first cache line of some room. A vector that spans two pages is slow to store."""
+    return room + -cython.cast(uintptr_t, room) % CACHE_LINE_BYTES
 
 
 @cython.cfunc

@@ -14,21 +14,20 @@ from shuffled.rows.kernels.arrays import (
     READ,
     WRITE,
     Array,
+    aligned,
     as_bytes,
     as_totals,
     as_words,
     begin_loop,
     end_loop,
-    holds,
     load_32_bits,
     load_word,
     row_at,
     set_word,
     store_word,
-    word_at,
 )
 from shuffled.rows.kernels.hashing import GAMMA, mix_word
-from shuffled.rows.kernels.types import Bytes, Ints, Words
+from shuffled.rows.kernels.types import Bytes, Words
 
 PAGE_BYTES = cython.declare(cython.const[uint64_t], 512)
 # This many bytes are copied, and then summed while they are still in the nearest cache.
@@ -253,7 +252,8 @@ def sum_and_stream(
     data: cython.p_uchar, position: uint64_t, length: uint64_t, copy: cython.p_uchar
 ) -> uint64_t:
     """Copy a long range past the caches, and return the checksum of what was copied."""
-    block = cython.declare(uint8_t[2048])  # This has `BLOCK_BYTES`.
+    room = cython.declare(uint8_t[2112])  # This has `BLOCK_BYTES` and a cache line.
+    block = aligned(room)
     total: uint64_t = 0
     while length:
         count = min(length, BLOCK_BYTES - position % PAGE_BYTES)
@@ -265,59 +265,3 @@ def sum_and_stream(
         length -= count
     machine.finish_streaming()
     return total
-
-
-def sum_ranges(
-    totals: Words, data: Bytes, at: Ints, positions: Ints, lengths: Ints, target: Bytes, to: Ints
-) -> None:
-    """Make the first total the checksum of some ranges.
-
-    They begin at `at` in `data`, and at `positions` in their outputs. Unless `target` is empty,
-    they are copied to the places `to` there on the way.
-    """
-    results, source, starts = as_totals(totals), as_bytes(data, READ), as_words(at, READ)
-    places, sizes = as_words(positions, READ), as_words(lengths, READ)
-    into, targets = as_bytes(target, WRITE), as_words(to, READ)
-    thread = begin_loop(source)
-    is_sound = _sum_ranges(results, source, starts, places, sizes, into, targets)
-    end_loop(thread, is_sound)
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _sum_ranges(
-    totals: Array,
-    data: Array,
-    at: Array,
-    positions: Array,
-    lengths: Array,
-    target: Array,
-    to: Array,
-) -> cython.bint:
-    if at.rows != lengths.rows or positions.rows != lengths.rows or to.rows != lengths.rows:
-        return False
-    total: uint64_t = 0
-    for i in range(lengths.rows):
-        start, position, length = word_at(at, i), word_at(positions, i), word_at(lengths, i)
-        if not holds(data, start, length):
-            return False
-        copy: cython.p_uchar = cython.NULL
-        if target.rows:
-            if not holds(target, word_at(to, i), length):
-                return False
-            copy = target.data + word_at(to, i)
-            _announce_target(target, to, lengths, min(i + 2, lengths.rows - 1))
-        total += sum_bytes(data.data + start, position, length, cython.NULL, copy)
-    set_word(totals, 0, total)
-    return True
-
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
-def _announce_target(target: Array, to: Array, lengths: Array, i: uint64_t) -> cython.void:
-    """The processor cannot foresee a jump to a distant place."""
-    for line in range(min(word_at(lengths, i), 4 * PAGE_BYTES) // CACHE_LINE_BYTES + 1):
-        machine.prefetch(target.data + word_at(to, i) + line * CACHE_LINE_BYTES)

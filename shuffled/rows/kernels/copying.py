@@ -28,7 +28,7 @@ from shuffled.rows.kernels.arrays import (
 from shuffled.rows.kernels.types import Bytes, Ints, Lengths
 
 # The loops prefetch this many rows ahead. A narrow row has up to eight bytes.
-_ROWS_AHEAD = cython.declare(cython.const[uint64_t], 4)
+ROWS_AHEAD = cython.declare(cython.const[uint64_t], 4)
 _NARROW_ROWS_AHEAD = cython.declare(cython.const[uint64_t], 48)
 # So much is taken at a time, field by field.
 _TAKEN_BYTES = cython.declare(cython.const[uint64_t], 1 << 15)
@@ -109,17 +109,17 @@ def _take(target: Array, source: Array, at: Array, first: uint64_t, stop: uint64
 def _take_rows(
     target: Array, source: Array, at: Array, first: uint64_t, stop: uint64_t, width: uint64_t
 ) -> cython.bint:
-    streams: cython.bint = width >= _STREAMED_ROW_BYTES and target.rows * width >= _UNCACHED_BYTES
+    streams = is_streamed(target, width)
     for i in range(first, stop):
         number = word_at(at, i)
         if number >= source.rows:
             return False
-        ahead = i + (_ROWS_AHEAD if width > 8 else _NARROW_ROWS_AHEAD)
+        ahead = i + (ROWS_AHEAD if width > 8 else _NARROW_ROWS_AHEAD)
         if ahead < at.rows:
             prefetch_row(source, word_at(at, ahead), width)
         if streams:
             prefetch_row(target, ahead, 1)  # Two rows share that line.
-            _stream_row(row_at(target, i), row_at(source, number), width)
+            stream_row(row_at(target, i), row_at(source, number), width)
         else:
             memcpy(row_at(target, i), row_at(source, number), width)
     return True
@@ -129,7 +129,16 @@ def _take_rows(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _stream_row(target: cython.p_uchar, source: cython.p_uchar, width: uint64_t) -> cython.void:
+def is_streamed(target: Array, length: uint64_t) -> cython.bint:
+    """Tell whether so many bytes of one row had better bypass the caches."""
+    return length >= _STREAMED_ROW_BYTES and target.rows * target.width >= _UNCACHED_BYTES
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def stream_row(target: cython.p_uchar, source: cython.p_uchar, width: uint64_t) -> cython.void:
     """Whole cache lines bypass the caches, so the memory that they overwrite is not read first."""
     at: uint64_t = -cython.cast(uintptr_t, target) % CACHE_LINE_BYTES
     memcpy(target, source, at)
@@ -183,8 +192,8 @@ def _scatter_rows(target: Array, source: Array, to: Array, width: uint64_t) -> c
             # When rows are sorted into partitions, this partition needs these cache lines next.
             machine.prefetch(row_at(target, number) + 2 * CACHE_LINE_BYTES)
             machine.prefetch(row_at(source, i) + 16 * CACHE_LINE_BYTES)
-        elif i + _ROWS_AHEAD < to.rows:
-            prefetch_row(target, word_at(to, i + _ROWS_AHEAD), width)
+        elif i + ROWS_AHEAD < to.rows:
+            prefetch_row(target, word_at(to, i + ROWS_AHEAD), width)
         memcpy(row_at(target, number), row_at(source, i), width)
     return True
 
@@ -210,7 +219,7 @@ def _copy_ranges(target: Array, to: Array, source: Array, at: Array, lengths: Ar
             continue
         if not holds(target, place, length) or not holds(source, start, length):
             return False
-        ahead = i + _ROWS_AHEAD
+        ahead = i + ROWS_AHEAD
         if ahead < lengths.rows:
             prefetch_row(target, word_at(to, ahead), word_at(lengths, ahead))
             prefetch_row(source, word_at(at, ahead), word_at(lengths, ahead))

@@ -3,7 +3,7 @@
 from cython.cimports.shuffled.rows.kernels import machine
 
 from shuffled.rows.kernels.cells import classify_cells, copy_numbers, copy_texts, read_ticks
-from shuffled.rows.kernels.checksums import PAGE_BYTES, sum_pages, sum_ranges
+from shuffled.rows.kernels.checksums import PAGE_BYTES, sum_pages
 from shuffled.rows.kernels.copying import add_up, copy_ranges, scatter, take, take_fields
 from shuffled.rows.kernels.grouping import deal, rank
 from shuffled.rows.kernels.hashing import GAMMA, hash_strings, hash_words, mix
@@ -14,6 +14,7 @@ from shuffled.rows.kernels.permutations import draw, feistel, permute
 from shuffled.rows.kernels.records import find_cells, tidy_records
 from shuffled.rows.kernels.segments import read_stored
 from shuffled.rows.kernels.strings import bisect_strings, sort_strings
+from shuffled.rows.kernels.targets import sum_ranges
 from shuffled.rows.kernels.tokens import best_fit, join_lists, spread
 
 __all__ = [

@@ -17,7 +17,6 @@ from cython.cimports.shuffled.rows.kernels import machine
 from shuffled.rows.kernels.arrays import (
     CACHE_LINE_BYTES,
     READ,
-    WRITE,
     Array,
     as_bytes,
     as_rows,
@@ -31,14 +30,12 @@ from shuffled.rows.kernels.arrays import (
     set_word,
     word_at,
 )
-from shuffled.rows.kernels.checksums import PAGE_BYTES, page_count, sum_and_stream, sum_bytes
+from shuffled.rows.kernels.checksums import PAGE_BYTES, page_count, sum_bytes
+from shuffled.rows.kernels.targets import Target, as_target, copy_and_sum
 from shuffled.rows.kernels.types import Bytes, Ints, Words
 
 # This many pages are read from a file at once, and summed while they are still in the cache.
 _PAGES_PER_READ = cython.declare(cython.const[uint64_t], 512)
-
-# A range of this size would only push other data out of the caches.
-_LONG_RANGE_BYTES = cython.declare(cython.const[uint64_t], 1 << 20)
 
 # A `SegmentRow` is a row of the table of segments. `start` is a position in the copy. `base` is a
 # place in the memory, or if it is negative the complement of the number that names a file.
@@ -89,14 +86,18 @@ def read_stored(
     positions: Ints,
     lengths: Ints,
     verify: cython.bint,
+    *scatter: Ints | Bytes,
 ) -> None:
-    """Copy ranges out of segments, unless `target` is empty.
+    """Copy ranges out of segments, to the `scatter` or else to `target` unless that is empty.
 
     The totals are the checksum of what was copied, which is 0 without `verify`, and the checksum
     that the segments have stored for it. Each row of `segments` is a `SegmentRow`, and the rows are
-    sorted. The files are in `folder`, which is empty if there are none.
+    sorted. The files are in `folder`, which is empty if there are none. A scatter needs `verify`,
+    and cannot be read from files.
     """
-    results, into = as_totals(totals), as_bytes(target, WRITE)
+    results = as_totals(totals)
+    into = cython.declare(Target)
+    _lanes = as_target(cython.address(into), target, scatter)
     wanted = cython.declare(WantedRanges)
     wanted.copies, wanted.positions = as_words(copies, READ), as_words(positions, READ)
     wanted.lengths, wanted.to = as_words(lengths, READ), as_words(to, READ)
@@ -106,8 +107,8 @@ def read_stored(
     reader.folder, reader.file, reader.verifies = folder, -1, verify
 
     # Even a short read can wait for the disk.
-    thread = machine.PyEval_SaveThread() if reader.folder[0] else begin_loop(into)
-    is_sound = _read_stored(cython.address(reader), into, wanted)
+    thread = machine.PyEval_SaveThread() if reader.folder[0] else begin_loop(into.buffer)
+    is_sound = _read_stored(cython.address(reader), cython.address(into), wanted)
     end_loop(thread, is_sound or reader.error != 0)
     if reader.error:
         raise OSError(reader.error, os.strerror(reader.error))
@@ -119,12 +120,14 @@ def read_stored(
 @cython.nogil
 @cython.exceptval(check=False)
 def _read_stored(
-    reader: cython.pointer[SegmentReader], target: Array, wanted: WantedRanges
+    reader: cython.pointer[SegmentReader], target: cython.pointer[Target], wanted: WantedRanges
 ) -> cython.bint:
     count = wanted.lengths.rows
     if wanted.copies.rows != count or wanted.positions.rows != count or wanted.to.rows != count:
         return False
     if reader.segments.width != cython.sizeof(SegmentRow):
+        return False
+    if target.lane_count and (reader.folder[0] or not reader.verifies):
         return False
     is_sound: cython.bint = True
     if reader.folder[0] and count > 1:
@@ -132,6 +135,7 @@ def _read_stored(
     if is_sound:
         is_sound = _visit_ranges(reader, target, wanted, False)
     _leave_segment(reader)
+    machine.finish_streaming()
     return is_sound
 
 
@@ -141,7 +145,7 @@ def _read_stored(
 @cython.exceptval(check=False)
 def _visit_ranges(
     reader: cython.pointer[SegmentReader],
-    target: Array,
+    target: cython.pointer[Target],
     wanted: WantedRanges,
     only_announce: cython.bint,
 ) -> cython.bint:
@@ -162,17 +166,17 @@ def _visit_ranges(
             if not is_covered and not _find_segment(reader, copy, position):
                 return False
             found = _range_of(reader.segment, position, left)
-            into: cython.p_uchar = cython.NULL
-            if target.rows:
-                if not holds(target, place, found.length):
-                    return False
-                into = target.data + place
+            if target.buffer.rows and not holds(target.buffer, place, found.length):
+                return False
             if only_announce:
                 _announce(reader, found)
             elif reader.file < 0:
-                _read_memory(reader, found, into)
-            elif not _read_file(reader, found, into):
-                return False
+                if not _read_memory(reader, found, target, place):
+                    return False
+            else:
+                into = target.buffer.data + place if target.buffer.rows else cython.NULL
+                if not _read_file(reader, found, into):
+                    return False
             position += found.length
             place += found.length
             left -= found.length
@@ -295,19 +299,22 @@ def _announce(reader: cython.pointer[SegmentReader], found: SegmentRange) -> cyt
 @cython.nogil
 @cython.exceptval(check=False)
 def _read_memory(
-    reader: cython.pointer[SegmentReader], found: SegmentRange, into: cython.p_uchar
-) -> cython.void:
+    reader: cython.pointer[SegmentReader],
+    found: SegmentRange,
+    target: cython.pointer[Target],
+    place: uint64_t,
+) -> cython.bint:
     if found.position != reader.run_end:
         _end_run(reader)
         reader.run_start = found.position
     reader.run_end = found.position + found.length
     data = reader.memory.data + reader.segment.base + found.skip
-    if into and reader.verifies and found.length >= _LONG_RANGE_BYTES:
-        reader.copied += sum_and_stream(data, found.position, found.length, into)
-    elif into and reader.verifies:
-        reader.copied += sum_bytes(data, found.position, found.length, cython.NULL, into)
-    elif into:
-        memcpy(into, data, found.length)
+    if target.buffer.rows and reader.verifies:
+        total = cython.address(reader.copied)
+        return copy_and_sum(target, place, data, found.position, found.length, total)
+    if target.buffer.rows:
+        memcpy(target.buffer.data + place, data, found.length)
+    return True
 
 
 @cython.cfunc

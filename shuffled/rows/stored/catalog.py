@@ -5,22 +5,26 @@ node: the footers (once), the index entries of the wanted partitions, and the fr
 plans them; the client fetches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from shuffled.protocol.node import INDEX
-from shuffled.rows import ranges
+from shuffled.rows import ranges, scatter
 from shuffled.rows.lanes import Rows
 from shuffled.rows.ranges import ALIGNMENT, Bytes, Extents, Ints
+from shuffled.rows.scatter import Scatter, Target
 from shuffled.rows.schemas.batches import unpack_schema
 from shuffled.rows.schemas.schema import Schema, decoding, unpack
 from shuffled.rows.stored.formats import RunFormat
 from shuffled.rows.stored.meta import OutputMeta, joint_schema
 
 _INDEX_GAP = 64  # Up to this many unwanted entries are cheaper to fetch than to skip.
+
+# This returns the order for the rows of a partition, from its place in a plan and their number.
+Order = Callable[[int, int], Ints]
 
 
 @dataclass(frozen=True)
@@ -174,13 +178,15 @@ class Fragments:
 class FragmentPlan:
     """This plans the read of some fragments, and turns their bytes into rows.
 
-    Give `use` a buffer of `size_bytes`, fetch `extents` into it, and then call `rows`.
+    Fetch `extents` into the result of `allocate`, which takes `size_bytes`, and then call `rows`.
 
     Each fragment goes straight to its place: in the buffer, a partition's lanes are whole.
     """
 
-    def __init__(self, fragments: Fragments) -> None:
+    def __init__(self, fragments: Fragments, order: Order | None = None) -> None:
         self._fragments = fragments
+        self._order = order
+        self._scattered: Rows | None = None
         self._lanes: list[tuple[Ints, Ints, Ints]] = []  # Each group has offsets, items and widths.
         parts, size_bytes = [Extents.of(0, 0, 0)], 0
         for each in fragments.groups:
@@ -206,12 +212,24 @@ class FragmentPlan:
         self.extents = Extents.join(parts)
         self.size_bytes = size_bytes
 
-    def use(self, buffer: Bytes) -> None:
-        self.buffer = buffer
+    def allocate(self) -> Target:
+        if self._order and self._fragments.partitions == len(self._lanes) == 1:
+            [each], [(offsets, items, widths)] = self._fragments.groups, self._lanes
+            layout = each.group.schema.layout
+            if layout.levels == 1 and scatter.pays_for(widths.tolist()):
+                order = self._order(0, count := items.item(0))
+                lanes = [ranges.allocate_rows(count, width) for width in widths.tolist()]
+                for lane, data in zip(layout.lanes, lanes, strict=True):
+                    if lane.mask:
+                        data[:] = 0
+                self._scattered = Rows(layout, count, lanes)
+                return Scatter(ranges.inverse(order), offsets[:, 0], widths, lanes)
+        self.buffer = buffer = ranges.allocate(self.size_bytes)
         for each, (offsets, items, widths) in zip(self._fragments.groups, self._lanes, strict=True):
             for number, lane in enumerate(each.group.schema.layout.lanes):
                 if lane.mask and widths[number]:  # some runs may have left it out
                     buffer[offsets[number, 0] : offsets[number, -1] + items[number, -1]] = 0
+        return buffer
 
     def _group_rows(self, partition: int) -> Iterator[tuple[GroupFragments, Rows]]:
         for each, (offsets, items, widths) in zip(self._fragments.groups, self._lanes, strict=True):
@@ -223,7 +241,13 @@ class FragmentPlan:
                 yield each, Rows(each.group.schema.layout, count, lanes)
 
     def rows(self, partition: int, stored: Schema) -> Rows:
-        """Return the rows of one of the plan's partitions, in map order and as `stored`."""
+        """Return the rows of one of the plan's partitions as `stored`, in the plan's order."""
+        if self._scattered:
+            return stored.adopt(self._scattered, self._fragments.groups[0].group.schema)
+        rows = self._in_map_order(partition, stored)
+        return rows.take(self._order(partition, rows.count)) if self._order else rows
+
+    def _in_map_order(self, partition: int, stored: Schema) -> Rows:
         found = list(self._group_rows(partition))
         parts = [stored.adopt(rows, each.group.schema) for each, rows in found]
         if len(parts) <= 1:

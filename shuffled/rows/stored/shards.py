@@ -5,9 +5,10 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from shuffled.base.errors import CorruptionError
-from shuffled.rows import ranges
+from shuffled.rows import ranges, scatter
 from shuffled.rows.lanes import Rows
-from shuffled.rows.ranges import Bytes, Extents, Ints
+from shuffled.rows.ranges import Extents, Ints
+from shuffled.rows.scatter import Scatter, Target
 from shuffled.rows.schemas.schema import Schema
 from shuffled.rows.stored import records
 from shuffled.rows.stored.catalog import Catalog
@@ -17,7 +18,6 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 _FEW_ROWS = 256  # To look up so many takes less time than a further call of NumPy.
-_DIRECT_BYTES = 256  # Shorter records are faster to fetch in their order, and to copy once more.
 _NO_EXTENTS = Extents.of([], [], [])
 
 
@@ -105,7 +105,8 @@ class RowRequest(Protocol[T_co]):
 class TakePlan:
     """This plans the read of any rows of a dataset, and turns their records into rows.
 
-    Fetch `index_extents` into `index`, then fetch the result of `extents`, and then call `rows`.
+    Fetch `index_extents` into `index`, then fetch the result of `extents` into a `target`, and
+    then call `rows`.
 
     Records are asked for in stored order, in which a node gathers them fastest.
     """
@@ -115,9 +116,6 @@ class TakePlan:
         wanted, self._order = _sort(wanted, shards.count)
         self._runs = runs = shards.runs_of(wanted)
         self._within = wanted - shards.first_row.take(runs)
-        # Long records of only one lane are fetched straight to their places in it.
-        widths = shards.even_widths or [0]
-        self._is_direct = sum(widths) == max(widths) >= _DIRECT_BYTES
         self.index_extents = _NO_EXTENTS
         self._indexed = shards.index_bytes.take(runs).nonzero()[0] if shards.has_index else runs[:0]
         if len(self._indexed):
@@ -127,7 +125,7 @@ class TakePlan:
         self.index = np.empty(len(self._indexed) * 2 * OFFSET.itemsize, np.uint8)
 
     def extents(self) -> tuple[Extents, int]:
-        """Return the extents of the records, and the size of the buffer for them."""
+        """Return the extents of the records, and their size."""
         shards, runs = self._shards, self._runs
         sizes = shards.record_bytes.take(runs)
         starts = self._within * sizes
@@ -138,24 +136,30 @@ class TakePlan:
                 raise CorruptionError("the index of a shard is not in order")
         starts += shards.records_offset.take(runs)
         self._targets = ranges.offsets_of(sizes)
-        targets = self._order * sizes if self._is_direct else self._targets[:-1]
-        extents = Extents(shards.shard.take(runs), starts, sizes, targets)
+        extents = Extents(shards.shard.take(runs), starts, sizes, self._targets[:-1])
         return extents if sizes.all() else extents[sizes > 0], self._targets.item(-1)
 
-    def rows(self, buffer: Bytes, stored: Schema) -> Rows:
-        """Return the rows in the order asked and as `stored`. They may be views of `buffer`."""
+    def target(self) -> Target:
+        """Allocate the memory that the records are fetched into."""
+        if not scatter.pays_for(widths := self._shards.even_widths or []):
+            return ranges.allocate(self._targets.item(-1))
+        bounds = ranges.offsets_of(np.array(widths, np.int64))
+        lanes = [ranges.allocate_rows(len(self._order), width) for width in widths]
+        return Scatter(self._order, bounds[:-1], bounds[-1:].repeat(len(widths)), lanes)
+
+    def rows(self, buffer: Target, stored: Schema) -> Rows:
+        """Return the rows in the order asked and as `stored`."""
         shards = self._shards
-        if shards.even_widths is not None:
-            schema = shards.groups[0].schema
-            count, widths = len(self._order), shards.even_widths
-            if self._is_direct:
-                rows = Rows(
-                    schema.layout, count, [buffer[: count * w].reshape(count, w) for w in widths]
-                )
+        if isinstance(buffer, Scatter) or shards.even_widths is not None:
+            schema, widths = shards.groups[0].schema, shards.even_widths or []
+            if isinstance(buffer, Scatter):
+                rows = Rows(schema.layout, len(self._order), buffer.lanes)
             else:
-                rows = records.unpack_even(schema.layout, buffer, widths, self._fetched())
+                rows = records.unpack_even(
+                    schema.layout, buffer, widths, ranges.inverse(self._order)
+                )
             return rows if stored is schema else stored.adopt(rows, schema)
-        fetched = self._fetched()
+        fetched = ranges.inverse(self._order)  # the number of each row's record in the buffer
         runs, starts = self._runs[fetched], self._targets[fetched]
         parts, places = [], []
         for number, group in enumerate(shards.groups):
@@ -168,12 +172,6 @@ class TakePlan:
         if len(parts) <= 1:
             return parts[0] if parts else Rows.empty(stored.layout)
         return Rows.concat(parts).take(np.argsort(np.concatenate(places)))
-
-    def _fetched(self) -> Ints:
-        """Return for each row that was asked for the number of its record in the buffer."""
-        fetched = np.empty_like(self._order)
-        fetched[self._order] = np.arange(len(fetched))
-        return fetched
 
 
 def _sort(rows: Ints, limit: int) -> tuple[Ints, Ints]:
