@@ -4,8 +4,7 @@ The kernel clears each fresh page, which takes longer than to fill it. So a bloc
 stays mapped as a *spare*. Spares do no harm, for these reasons:
 
 - Beyond a slack, the kernel may take their pages, so they do not bring a cgroup to its limit.
-- They make way for new blocks, so all blocks exceed the most that were lately in use only by an
-  eighth and that slack.
+- They make way for new blocks, so all blocks exceed the most that were in use only by that slack.
 - They are unmapped after some idle seconds.
 
 No lock guards the spares. Each change to them is one call of a list, and so is atomic.
@@ -93,7 +92,6 @@ class Pool:
         self._blocks: set[_Block] = set()
         self._spares: list[_Block] = []  # The one that was dropped last comes last.
         self._sweeping = threading.Lock()
-        self._peak_bytes = 0  # So much was in use at once, and has not been unmapped as idle.
 
     def take(self, size_bytes: int) -> NDArray[np.uint8] | None:
         """Return uncleared memory, or None if the caller should ask the heap instead."""
@@ -107,7 +105,6 @@ class Pool:
         for block in self._blocks:
             block.watch = None
         self._blocks, self._spares, self._sweeping = set(), [], threading.Lock()
-        self._peak_bytes = 0
 
     def _reuse(self, size_bytes: int) -> _Block | None:
         for block in self._spares[::-1]:
@@ -117,9 +114,7 @@ class Pool:
 
     def _add(self, size_bytes: int) -> _Block | None:
         size_bytes += size_bytes // 32  # The next request may be a little larger.
-        wanted_bytes = size_bytes + _total_bytes(self._blocks)
-        peak_bytes = max(self._peak_bytes, wanted_bytes - _total_bytes(self._spares))
-        self._unmap_oldest(wanted_bytes - peak_bytes * 9 // 8 - SLACK_BYTES)
+        self._unmap_oldest(min(size_bytes, _total_bytes(self._spares) - SLACK_BYTES))
         total_bytes = size_bytes + _total_bytes(self._blocks)
         is_watched = any(name in sys.modules for name in _RSS_WATCHERS)
         if len(self._blocks) >= MAX_BLOCKS or (is_watched and total_bytes > _MAX_WATCHED_BYTES):
@@ -136,7 +131,6 @@ class Pool:
                 self._sweeping.release()
                 self._blocks.discard(block)
                 return None
-        self._peak_bytes = peak_bytes
         return block
 
     def _claim(self, block: _Block) -> bool:
@@ -165,7 +159,6 @@ class Pool:
             block.idle_looks += 1
             if block.idle_looks >= _LOOKS and self._claim(block):
                 self._blocks.discard(block)
-        self._peak_bytes = min(self._peak_bytes, _total_bytes(self._blocks))
 
 
 def _total_bytes(blocks: list[_Block] | set[_Block]) -> int:

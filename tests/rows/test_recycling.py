@@ -58,12 +58,6 @@ def test_spares_make_way_for_blocks_of_other_sizes(pool):
         del held
 
 
-def test_a_small_block_does_not_cost_a_large_spare(pool):
-    address = ranges.allocate(100 * MIB).ctypes.data
-    ranges.allocate(16 * MIB)
-    assert address in [block.address for block in pool._spares]
-
-
 def test_idle_spares_are_unmapped_and_the_thread_ends(pool, monkeypatch):
     monkeypatch.setattr(recycling, "KEEP_SPARES_S", 0.01)
     before = set(threading.enumerate())
