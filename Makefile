@@ -7,11 +7,12 @@ PIP := $(BIN)/python -W 'ignore:Editable installation' -m pip install --quiet --
 # The engines probe outside addresses, so they run in a network namespace that has only loopback.
 ISOLATED := unshare -rn sh -c 'ip link set lo up && exec "$$@"' -
 QUICK := --ignore tests/compat --ignore tests/kubernetes --ignore tests/test_harnesses.py
+PROGRAMS := tests/test_docs.py tests/test_typing.py tests/client/test_edit_loop.py
 OLDEST ?= $(VENV)/oldest
 OLDEST_PARTS := core torch spark dask ray
 
 .PHONY: demo test test-compat test-large test-engines test-oldest $(OLDEST_PARTS:%=test-oldest-%)
-.PHONY: test-harnesses test-s3 test-monitoring test-examples test-kubernetes
+.PHONY: test-programs test-standby test-harnesses test-s3 test-monitoring test-examples test-kubernetes
 .PHONY: simulate chaos chaos-standby soak fuzz
 .PHONY: lint generate docs wheel clean
 .PHONY: bench bench-links bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
@@ -22,7 +23,13 @@ demo: $(VENV)/has-core
 # The tests mostly wait, so more of them run at once than there are cores.
 test: $(VENV)/has-test
 	@$(BIN)/python -m compileall -q shuffled tests/*.py  # once, and not in each of the processes that they start
-	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(QUICK) $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(QUICK) $(addprefix --ignore ,$(PROGRAMS) tests/standby) $(ARGS)
+
+test-programs: $(VENV)/has-test
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(PROGRAMS) $(ARGS)
+
+test-standby: $(VENV)/has-test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/standby $(ARGS)
 
 test-harnesses: $(VENV)/has-test
 	$(BIN)/pytest tests/test_harnesses.py $(ARGS)
