@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shuffled.rows.ranges import Bytes, Ints
 
 MIN_LANE_BYTES = 128  # on average. Narrower rows are faster to fetch in order, and to copy again.
+MAX_LANES = 64  # Each extent is compared with every lane, and each lane may have its own extents.
 
 
 class Scatter(NamedTuple):
@@ -26,4 +27,5 @@ Target = Bytes | Scatter
 
 def pays_for(widths: Sequence[int]) -> bool:
     """Tell whether rows with lanes of these widths are worth a scatter."""
-    return sum(widths) >= MIN_LANE_BYTES * max(2, len(widths) - widths.count(0))
+    least_bytes = MIN_LANE_BYTES * max(2, len(widths) - widths.count(0))
+    return len(widths) <= MAX_LANES and sum(widths) >= least_bytes

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from shuffled.base.units import MIB
+from shuffled.rows import scatter
 
 
 def wide(start, stop, width=1017):
@@ -76,3 +77,8 @@ def test_a_take_needs_memory_once_and_a_column_keeps_no_other(client, stack):
     assert tracemalloc.get_traced_memory()[1] < 1.5 * rows["x"].nbytes
     assert_are_rows(batch, rows, wanted)
     assert not np.may_share_memory(batch["id"].base, batch["x"].base)
+
+
+def test_rows_of_very_many_columns_are_fetched_in_stored_order():
+    assert scatter.pays_for([0, 128] * 32)  # 32 columns of Arrow, with their masks
+    assert not scatter.pays_for([128] * 4000)
