@@ -63,6 +63,8 @@ class Report(Request[None]):
     copies: list[Held]
     last: bool
     succeeds: list[str] = []  # the incarnations whose files it has
+    # What `Persisted` would say of these copies. It decides which copy is one too many.
+    outcomes: list[tuple[int, bool]] = []
 
 
 class Persisted(Request[None]):

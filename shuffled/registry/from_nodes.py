@@ -77,6 +77,7 @@ class FromNodes:
                 unknown.append(held.copy_id)
             else:
                 self._members.drop(member, held.copy_id)
+        self._persisted(m.Persisted(request.outcomes), peer, now)
         self._members.keep_unknown(member, unknown, now)
         if foreign:
             self._collections.effects.warnings.append(

@@ -97,7 +97,7 @@ class Replicas:
                 extra.remove(member)
                 settled.append(member)
         while len(settled) > wanted:
-            settled.remove(surplus := _most_dispensable(settled))
+            settled.remove(surplus := _most_dispensable(output, settled))
             members.drop(surplus, output.copies[surplus])
         if not output.has_live_copy or len(_hosts(settled)) == wanted:
             for member in output.pullers:
@@ -188,7 +188,15 @@ class Replicas:
         return obstacle
 
 
-def _most_dispensable(holders: list[Member]) -> Member:
-    """Prefer a node that shares its host, then a client's own, then the longest silent."""
+def _most_dispensable(output: Output, holders: list[Member]) -> Member:
+    """Prefer a node that shares its host, and then one whose copy is not on disk.
+
+    After that come a client's own node, and the one that has been silent for longest.
+    """
     hosts = [member.info.host_id for member in holders]
-    return max(holders, key=lambda m: (hosts.count(m.info.host_id), not m.info.daemon, -m.heard_at))
+
+    def rank(member: Member) -> tuple[int, bool, bool, float]:
+        info, is_on_disk = member.info, member.on_disk.get(output.copies[member])
+        return hosts.count(info.host_id), not is_on_disk, not info.daemon, -member.heard_at
+
+    return max(holders, key=rank)

@@ -95,11 +95,10 @@ class Membership:
         adopted = len(persister.adopted) if persister else 0
         held = [copy.held for copy in map(self._store.copies.get, copy_ids) if copy and copy.held]
         for start in range(0, max(len(held), 1), PAGE_ENTRIES):
-            end = start + PAGE_ENTRIES
-            await channel.call(m.Report(held[start:end], end >= len(held), succeeds))
+            page, is_last = held[start : start + PAGE_ENTRIES], start + PAGE_ENTRIES >= len(held)
+            outcomes = persister.outcomes_of(each.copy_id for each in page) if persister else []
+            await channel.call(m.Report(page, is_last, succeeds, outcomes))
         if persister:
-            for page in _outcomes(persister.all_outcomes()):
-                await channel.call(page)
             # The owner of a cloned folder still runs, and a later registry must wait for it.
             del persister.predecessors[: len(succeeds)], persister.adopted[:adopted]
 

@@ -41,10 +41,10 @@ class Bench:
                 self.registry.heard(peer, self.now)
             self.registry.tick(self.now)
 
-    def join(self, incarnation, port=1, holding=(), **details):
+    def join(self, incarnation, port=1, holding=(), outcomes=(), **details):
         info = NodeInfo(incarnation, incarnation, "10.0.0.1", port, **{"host_id": "h", **details})
         self.ask(m.Join(info), peer := Peer())
-        self.ask(m.Report(list(holding), last=True), peer)
+        self.ask(m.Report(list(holding), last=True, outcomes=list(outcomes)), peer)
         self.beating.append(peer)
         return peer
 

@@ -143,3 +143,16 @@ def test_a_drain_keeps_a_copy_on_disk_until_the_next_one_is(bench, node):
     assert kept(node) == [1]
     tell(bench, other, 5)
     assert (kept(node), kept(other)) == ([], [5])
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("other_host", ["h", "another"])
+def test_of_two_copies_the_one_on_disk_stays(bench, node, order, other_host):
+    """A reader's host has an extra copy, which a restarted registry takes for one too many."""
+    held = put(bench, node, 1, on_disk=True)
+    bench, nodes = bench.restarted(), {}
+    details = {"a": {"outcomes": [(1, True)]}, "b": {"port": 2, "host_id": other_host}}
+    for name in order:
+        nodes[name] = bench.join(name, holding=[held], persists=True, **details[name])
+        bench.wait(0.1)
+    assert (kept(nodes["a"]), kept(nodes["b"])) == ([1], [])

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -111,10 +111,10 @@ class Persister:
         self._fresh[copy.id] = None
         self._notify()
 
-    def all_outcomes(self) -> dict[int, bool]:
-        """Return what `outcomes` has said so far about the copies that are still there."""
-        on_disk = {id: True for id, copy in self._store.copies.items() if copy.is_on_disk}
-        return dict.fromkeys(self._put_off, False) | on_disk
+    def outcomes_of(self, copy_ids: Iterable[int]) -> list[tuple[int, bool]]:
+        """Return what `outcomes` has said so far about these copies."""
+        copies = filter(None, map(self._store.copies.get, copy_ids))
+        return [(c.id, c.is_on_disk) for c in copies if c.is_on_disk or c.id in self._put_off]
 
     async def flush(self) -> None:
         """Wait until each copy is on the disk, or one more attempt at it has failed."""
