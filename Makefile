@@ -15,7 +15,7 @@ OLDEST_PARTS := core torch spark dask ray
 .PHONY: test-programs test-standby test-harnesses test-s3 test-monitoring test-examples test-kubernetes
 .PHONY: simulate chaos chaos-standby soak fuzz
 .PHONY: lint generate docs wheel clean
-.PHONY: bench bench-links bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
+.PHONY: bench bench-breadth bench-links bench-peers bench-training bench-weights bench-rollouts bench-engines bench-compose
 
 demo: $(VENV)/has-core
 	$(BIN)/shuffled demo
@@ -108,6 +108,10 @@ wheel: $(VENV)/has-wheel
 
 bench: $(VENV)/has-bench $(VENV)/has-test
 	$(BIN)/python -m bench $(ARGS)
+
+# The cases on S3 need SeaweedFS's `weed` on the PATH, which .ci/install-s3 installs.
+bench-breadth: $(VENV)/has-bench-breadth
+	$(BIN)/python -m bench.breadth $(ARGS)
 
 bench-links: $(VENV)/has-bench
 	$(BIN)/python -m bench.links $(ARGS)
