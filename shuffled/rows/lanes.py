@@ -58,6 +58,11 @@ class RowLayout:
         return np.array([lane.level for lane in self.lanes], np.int64)
 
     @functools.cached_property
+    def opened(self) -> Ints:
+        """This has the level whose items each lane counts, or 0."""
+        return np.array([lane.opens or 0 for lane in self.lanes], np.int64)
+
+    @functools.cached_property
     def widths(self) -> Ints:
         return np.array([lane.width for lane in self.lanes], np.int64)
 

@@ -168,6 +168,29 @@ class SoundCalls:
         )
         return [source, self._below(self._count), *targets]
 
+    def _shard_records(self):
+        """Return records of a number, a mask in one run of two, and a text, and their plan."""
+        runs, lengths = self._below(2), self._below(40)
+        rows = [
+            self._random.randbytes(8 + run) + struct.pack("<I", size) + self._random.randbytes(size)
+            for run, size in zip(runs.tolist(), lengths.tolist(), strict=True)
+        ]
+        records, offsets = self._joined(rows)
+        positions = np.concatenate([np.arange(self._count + 1), _offsets(lengths)])
+        levels, widths = np.array([0, 0, 0, 1]), np.array([8, 0, 4, 1, 8, 1, 4, 1])
+        return records, offsets[:-1], positions, levels, widths, runs
+
+    def measure_records(self):
+        records, starts, positions, *plan = self._shard_records()
+        positions[self._count + 1 :] = 0
+        return [positions, records, starts, *plan, np.array([0, 0, 1, 0])]
+
+    def copy_records(self):
+        _, _, positions, *_ = arguments = self._shard_records()
+        shapes = [(self._count, 8), (self._count, 1), (self._count, 4), (positions[-1], 1)]
+        lanes = [self._bytes(rows * width).reshape(rows, width) for rows, width in shapes]
+        return [*arguments, self._random.randrange(2), *lanes]
+
     def feistel(self):
         base = self._random.choice([1, 2, 300, 1 << 31])
         return [self._below(base * base), self._words(8), base]

@@ -32,11 +32,13 @@ LATER_GOLDEN = {
     "check_json": "245a502375abd284325e93ff94041d13990d8d5985b117855cc062487a03330a",
     "classify_cells": "359e8c17f09f5fc0278741a3b36b0c72d0ff97d3cfa0009a9e579a3406b8474b",
     "copy_numbers": "73d32386c3798030f010258e9526b06a24075c341edd940c04da36063c00bdff",
+    "copy_records": "8598c03e61d2e110547341942e50b819304746c106138c8cea27ec4c8851d66c",
     "copy_texts": "58c0b5e9fb28dc847f82f77944907e6862882651a58fcdb40b7ef6216b3cc571",
     "feistel": "f033985e8efd28d589d1ccfca5361f5ea80af64b175631edaf9029433527ddd4",
     "find_cells": "283a50d0c5bda0f4c948fbff4351559070ab46d24675f184bec101fbc11a38c5",
     "find_members": "12b91bbba48b42f530350ee41f5b247209b89b225f1b9ea44dfe958b8f8d482d",
     "join_lists": "33a9f5d19d3a0cc49cc86f8e2c04fb9535e39155df18e7b1560a7907c8606077",
+    "measure_records": "907d3ada3c93264157ce3c9008d996c68e45659e9f44d218be85d894f188d905",
     "read_ticks": "7d887537be3107c824de9afe5a6a576fbfddc5d5f4615b23bd883a4feaeb43b2",
     "spread": "0959c7c7fb8073a369f8a3b2db37bc4e1978b74a383dc6cbb7381cf6b81929a6",
     "take_fields": "09a4d44b62e13c753815d9c6f504cf9e43c2d8e3027cdcef96a03ae58f124b22",
@@ -177,6 +179,28 @@ def test_taking_fields_equals_slicing_them(kernels, count, sizes, seed):
     source, at = rng.integers(0, 256, (50, sum(sizes)), np.uint8), rng.integers(0, 50, count)
     kernels.take_fields(source, at, *(fields := [np.empty((count, n), np.uint8) for n in sizes]))
     assert (np.hstack(fields) == source[at]).all()
+
+
+@given(st.lists(st.binary(max_size=9), max_size=70), st.sampled_from([1, 3, 4, 8]), st.booleans())
+def test_a_record_is_its_rows_part_of_each_lane_and_comes_apart_again(kernels, texts, width, masks):
+    parts = [
+        (bytes([n]) * width, bytes([n % 2]) * masks, len(text).to_bytes(4, "little"), text)
+        for n, text in enumerate(texts)
+    ]
+    expected, offsets = joined(list(map(b"".join, parts)))
+    count, ends, widths = len(texts), joined(texts)[1], ints(width, masks, 4, 1)
+    lanes = [
+        joined([row[n] for row in parts])[0].reshape(count if n < 3 else ends[-1], size)
+        for n, size in enumerate(widths)
+    ]
+    positions = np.concatenate([np.arange(count + 1), np.zeros_like(ends)])
+    plan = ints(0, 0, 0, 1), widths, np.zeros(count, np.int64)
+    kernels.measure_records(positions, expected, offsets[:-1], *plan, ints(0, 0, 1, 0))
+    assert (positions[count + 1 :] == ends).all()
+    records, back = np.zeros_like(expected), list(map(np.zeros_like, lanes))
+    kernels.copy_records(records, offsets[:-1].copy(), positions, *plan, True, *lanes)
+    kernels.copy_records(expected, offsets[:-1].copy(), positions, *plan, False, *back)
+    assert all(map(np.array_equal, [records, *back], [expected, *lanes]))
 
 
 @pytest.mark.parametrize("width", [256, 1017])

@@ -13,6 +13,7 @@ from shuffled.rows.kernels.patches import apply_patch, make_patch
 from shuffled.rows.kernels.permutations import draw, feistel, permute
 from shuffled.rows.kernels.records import find_cells, tidy_records
 from shuffled.rows.kernels.segments import read_stored
+from shuffled.rows.kernels.shards import copy_records, measure_records
 from shuffled.rows.kernels.strings import bisect_strings, sort_strings
 from shuffled.rows.kernels.targets import sum_ranges
 from shuffled.rows.kernels.tokens import best_fit, join_lists, spread
@@ -28,6 +29,7 @@ __all__ = [
     "classify_cells",
     "copy_numbers",
     "copy_ranges",
+    "copy_records",
     "copy_texts",
     "deal",
     "draw",
@@ -39,6 +41,7 @@ __all__ = [
     "hash_words",
     "join_lists",
     "make_patch",
+    "measure_records",
     "mix",
     "permute",
     "rank",

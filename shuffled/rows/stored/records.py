@@ -9,7 +9,7 @@ import numpy as np
 from shuffled.base.errors import CorruptionError
 from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
-from shuffled.rows.lanes import LENGTH, RowLayout, Rows
+from shuffled.rows.lanes import RowLayout, Rows
 from shuffled.rows.ranges import Bytes, Ints
 
 OFFSET = np.dtype("<i8")
@@ -21,25 +21,15 @@ def index_bytes(layout: RowLayout, rows: Ints) -> Ints:
 
 def pack(rows: Rows) -> list[Bytes]:
     """Return the index if there is one, and the records, in new memory."""
-    if rows.layout.levels == 1:
-        widths = [data.shape[1] for data in rows.lanes]
-        records = ranges.allocate_rows(rows.count, sum(widths))
-        in_order = np.arange(rows.count)
-        for data, field in zip(rows.lanes, _fields(records, widths), strict=False):
-            kernels.scatter(field, data, in_order)
-        return [records.reshape(-1)]
-    positions = rows.positions(np.arange(rows.count + 1))
-    pairs = list(zip(rows.layout.lanes, rows.lanes, strict=True))
-    index = np.zeros(rows.count + 1, OFFSET)
-    for lane, data in pairs:
-        index += positions[lane.level] * data.shape[1]
-    flat, cursors = ranges.allocate(index.item(-1)), index[:-1].copy()
-    for lane, data in pairs:
-        if data.size:
-            bounds = positions[lane.level] * data.shape[1]
-            kernels.copy_ranges(flat, cursors, data.reshape(-1), bounds[:-1], np.diff(bounds))
-            cursors += np.diff(bounds)
-    return [ranges.bytes_of(index), flat]
+    layout, count = rows.layout, rows.count
+    widths = np.array([data.shape[1] for data in rows.lanes], np.int64)
+    np.add.at(level_bytes := np.zeros(layout.levels, np.int64), layout.lane_levels, widths)
+    positions = np.stack([np.arange(count + 1), *rows.positions(slice(None))[1:]])
+    index = np.einsum("l,lr->r", level_bytes, positions)
+    records, one_run = ranges.allocate(index.item(-1)), np.broadcast_to(np.int64(0), count)
+    plan = positions.reshape(-1), layout.lane_levels, widths, one_run
+    kernels.copy_records(records, index[:-1].copy(), *plan, True, *rows.lanes)
+    return [ranges.bytes_of(index), records] if layout.levels > 1 else [records]
 
 
 def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], at: Ints) -> Rows:
@@ -50,29 +40,21 @@ def unpack_even(layout: RowLayout, data: Bytes, widths: list[int], at: Ints) -> 
     return Rows(layout, len(at), lanes)
 
 
-def _fields(records: Bytes, widths: list[int]) -> list[Bytes]:
-    return np.split(records, np.cumsum(widths[:-1], dtype=np.int64), axis=1)
-
-
 def unpack(layout: RowLayout, data: Bytes, starts: Ints, lane_widths: Ints, runs: Ints) -> Rows:
     """Unpack the records at `starts` to new memory. Each has the lane widths of its run."""
-    cursors, lanes = starts.copy(), []
-    items = {0: np.ones(len(starts), np.int64)}  # This counts each row's items at each level.
+    positions = np.zeros((layout.levels, len(starts) + 1), np.int64)
+    positions[0] = np.arange(len(starts) + 1)
+    plan = layout.lane_levels, lane_widths.reshape(-1), runs
     try:
-        for number, lane in enumerate(layout.lanes):
-            counts = items[lane.level]
-            sizes = counts * (lane_widths[runs, number] if lane.mask else lane.width)
-            if lane.mask and sizes.any():  # runs without a null have left it out
-                mask = np.zeros(counts.sum(), np.uint8)
-                kernels.copy_ranges(mask, ranges.offsets_of(counts)[:-1], data, cursors, sizes)
-                lanes.append(mask.reshape(-1, 1))
-            else:
-                width = 0 if lane.mask else lane.width
-                lanes.append(ranges.gather(data, cursors, sizes).reshape(counts.sum(), width))
-            cursors += sizes
-            if lane.opens is not None:
-                totals = ranges.offsets_of(lanes[-1].reshape(-1).view(LENGTH))
-                items[lane.opens] = np.diff(totals[ranges.offsets_of(counts)])
-    except (IndexError, ValueError) as error:
+        if layout.levels > 1:
+            kernels.measure_records(positions.reshape(-1), data, starts, *plan, layout.opened)
+        widths = lane_widths[np.flatnonzero(np.bincount(runs))].max(axis=0, initial=0)
+        shapes = zip(positions[layout.lane_levels, -1].tolist(), widths.tolist(), strict=True)
+        lanes = [  # Runs without a null have left its mask out.
+            np.zeros(shape, np.uint8) if lane.mask else ranges.allocate_rows(shape[0], lane.width)
+            for lane, shape in zip(layout.lanes, shapes, strict=True)
+        ]
+        kernels.copy_records(data, starts.copy(), positions.reshape(-1), *plan, False, *lanes)
+    except IndexError as error:
         raise CorruptionError(f"the lengths in a row do not add up to its size: {error}") from error
     return Rows(layout, len(starts), lanes)
