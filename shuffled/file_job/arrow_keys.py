@@ -66,7 +66,7 @@ def of_column(column: Any) -> SortKeys:
 
 
 def _of_plain(array: pa.Array) -> SortKeys:
-    _, *lanes = arrow_lanes.encode(array)
+    _, *lanes = arrow_lanes.encode([array], len(array))
     data = lanes[-1].reshape(-1)
     if arrow_types.is_bytes(array.type):
         return keys.of_texts(data, ranges.offsets_of(lanes[0].reshape(-1).view(LENGTH)))

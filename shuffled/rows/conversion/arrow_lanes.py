@@ -4,7 +4,7 @@ Whatever Arrow leaves open (the bytes under a null, offsets, a dictionary's code
 set to zero, so equal values always give equal lanes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,26 +48,28 @@ def layout_of(stored: pa.Schema) -> RowLayout:
     return RowLayout(tuple(lanes))
 
 
-def encode(array: pa.Array) -> Iterator[Bytes]:
-    array = plain(array)
-    kind, count = array.type, len(array)
-    if pa.types.is_null(kind):
-        return
-    nulls = _nulls(array)
-    yield np.empty((count, 0), np.uint8) if nulls is None else nulls.view(np.uint8).reshape(-1, 1)
-    if pa.types.is_struct(kind):
-        for child in array.flatten():
-            yield from encode(child)
-    elif kinds.is_list(kind):
-        yield lengths_lane(pc.list_value_length(array).fill_null(0).to_numpy())
-        yield from encode(array.flatten())
-    elif kinds.is_bytes(kind):
-        data, offsets = strings_of(array)
-        yield lengths_lane(np.diff(offsets))
-        yield data.reshape(-1, 1)
-    else:
-        values = _fixed(array)
-        yield values if nulls is None else np.where(nulls[:, None], np.uint8(0), values)
+def encode(arrays: Iterable[pa.Array], count: int) -> Iterator[Bytes]:
+    """Yield the lanes of some arrays, each of which has `count` items."""
+    no_mask = np.empty((count, 0), np.uint8)
+    for array in arrays:
+        if not kinds.is_simple(kind := array.type):
+            kind = (array := plain(array)).type
+            if pa.types.is_null(kind):
+                continue
+        nulls = _nulls(array)
+        yield no_mask if nulls is None else nulls.view(np.uint8).reshape(-1, 1)
+        if kinds.is_bytes(kind):
+            data, offsets = strings_of(array)
+            yield lengths_lane(offsets[1:] - offsets[:-1])
+            yield data.reshape(-1, 1)
+        elif kinds.is_list(kind):
+            yield lengths_lane(pc.list_value_length(array).fill_null(0).to_numpy())
+            yield from encode([items := array.flatten()], len(items))
+        elif pa.types.is_struct(kind):
+            yield from encode(array.flatten(), count)
+        else:
+            values = _fixed(array)
+            yield values if nulls is None else np.where(nulls[:, None], np.uint8(0), values)
 
 
 def words_of(array: pa.Array) -> Words | None:
@@ -113,14 +115,13 @@ def _nulls(array: pa.Array) -> NDArray[np.bool_] | None:
 
 
 def _fixed(array: pa.Array) -> Bytes:
-    if pa.types.is_boolean(array.type):
+    if pa.types.is_boolean(kind := array.type):
         flags: NDArray[np.bool_] = array.fill_null(False).to_numpy(zero_copy_only=False)
         return flags.view(np.uint8).reshape(-1, 1)
-    count, width = len(array), array.type.byte_width
+    count, width = len(array), kind.byte_width
     if count * width == 0:
         return np.empty((count, width), np.uint8)
-    data = np.frombuffer(array.buffers()[1], np.uint8, count * width, array.offset * width)
-    return data.reshape(count, width)
+    return np.ndarray((count, width), np.uint8, array.buffers()[1], array.offset * width)
 
 
 def strings_of(array: pa.Array) -> tuple[Bytes, Ints]:
@@ -146,6 +147,9 @@ class LaneDecoder:
         self._categories = categories
 
     def array(self, kind: pa.DataType, count: int, path: Path) -> pa.Array:
+        if kinds.is_simple(kind):
+            (_, mask), (_, data) = next(self._lanes), next(self._lanes)
+            return pa.Array.from_buffers(kind, count, [_validity(mask), _buffer(data)])
         if isinstance(kind, pa.BaseExtensionType):
             return kind.wrap_array(self.array(kind.storage_type, count, path))
         if pa.types.is_dictionary(kind):
@@ -156,7 +160,7 @@ class LaneDecoder:
         if kinds.is_view(kind) and kinds.is_bytes(kind):
             return _cast(self.array(kinds.stored_type(kind), count, path), kind)
         _, mask = next(self._lanes)
-        valid = _bits(mask == 0) if mask.any() else None
+        valid = _validity(mask)
         if pa.types.is_struct(kind):
             children = [self._field(field, count, (*path, field.name), mask) for field in kind]
             return pa.Array.from_buffers(kind, count, [valid], children=children)
@@ -193,7 +197,11 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _buffer(data: NDArray[Any]) -> pa.Buffer:
-    return pa.py_buffer(ranges.bytes_of(data))
+    return pa.py_buffer(data if data.size and data.flags.c_contiguous else ranges.bytes_of(data))
+
+
+def _validity(mask: Bytes) -> pa.Buffer | None:
+    return _bits(mask == 0) if mask.size and mask.any() else None
 
 
 def _bits(flags: NDArray[Any]) -> pa.Buffer:
@@ -201,7 +209,7 @@ def _bits(flags: NDArray[Any]) -> pa.Buffer:
 
 
 def _list(kind: pa.DataType, valid: pa.Buffer | None, offsets: Ints, items: pa.Array) -> pa.Array:
-    lengths = np.diff(offsets)
+    lengths = offsets[1:] - offsets[:-1]
     if pa.types.is_fixed_size_list(kind):
         buffers = []
         if len(items) != len(lengths) * kind.list_size:  # Arrow keeps slots under a null list

@@ -20,8 +20,7 @@ def open_stream(data: Any) -> pa.RecordBatchReader:
     Every table that a user writes or puts comes in here.
     """
     stream = _open(data)
-    for field in stream.schema:
-        kinds.check_readable(field)
+    kinds.check_readable(stream.schema)
     return stream
 
 

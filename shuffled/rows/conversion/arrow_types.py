@@ -1,6 +1,6 @@
 """Arrow's types: which are alike, how each is stored, and which type holds the values of two."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 from pyarrow import types
@@ -15,29 +15,45 @@ Path = tuple[str, ...]
 _BARE_INTERVALS = (21, 22)
 
 
+def _ids(*kinds: pa.DataType) -> frozenset[int]:
+    """Every column of every batch is looked at, and an id is many times faster to compare."""
+    return frozenset(kind.id for kind in kinds)
+
+
+_ITEM = pa.int8()
+_TEXTS = _ids(pa.string(), pa.large_string(), pa.string_view())
+_BYTES = _TEXTS | _ids(pa.binary(), pa.large_binary(), pa.binary_view())
+_LIST_VIEWS = _ids(pa.list_view(_ITEM), pa.large_list_view(_ITEM))
+_LISTS = _LIST_VIEWS | _ids(
+    pa.list_(_ITEM), pa.large_list(_ITEM), pa.list_(_ITEM, 1), pa.map_(_ITEM, _ITEM)
+)
+_VIEWS = _LIST_VIEWS | _ids(pa.string_view(), pa.binary_view())
+_LARGE = _ids(pa.large_string(), pa.large_binary(), pa.large_list(_ITEM), pa.large_list_view(_ITEM))
+_NUMBERS = _ids(
+    *(pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *(pa.float16(), pa.float32(), pa.float64(), pa.timestamp("s"), pa.date32(), pa.duration("s")),
+)
+
+
+def is_simple(kind: pa.DataType) -> bool:
+    """Tell whether a type is one of the usual numbers and times, which are stored as they are."""
+    return kind.id in _NUMBERS
+
+
 def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind.id in _TEXTS
 
 
 def is_bytes(kind: pa.DataType) -> bool:
-    return is_text(kind) or kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind.id in _BYTES
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return isinstance(
-        kind,
-        pa.ListType
-        | pa.MapType
-        | pa.LargeListType
-        | pa.FixedSizeListType
-        | pa.ListViewType
-        | pa.LargeListViewType,
-    )
+    return kind.id in _LISTS
 
 
 def is_view(kind: pa.DataType) -> bool:
-    list_view = isinstance(kind, pa.ListViewType | pa.LargeListViewType)
-    return list_view or kind in (pa.string_view(), pa.binary_view())
+    return kind.id in _VIEWS
 
 
 def parts(kind: pa.DataType) -> Iterator[pa.DataType]:
@@ -60,12 +76,12 @@ def shown(kind: pa.DataType) -> str:
     return str(kind)
 
 
-def check_readable(field: pa.Field) -> None:
+def check_readable(fields: Iterable[pa.Field]) -> None:
     """Refuse the intervals whose types older releases of pyarrow know, but have no arrays for."""
     if hasattr(pa, "month_interval"):
         return
-    for kind in parts(field.type):
-        if kind.id in _BARE_INTERVALS:
+    for field in fields:
+        for kind in (kind for kind in parts(field.type) if kind.id in _BARE_INTERVALS):
             raise SchemaError(
                 f"column {field.name!r} has the type {kind}, which pyarrow {pa.__version__} "
                 "cannot handle: upgrade pyarrow, or use month_day_nano_interval"
@@ -83,8 +99,7 @@ def field_places(struct: pa.DataType, other: pa.DataType) -> list[int] | None:
 
 
 def offset_type(kind: pa.DataType) -> str:
-    large_list = isinstance(kind, pa.LargeListType | pa.LargeListViewType)
-    return "i8" if large_list or kind in (pa.large_string(), pa.large_binary()) else "i4"
+    return "i8" if kind.id in _LARGE else "i4"
 
 
 def item_field(kind: pa.DataType) -> pa.Field:
@@ -120,6 +135,8 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     """Return the one type that stands for all whose values give the same lanes."""
     if depth > MAX_NESTING:
         raise LimitError(f"it is nested more than {MAX_NESTING} deep")
+    if is_simple(kind):
+        return kind
     if isinstance(kind, pa.BaseExtensionType):
         return stored_type(kind.storage_type, depth + 1)
     if types.is_dictionary(kind):
@@ -137,7 +154,7 @@ def stored_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
 
 def stored_field(field: pa.Field) -> pa.Field:
     """Give a column its `stored_type`, and refuse a column that has none."""
-    check_readable(field)
+    check_readable([field])
     try:
         return pa.field(field.name, stored_type(field.type))
     except (TypeError, LimitError) as error:

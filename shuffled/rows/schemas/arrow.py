@@ -26,7 +26,7 @@ from shuffled.rows.conversion.arrow_tables import (
 from shuffled.rows.conversion.arrow_types import Path
 from shuffled.rows.conversion.json_text import JSON
 from shuffled.rows.hashing.keys import Words
-from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, RowLayout, Rows
+from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, Rows
 from shuffled.rows.schemas import metadata, schema, widening
 from shuffled.rows.schemas.categories import MAX_CATEGORY_BYTES, Categories
 from shuffled.rows.schemas.schema import (
@@ -61,20 +61,21 @@ class ArrowSchema(Schema):
         self.hints = hints or {}  # Only the columns whose types were inferred have an entry.
         self.fields = fields
         self._gathered = categories or {}
-        self._stored_fields, self.layout = _storage(fields.serialize().to_pybytes())
+        self._storage = _storage(_Fields(fields))
+        self.layout, self.with_dictionaries = self._storage.layout, self._storage.with_dictionaries
 
     @classmethod
-    def of(cls, batch: pa.RecordBatch) -> Self:
+    def of(cls, batch: pa.RecordBatch) -> "ArrowSchema":
+        """Batches with the same fields mostly get the same object, which then merges for free."""
+        usual = _usual_schema(_Fields(batch.schema))
+        columns, names, count = batch.columns, usual.fields.names, batch.num_rows
+        blank = {n for n, column in zip(names, columns, strict=True) if column.null_count == count}
+        if blank <= usual.blank and not usual.with_dictionaries:
+            return usual
         categories: dict[Path, Categories] = {}
-        fields, hints = widening.take_hints(batch.schema)
-        blank = {name for name, hint in hints.items() if hint & Hint.BLANK}
-        for field, column in zip(batch.schema, batch.columns, strict=True):
-            kinds.stored_field(field)  # This refuses what `_dictionaries` could not read.
-            categories.update(_dictionaries(column, (field.name,)))
-            if column.null_count == len(column):
-                blank.add(field.name)
-        fields = kinds.with_plain_values(metadata.for_any_rows(fields))
-        return cls(fields, categories, frozenset(blank), hints)
+        for number in usual.with_dictionaries:
+            categories.update(_dictionaries(columns[number], (names[number],)))
+        return cls(usual.fields, categories, usual.blank | blank, usual.hints)
 
     @classmethod
     def build(cls, described: Any) -> Self:
@@ -118,9 +119,9 @@ class ArrowSchema(Schema):
     def _source(self) -> metadata.SourceSchema:
         return metadata.SourceSchema(self.fields, self.blank)
 
-    @functools.cached_property
+    @property
     def stored(self) -> "ArrowSchema":
-        return ArrowSchema(self._stored_fields)
+        return self._storage.schema
 
     @property
     def names(self) -> list[str]:
@@ -135,6 +136,10 @@ class ArrowSchema(Schema):
         return self._result_fields
 
     def identity(self) -> bytes:
+        return self._identity
+
+    @functools.cached_property
+    def _identity(self) -> bytes:
         return schema.pack([[field.name, str(field.type)] for field in self.fields])
 
     def with_less(self, category_bytes: int) -> "ArrowSchema":
@@ -228,7 +233,9 @@ class ArrowSchema(Schema):
 
     def slices(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         if batch.num_rows:
-            row_bytes = sum(map(_decoded_bytes, batch.columns)) // batch.num_rows
+            row_bytes = self.layout.item_bytes.item(0)
+            if self.layout.levels > 1:
+                row_bytes = sum(map(_decoded_bytes, batch.columns)) // batch.num_rows
             step = -(-RUN_BYTES // max(row_bytes, MIN_ROW_BYTES))
             for start in range(0, batch.num_rows, step):
                 yield batch.slice(start, step)
@@ -241,8 +248,7 @@ class ArrowSchema(Schema):
         return words
 
     def encode(self, batch: pa.RecordBatch) -> Rows:
-        lanes = [lane for column in batch.columns for lane in arrow_lanes.encode(column)]
-        return Rows(self.layout, batch.num_rows, lanes)
+        return Rows(self.layout, len(batch), list(arrow_lanes.encode(batch.columns, len(batch))))
 
     @functools.cached_property
     def _result_fields(self) -> pa.Schema:
@@ -255,7 +261,12 @@ class ArrowSchema(Schema):
             index = next(k for k in choices if count <= np.iinfo(str(k)).max + 1)
             return pa.dictionary(index, kind.value_type, kind.ordered and values is not None)
 
-        return _map_dictionaries(self._settled_fields, fit)
+        fields = self._settled_fields
+        return _map_dictionaries(fields, fit) if self.with_dictionaries else fields
+
+    @functools.cached_property
+    def _result_types(self) -> list[tuple[pa.DataType, Path]]:
+        return [(field.type, (field.name,)) for field in self._result_fields]
 
     def decode(self, rows: Rows) -> pa.Table:
         return pa.Table.from_batches(self._batches(rows), self._result_fields)
@@ -274,19 +285,23 @@ class ArrowSchema(Schema):
             yield from self._batches(rows.slice(rows.count // 2, rows.count))
             return
         decoder, fields = arrow_lanes.LaneDecoder(rows, self.categories), self._result_fields
-        columns = [decoder.array(field.type, rows.count, (field.name,)) for field in fields]
+        columns = [decoder.array(kind, rows.count, path) for kind, path in self._result_types]
         yield pa.RecordBatch.from_arrays(columns, schema=fields)
 
 
 def compact(table: pa.Table) -> pa.Table:
-    """Copy a table to one chunk, without the parent's buffers that IPC would write for a slice."""
-    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+    """Copy a table to one chunk, without the parent's buffers that a slice would take along."""
+    columns = []
+    for field, column in zip(table.schema, table.columns, strict=True):
         if any(map(_shares_buffers, column.chunks)):
             alone = pa.table([column], schema=pa.schema([field]))
             typed = [(ArrowSchema.of(batch), batch) for batch in alone.to_batches()]
             tables = [schema.decode(schema.encode(batch)) for schema, batch in typed]
-            table = table.set_column(number, field, pa.concat_tables(tables)[0].cast(field.type))
-    return table.combine_chunks()
+            column = pa.concat_tables(tables)[0].cast(field.type)
+        elif column.num_chunks == 1:  # `combine_chunks` would leave it as it is.
+            column = pa.concat_arrays(column.chunks)
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=table.schema).combine_chunks()
 
 
 def _shares_buffers(array: pa.Array) -> bool:
@@ -299,19 +314,58 @@ def _shares_buffers(array: pa.Array) -> bool:
     return kinds.is_view(kind) or (kinds.is_list(kind) and _shares_buffers(array.values))
 
 
+class _Fields:
+    """This makes fields the key of a cache. Arrow's own comparison would ignore their metadata."""
+
+    def __init__(self, fields: pa.Schema) -> None:
+        self.fields = fields
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.fields.names))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fields) and self.fields.equals(other.fields, check_metadata=True)
+
+
+class _Storage:
+    """This says how some fields are stored, and refuses those that cannot be."""
+
+    def __init__(self, key: _Fields) -> None:
+        if len(set(names := key.fields.names)) < len(names):
+            raise ValueError(f"each column needs a name of its own, and these have {names}")
+        if (size_bytes := len(serialized := key.fields.serialize())) > MAX_SCHEMA_BYTES:
+            raise LimitError(
+                f"a schema has {size_bytes} bytes, and the limit is {MAX_SCHEMA_BYTES}"
+            )
+        fields = pa.ipc.read_schema(serialized)  # Other processes will see these.
+        stored = pa.schema(map(kinds.stored_field, fields))
+        # JSON has the lanes of text, but text must be converted to become it.
+        pairs = zip(fields, stored, strict=True)
+        self._marked = pa.schema(old if old.type == JSON else new for old, new in pairs)
+        self.layout = arrow_lanes.layout_of(stored)
+        self.with_dictionaries = [  # These are the numbers of the columns.
+            number
+            for number, kind in enumerate(key.fields.types)
+            if any(map(pa.types.is_dictionary, kinds.parts(kind)))
+        ]
+
+    @functools.cached_property
+    def schema(self) -> ArrowSchema:
+        return ArrowSchema(self._marked)
+
+
+_storage = functools.lru_cache(maxsize=64)(_Storage)
+
+
 @functools.lru_cache(maxsize=64)
-def _storage(serialized: bytes) -> tuple[pa.Schema, RowLayout]:
-    fields = pa.ipc.read_schema(pa.py_buffer(serialized))
-    if len(set(fields.names)) < len(fields):
-        raise ValueError(f"each column needs a name of its own, and these have {fields.names}")
-    if len(serialized) > MAX_SCHEMA_BYTES:
-        raise LimitError(
-            f"a schema has {len(serialized)} bytes, and the limit is {MAX_SCHEMA_BYTES}"
-        )
-    stored = pa.schema(map(kinds.stored_field, fields))
-    # JSON has the lanes of text, but text must be converted to become it.
-    marked = (old if old.type == JSON else new for old, new in zip(fields, stored, strict=True))
-    return pa.schema(marked), arrow_lanes.layout_of(stored)
+def _usual_schema(key: _Fields) -> ArrowSchema:
+    """Return the schema of a batch that has no categories, and a value in each column."""
+    for field in key.fields:
+        kinds.stored_field(field)  # This refuses what could not be walked or serialized.
+    fields, hints = widening.take_hints(key.fields)
+    fields = kinds.with_plain_values(metadata.for_any_rows(fields))
+    blank = frozenset(name for name, hint in hints.items() if hint & Hint.BLANK)
+    return ArrowSchema(fields, None, blank, hints)
 
 
 def _has_decimals(kind: pa.DataType) -> bool:
@@ -355,6 +409,8 @@ def _decoded_bytes(array: pa.Array) -> int:
     if pa.types.is_dictionary(array.type):
         values = array.dictionary
         return int(len(array) * values.get_total_buffer_size() // max(len(values), 1))
+    if kinds.is_simple(array.type):
+        return int(len(array) * array.type.byte_width)
     has_views = any(map(kinds.is_view, kinds.parts(array.type)))  # old pyarrow has no `nbytes`
     return int(array.get_total_buffer_size() if has_views else array.nbytes)
 
