@@ -5,22 +5,24 @@ A row is stored as the part of a tar file that holds its members.
 """
 
 import contextlib
-import io
 import itertools
 import re
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from shuffled.base.caching import cached
 from shuffled.base.errors import ContentError
+from shuffled.base.units import MIB
 from shuffled.rows import ranges
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import compression, storage, workers
 from shuffled.sources.cells.inference import Seen, Types
-from shuffled.sources.formats import streams
+from shuffled.sources.formats import streams, tar
 from shuffled.sources.formats.format import (
     BATCH_BYTES,
     MAX_ROW_BYTES,
@@ -32,23 +34,14 @@ from shuffled.sources.formats.format import (
     reading,
     row_too_long,
 )
+from shuffled.sources.formats.tar import Member
 from shuffled.sources.naming import folded
 from shuffled.sources.storage import File
 
 KEY = "__key__"
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _META = re.compile(r"(\./)?__[^/]*__($|/)")
-_END = bytes(2 * tarfile.BLOCKSIZE)
 _ERRORS = tarfile.TarError, ValueError, OverflowError, KeyError, IndexError, RecursionError
-
-
-class _Member(NamedTuple):
-    """This is a member of a stored row."""
-
-    key: str
-    suffix: str
-    span: slice  # This includes its header and its padding.
-    content: slice
 
 
 def _key_and_suffix(name: str) -> tuple[str, str]:
@@ -57,9 +50,9 @@ def _key_and_suffix(name: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-def _is_data(member: tarfile.TarInfo) -> bool:
+def _is_data(member: Member) -> bool:
     """As in WebDataset's own reader, a name without a suffix and `__meta__` are not samples."""
-    return bool(_NAME.fullmatch(member.name)) and not (member.isdir() or _META.match(member.name))
+    return bool(_NAME.fullmatch(member.name)) and not _META.match(member.name)
 
 
 class WebDataset(Format):
@@ -70,35 +63,39 @@ class WebDataset(Format):
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         head, is_compressed = streams.read_head(file)
         with reading(file, "a tar file", tarfile.TarError):
-            if head[: tarfile.BLOCKSIZE] != _END[: tarfile.BLOCKSIZE]:
-                tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
+            if head[: tar.BLOCK_BYTES] != tar.END[: tar.BLOCK_BYTES]:
+                tarfile.TarInfo.frombuf(head[: tar.BLOCK_BYTES], "utf-8", "surrogateescape")
         return [streams.whole_file(file, head, is_compressed)]
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Strings]:
-        rows: list[bytes] = []
-        size_bytes = 0
+        parts, lengths, size_bytes = list[bytes](), list[int](), 0
+
+        def batch() -> Strings:
+            return Strings(np.frombuffer(b"".join(parts), np.uint8), np.array(lengths, np.int64))
+
         with (
             _seekable(split.file, self.context.scratch) as stream,
             reading(split.file, "a tar file", *_ERRORS),
         ):
-            for row in read_rows(stream, split.file):
-                rows.append(row)
-                if (size_bytes := size_bytes + len(row)) >= BATCH_BYTES:
-                    yield streams.joined(rows)
-                    rows, size_bytes = [], 0
-        yield streams.joined(rows)
+            for row in _read_rows(tar.Archive(stream), split.file):
+                parts += row
+                lengths.append(sum(map(len, row)))
+                if (size_bytes := size_bytes + lengths[-1]) >= BATCH_BYTES:
+                    yield batch()
+                    parts, lengths, size_bytes = [], [], 0
+        yield batch()
 
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         return _SampleColumns(batch)
 
     def select(self, batch: Any, columns: Sequence[str]) -> Any:
         kept, rows = {*map(folded, columns)}, []
-        for row in streams.separate(batch):
-            members = _members(row)
-            rows.append(b"".join(row[each.span] for each in members if folded(each.suffix) in kept))
+        for key, sample in _samples_in(batch):
+            spans = (each.span for suffix, each in sample.items() if folded(suffix) in kept)
+            rows.append(b"".join(batch.data.data[span] for span in spans))
             if not rows[-1]:
                 raise ContentError(
-                    f"the sample {members[0].key!r} has none of the suffixes {list(columns)}, and "
+                    f"the sample {key!r} has none of the suffixes {list(columns)}, and "
                     "a tar file cannot hold an empty sample: keep more columns, or convert it"
                 )
         return streams.joined(rows)
@@ -106,7 +103,7 @@ class WebDataset(Format):
     def write(
         self, path: Path, batches: Iterable[Any], rows: int, *, has_header: bool = True
     ) -> None:
-        streams.write(path, self._kept_apart(batches), last=_END)
+        streams.write(path, self._kept_apart(batches), last=tar.END)
 
     def _kept_apart(self, batches: Iterable[Strings]) -> Iterator[Strings]:
         """Move each sample that would follow one with its key, as a reader would join the two.
@@ -118,8 +115,7 @@ class WebDataset(Format):
         for batch in filter(count_rows, batches):
             if waiting and self.context.is_sorted:
                 break
-            bounds = itertools.pairwise(ranges.offsets_of(batch.lengths).tolist())
-            new = [_key_of(batch.data[start:stop].data) for start, stop in bounds]
+            new = [key for key, _ in _samples_in(batch)]
             if not (waiting or any(a == b for a, b in itertools.pairwise(keys[-1:] + new))):
                 yield held
                 held, keys = batch, new
@@ -163,22 +159,30 @@ class _SampleColumns(Columns):
 
     def __init__(self, batch: Strings) -> None:
         self._batch = batch
-        self._spellings = {KEY: KEY}  # A suffix is in lower case if it is ever spelled so.
 
     @cached
-    def _samples(self) -> list[dict[str, bytes]]:
-        samples = []
-        for row in streams.separate(self._batch):
-            members = _members(row)
-            samples.append({folded(each.suffix): row[each.content] for each in members})
-            samples[-1][KEY] = members[0].key.encode(errors="backslashreplace")
-            for each in members:
-                first = self._spellings.setdefault(name := folded(each.suffix), each.suffix)
-                self._spellings[name] = first if first == each.suffix else name
-        return samples
+    def _samples(self) -> list[tuple[str, dict[str, Member]]]:
+        return _samples_in(self._batch)
+
+    @cached
+    def _spellings(self) -> dict[str, str]:
+        """This has the name of each column. A suffix is in lower case if it is ever spelled so."""
+        spellings = {KEY: KEY} if self._samples else {}
+        for suffix in dict.fromkeys(suffix for _, sample in self._samples for suffix in sample):
+            name = folded(suffix)
+            spellings[name] = suffix if spellings.get(name, suffix) == suffix else name
+        return spellings
+
+    def _members(self, name: str) -> list[Member | None]:
+        suffixes = {suffix for _, sample in self._samples for suffix in sample}
+        found: list[Member | None] = [None] * len(self._samples)
+        for suffix in (suffix for suffix in suffixes if folded(suffix) == folded(name)):
+            pairs = zip(self._samples, found, strict=True)
+            found = [sample.get(suffix, other) for (_, sample), other in pairs]
+        return found
 
     def scan(self, known: Types, wanted: Sequence[str] | None, *, as_keys: bool = False) -> Types:
-        present = self._spellings if self._samples else {}
+        present = self._spellings
         if wanted is not None:
             return known | {name: Seen() for name in wanted if folded(name) in present}
         # Later batches must agree on a new suffix's name without knowing each other.
@@ -186,15 +190,27 @@ class _SampleColumns(Columns):
         return known | {new[name]: Seen() for name in new if name not in map(folded, known)}
 
     def key(self, name: str, types: Types) -> Values:
-        return [sample.get(folded(name)) for sample in self._samples]
+        if folded(name) == KEY:
+            return [key.encode(errors="backslashreplace") for key, _ in self._samples]
+        return [each and self._batch.data[each.content].tobytes() for each in self._members(name)]
 
     def table(self, wanted: Sequence[str] | None, types: Types) -> Any:
         import pyarrow as pa
 
         columns = {}
         for name in types or [KEY] if wanted is None else wanted:
-            kind = pa.string() if folded(name) == KEY else pa.binary() if name in types else None
-            columns[name] = pa.array(self.key(name, types), kind)
+            if folded(name) == KEY or name not in types:
+                kind = pa.string() if folded(name) == KEY else None
+                columns[name] = pa.array(self.key(name, types), kind)
+                continue
+            places = [(m.offset_data, m.size_bytes) if m else (0, 0) for m in self._members(name)]
+            starts, sizes = np.array(places, np.int64).reshape(-1, 2).T
+            valid = np.packbits(starts > 0, bitorder="little")
+            offsets = ranges.offsets_of(sizes).astype(np.int32)
+            buffers = map(
+                pa.py_buffer, (valid, offsets, ranges.gather(self._batch.data, starts, sizes))
+            )
+            columns[name] = pa.Array.from_buffers(pa.binary(), len(places), list(buffers))
         return pa.table(columns)
 
 
@@ -217,29 +233,28 @@ def _seekable(file: File, scratch: str | None) -> Iterator[Any]:
             yield copy
 
 
-def read_rows(stream: Any, name: object) -> Iterator[bytes]:
-    """Yield the rows in the order of their first members."""
-    with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
-        members = []
-        for member in filter(_is_data, archive):
-            workers.check()
-            if not (member.isreg() or member.islnk()):
-                raise ValueError(f"its member {member.name} is not a regular file")
-            members.append(member)
-        _check_end(stream, archive.offset)
-        for sample in _samples_of(members):
-            parts: list[bytes] = []
-            for member in sample.values():
-                parts += _stored(archive, member, MAX_ROW_BYTES - sum(map(len, parts)), name)
-            yield b"".join(parts)
+def _read_rows(archive: tar.Archive, name: object) -> Iterator[list[bytes]]:
+    """Yield the parts of each row, in the order of the rows' first members."""
+    members = list(filter(_is_data, archive.members))
+    for info in (member.unusual for member in members):
+        if info and not (info.isreg() or info.islnk()):
+            raise ValueError(f"its member {info.name} is not a regular file")
+    _check_end(archive)
+    for sample in _samples_of(members):
+        parts: list[bytes] = []
+        for member in sample.values():
+            if (copy := archive.copy(member, MAX_ROW_BYTES - sum(map(len, parts)))) is None:
+                raise row_too_long(f"the sample of {member.name} in {name}")
+            parts += copy
+        yield parts
 
 
-def _samples_of(members: list[tarfile.TarInfo]) -> list[dict[str, tarfile.TarInfo]]:
+def _samples_of(members: list[Member]) -> list[dict[str, Member]]:
     """Group members by their keys. If a name comes twice, only neighbours can belong together."""
     names = [(key, folded(suffix)) for key, suffix in (_key_and_suffix(m.name) for m in members)]
     may_lie_apart = len(set(names)) == len(names)
-    samples: list[dict[str, tarfile.TarInfo]] = []
-    latest: dict[str, dict[str, tarfile.TarInfo]] = {}
+    samples: list[dict[str, Member]] = []
+    latest: dict[str, dict[str, Member]] = {}
     for member, (key, suffix) in zip(members, names, strict=True):
         if key not in latest or suffix in latest[key]:
             latest = latest if may_lie_apart else {}
@@ -248,57 +263,23 @@ def _samples_of(members: list[tarfile.TarInfo]) -> list[dict[str, tarfile.TarInf
     return samples
 
 
-def _check_end(stream: Any, offset: int) -> None:
+def _check_end(archive: tar.Archive) -> None:
     """Refuse a bad header or a second archive, at which `tarfile` stops without a word."""
-    stream.seek(offset)
-    if len(block := stream.read(BATCH_BYTES)) < tarfile.BLOCKSIZE:
+    if len(block := archive.read(at := archive.end, MIB)) < tar.BLOCK_BYTES:
         raise ValueError("it lacks the end marker")
     while block:
-        if block.strip(b"\0"):
-            raise ValueError(f"it has a bad header or a second archive after byte {offset}")
-        block = stream.read(BATCH_BYTES)
+        if block.count(0) < len(block):
+            raise ValueError(f"it has a bad header or a second archive after byte {archive.end}")
+        block = archive.read(at := at + len(block), MIB)
 
 
-def _stored(archive: Any, member: tarfile.TarInfo, room: int, name: object) -> list[bytes]:
-    """Return a member with its header.
-
-    A hard link becomes a file, as its target may go elsewhere.
-    """
-    content = archive.extractfile(member)
-    if content is None:
-        raise ValueError(f"its member {member.name} links to no file")
-    if (size_bytes := content.seek(0, io.SEEK_END)) > room:
-        raise row_too_long(f"the sample of {member.name} in {name}")
-    content.seek(0)
-    data = content.read()
-    if member.isreg() and not (member.issparse() or archive.pax_headers):
-        archive.fileobj.seek(member.offset)
-        header = archive.fileobj.read(member.offset_data - member.offset)
-    else:
-        plain = tarfile.TarInfo(member.name)
-        plain.size, plain.mtime, plain.mode = size_bytes, member.mtime, member.mode
-        header = plain.tobuf(encoding="utf-8")
-    return [header, data, bytes(-size_bytes % tarfile.BLOCKSIZE)]
-
-
-def _infos(row: bytes) -> Iterator[tarfile.TarInfo]:
-    with tarfile.open(fileobj=io.BytesIO(row + _END), mode="r:", encoding="utf-8") as archive:
-        yield from archive
-
-
-def _members(row: bytes) -> list[_Member]:
-    members = []
-    for info in _infos(row):
-        stop = info.offset_data + info.size
-        span = slice(info.offset, stop + -stop % tarfile.BLOCKSIZE)
-        members.append(_Member(*_key_and_suffix(info.name), span, slice(info.offset_data, stop)))
-    return members
-
-
-def _key_of(row: memoryview) -> str:
-    """A plain header without a prefix has the whole name at its start, which is quick to read."""
-    if row[156] == ord(tarfile.REGTYPE) and not row[345]:
-        name = bytes(row[:100]).partition(b"\0")[0].decode(errors="surrogateescape")
-    else:
-        name = next(_infos(bytes(row))).name
-    return _key_and_suffix(name)[0]
+def _samples_in(batch: Strings) -> list[tuple[str, dict[str, Member]]]:
+    """Return the key of each stored row, and its members by their suffixes."""
+    samples: list[tuple[str, dict[str, Member]]] = []
+    starts = set(ranges.offsets_of(batch.lengths).tolist())
+    for member in tar.members_in(batch.data.data):
+        key, suffix = _key_and_suffix(member.name)
+        if member.offset in starts:
+            samples.append((key, {}))
+        samples[-1][1][suffix] = member
+    return samples
