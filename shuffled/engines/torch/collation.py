@@ -67,19 +67,23 @@ def _of_arrow(column: Any) -> Column:
 
 def collate(values: Sequence[Any], ragged: Collection[str] = ()) -> Any:
     """Make a batch of what a transform has returned. The `ragged` keys hold lists of any length."""
-    first = values[0]
-    if isinstance(first, Mapping) and all(isinstance(each, Mapping) for each in values):
+    first, kinds = values[0], set(map(type, values))
+
+    def are_all(wanted: Any) -> bool:
+        return all(issubclass(kind, wanted) for kind in kinds)
+
+    if are_all(Mapping):
         check_keys(values)
         columns = {key: [each[key] for each in values] for key in first}
         return {
             key: column if key in ragged and isinstance(column[0], list) else collate(column)
             for key, column in columns.items()
         }
-    if all(isinstance(each, tuple) and len(each) == len(first) for each in values):
+    if are_all(tuple) and all(len(each) == len(first) for each in values):
         return [collate(column) for column in zip(*values, strict=True)]
-    if all(isinstance(each, torch.Tensor) and each.shape == first.shape for each in values):
+    if are_all(torch.Tensor) and all(each.shape == first.shape for each in values):
         return torch.utils.data.default_collate(list(values))
-    if all(isinstance(each, numbers.Number | np.bool_ | np.ndarray | list) for each in values):
+    if are_all((numbers.Number, np.bool_, np.ndarray, list)):
         try:
             stacked = np.array(values)
         except ValueError:  # Their shapes differ.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import logging
 import pickle
@@ -9,11 +10,13 @@ import random
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from shuffled.base.units import KIB
 from shuffled.engines.torch import collation
 from shuffled.engines.torch.padding import Padding
 from shuffled.loader.cursor import Bookmark
@@ -22,6 +25,8 @@ from shuffled.loader.step_rows import StepRows
 from shuffled.rows.hashing.keys import Words
 
 log = logging.getLogger("shuffled")
+
+_MOST_COPIED_BYTES = 256 * KIB  # A larger tensor leaves a worker in shared memory.
 
 NameRow = Callable[[int], str]  # It names a row in a message, given its number in the batch.
 
@@ -46,6 +51,32 @@ class Outcome(NamedTuple):
 
     batch: Any  # It is None if the failures leave no batch.
     failures: dict[int, Exception]  # The keys are the rows' numbers in the batch.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Arrive as an error if need be. A worker's queue drops what it cannot pickle."""
+        try:
+            _BatchPickler(packed := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(tuple(self))
+        except Exception as error:
+            return TypeError, (
+                f"a batch cannot leave its worker process, as {error!r}: make transform and "
+                "collate_fn return values that can be pickled, or pass num_workers=0",
+            )
+        return _unpack_outcome, (packed.getvalue(),)
+
+
+def _unpack_outcome(packed: bytes) -> Outcome:
+    return Outcome(*pickle.loads(packed))
+
+
+class _BatchPickler(ForkingPickler):
+    """This copies small tensors. torch would open shared memory and a connection for each."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and not vars(value):
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy cannot hold all tensors.
+                if value.nbytes <= _MOST_COPIED_BYTES:
+                    return torch.from_numpy, (value.numpy().copy(),)
+        return NotImplemented
 
 
 def make_tasks(seed: int | None, rows: StepRows) -> list[tuple[BatchTask, NameRow]]:
@@ -196,6 +227,8 @@ class Workers:
         self._sampler.tasks = given = tasks()
         try:
             for outcome in self._loader:
+                if isinstance(outcome, Exception):
+                    raise outcome
                 yield outcome, *waiting.popleft()
         finally:
             given.close()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -208,6 +209,30 @@ def test_a_row_that_fails_is_named_or_else_replaced_and_counted(dataset, workers
     assert "skipping row 13" in caplog.text
     with pytest.raises(ZeroDivisionError):
         list(loader_of(dataset, 1, on_error="skip", **options))
+
+
+def with_a_lock(row):
+    return row | {"lock": threading.Lock() if row["id"] == 13 else None}
+
+
+def test_a_batch_that_cannot_leave_its_worker_is_an_error(dataset):
+    loader = loader_of(dataset, seed=None, transform=with_a_lock, num_workers=1)
+    with pytest.raises(TypeError, match="cannot leave its worker.*lock.*num_workers=0"):
+        list(loader)
+    assert loader.state_dict()["position"] == 8
+
+
+def of_all_kinds(rows):
+    numbers = torch.arange(6.0).reshape(2, 3) + rows[0]["id"]
+    small = [numbers.T, numbers.bfloat16(), numbers.clone().requires_grad_()]
+    return [*small, numbers[0, 0], numbers[:0], numbers.repeat(300, 300)]
+
+
+def test_tensors_of_any_size_and_kind_come_from_a_worker_unchanged(dataset):
+    here, there = (loader_of(dataset, 50, collate_fn=of_all_kinds, num_workers=n) for n in (0, 1))
+    for expected, found in zip(*take(here, 1), *take(there, 1), strict=True):
+        torch.testing.assert_close(found, expected)
+        assert found.requires_grad == expected.requires_grad
 
 
 def test_collate_fn_is_given_the_rows_with_the_columns_asked_for(dataset):
