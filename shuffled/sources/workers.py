@@ -14,6 +14,7 @@ from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecu
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 Progress = Callable[[int, int], None]  # It is told how many tasks are done, and how many there are.
 
@@ -60,6 +61,24 @@ def alongside(look: Callable[[T], None], items: Iterator[T], *, in_parallel: boo
             yield item
         for future in looking:
             future.result()
+
+
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Do what `map` does. With several threads, they work on the next items meanwhile."""
+    if threads < 2:
+        yield from map(function, items)
+        return
+    with pool(threads) as helpers:
+        started = collections.deque[Callable[[], R]]()
+        for item in items:
+            try:
+                started.append(helpers.submit(function, item).result)
+            except RuntimeError:  # A pool takes no work once the main thread has ended.
+                started.append(functools.partial(function, item))
+            if len(started) > threads:
+                yield started.popleft()()
+        while started:
+            yield started.popleft()()
 
 
 def results(

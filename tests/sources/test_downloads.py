@@ -64,7 +64,7 @@ def test_the_rows_that_give_the_types_are_downloaded_by_one_rank_for_all(
     ranks = [client, stack.enter_context(cluster.connect(namespace=namespace))]
     with ThreadPoolExecutor(2) as pool:
         dataset, _ = pool.map(lambda rank: rank.dataset_from_files("d", server.url), ranks)
-    assert sum(server.sizes) == 2 * size_bytes  # for the types, and for the one shard
+    assert sum(server.sizes) in (size_bytes, 2 * size_bytes)  # Another rank may load the shard.
     for stream in [rank.stream_from_files("s", server.url) for rank in ranks]:
         [batch] = stream.loader(len(dataset), seed=None)
         assert batch.equals(dataset.take(range(len(dataset))))

@@ -1,5 +1,6 @@
 from concurrent.futures import Executor, Future
 from functools import partial
+from operator import length_hint
 
 import pytest
 
@@ -24,6 +25,17 @@ def test_tasks_are_submitted_a_few_at_a_time_and_all_results_come_in_order(monke
     assert next(results) == 0
     assert len(begun) <= 4
     assert list(results) == list(range(1, 10))
+
+
+@pytest.mark.parametrize("threads", [0, 3])
+def test_work_ahead_is_bounded_and_comes_in_order_up_to_its_error(threads):
+    numbers = iter(range(9, -9, -1))
+    results = workers.ahead(lambda number: 72 // number, numbers, threads)
+    assert next(results) == 8
+    assert length_hint(numbers) == 17 - threads
+    assert [next(results) for _ in range(8)] == [9, 10, 12, 14, 18, 24, 36, 72]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
 
 
 def test_a_pool_that_cannot_take_a_task_says_so():

@@ -48,8 +48,12 @@ class Writer:
         data: Any,
         partitioner: Partitioner,
         thread: UserThread,
+        *,
+        owns_batches: bool = False,
     ) -> None:
+        """Unless it `owns_batches`, an iterator may fill the same memory for each of them."""
         self.can_replay = can_replay(data)
+        self._is_volatile = not (self.can_replay or owns_batches)
         self._operation = operation
         self._context = context
         self._number = number
@@ -78,7 +82,7 @@ class Writer:
         batches = self._reporting(convert(self._data, self._context.declared))
         rows = partition(batches, self._partitioner)
         outputs = self._operation.spec.outputs
-        return encode(rows, self._context.format, outputs, volatile=not self.can_replay)
+        return encode(rows, self._context.format, outputs, volatile=self._is_volatile)
 
     def _reporting(self, batches: Iterable[Typed]) -> Iterator[Typed]:
         for batch in batches:

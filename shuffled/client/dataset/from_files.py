@@ -199,11 +199,15 @@ class FileShards:
         if not (await operation.call(Claim(MissingOutputs(operation.collection)))).left:
             return
         await decrypt(self.reference.connector, self.corpus)
-        if self.corpus.types.needs_inference(of_all_rows=self._surveys):
-            inference = TypeInference(operation, self.corpus, self.owner, self._surveys)
-            self.corpus.types.inferred = await inference.types()
-        with self._naming_files():
-            await ShardLoading(operation, self.corpus, self.numbers, has_base=self._has_base).run()
+        loading = ShardLoading(operation, self.corpus, self.numbers, has_base=self._has_base)
+        try:
+            if self.corpus.types.needs_inference(of_all_rows=self._surveys):
+                inference = TypeInference(operation, self.corpus, self.owner, self._surveys)
+                self.corpus.types.inferred = await inference.types()
+            with self._naming_files():
+                await loading.run()
+        finally:
+            self.corpus.types.forget_sample()
 
     def repair(self, timeout: float | None) -> Repair:
         return lambda _: self.load(timeout)

@@ -101,9 +101,8 @@ class ShardLoading(Producer):
             place = await memo.get(place_key()) if may_copy else None
             if not (place and await copy_shard(operation, item, *unpack(place))):
                 batches = _checked(check, load.batches(notes))
-                writer = Writer(
-                    operation, self._context, item, batches, SinglePartitioner(), thread
-                )
+                shard = item, batches, SinglePartitioner()
+                writer = Writer(operation, self._context, *shard, thread, owns_batches=True)
                 await writer.write(keep_existing=False)
                 notes = load.notes
         if has_notes and notes is not None and (made := msgspec.msgpack.encode(notes)) != packed:

@@ -29,7 +29,7 @@ class _Take(NamedTuple):
 
     rows: Ints
     schema: Schema
-    is_light: bool = False
+    is_light: bool = True
 
     def numbers(self) -> Ints:
         return self.rows

@@ -28,21 +28,47 @@ class TableSlice(NamedTuple):
 
 def cut(slices: Iterable[TableSlice]) -> Iterator[list[TableSlice]]:
     waiting, room = list[TableSlice](), TABLE_BYTES
-    for table, source, first_row in slices:
-        for batch in table.to_batches():
-            rows = ArrowSchema(batch.schema).encode(batch) if len(batch) else None
-            done = 0
-            while rows and done < len(batch):
-                stop = rows.reaching((before := rows.weight(done)) + room)
-                some = pa.Table.from_batches([batch.slice(done, stop - done)])
-                waiting.append(TableSlice(some, source, first_row + done))
-                room, done = room - (rows.weight(stop) - before), stop
-                if room <= 0:
+    for alike in _gathered(slices):
+        # Many small batches are weighed as one, since to weigh any batch has a price.
+        [batch] = pa.concat_tables(each.table for each in alike).combine_chunks().to_batches()
+        rows, done, start = ArrowSchema(batch.schema).encode(batch), 0, 0
+        stop = rows.reaching(room)
+        for table, source, first_row in alike:
+            while done < (end := start + len(table)):
+                count = min(stop, end) - done
+                some = table if count == len(table) else table.slice(done - start, count)
+                waiting.append(TableSlice(some, source, first_row + done - start))
+                if (done := done + count) == stop and rows.weight(stop) >= room:
                     yield waiting
-                    waiting, room = [], TABLE_BYTES
-            first_row += len(batch)
+                    waiting, room = [], rows.weight(stop) + TABLE_BYTES
+                    stop = rows.reaching(room)
+            start = end
+        room -= rows.weight()
     if waiting:
         yield waiting
+
+
+def _gathered(slices: Iterable[TableSlice]) -> Iterator[list[TableSlice]]:
+    """Yield the batches that have rows, either alone or as small neighbours of one schema."""
+    alike, fields, room = list[TableSlice](), None, 0
+    for table, source, first_row in slices:
+        for batch in filter(len, table.to_batches()):
+            room -= batch.get_total_buffer_size()
+            if alike and (room < 0 or not batch.schema.equals(fields)):
+                yield alike
+                alike = []
+            if not alike:  # Joined dictionaries may have more categories than their codes can tell.
+                fields = batch.schema
+                can_join = not ArrowSchema(fields).with_dictionaries
+                room = TABLE_BYTES * can_join - batch.get_total_buffer_size()
+            some = table if len(batch) == len(table) else pa.Table.from_batches([batch])
+            alike.append(TableSlice(some, source, first_row))
+            first_row += len(batch)
+            if room <= 0:
+                yield alike
+                alike = []
+    if alike:
+        yield alike
 
 
 def joined(slices: list[TableSlice]) -> pa.Table:

@@ -1,7 +1,10 @@
 """The types with which each shard begins, and those that its own rows make of them."""
 
+import collections
+import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,6 +27,7 @@ from shuffled.sources.loading.reader import Progress, ShardBatch, ShardReader
 # The sample has about so many bytes of the first shard, and a stream types so many together.
 SAMPLE_BYTES = 32 * MIB
 _SAMPLE_BATCHES = 500  # Tiny files end the sample after so many.
+_MOST_THREADS = 4  # More would wait for the one that reads the file.
 
 
 class InferredTypes(msgspec.Struct):
@@ -46,6 +50,11 @@ class ShardTypes:
         self._infers = format.infers
         # Even with a schema, the sample of CSV must show how numbers and dates are spelled.
         self.samples = format.infers and not (reader.schema and format.has_late_columns)
+        # This has all batches of the sample's shard. A fork must not read from the same open file.
+        self._sampled: dict[tuple[int, int], Iterator[ShardBatch]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sampled": {}}
 
     def needs_inference(self, *, of_all_rows: bool) -> bool:
         """If this is true, `inferred` must be set from `infer` before a shard can be read."""
@@ -85,16 +94,39 @@ class ShardTypes:
     def _sample(self, progress: Progress) -> tuple[Types, bool]:
         """Scan the start of the first shard that shows columns. Also tell whether that was all."""
         types: Types = {}
-        size_bytes, count = 0, len(self._reader.shards)
-        for number in range(count):
-            for done, batch in enumerate(self._reader.read([number], progress), 1):
-                types = batch.scan(types)
+        size_bytes, is_cut, count = 0, False, len(self._reader.shards)
+
+        def head(number: int) -> Iterator[ShardBatch]:
+            """Yield those batches of the sample that come after the first with columns."""
+            nonlocal types, size_bytes, is_cut
+            rest, kept, done = self._reader.read([number]), collections.deque[ShardBatch](), 0
+            while not is_cut and (batch := next(rest, None)):
+                progress()
+                if types:
+                    yield batch
+                else:
+                    types = batch.scan(types)
                 size_bytes += len(batch.rows.data) if types or self._is_asked else 0
-                if size_bytes >= SAMPLE_BYTES or (size_bytes and done >= _SAMPLE_BATCHES):
-                    return types, False
+                kept += [batch] if size_bytes or not len(batch.rows.data) else []
+                done += 1
+                is_cut = size_bytes >= SAMPLE_BYTES or (size_bytes > 0 and done >= _SAMPLE_BATCHES)
+            if size_bytes and len(kept) == done:
+                again = (kept.popleft() for _ in range(done))
+                self._sampled = {(os.getpid(), number): itertools.chain(again, rest)}
+
+        def scan(batch: ShardBatch) -> tuple[ShardBatch, Types, Types]:
+            return batch, (known := types), batch.scan(known)
+
+        for number in range(count):
+            for batch, known, wider in workers.ahead(scan, head(number), _most_threads()):
+                types = wider if known == types else batch.scan(types)
             if size_bytes:
-                return types, number + 1 == count
+                return types, not is_cut and number + 1 == count
         return types, True
+
+    def forget_sample(self) -> None:
+        """Free the rows of the sample, which are kept in case this process loads their shard."""
+        self._sampled = {}
 
     def _survey(self, sample: Types, progress: Progress) -> Types:
         def scan(number: int) -> Types:
@@ -138,21 +170,36 @@ class ShardTypes:
 
     def slices(self, number: int, progress: Progress) -> Iterator[TableSlice]:
         """Yield a shard's tables. Their types hold the sample and the shard's rows so far."""
-        batches, types = self._reader.read([number], progress), self._first
+        batches = self._sampled.pop((os.getpid(), number), None) or self._reader.read([number])
         scans = self._infers and not (self.inferred and self.inferred.are_final)
-        has_table = False
-        while group := _next_group(batches, SAMPLE_BYTES if scans and self.is_stream else 0):
-            if scans and (wider := _scanned(group, types)) != types:
+        groups = _groups(batches, SAMPLE_BYTES if scans and self.is_stream else 0, progress)
+        # Where there are too few shards to keep the cores busy, their batches are parsed at once.
+        threads = _most_threads() // len(self._reader.shards) if self._infers else 0
+        types, has_table = self._first, False
+
+        def guess(group: list[ShardBatch]) -> tuple[list[ShardBatch], Types | None, list[pa.Table]]:
+            """Make the tables, in the hope that no batch up to these changes the types."""
+            known = types
+            with contextlib.suppress(Exception):  # It comes again, if the types were right.
+                if threads > 1 and (not scans or _scanned(group, known) == known):
+                    return group, known, [self._table(batch, known) for batch in group]
+            return group, None, []
+
+        for group, known, made in workers.ahead(guess, groups, threads):
+            if known is not types and scans and (wider := _scanned(group, types)) != types:
                 self._check(types, wider, group)
                 types = wider
-            for batch in group:
-                if has_table and self._infers and not count_rows(batch.rows):
-                    continue
-                has_table = True
-                table = self._reader.table(batch, types)
-                if self._infers and self._reader.schema is None:
-                    table = widening.with_hints(table, as_tables.hints_of(types, self._first))
-                yield TableSlice(table, batch.source, batch.first_row)
+            for at, batch in enumerate(group):
+                if not (has_table and self._infers) or count_rows(batch.rows):
+                    has_table = True
+                    table = made[at] if known is types else self._table(batch, types)
+                    yield TableSlice(table, batch.source, batch.first_row)
+
+    def _table(self, batch: ShardBatch, types: Types) -> pa.Table:
+        table = self._reader.table(batch, types)
+        if self._infers and self._reader.schema is None:
+            return widening.with_hints(table, as_tables.hints_of(types, self._first))
+        return table
 
     def _check(self, before: Types, after: Types, group: list[ShardBatch]) -> None:
         def again() -> Iterator[Columns]:  # The cell that a message names may lie in the sample.
@@ -169,11 +216,20 @@ def _scanned(batches: Iterable[ShardBatch], known: Types) -> Types:
     return functools.reduce(lambda types, batch: batch.scan(types), batches, known)
 
 
-def _next_group(batches: Iterator[ShardBatch], size_bytes: int) -> list[ShardBatch]:
-    """Take one batch, and more until they have so many bytes."""
-    group = []
+def _most_threads() -> int:
+    return min(cgroup.usable_cores(), _MOST_THREADS)
+
+
+def _groups(
+    batches: Iterable[ShardBatch], size_bytes: int, progress: Progress
+) -> Iterator[list[ShardBatch]]:
+    """Take one batch at a time, and more until they have so many bytes."""
+    group, room = list[ShardBatch](), size_bytes
     for batch in batches:
+        progress()
         group.append(batch)
-        if not size_bytes or (size_bytes := max(0, size_bytes - len(batch.rows.data))) == 0:
-            break
-    return group
+        if not size_bytes or (room := room - len(batch.rows.data)) <= 0:
+            yield group
+            group, room = [], size_bytes
+    if group:
+        yield group
