@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import io
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from shuffled import SchemaError
 from shuffled.rows.conversion.arrow_tables import write_table
-from shuffled.rows.schemas.arrow import compact
+from shuffled.rows.schemas.arrow import compact, for_pickle
 from shuffled.rows.schemas.batches import declare_schema
 from tests.limits import limits
 from tests.rows.support import read, through, write
@@ -285,3 +286,12 @@ def test_a_compacted_slice_has_nothing_of_its_parent():
     assert compact(table).to_pylist() == table.to_pylist()
     assert compact(table).schema == table.schema
     assert write_table(compact(table)).size < 5000
+    assert pickle.loads(pickle.dumps(for_pickle(table))).to_pylist() == table.to_pylist()
+
+
+def test_the_pickle_of_a_slice_holds_only_its_own_rows():
+    texts = pa.array(map(str, range(10_000)))
+    nested = pa.StructArray.from_arrays([pa.FixedSizeListArray.from_arrays(texts, 1)], ["a"])
+    some = pa.table({"n": range(10_000), "text": texts, "nested": nested})[5000:5003]
+    assert len(packed := pickle.dumps(for_pickle(some))) < 2000
+    assert pickle.loads(packed).equals(some)

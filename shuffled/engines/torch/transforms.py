@@ -41,9 +41,9 @@ class BatchTask(NamedTuple):
         """A pickled slice of a table would hold the whole table."""
         if isinstance(self.batch, dict):
             return BatchTask, tuple(self)
-        from shuffled.rows.schemas.arrow import compact
+        from shuffled.rows.schemas.arrow import for_pickle
 
-        return BatchTask, (compact(self.batch), self.seeds)
+        return BatchTask, (for_pickle(self.batch), self.seeds)
 
 
 class Outcome(NamedTuple):

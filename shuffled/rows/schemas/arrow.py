@@ -290,18 +290,22 @@ class ArrowSchema(Schema):
 
 
 def compact(table: pa.Table) -> pa.Table:
-    """Copy a table to one chunk, without the parent's buffers that a slice would take along."""
-    columns = []
-    for field, column in zip(table.schema, table.columns, strict=True):
+    """Copy a table to one chunk, without the parent's buffers that IPC would write for a slice."""
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
         if any(map(_shares_buffers, column.chunks)):
             alone = pa.table([column], schema=pa.schema([field]))
             typed = [(ArrowSchema.of(batch), batch) for batch in alone.to_batches()]
             tables = [schema.decode(schema.encode(batch)) for schema, batch in typed]
-            column = pa.concat_tables(tables)[0].cast(field.type)
-        elif column.num_chunks == 1:  # `combine_chunks` would leave it as it is.
-            column = pa.concat_arrays(column.chunks)
-        columns.append(column)
-    return pa.Table.from_arrays(columns, schema=table.schema).combine_chunks()
+            table = table.set_column(number, field, pa.concat_tables(tables)[0].cast(field.type))
+    return table.combine_chunks()
+
+
+def for_pickle(table: pa.Table) -> pa.Table:
+    """Copy a table to buffers of its own. Unlike IPC, a pickle takes all of a slice's buffers."""
+    columns = [
+        pa.concat_arrays(c.chunks) if c.num_chunks == 1 else c for c in compact(table).columns
+    ]
+    return pa.Table.from_arrays(columns, schema=table.schema)
 
 
 def _shares_buffers(array: pa.Array) -> bool:

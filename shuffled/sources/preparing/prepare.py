@@ -15,7 +15,7 @@ import cloudpickle
 import pyarrow as pa
 
 from shuffled.base.errors import ConflictError
-from shuffled.rows.schemas.arrow import compact
+from shuffled.rows.schemas.arrow import for_pickle
 from shuffled.sources.contents import KnownFile
 from shuffled.sources.preparing import files_read, shipping
 from shuffled.sources.preparing.calls import Caller, Prepared, Trial
@@ -144,7 +144,7 @@ class Prepare:
             _one_at_a_time.release()
 
     def _call_worker(self, method: str, table: pa.Table, waiting: Waiting) -> Any:
-        data = cloudpickle.dumps(compact(table))  # Unlike IPC, this brings its extension types.
+        data = cloudpickle.dumps(for_pickle(table))  # Unlike IPC, this brings extension types.
         with self._worker(waiting) as worker:
             return worker.call(method, self._key, data, waiting.check)
 
