@@ -63,7 +63,8 @@ def _queue_async(setting):
         queue = await client.queue(next(names), capacity=max(len(items), _BATCH))
         await queue.put_many(items)
         await queue.finish()
-        found = [item.value async for step in queue.loader(_BATCH) for item in step]
+        steps = await queue.loader(_BATCH)
+        found = [item.value async for step in steps for item in step]
         await queue.release()
         return found
 

@@ -157,9 +157,6 @@ def _streamed(setting, *size):
 
 
 def _saved(setting, *size):
-    """Without a series, the trainer's file is copied to the folder that the engine loads from."""
-    import shutil
-
     import safetensors.torch
 
     series = _Series(setting, *size)
@@ -170,8 +167,7 @@ def _saved(setting, *size):
         series.weights.save(folder)
 
     def peer():
-        partial = shutil.copyfile(series.save_file(), folder / "partial")
-        partial.replace(folder / "model.safetensors")
+        series.save_file().replace(folder / "model.safetensors")
 
     def verify(_):
         series.verify(safetensors.torch.load_file(folder / "model.safetensors"))

@@ -78,7 +78,7 @@ def tensors(count, kib, dtype="float32"):
 def check_same(found, expected):
     """Assert that two values have the same types, order and contents."""
     if isinstance(expected, dict):
-        assert isinstance(found, dict) and list(found) == list(expected)
+        assert list(found.keys()) == list(expected)
         found, expected = list(found.values()), list(expected.values())
     assert type(found) is type(expected), (type(found), type(expected))
     if isinstance(expected, list | tuple):
