@@ -178,7 +178,11 @@ class Replicas:
     def obstacle(self, outputs: Iterable[Output]) -> str:
         """Say why these outputs do not have their copies yet."""
         obstacle = "no other live node can take a copy; start one with `shuffled serve --join`"
+        if silent := next((each for each in self._members.all.values() if not each.live), None):
+            obstacle = f"{silent.info} does not answer, and {obstacle}"
         for output in outputs:
+            if output.copies and not output.has_live_copy:  # So no other node can fetch it.
+                return f"{next(iter(output.copies)).info} has the data, and does not answer"
             if any(_is_being_persisted(output, member) for member in output.settled):
                 obstacle = "another node is writing a copy to its disk"
             if output.pull_failure:

@@ -58,6 +58,17 @@ def test_a_missing_replica_is_made_when_a_node_comes(bench):
     assert bench.ask(m.AwaitCopies(shuffle, 0)).settled == 2
 
 
+@pytest.mark.parametrize("frozen", ["writer", "other"])
+def test_a_writer_that_waits_for_replicas_hears_which_node_is_silent(bench, frozen):
+    nodes = {"writer": bench.join("writer"), "other": bench.join("other", 2)}
+    bench.commit(nodes["writer"], shuffle := bench.open(replicas=2), 0)
+    bench.freeze(nodes[frozen])
+    bench.wait(4)
+    obstacle = bench.ask(m.AwaitCopies(shuffle, 0)).obstacle
+    assert obstacle.startswith(str(nodes[frozen].member.info))
+    assert "does not answer" in obstacle
+
+
 def test_a_node_that_fails_to_fetch_is_passed_over_for_a_while(bench):
     a, b, shuffle = bench.join("a"), bench.join("b", 2), bench.open(replicas=2)
     bench.commit(a, shuffle, 0)
