@@ -37,6 +37,12 @@ def open_window(bench, shards=(2,), content=b"a"):
     )
 
 
+def test_a_listing_says_how_many_shards_a_stream_has():
+    open_window(bench := Bench(), shards=(0, 2))
+    [entry] = bench.ask(m.ListNames(None))
+    assert entry.summary == "3 shards, 0 of the 2 in open windows loaded"
+
+
 def write_example(path):
     """One of each kind of record. The fixtures hold the same, as far as their formats could."""
     bench, journal = Bench(), JournalFile(path)

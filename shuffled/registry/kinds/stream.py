@@ -6,6 +6,7 @@ import struct
 import xxhash
 
 from shuffled.base.errors import ConflictError
+from shuffled.base.wording import counted
 from shuffled.protocol.common import Seal
 from shuffled.protocol.kinds.stream import CONTENT_BYTES, OpenWindow, StreamSpec, WindowSpec
 from shuffled.registry.collections import Collections
@@ -73,6 +74,12 @@ class StreamState(LoadableState):
 
     def holders(self) -> list[Collection]:
         return list(self.parts.values())
+
+    def summary(self, written: int, expected: int, lost: int) -> str:
+        """Only the shards of open windows are ever stored, so no progress is to be expected."""
+        windows = f"{written} of the {expected} in open windows loaded"
+        notes = [counted(self.record.outputs, "shard"), windows if expected else "no open window"]
+        return ", ".join(notes + [f"{lost} lost"] * bool(lost))
 
 
 class WindowState(Collection):
