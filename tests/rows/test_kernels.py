@@ -87,7 +87,8 @@ def test_each_kernel_gives_its_golden_values(kernels, name, tmp_path):
 
 
 def test_no_kernel_lacks_golden_values_and_fuzzing(kernels):
-    assert set(kernels.__all__) - {"GAMMA", "PAGE_BYTES", "has_avx2"} == set(NAMES)
+    of_values = {"NodeReader", "NodeWriter"}  # The tests and the fuzzer of values cover these.
+    assert set(kernels.__all__) - {"GAMMA", "PAGE_BYTES", "has_avx2", *of_values} == set(NAMES)
 
 
 def test_the_fastest_build_that_the_processor_can_run_is_used():

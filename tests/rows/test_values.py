@@ -1,14 +1,23 @@
-"""What `put` stores of subclasses."""
+"""What `put` stores of Python values and their classes."""
 
 import collections
+import contextlib
 import enum
+import functools
+import gc
+import itertools
 import sys
 import typing
 
+import msgpack
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
+from shuffled import CorruptionError, LimitError
 from shuffled.rows.stored.values import read_value, write_value
+from tests.support import noise
 
 
 class Point(typing.NamedTuple):
@@ -94,3 +103,80 @@ def test_a_class_that_cannot_come_back_is_refused_with_its_place(value, plain):
     message = rf"the value\['state'\] is a {type(value).__name__}, .* a plain {plain}"
     with pytest.raises(TypeError, match=message):
         stored({"state": value})
+
+
+_EDGES = itertools.product([1, -1], [0, 5, 7, 8, 15, 16, 31, 32, 63, 64], [-1, 0, 1])
+_SCALARS = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.sampled_from([sign * 2**bits + step for sign, bits, step in _EDGES]),
+    st.floats(allow_nan=False),
+    st.text(st.characters(exclude_categories=[]), max_size=40),
+    st.sampled_from([31, 32, 255, 256, 65535, 65536]).map("x".__mul__),
+)
+_TREES = st.recursive(
+    _SCALARS,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(_SCALARS, inner),
+)
+
+
+def as_nodes(value):
+    if isinstance(value, dict):
+        return ["dict", *map(as_nodes, itertools.chain(*value.items()))]
+    if isinstance(value, list | tuple):
+        return [type(value).__name__, *map(as_nodes, value)]
+    return ["int", hex(value)] if type(value) is int and not -(2**63) <= value < 2**64 else value
+
+
+@given(_TREES)
+@example([[0] * count for count in (14, 15, 65534, 65535)])
+@example([{f"k{n}": n for n in range(300)}, {"k1": {"k1": 0, "": 1, "\udc80": 2}}] * 3)
+def test_a_footer_has_the_bytes_that_msgpack_gives_for_its_nodes(value):
+    data, footer_bytes = stored(value)
+    assert bytes(data) == msgpack.packb(as_nodes(value), unicode_errors="surrogatepass")
+    assert repr(read_value(data, footer_bytes)) == repr(value)
+
+
+def test_small_and_large_leaves_keep_their_places():
+    sizes = [0, 1, 63, 2**14 - 1, 2**14, 5, *[10_001] * 200, 2**20, 3]
+    value = [(noise(n), np.arange(n, dtype="u1"), np.float16(1), np.arange(6)[::2]) for n in sizes]
+    for found, put in zip(read_value(*stored(value)), value, strict=True):
+        assert list(map(type, found)) == list(map(type, put))
+        assert all(map(np.array_equal, found, put))
+
+
+def test_a_damaged_footer_gives_a_value_or_says_so():
+    state = collections.OrderedDict(
+        a=[1.5, -300, "text", b"ab", (np.ones(3), 2**70)], b=Point(1, 2)
+    )
+    state._metadata = {"": np.zeros(1, [("x", "u1")])}
+    data, footer_bytes = stored(state)
+    for cut in range(1, footer_bytes):
+        with pytest.raises(CorruptionError):
+            read_value(data[:-cut], footer_bytes - cut)
+    for at, byte in itertools.product(range(footer_bytes), [0, 0x7F, 0x9F, 0xCF, 0xDB, 0xDD, 0xFF]):
+        (damaged := data.copy())[-1 - at] = byte
+        with contextlib.suppress(CorruptionError):
+            read_value(damaged, footer_bytes)
+
+
+def test_a_key_that_cannot_be_stored_is_refused_with_its_place():
+    with pytest.raises(TypeError, match=r"^a key of the value\[1\]\['a'\]\[0\] is a frozenset"):
+        stored([0, {"a": {"fine": 1, (frozenset(),): 2}}])
+
+
+def test_a_value_that_repeats_its_parts_beyond_the_limit_is_refused(set_limits):
+    set_limits(MAX_FOOTER_BYTES=1000)
+    with pytest.raises(LimitError, match="limit of 1000 bytes"):
+        stored(functools.reduce(lambda part, _: [part, part], range(60), None))
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_collector_is_left_as_it_was_also_after_an_error(is_enabled):
+    try:
+        (gc.enable if is_enabled else gc.disable)()
+        with pytest.raises(CorruptionError):
+            read_value(np.zeros(2, np.uint8), 2)
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

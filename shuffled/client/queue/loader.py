@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
 
+from shuffled.base import collector
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import DataLostError, ReleasedError
 from shuffled.base.wording import counted, list_ids
@@ -175,6 +176,7 @@ class QueueLoader:
             deadline.check(taken.delay.reason, "call finish once all items have been put")
             wait_s = deadline.poll_s
 
+    @collector.paused
     def _hand_out(self, fetched: FetchedStep) -> list[QueueItem] | None:
         """This runs on the caller's thread, so that no step passes that the caller does not get."""
         step = fetched.step
@@ -196,8 +198,9 @@ class QueueLoader:
 def _value(data: Bytes, footer_bytes: int) -> Any:
     if not footer_bytes:
         return data.tobytes()
-    # A small value that the caller keeps must not keep the whole buffer.
-    return values.decode(data if len(data) >= MAX_AHEAD_BYTES else data.copy(), footer_bytes)
+    # A small array that the caller keeps must not keep the whole buffer.
+    is_copied = footer_bytes < len(data) < MAX_AHEAD_BYTES
+    return values.decode(data.copy() if is_copied else data, footer_bytes)
 
 
 def _lost(label: str, loss: q.Loss) -> DataLostError:

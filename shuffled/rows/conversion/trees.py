@@ -1,4 +1,4 @@
-"""Walks trees of dicts, lists and tuples, such as a block's value or the state of a model."""
+"""Walks trees of dicts, lists and tuples, such as the state of a model."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -23,14 +23,14 @@ def name_of(path: Path) -> str:
     return repr(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "the state"
 
 
-def children(node: Any, depth: int, tree: str = "the state") -> Iterable[tuple[Any, Any]] | None:
-    """Return each child of a container with its key or index, or None for a leaf.
-
-    Every walk takes its steps through this function, so all agree on what a container is and on how
-    deep a tree may be. `tree` names the whole tree in the error.
-    """
+def check_depth(depth: int, tree: str = "the state") -> None:
     if depth > MAX_NESTING:
         raise LimitError(f"{tree} is nested more than {MAX_NESTING} deep, or a cycle")
+
+
+def children(node: Any, depth: int) -> Iterable[tuple[Any, Any]] | None:
+    """Return each child of a container with its key or index, or None for a leaf."""
+    check_depth(depth)
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if isinstance(node, list | tuple) else None

@@ -9,6 +9,7 @@ from shuffled.rows.kernels.grouping import deal, rank
 from shuffled.rows.kernels.hashing import GAMMA, hash_strings, hash_words, mix
 from shuffled.rows.kernels.json_syntax import check_json, find_members
 from shuffled.rows.kernels.lines import tidy_lines
+from shuffled.rows.kernels.nodes import NodeReader, NodeWriter
 from shuffled.rows.kernels.patches import apply_patch, make_patch
 from shuffled.rows.kernels.permutations import draw, feistel, permute
 from shuffled.rows.kernels.records import find_cells, tidy_records
@@ -21,6 +22,8 @@ from shuffled.rows.kernels.tokens import best_fit, join_lists, spread
 __all__ = [
     "GAMMA",
     "PAGE_BYTES",
+    "NodeReader",
+    "NodeWriter",
     "add_up",
     "apply_patch",
     "best_fit",
