@@ -147,6 +147,10 @@ class Step:
             data = memory[copy.place : copy.place + copy.slab.size_bytes]
             yield copy.target, copy.slab.box, data, copy.dtype
 
+    def casts(self) -> set[tuple[Dtype, Dtype]]:
+        """Return the pairs of a published dtype and a target's dtype that a staged step has."""
+        return {(copy.dtype, copy.target.dtype) for copy in self._copies}
+
     def write(self, memory: Bytes) -> None:
         for target, box, data, dtype in self.staged(memory):
             target.write(box, data, dtype)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from shuffled.base import collector
 from shuffled.client.weights.modules import is_module, state_of
 from shuffled.client.weights.slices import is_tensor
 from shuffled.rows.conversion import trees
@@ -17,7 +18,9 @@ def check_into(into: Any) -> None:
             f"{type(into).__name__}"
         )
     for path, value in trees.leaves(into):
-        if (callable(value) or hasattr(value, "state_dict")) and not is_module(value):
+        if is_tensor(value) or is_module(value):
+            continue
+        if callable(value) or hasattr(value, "state_dict"):
             raise TypeError(
                 f"{trees.name_of(path)} in into is of type {type(value).__name__}, which cannot be "
                 "filled: pass the result of state_dict()"
@@ -30,6 +33,7 @@ class Destination:
     It runs hooks of the user's, so it is made and finished on the caller's thread.
     """
 
+    @collector.paused
     def __init__(self, into: Any) -> None:
         self.tensors: dict[trees.Path, Any] = {}
         self.others: dict[trees.Path, Any] = {}  # These are plain values and empty containers.

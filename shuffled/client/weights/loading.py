@@ -4,6 +4,7 @@ from typing import Any
 
 import xxhash
 
+from shuffled.base import collector
 from shuffled.base.errors import SchemaError
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.user_thread import user_thread
@@ -26,6 +27,7 @@ async def load_new(reader: VersionReader) -> Any:
 async def load_into(reader: VersionReader, into: Any, *, cast: bool, strict: bool) -> Any:
     version = await reader.state()
 
+    @collector.paused
     def prepare() -> tuple[LoadPlan, list[Step], list[TensorSlice]]:
         plan = LoadPlan(version, destination, cast=cast, strict=strict, label=reader.label)
         wait_for_devices(targets := [fill.target for fill in plan.fills])
@@ -53,6 +55,10 @@ async def _check_ranges(reader: VersionReader, fills: list[Fill]) -> None:
     names = {id(fill.target): fill.name for fill in fills}
 
     def check(step: Step, memory: Bytes) -> None:
+        # One look at all of the buffer mostly suffices. Its gaps can only cause a false alarm.
+        (source, cast), *others = step.casts()
+        if not others and casts.overflowing(memory, source, cast) is None:
+            return
         for target, _, data, dtype in step.staged(memory):
             if (value := casts.overflowing(data, dtype, target.dtype)) is not None:
                 raise SchemaError(

@@ -11,6 +11,7 @@ import msgpack
 import msgspec
 import numpy as np
 
+from shuffled.base import collector
 from shuffled.base.errors import ConflictError, CorruptionError, UnsupportedError
 from shuffled.client.weights import boxes
 from shuffled.client.weights.boxes import Box
@@ -158,6 +159,7 @@ class Overlap(NamedTuple):
         )
 
 
+@collector.paused
 def join(manifests: Sequence[bytes]) -> Any:
     """Join the manifests of all ranks into one state, with a `PublishedTensor` for each tensor.
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from shuffled.base import collector
 from shuffled.base.errors import SchemaError
 from shuffled.client.weights import casts
 from shuffled.client.weights.boxes import Box
@@ -19,6 +20,7 @@ from shuffled.rows.conversion import trees
 _ABSENT = object()
 
 
+@collector.paused
 def plan_new(version: Any, label: str) -> tuple[Any, list[Step]]:
     """Allocate a state for a whole version, and return it with the steps that fill it.
 

@@ -18,7 +18,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from shuffled.base.errors import ConflictError
+from shuffled.base import collector
+from shuffled.base.errors import ConflictError, SchemaError
 from shuffled.base.units import KIB, MIB
 from shuffled.client.weights import narrowing
 from shuffled.client.weights.modules import is_module, state_of
@@ -46,16 +47,20 @@ class _Entry(msgspec.Struct, gc=False):
     source: TensorSlice
     dtype: Dtype  # after the cast, if there is one
     size_bytes: int
-    address: int | None  # of its bytes, if they lie in the CPU's memory just as they are sent
+    address: int | None  # of its elements, if they lie in C order in the CPU's memory
     offset: int | None = None  # in the rank's bytes, unless a replica sends it
+
+    @property
+    def is_cast(self) -> bool:
+        return self.dtype is not self.source.dtype
 
     def read(self, start: int, stop: int) -> Iterator[Bytes]:
         """Yield a range of its bytes. The offsets may lie beyond either end."""
         source, start, stop = self.source, max(start, 0), min(stop, self.size_bytes)
-        if self.address is not None:
+        at, is_cast = 0, self.is_cast
+        if self.address is not None and not is_cast:
             yield ranges.at_address(self.address + start, max(0, stop - start), source)
             return
-        at, is_cast = 0, self.dtype is not source.dtype
         is_one_slab = 0 < source.size_bytes <= _SLAB_BYTES
         for slab in [source.box] if is_one_slab else source.slabs(_SLAB_BYTES):
             if at >= stop:
@@ -107,10 +112,10 @@ class _Layout:
             )
         cast = self._casts and self._casts.choose(path, tensor, source.dtype)
         dtype = cast or source.dtype
-        size_bytes, address = source.box.size * dtype.carrier.itemsize, None
-        if not cast and dtype.carrier.names is None:  # Gaps between fields must be cleared.
-            address = source.address
-        end = source.span[1] if address is None else address + size_bytes
+        size_bytes = (count := source.box.size) * dtype.carrier.itemsize
+        # Gaps between fields must be cleared.
+        address = source.address if dtype.carrier.names is None else None
+        end = source.span[1] if address is None else address + count * source.dtype.carrier.itemsize
         if size_bytes and not source.has_storage_up_to(end):
             raise TypeError(f"{name} is a tensor whose storage was freed, as by offloading")
         return _Entry(path, self._leaves, source, dtype, size_bytes, address)
@@ -142,6 +147,7 @@ _describe = functools.lru_cache(maxsize=64)(describe_dtype)
 class RankState:
     """This lays out the state that one rank publishes, as pieces of bytes and a manifest."""
 
+    @collector.paused
     def __init__(
         self, state: Any, *, is_alone: bool, has_all_ranks: bool, casts: Narrowing | None = None
     ) -> None:
@@ -154,7 +160,7 @@ class RankState:
         for entry in self._entries:
             if layout.is_sent(entry):
                 source = entry.source
-                key = entry.address or source.tie_key, source.box, entry.dtype
+                key = entry.address or source.tie_key, source.box, source.dtype, entry.dtype
                 if (first := firsts.setdefault(key, entry)) is entry:
                     self._stored.append((layout.place(entry), entry))
                 entry.offset = first.offset
@@ -165,8 +171,8 @@ class RankState:
         at, end = number * PIECE_BYTES, min((number + 1) * PIECE_BYTES, self._layout.size_bytes)
         first = max(0, bisect.bisect_right(self._stored, at, key=operator.itemgetter(0)) - 1)
         stop = bisect.bisect_left(self._stored, end, key=operator.itemgetter(0))
-        for are_small, run in itertools.groupby(self._stored[first:stop], _is_small):
-            for offset, data in _gather(list(run), at, end) if are_small else _read(run, at, end):
+        for together, run in itertools.groupby(self._stored[first:stop], _gathered_with):
+            for offset, data in _gather(list(run), at, end) if together else _read(run, at, end):
                 if at < offset:
                     yield memoryview(bytes(offset - at))
                 yield data.data
@@ -174,6 +180,7 @@ class RankState:
         if at < end:
             yield memoryview(bytes(end - at))
 
+    @collector.paused
     def manifest(self) -> bytes:
         if self._manifest is None:
             layout = self._layout
@@ -183,8 +190,12 @@ class RankState:
         return self._manifest
 
 
-def _is_small(stored: tuple[int, _Entry]) -> bool:
-    return stored[1].address is not None and stored[1].size_bytes < _SMALL_BYTES
+def _gathered_with(stored: tuple[int, _Entry]) -> object:
+    """Return a key that is equal for neighbours that `_gather` can take, and else None."""
+    offset, entry = stored
+    if entry.address is None or entry.size_bytes >= _SMALL_BYTES:
+        return None
+    return offset // _SLAB_BYTES, entry.is_cast and (entry.source.dtype, entry.dtype)
 
 
 def _read(run: Iterable[tuple[int, _Entry]], start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
@@ -197,18 +208,29 @@ def _read(run: Iterable[tuple[int, _Entry]], start: int, stop: int) -> Iterator[
 
 
 def _gather(run: list[tuple[int, _Entry]], start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
-    """Do as `_read`, but copy the slices together in one call, wherever in memory they lie."""
-    offsets = np.array([offset for offset, _ in run], np.int64)
+    """Do as `_read`, but copy and cast the slices in one call each, wherever in memory they lie."""
+    first, like = run[0]
+    places = np.array([offset for offset, _ in run], np.int64) - first
     addresses = np.array([entry.address for _, entry in run], np.int64)
-    ends = np.minimum(offsets + [entry.size_bytes for _, entry in run], stop)
-    begins = np.maximum(offsets, start)
-    sizes, addresses = np.maximum(ends - begins, 0), addresses + begins - offsets
-    lowest, first = int(addresses.min()), int(begins[0])
+    sizes = np.array([entry.size_bytes for _, entry in run], np.int64)
+    given = like.source.dtype
+    if like.is_cast:
+        places, sizes = np.stack([places, sizes]) * given.carrier.itemsize
+        places, sizes = places // (item_bytes := like.dtype.carrier.itemsize), sizes // item_bytes
+    lowest = int(addresses.min())
     memory = ranges.at_address(lowest, int((addresses + sizes).max()) - lowest, run)
-    size_bytes = max(0, int(ends[-1]) - first)
-    data = (np.empty if sizes.sum() == size_bytes else np.zeros)(size_bytes, np.uint8)
-    kernels.copy_ranges(data, begins - first, memory, addresses - lowest, sizes)
-    yield first, data
+    data = ranges.allocate(int(places[-1] + sizes[-1]))
+    if sizes.sum() < len(data):
+        data.fill(0)
+    kernels.copy_ranges(data, places, memory, addresses - lowest, sizes)
+    if like.is_cast:
+        joined = TensorSlice.of(given.wrap(data.view(given.carrier)), "a slab")
+        try:
+            data = narrowing.read_as(joined, joined.box, like.dtype, like.path)
+        except SchemaError:
+            yield from _read(run, start, stop)  # This names the tensor that is at fault.
+            return
+    yield max(first, start), data[max(0, start - first) : stop - first]
 
 
 def _digest(entry: _Entry) -> bytes:

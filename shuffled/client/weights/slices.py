@@ -149,7 +149,7 @@ class TensorSlice:
         return stable_bytes(part if self.dtype.of_torch is None else tensors.to_array(part))
 
     def write(self, box: Box, data: Bytes, dtype: Dtype) -> None:
-        index = (*box.within(self.box), ...)
+        index = ... if box == self.box else (*box.within(self.box), ...)
         if self.dtype.of_torch is not None:
             with sys.modules["torch"].inference_mode():
                 self.local[index].copy_(dtype.view(data, box.shape, for_torch=True))

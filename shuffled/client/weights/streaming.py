@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
+from shuffled.base import collector
 from shuffled.base.errors import SchemaError
 from shuffled.base.tasks import cancel, in_thread, start_ahead
 from shuffled.base.units import MIB
@@ -26,6 +27,7 @@ Holding = contextlib.AbstractAsyncContextManager[tuple[int, VersionReader]]
 async def named_regions(reader: VersionReader) -> dict[str, Region]:
     """Return each tensor under the keys that lead to it, joined by dots."""
 
+    @collector.paused
     def name(version: Any) -> dict[str, Region]:
         regions, paths = {}, dict[str, trees.Path]()
         for tensor in tensors_of(version):
