@@ -16,6 +16,7 @@ Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
 ALIGNMENT = 64
+_TILE_ITEMS = 32
 
 
 def offsets_of(lengths: Ints | NDArray[np.uint32]) -> Ints:
@@ -76,6 +77,11 @@ def bytes_of(array: NDArray[Any]) -> Bytes:
     """Return an array's bytes in C order, without a copy if it is stored so."""
     if array.nbytes == 0:
         return np.empty(0, np.uint8)
+    if array.ndim > 1 and abs(array.strides[-1]) > ALIGNMENT and array.shape[-1] > _TILE_ITEMS:
+        # It is transposed. The cache lines of a few columns stay at hand for the next row.
+        array, given = np.empty(array.shape, array.dtype), array
+        for at in range(0, array.shape[-1], _TILE_ITEMS):
+            array[..., at : at + _TILE_ITEMS] = given[..., at : at + _TILE_ITEMS]
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

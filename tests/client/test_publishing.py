@@ -168,6 +168,16 @@ def test_dtype_casts_only_float32_and_float64(policy, form):
         np.testing.assert_array_equal(found[name], expected, strict=True)
 
 
+def test_small_tensors_that_are_cast_together_keep_their_values_and_names(policy, set_limits):
+    set_limits(PIECE_BYTES=1001)
+    state = {f"w{n}": np.arange(n * 7, dtype="f8" if n % 9 else "f4") / 3 for n in range(40)}
+    policy.publish(1, state, dtype=np.float16)
+    np.testing.assert_equal(policy.load()[1], {k: each.astype("f2") for k, each in state.items()})
+    state["w23"][-1] = 1e9
+    with pytest.raises(shuffled.SchemaError, match="'w23' has the value 1e"):
+        policy.publish(2, state, dtype=np.float16)
+
+
 def test_dtype_may_be_a_function_and_ties_stay_where_it_agrees(policy):
     tied, seen = np.full(9, 0.1), []
 

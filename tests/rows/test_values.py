@@ -11,11 +11,13 @@ import typing
 
 import msgpack
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shuffled import CorruptionError, LimitError
+from shuffled.rows.conversion.arrow_tables import write_table
 from shuffled.rows.stored.values import read_value, write_value
 from tests.support import noise
 
@@ -180,3 +182,17 @@ def test_the_collector_is_left_as_it_was_also_after_an_error(is_enabled):
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("shape", [(33, 9), (100, 70), (65, 3, 40), (500, 2)])
+def test_a_transposed_array_comes_back_in_c_order(shape):
+    array = np.arange(np.prod(shape)).reshape(shape)
+    for each in (array.T, array[::-1].T):
+        np.testing.assert_array_equal(read_value(*stored(each)), each, strict=True)
+
+
+def test_a_table_is_stored_as_one_stream_of_arrow_ipc():
+    table = pa.table({"n": np.arange(10**5), "s": ["a", None] * 50_000}).slice(3)
+    data, footer_bytes = stored([b"odd", table, pa.table({"none": pa.array([], pa.string())})])
+    assert bytes(data[64:]).startswith(write_table(table).to_pybytes())
+    assert [len(each) for each in read_value(data, footer_bytes)] == [3, len(table), 0]

@@ -1,5 +1,6 @@
 """Users' tables on their way in: opened as streams, cast without loss, or written as Arrow IPC."""
 
+import io
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -139,6 +140,27 @@ def write_table(table: pa.Table) -> pa.Buffer:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
+
+
+class _Parts(io.RawIOBase):
+    """This file keeps the buffers that are written to it, and copies none."""
+
+    def __init__(self) -> None:
+        self.views: list[memoryview] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.views.append(view := memoryview(data).cast("B"))
+        return len(view)
+
+
+def table_parts(table: pa.Table) -> list[memoryview]:
+    """Return the bytes that `write_table` gives, mostly as views of the table's own buffers."""
+    with pa.ipc.new_stream(parts := _Parts(), table.schema) as writer:
+        writer.write_table(table)
+    return parts.views
 
 
 def read_table(data: Any) -> pa.Table:

@@ -153,8 +153,10 @@ class _Flattener(kernels.NodeWriter):
             from shuffled.rows.schemas import arrow
 
             table = arrow.compact(arrow_tables.open_stream(value).read_all())
-            stream = np.frombuffer(arrow_tables.write_table(table), np.uint8).data
-            return ["table", self._place(stream), len(stream)]
+            start = self._place(memoryview(b""))
+            for part in arrow_tables.table_parts(table):
+                self._place(part, is_aligned=False)
+            return ["table", start, self.size_bytes - start]
         raise TypeError(
             f"{_WHAT} is a {type(value).__name__}, and nothing is pickled: put bytes, arrays, "
             "tensors, Arrow tables, plain scalars, or dicts, lists and tuples of those"
