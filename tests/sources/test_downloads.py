@@ -64,12 +64,13 @@ def test_the_rows_that_give_the_types_are_downloaded_by_one_rank_for_all(
     ranks = [client, stack.enter_context(cluster.connect(namespace=namespace))]
     with ThreadPoolExecutor(2) as pool:
         dataset, _ = pool.map(lambda rank: rank.dataset_from_files("d", server.url), ranks)
-    assert sum(server.sizes) in (size_bytes, 2 * size_bytes)  # Another rank may load the shard.
+    # The rank that has found the types need not be the one that loads the shard.
+    assert (for_dataset := sum(server.sizes)) in (size_bytes, 2 * size_bytes)
     for stream in [rank.stream_from_files("s", server.url) for rank in ranks]:
         [batch] = stream.loader(len(dataset), seed=None)
         assert batch.equals(dataset.take(range(len(dataset))))
     # The second rank may come too late for the first one's window.
-    assert sum(server.sizes) in [(2 + 1 + loads) * size_bytes for loads in (1, 2)]
+    assert sum(server.sizes) in [for_dataset + loads * size_bytes for loads in (1, 2)]
 
 
 def test_small_files_are_downloaded_side_by_side(client, server):
