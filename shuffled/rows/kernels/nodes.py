@@ -38,9 +38,6 @@ _SMALL_LEAF_BYTES = cython.declare(cython.const[uint64_t], 1 << 14)
 _LEAF_RUN_BYTES = cython.declare(cython.const[uint64_t], 1 << 20)
 _MOST_PLAIN_DEPTH = cython.declare(cython.const[cython.int], 512)
 
-# This is the result of a function that has none. `void` would cost each call a look for an error.
-Done: Any = cython.typedef(cython.int)
-
 _NUMBERS = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
 _NAME_OF_DTYPE = cython.declare(dict, {each: each.str for each in _NUMBERS})
 _NAME_OF_SCALAR = cython.declare(dict, {each.type: each.str for each in _NUMBERS})
@@ -105,7 +102,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _node(self, value: Any, depth: cython.int) -> Done:
+    @cython.exceptval(-1)
+    def _node(self, value: Any, depth: cython.int) -> cython.int:
         overflow: cython.int = 0
         word: uint64_t = 0
         self._nodes_left -= 1
@@ -142,6 +140,7 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
+    @cython.exceptval(-1)
     def _numbers(self, value: Any) -> cython.bint:
         """Write a NumPy array or scalar of numbers, if that is what the value is."""
         is_array: cython.bint = type(value) is cnp.ndarray
@@ -159,7 +158,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _sequence(self, tag: bytes, items: Any, depth: cython.int) -> Done:
+    @cython.exceptval(-1)
+    def _sequence(self, tag: bytes, items: Any, depth: cython.int) -> cython.int:
         at: cython.Py_ssize_t = 0
         count: cython.Py_ssize_t = len(items)
         self._begin(tag, count)
@@ -175,7 +175,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _mapping(self, tag: bytes, items: dict[Any, Any], depth: cython.int) -> Done:
+    @cython.exceptval(-1)
+    def _mapping(self, tag: bytes, items: dict[Any, Any], depth: cython.int) -> cython.int:
         key, is_in_key = None, True
         nodes_left: cython.Py_ssize_t = 2 * len(items)
         self._begin(tag, nodes_left)
@@ -196,6 +197,7 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
+    @cython.exceptval(-1, check=True)
     def _place_buffer(self, leaf: Any, size_bytes: uint64_t, is_aligned: cython.bint) -> uint64_t:
         if size_bytes >= _SMALL_LEAF_BYTES:
             return self.place(memoryview(leaf).cast("B"), size_bytes, is_aligned)
@@ -213,6 +215,7 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
+    @cython.exceptval(-1, check=True)
     def _reserve(self, size_bytes: uint64_t, is_aligned: cython.bint) -> uint64_t:
         if is_aligned and self.size_bytes % self._alignment:
             padding: uint64_t = self._alignment - self.size_bytes % self._alignment
@@ -223,7 +226,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _add_small(self, leaf: Any) -> Done:
+    @cython.exceptval(-1)
+    def _add_small(self, leaf: Any) -> cython.int:
         if self.size_bytes >= self._run_end:
             self._run, self._run_end = [], self.size_bytes + _LEAF_RUN_BYTES
             self.leaves.append(self._run)
@@ -233,14 +237,16 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _begin(self, tag: bytes, children: uint64_t) -> Done:
+    @cython.exceptval(-1)
+    def _begin(self, tag: bytes, children: uint64_t) -> cython.int:
         self._array_head(children + 1)
         self._head(0xA0 + len(tag), 0, 0)
         self._copy(tag, len(tag))
 
     @cython.cfunc
     @cython.final
-    def _array_head(self, count: uint64_t) -> Done:
+    @cython.exceptval(-1)
+    def _array_head(self, count: uint64_t) -> cython.int:
         if count < 16:
             self._head(0x90 + count, 0, 0)
         else:
@@ -248,7 +254,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _integer(self, number: int64_t) -> Done:
+    @cython.exceptval(-1)
+    def _integer(self, number: int64_t) -> cython.int:
         if -32 <= number < 128:
             self._head(number & 0xFF, 0, 0)
         else:
@@ -257,7 +264,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _text(self, text: Any) -> Done:
+    @cython.exceptval(-1)
+    def _text(self, text: Any) -> cython.int:
         size: cython.Py_ssize_t = 0
         try:
             chars: cython.p_const_char = PyUnicode_AsUTF8AndSize(text, cython.address(size))
@@ -275,7 +283,8 @@ class NodeWriter:
     @cython.cfunc
     @cython.final
     @cython.inline
-    def _head(self, first: uint64_t, word: uint64_t, width: cython.int) -> Done:
+    @cython.exceptval(-1)
+    def _head(self, first: uint64_t, word: uint64_t, width: cython.int) -> cython.int:
         """Write one byte, and then the lowest `width` bytes of a word, from the highest on."""
         if self._used + 9 > self._capacity:
             self._grow(9)
@@ -287,7 +296,8 @@ class NodeWriter:
     @cython.cfunc
     @cython.final
     @cython.inline
-    def _copy(self, chars: cython.p_const_char, size: uint64_t) -> Done:
+    @cython.exceptval(-1)
+    def _copy(self, chars: cython.p_const_char, size: uint64_t) -> cython.int:
         if self._used + size > self._capacity:
             self._grow(size)
         memcpy(self._start + self._used, chars, size)
@@ -295,7 +305,8 @@ class NodeWriter:
 
     @cython.cfunc
     @cython.final
-    def _grow(self, size: uint64_t) -> Done:
+    @cython.exceptval(-1)
+    def _grow(self, size: uint64_t) -> cython.int:
         PyByteArray_Resize(self._footer, 2 * self._used + size + 256)
         self._start = cython.cast(cython.p_uchar, PyByteArray_AsString(self._footer))
         self._capacity = len(self._footer)
@@ -381,7 +392,13 @@ class NodeReader:
     @cython.final
     def _value(self, depth: cython.int) -> Any:
         first: uint64_t = self._word(1)
-        value = self._tagged(first, depth) if _is_array(first) else self._plain(first, 0)
+        value: Any
+        if first < 0x80:  # The most frequent items are spared a call.
+            value = first
+        elif 0xCC <= first <= 0xCE:
+            value = cython.cast(int64_t, self._word(1 << first - 0xCC))
+        else:
+            value = self._tagged(first, depth) if _is_array(first) else self._plain(first, 0)
         if self._classes is not None and self._count in self._classes:
             value = self.restore(value, self._classes[self._count])
         self._count += 1
@@ -494,6 +511,7 @@ class NodeReader:
 
     @cython.cfunc
     @cython.final
+    @cython.exceptval(-1, check=True)
     def _count_of(self, first: uint64_t) -> uint64_t:
         if not _is_array(first):
             raise ValueError("it has an item of an unknown kind")
@@ -501,6 +519,7 @@ class NodeReader:
 
     @cython.cfunc
     @cython.final
+    @cython.exceptval(-1, check=True)
     def _size(self) -> uint64_t:
         first: uint64_t = self._word(1)
         return self._word(1 << first - 0xCC) if 0xCC <= first <= 0xCF else self._plain(first, 0)
@@ -508,6 +527,7 @@ class NodeReader:
     @cython.cfunc
     @cython.final
     @cython.inline
+    @cython.exceptval(check=False)
     def _has_tag(self, packed: cython.p_const_char) -> cython.bint:
         """Go past this short text, if it comes next."""
         size: uint64_t = 1 + (packed[0] & 31)
@@ -521,9 +541,13 @@ class NodeReader:
     @cython.cfunc
     @cython.final
     @cython.inline
+    @cython.exceptval(-1, check=True)
     def _word(self, width: uint64_t) -> uint64_t:
         left: uint64_t = self._bytes.rows - self._at
-        word = load_bytes(cython.cast(cython.p_uchar, self._next(width)), width, left)
+        if width > left:
+            raise ValueError("its footer ends too early")
+        word = load_bytes(row_at(self._bytes, self._at), 8, left)
+        self._at += width
         return machine.swap_bytes(word) >> 64 - 8 * width
 
     @cython.cfunc
