@@ -4,6 +4,7 @@ Whatever Arrow leaves open (the bytes under a null, offsets, a dictionary's code
 set to zero, so equal values always give equal lanes.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -69,7 +70,13 @@ def encode(arrays: Iterable[pa.Array], count: int) -> Iterator[Bytes]:
             yield from encode(array.flatten(), count)
         else:
             values = _fixed(array)
-            yield values if nulls is None else np.where(nulls[:, None], np.uint8(0), values)
+            yield values if nulls is None else _cleared(values, nulls)
+
+
+def _cleared(values: Bytes, nulls: NDArray[np.bool_]) -> Bytes:
+    """Copy rows of bytes with zeros for the nulls, in words that are as wide as possible."""
+    words = values.view(f"u{math.gcd(values.shape[1], 8)}") if values.size else values
+    return (words * ~nulls[:, None]).view(np.uint8)
 
 
 def words_of(array: pa.Array) -> Words | None:
