@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shuffled.base.errors import CorruptionError, LimitError
-from shuffled.base.units import MIB
+from shuffled.base.units import KIB, MIB
 from shuffled.rows import ranges
 from shuffled.rows.kernels import kernels
 from shuffled.rows.kernels.types import PartitionIds
@@ -28,7 +28,7 @@ MAX_ITEMS = (1 << 32) - 1
 # These two decide where runs end. Digests depend on them, so they are part of the journal's format.
 RUN_BYTES = 16 * MIB
 MIN_ROW_BYTES = 16  # A narrower row counts as this much, which bounds the rows of a run.
-
+_LARGE_LANE_BYTES = 64 * KIB
 
 LENGTH = np.dtype("<u4")
 
@@ -88,6 +88,19 @@ def lengths_lane(lengths: NDArray[Any]) -> Bytes:
     return ranges.bytes_of(lengths.astype(LENGTH)).reshape(-1, LENGTH.itemsize)
 
 
+def _rejoined(pieces: Sequence[Bytes]) -> Bytes:
+    """Do as `_joined`, but without a copy for large pieces that were cut from one array."""
+    width, count = pieces[0].shape[1], sum(map(len, pieces))
+    if count * width < _LARGE_LANE_BYTES * len(pieces):
+        return _joined(pieces)
+    start = end = pieces[0].ctypes.data
+    for piece in pieces:
+        if piece.ctypes.data != end or piece.shape[1] != width or not piece.flags.c_contiguous:
+            return _joined(pieces)
+        end += piece.size
+    return ranges.at_address(start, end - start, pieces).reshape(count, width)
+
+
 def _joined(pieces: Sequence[Bytes]) -> Bytes:
     """Copy pieces of a lane end to end. A mask that was left out of some becomes zeros there."""
     width = max(piece.shape[1] for piece in pieces)
@@ -111,7 +124,7 @@ class Rows:
     def concat(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        lanes = [_joined(pieces) for pieces in zip(*(part.lanes for part in parts), strict=True)]
+        lanes = [_rejoined(each) for each in zip(*(part.lanes for part in parts), strict=True)]
         return cls(parts[0].layout, sum(part.count for part in parts), lanes)
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from shuffled import CorruptionError, SchemaError
+from shuffled.rows.lanes import Lane, RowLayout, Rows
 from shuffled.rows.schemas import batches, schema
 from tests.limits import limits
 from tests.rows.support import read, through, write
@@ -80,3 +81,12 @@ def test_an_empty_map_has_no_say_in_the_types():
 def test_a_schema_from_a_peer_cannot_ask_for_object_pointers():
     with pytest.raises(CorruptionError):
         batches.unpack_schema(schema.pack(["arrays", [["v", "|O", []]]]))
+
+
+@pytest.mark.parametrize("bounds", [[(0, 5), (5, 12)], [(0, 5), (6, 12)], [(5, 12), (0, 5)]])
+def test_large_slices_are_joined_without_a_copy_only_if_they_are_neighbours(bounds):
+    data = np.random.default_rng(0).integers(0, 256, (12, 2**15), np.uint8)
+    rows = Rows(RowLayout((Lane(0, 2**15),)), len(data), [data])
+    [joined] = Rows.concat([rows.slice(*each) for each in bounds]).lanes
+    np.testing.assert_array_equal(joined, np.concatenate([data[a:b] for a, b in bounds]))
+    assert np.shares_memory(joined, data) == (bounds[0][1] == bounds[1][0])
