@@ -62,6 +62,15 @@ def at_address(address: int, size_bytes: int, owner: object) -> Bytes:
     return np.asarray(recycling.Addresses(address, size_bytes, owner))
 
 
+def spanning(addresses: Ints, sizes: Ints, owner: object) -> tuple[Bytes, Ints]:
+    """Return one array that spans ranges anywhere in memory, and the place of each range in it.
+
+    One call can then copy all of them. Whatever lies between them must not be touched.
+    """
+    lowest = int(addresses.min())
+    return at_address(lowest, int((addresses + sizes).max()) - lowest, owner), addresses - lowest
+
+
 @functools.cache
 def keep_steps_on_the_heap() -> None:
     """Make glibc keep the memory of the arrays that NumPy itself allocates for the next step.

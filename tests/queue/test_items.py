@@ -182,3 +182,16 @@ async def test_under_asyncio_with_more_puts_than_room(cluster, namespace):
             await producing
         assert sorted(values) == list(range(320))
         await queue.release()
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_large_and_small_items_of_one_step_do_not_overlap(cluster, namespace, shared_memory):
+    sizes = [0, 2**17 - 100, 2**17, 5, 2**20, 2**17 + 1, 0, 3 * 2**20]
+    put = [np.full(size, number, np.uint8) for number, size in enumerate(sizes)] + [
+        b"",
+        b"x" * 2**18,
+    ]
+    with cluster.connect(namespace=namespace, shared_memory=shared_memory) as client:
+        (queue := client.queue("sizes")).put_many(put)
+        found = [item.value for item in next(queue.loader(len(put)))]
+    assert list(map(bytes, found)) == list(map(bytes, put))

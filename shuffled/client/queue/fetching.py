@@ -20,6 +20,7 @@ from shuffled.transfer.locations import Locator
 
 FIRST_AHEAD_BYTES = 256 * KIB  # Each further fetch is four times as large.
 MAX_AHEAD_BYTES = 4 * MIB
+LARGE_ITEM_BYTES = 128 * KIB
 
 
 class _OutputsLocator(Locator):
@@ -43,7 +44,7 @@ class _OutputsLocator(Locator):
 
 
 async def fetch(operation: Operation, access: q.Access, items: list[q.Item]) -> list[Bytes]:
-    """Return the bytes of each item, as views of one buffer."""
+    """Return the bytes of each item. Large items have memory of their own, and others share it."""
     if not items:
         return []
     numbers: dict[int, int] = {}
@@ -51,12 +52,19 @@ async def fetch(operation: Operation, access: q.Access, items: list[q.Item]) -> 
     deadline, locator = operation.deadline(), _OutputsLocator(operation, access, tuple(numbers))
     await locator.refresh(deadline)
     sizes = np.array([item.size_bytes for item in items], np.int64)
-    starts = ranges.offsets_of(sizes + -sizes % ALIGNMENT)
+    shared_sizes = np.where(sizes < LARGE_ITEM_BYTES, sizes, 0)
+    starts = ranges.offsets_of(shared_sizes + -shared_sizes % ALIGNMENT)
     ranges.keep_steps_on_the_heap()
-    data = ranges.allocate(starts.item(-1))
-    extents = Extents.of(outputs, [item.offset for item in items], sizes, starts[:-1])
-    await Downloader(operation.session.routes, locator).fetch(extents, data, deadline)
-    return [data[at : at + size] for at, size in zip(starts.tolist(), sizes.tolist(), strict=False)]
+    shared = ranges.allocate(starts.item(-1))
+    data = [shared[at : at + n] for at, n in zip(starts.tolist(), sizes.tolist(), strict=False)]
+    addresses = starts[:-1] + shared.ctypes.data
+    for number in np.flatnonzero(sizes >= LARGE_ITEM_BYTES).tolist():
+        data[number] = ranges.allocate(sizes.item(number))
+        addresses[number] = data[number].ctypes.data
+    memory, places = ranges.spanning(addresses, sizes, data)
+    extents = Extents.of(outputs, [item.offset for item in items], sizes, places)
+    await Downloader(operation.session.routes, locator).fetch(extents, memory, deadline)
+    return data
 
 
 class Fetcher:

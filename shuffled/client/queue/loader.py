@@ -11,7 +11,7 @@ from shuffled.base.deadline import Deadline
 from shuffled.base.errors import DataLostError, ReleasedError
 from shuffled.base.wording import counted, list_ids
 from shuffled.client.core.reference import Operation, Reference
-from shuffled.client.queue.fetching import MAX_AHEAD_BYTES, Fetcher
+from shuffled.client.queue.fetching import LARGE_ITEM_BYTES, Fetcher
 from shuffled.client.queue.keys import unpack_keys
 from shuffled.loader.loader import refuse_in_worker
 from shuffled.protocol.kinds import queue as q
@@ -199,7 +199,7 @@ def _value(data: Bytes, footer_bytes: int) -> Any:
     if not footer_bytes:
         return data.tobytes()
     # A small array that the caller keeps must not keep the whole buffer.
-    is_copied = footer_bytes < len(data) < MAX_AHEAD_BYTES
+    is_copied = footer_bytes < len(data) < LARGE_ITEM_BYTES
     return values.decode(data.copy() if is_copied else data, footer_bytes)
 
 

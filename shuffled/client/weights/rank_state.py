@@ -217,12 +217,10 @@ def _gather(run: list[tuple[int, _Entry]], start: int, stop: int) -> Iterator[tu
     if like.is_cast:
         places, sizes = np.stack([places, sizes]) * given.carrier.itemsize
         places, sizes = places // (item_bytes := like.dtype.carrier.itemsize), sizes // item_bytes
-    lowest = int(addresses.min())
-    memory = ranges.at_address(lowest, int((addresses + sizes).max()) - lowest, run)
     data = ranges.allocate(int(places[-1] + sizes[-1]))
     if sizes.sum() < len(data):
         data.fill(0)
-    kernels.copy_ranges(data, places, memory, addresses - lowest, sizes)
+    kernels.copy_ranges(data, places, *ranges.spanning(addresses, sizes, run), sizes)
     if like.is_cast:
         joined = TensorSlice.of(given.wrap(data.view(given.carrier)), "a slab")
         try:
