@@ -33,6 +33,7 @@ EARLY = {
     "Client.get",
     "Client.latest",
     "Client.put",
+    "Dataset.take",
     "Dataset.write",
     "Shuffle.write",
     "Shuffle.write_blocks",

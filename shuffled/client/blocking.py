@@ -861,7 +861,8 @@ class Dataset(_Wrapper[dataset.Dataset]):
             DataLostError: Some shards have no copy left, and `recompute` did not restore them.
         """
         return event_loop.run(
-            self._aio.take(indices, columns=columns, timeout=timeout, recompute=recompute)
+            self._aio.take(indices, columns=columns, timeout=timeout, recompute=recompute),
+            begins_early=True,
         )
 
     def read(

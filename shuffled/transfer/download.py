@@ -11,17 +11,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base import early
 from shuffled.base.deadline import Deadline
 from shuffled.base.errors import TRANSIENT, CorruptionError, ShuffledError, drop_tracebacks
 from shuffled.base.tasks import pop, together
-from shuffled.net.connection import Connection
+from shuffled.net.connection import BULK_BYTES, Connection
 from shuffled.protocol.common import NodeInfo
 from shuffled.protocol.frames import Compression
 from shuffled.protocol.node import INDEX, MAX_EXTENTS, SUM, Read, Sum
 from shuffled.rows.checksums import PageSums
 from shuffled.rows.ranges import Extents, Ints, expand
 from shuffled.rows.scatter import Target
-from shuffled.transfer.locations import NOWHERE, Locator, Repair
+from shuffled.transfer.locations import NOWHERE, Locations, Locator, Repair
 from shuffled.transfer.prefetch import READ_STEP_BYTES
 from shuffled.transfer.receiving import extent_list, receive
 from shuffled.transfer.routes import MIN_STRIPE_BYTES, Routes, cause_of
@@ -136,8 +137,26 @@ class Downloader:
 
         `sums` are those of a segment that the one extent lies in, and take in its bytes.
         """
+        if early.loop() and not sums and await self._read_early(extents, into):
+            return
+        await early.on_loop()
         query = _ReadQuery(into, self._routes.compression, sums)
         await self._from_holders(extents, deadline, query)
+
+    async def _read_early(self, extents: Extents, into: Target) -> bool:
+        """Copy a little from places in shared memory that are known. Tell whether that was all."""
+        locations, routes = self.locator.locations, self._routes
+        if not 0 < extents.size_bytes < BULK_BYTES or _lie_outside(extents, locations):
+            return False
+        holders, copy_ids = locations.choose(lambda node: not routes.is_near(node))
+        for holder, share in _by_holder(extents, holders):
+            if holder == NOWHERE or not (arena := routes.arena_of(locations.nodes[holder].info)):
+                return False
+            wanted = _of_copies(share, copy_ids)
+            places = [arena.places.get(id, b"") for id in wanted.outputs()]
+            if not (all(places) and await arena.read(places, wanted, into)):
+                return False
+        return True
 
     async def add_up(self, extents: Extents, deadline: Deadline) -> Ints:
         """Have the nodes add up extents of equal length, as arrays of uint32."""
@@ -151,7 +170,7 @@ class Downloader:
         locator = self.locator
         while len(extents):
             locations = locator.locations
-            if (extents.offset + extents.length > locations.sizes[extents.output]).any():
+            if _lie_outside(extents, locations):
                 raise CorruptionError(f"an index of {locator.label} points outside its output")
             holders, copy_ids = locations.choose(self._distance)
             shares = dict(_by_holder(extents, holders))
@@ -259,10 +278,14 @@ async def read_shared(
     return is_left
 
 
+def _lie_outside(extents: Extents, locations: Locations) -> bool:
+    return bool((extents.offset + extents.length > locations.sizes[extents.output]).any())
+
+
 def _by_holder(extents: Extents, holders: Ints) -> Iterator[tuple[int, Extents]]:
     """Neighbours mostly lie in one output, so this sorts stretches of extents."""
-    if len(extents) == 1:
-        yield holders.item(extents.output.item()), extents
+    if len(extents) == 1 or (holders == holders.item(0)).all():
+        yield holders.item(extents.output.item(0)), extents
         return
     starts = np.append(0, np.flatnonzero(extents.output[1:] != extents.output[:-1]) + 1)
     of_stretch, stops = holders[extents.output[starts]], np.append(starts[1:], len(extents))

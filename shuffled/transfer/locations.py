@@ -40,12 +40,15 @@ class Locations:
         self._holders = _array(table.copy_nodes)
         self._copy_ids = _array(table.copy_ids)
         self._salt = secrets.randbits(10)
+        self._only_choice: tuple[Ints, Ints] | None = None
 
     def choose(self, distance: Callable[[NodeInfo], int]) -> tuple[Ints, Ints]:
         """Return for each output the nearest live holder, or NOWHERE, and the id of its copy."""
+        if self._only_choice:
+            return self._only_choice
         live = np.array([node.state != "suspect" for node in self.nodes], np.bool_)
         copies = np.flatnonzero(live[self._holders])
-        if (np.diff(self._outputs) == 0).any():
+        if has_replicas := (np.diff(self._outputs) == 0).any():
             distances = np.array([distance(node.info) for node in self.nodes])[self._holders]
             # Among equals each reader has its own order, which spreads the load.
             salted = (self._copy_ids ^ self._salt) % 1024
@@ -54,6 +57,8 @@ class Locations:
         holders, copy_ids = np.full((2, len(self.sizes)), NOWHERE)
         holders[self._outputs[copies]] = self._holders[copies]
         copy_ids[self._outputs[copies]] = self._copy_ids[copies]
+        if not has_replicas:
+            self._only_choice = holders, copy_ids
         return holders, copy_ids
 
     def explain_absence(self, output: int) -> LinkError:

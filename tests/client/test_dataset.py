@@ -57,6 +57,20 @@ def test_take_moves_little_more_than_the_rows_asked_for(client):
     assert client.stats()["bytes_received"] < 2100
 
 
+def test_a_reader_of_many_rows_keeps_the_indexes_of_the_shards_that_it_has_met(client):
+    def take(*rows):
+        before = client.stats()["bytes_received"]
+        assert dataset.take(rows)["text"].to_pylist() == [f"{row:04}" for row in rows]
+        return client.stats()["bytes_received"] - before - 8 * len(rows)
+
+    dataset = client.dataset("d", shards=2)
+    for shard in range(2):
+        dataset.write(shard, {"text": [f"{3200 * shard + n:04}" for n in range(3200)]})
+    take(0)
+    assert [take(5), take(*range(200)), take(3199, 0)] == [16, 8 * 3201, 0]
+    assert [take(6399, 1), take(3200, 3199)] == [8 * 3201, 0]
+
+
 def test_a_shard_is_read_in_stored_order_and_an_empty_one_has_the_schema(client, set_limits):
     set_limits(READ_STEP_BYTES=200_000)
     dataset = client.dataset("d", shards=3)

@@ -57,6 +57,23 @@ def test_small_maps_are_written_without_the_loop(
             shuffle.write(0, {"x": keys})
 
 
+@pytest.mark.parametrize("is_shared", [True, False], ids=["shared", "tcp"])
+def test_a_few_rows_are_taken_without_the_loop_until_they_are_released(
+    cluster, client, namespace, stays_here, is_shared
+):
+    written = client.dataset("d", shards=2)
+    for shard in range(2):
+        written.write(shard, {"text": ["x" * (100 * shard + n) for n in range(100)]})
+    with cluster.connect(namespace=namespace, shared_memory=is_shared) as reader:
+        dataset = reader.dataset("d")
+        for wanted in [7], [150, 3, 3], [], [199, 0]:
+            assert list(map(len, dataset.take(wanted)["text"].to_pylist())) == wanted
+        assert stays_here(dataset.take, [1, 101]) == is_shared
+        dataset.release()
+        with pytest.raises(shuffled.ReleasedError):
+            dataset.take([1])
+
+
 def test_maps_in_quick_succession_fill_loans_that_were_made_ahead(client, monkeypatch):
     def write_all():
         client.delete("s")

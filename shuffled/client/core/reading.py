@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shuffled.base.deadline import Deadline
+from shuffled.base.early import on_loop
 from shuffled.base.tasks import in_thread
 from shuffled.client.core.recovery import Recompute, Recovery, check_recompute
 from shuffled.client.core.reference import Operation
@@ -84,6 +85,7 @@ class Reading:
 
     async def fetch(self, extents: Extents, into: Target) -> None:
         if not len(extents):
+            await on_loop()
             await self._operation.locator.check_exists(self._operation.deadline())
         await self._downloader.fetch(extents, into, self._operation.deadline())
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shuffled.base.checks import check_id
+from shuffled.base.early import on_loop
 from shuffled.base.errors import AbortedError, ReleasedError, StartedOverError
 from shuffled.client.core.handle import RowsHandle
 from shuffled.client.core.reading import Reading, Size
@@ -203,6 +204,8 @@ class Dataset(RowsHandle[DatasetSpec, RowReader]):
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             given = f"{rows.dtype} of shape {rows.shape}" if rows.ndim else type(indices).__name__
             raise TypeError(f"indices must be a sequence of integers, not {given}")
+        if recompute is not None or self._shards is None:  # Else it may end without the loop.
+            await on_loop()
         reader = await self._open_reader(timeout, recompute)
         for extreme in (rows.min(), rows.max()) if rows.size else ():
             check_id(extreme, "row", reader.shards.count)

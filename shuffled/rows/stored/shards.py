@@ -11,7 +11,7 @@ from shuffled.rows.ranges import Extents, Ints
 from shuffled.rows.scatter import Scatter, Target
 from shuffled.rows.schemas.schema import Schema
 from shuffled.rows.stored import records
-from shuffled.rows.stored.catalog import Catalog
+from shuffled.rows.stored.catalog import Catalog, RunGroup
 from shuffled.rows.stored.records import OFFSET
 
 T_co = TypeVar("T_co", covariant=True)
@@ -19,6 +19,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 _FEW_ROWS = 256  # To look up so many takes less time than a further call of NumPy.
 _NO_EXTENTS = Extents.of([], [], [])
+# A reader keeps the indexes of up to so many rows, once it has asked for this share of them. To
+# verify one entry takes about as long as to fetch those of a whole page.
+_MOST_KEPT_ROWS, _KEPT_FROM_SHARE = 1 << 21, 1 / 64
 
 
 class ShardIndex:
@@ -48,7 +51,7 @@ class ShardIndex:
         # `record_bytes` is valid only for a run without an index.
         self.index_bytes, self.record_bytes = columns[4:6]
         self.records_offset = self.offset + self.index_bytes
-        self.has_index = bool(self.index_bytes.any())
+        self.has_index, self.all_have_index = self.index_bytes.any(), self.index_bytes.all()
         self.first_row, self._first_byte = map(ranges.offsets_of, columns[6:])
         self.count = int(self.first_row[-1])
         # These are the widths of the lanes, if all records are alike.
@@ -56,6 +59,32 @@ class ShardIndex:
         if len(self.groups) == 1 and not self.has_index:
             widths = self.groups[0].lane_widths
             self.even_widths = widths[0].tolist() if (widths == widths[0]).all() else None
+        self._asked_rows = 0
+        self._is_kept = np.zeros(catalog.runs, np.bool_)
+        # The index of a run begins at its first row plus its number. Unused pages take no memory.
+        can_keep = self.has_index and self.count <= _MOST_KEPT_ROWS
+        self._kept = np.empty((self.count + catalog.runs) * can_keep, OFFSET)
+
+    def runs_to_keep(self, runs: Ints) -> Ints | None:
+        """Count a read of a row from each of these sorted runs.
+
+        Return those whose whole index must be fetched for `keep`, or None to fetch single entries.
+        """
+        self._asked_rows += len(runs)
+        if not len(self._kept) or self._asked_rows < self.count * _KEPT_FROM_SHARE:
+            return None
+        absent: Ints = runs[~self._is_kept.take(runs)]
+        return absent[np.diff(absent, prepend=-1) > 0] if len(absent) else absent
+
+    def keep(self, runs: Ints, indexes: Ints) -> None:
+        """Several threads may do this at once, since they all write the same values."""
+        counts = self.index_bytes[runs] // OFFSET.itemsize
+        self._kept[ranges.expand(self.first_row[runs] + runs, counts)] = indexes
+        self._is_kept[runs] = True
+
+    def kept_bounds(self, rows: Ints, runs: Ints) -> tuple[Ints, Ints]:
+        """Return where the records of some rows begin and end in their runs."""
+        return self._kept.take(places := rows + runs), self._kept[1:].take(places)
 
     def rows_of(self, shard: int) -> range:
         return range(*self.first_row[self.shard.searchsorted([shard, shard + 1])].tolist())
@@ -114,25 +143,41 @@ class TakePlan:
     def __init__(self, shards: ShardIndex, wanted: Ints) -> None:
         self._shards = shards
         wanted, self._order = _sort(wanted, shards.count)
+        self._wanted = wanted
         self._runs = runs = shards.runs_of(wanted)
         self._within = wanted - shards.first_row.take(runs)
+        self._indexed: slice | Ints = slice(None if shards.has_index else 0)
+        if shards.has_index and not shards.all_have_index:
+            self._indexed = shards.index_bytes.take(runs).nonzero()[0]
+        runs = runs[self._indexed]
+        self._new_runs = new = shards.runs_to_keep(runs)
         self.index_extents = _NO_EXTENTS
-        self._indexed = shards.index_bytes.take(runs).nonzero()[0] if shards.has_index else runs[:0]
-        if len(self._indexed):
-            runs, within = runs[self._indexed], self._within[self._indexed]
-            entries = shards.offset[runs] + within * OFFSET.itemsize
+        if new is None and len(runs):
+            entries = shards.offset[runs] + self._within[self._indexed] * OFFSET.itemsize
             self.index_extents = Extents.of(shards.shard[runs], entries, 2 * OFFSET.itemsize)
-        self.index = np.empty(len(self._indexed) * 2 * OFFSET.itemsize, np.uint8)
+        elif new is not None and len(new):
+            whole = shards.shard[new], shards.offset[new], shards.index_bytes[new]
+            self.index_extents = Extents.of(*whole)
+        self.index = np.empty(self.index_extents.size_bytes, np.uint8)
+
+    def _bounds(self) -> tuple[Ints, Ints]:
+        """Return where the records that have an index begin and end in their runs."""
+        entries = self.index.view(OFFSET)
+        if self._new_runs is None:
+            return entries[::2], entries[1::2]
+        if len(self._new_runs):
+            self._shards.keep(self._new_runs, entries)
+        return self._shards.kept_bounds(self._wanted[self._indexed], self._runs[self._indexed])
 
     def extents(self) -> tuple[Extents, int]:
         """Return the extents of the records, and their size."""
         shards, runs = self._shards, self._runs
         sizes = shards.record_bytes.take(runs)
         starts = self._within * sizes
-        if len(self._indexed):
-            bounds = self.index.view(OFFSET).reshape(-1, 2)
-            starts[self._indexed], sizes[self._indexed] = bounds[:, 0], bounds[:, 1] - bounds[:, 0]
-            if bounds.min() < 0 or sizes.min() < 0:
+        if shards.has_index:
+            firsts, stops = self._bounds()
+            starts[self._indexed], sizes[self._indexed] = firsts, stops - firsts
+            if (firsts | stops | sizes[self._indexed]).min(initial=0) < 0:
                 raise CorruptionError("the index of a shard is not in order")
         starts += shards.records_offset.take(runs)
         self._targets = ranges.offsets_of(sizes)
@@ -161,13 +206,19 @@ class TakePlan:
             return rows if stored is schema else stored.adopt(rows, schema)
         fetched = ranges.inverse(self._order)  # the number of each row's record in the buffer
         runs, starts = self._runs[fetched], self._targets[fetched]
+
+        def unpack(group: RunGroup, mine: slice | Ints) -> Rows:
+            in_group = shards.place_in_group[runs[mine]]
+            layout, widths = group.schema.layout, group.lane_widths
+            rows = records.unpack(layout, buffer, starts[mine], widths, in_group)
+            return stored.adopt(rows, group.schema)
+
+        if len(shards.groups) == 1 and len(runs):
+            return unpack(shards.groups[0], slice(None))
         parts, places = [], []
         for number, group in enumerate(shards.groups):
             if len(mine := np.flatnonzero(shards.group[runs] == number)):
-                in_group = shards.place_in_group[runs[mine]]
-                layout = group.schema.layout
-                rows = records.unpack(layout, buffer, starts[mine], group.lane_widths, in_group)
-                parts.append(stored.adopt(rows, group.schema))
+                parts.append(unpack(group, mine))
                 places.append(mine)
         if len(parts) <= 1:
             return parts[0] if parts else Rows.empty(stored.layout)
