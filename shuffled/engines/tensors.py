@@ -19,7 +19,8 @@ def to_rows(table: pa.Table) -> list[dict[str, Any]]:
 
 def to_list(column: pa.ChunkedArray) -> list[Any]:
     if column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return list(column.to_numpy().tolist())  # This is several times as fast as `to_pylist`.
+        texts: list[Any] = column.to_numpy().tolist()  # Older pyarrow's `to_pylist` is much slower.
+        return texts
     return [value for chunk in column.chunks for value in _values(chunk)]
 
 
@@ -35,7 +36,15 @@ def to_array(column: pa.ChunkedArray) -> np.ndarray[Any, Any] | None:
         else:
             array, axes = _list_items(array)[0], [array.type.list_size]
         shape += axes
-    return None if array.null_count else array.to_numpy(zero_copy_only=False).reshape(shape)
+    if array.null_count:
+        return None
+    values = array.to_numpy(zero_copy_only=False)
+    if not values.flags.writeable and len(values):  # torch needs that, if the memory allows it.
+        values = np.ndarray(
+            len(values), values.dtype, array.buffers()[1], array.offset * values.itemsize
+        )
+    shaped: np.ndarray[Any, Any] = values.reshape(shape)
+    return shaped
 
 
 def _is_block(kind: pa.DataType) -> bool:

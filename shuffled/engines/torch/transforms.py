@@ -145,7 +145,10 @@ def _seed(seed: int) -> None:
 @contextlib.contextmanager
 def _own_randomness() -> Iterator[None]:
     """The trainer's own draws go on as if there had been no transform."""
-    python, numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python, of_torch = random.getstate(), torch.get_rng_state()
+    numpy: Any = np.random.get_state(legacy=False)
+    if numpy["bit_generator"] == "MT19937":  # NumPy reads a list many times as fast as an array.
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
     try:
         yield
     finally:
