@@ -37,11 +37,13 @@ def rows_digest(batches: Iterable[Any]) -> bytes:
 
 def blocks(path: str, start: int = 0, stop: int = 2**63) -> Iterator[bytes]:
     """Yield a range of a local file's bytes."""
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  `Path` is slow for tiny files.
-        file.seek(start)
-        while start < stop and (block := file.read(min(_BLOCK_BYTES, stop - start))):
+    file = os.open(path, os.O_RDONLY)  # Python's own files take twice as many system calls.
+    try:
+        while start < stop and (block := os.pread(file, min(_BLOCK_BYTES, stop - start), start)):
             start += len(block)
             yield block
+    finally:
+        os.close(file)
 
 
 def digest_of_blocks(parts: Iterable[Any]) -> bytes:

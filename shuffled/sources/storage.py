@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -143,7 +143,7 @@ class File:
         if not self.is_local:
             RemoteFile(self).check_unchanged()
             return
-        status = Path(self.name).stat()
+        status = os.stat(self.name)  # noqa: PTH116  `Path` is slow for many small files.
         if status.st_size != self.size_bytes or self.version not in ("", local_version(status)):
             raise changed(str(self))
 

@@ -7,10 +7,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from shuffled.sources import naming
+from shuffled.sources import contents, naming
 from shuffled.sources.formats import tables
 from shuffled.sources.formats.format import MAX_ROW_BYTES, Columns, Format, Split, row_too_long
 from shuffled.sources.storage import File
+
+_FIELDS = pa.schema({"path": pa.string(), "bytes": pa.binary()})
+
+
+def _content(file: File) -> bytes:
+    if file.is_local:
+        return b"".join(contents.blocks(file.name, 0, file.size_bytes))
+    with file.open() as stream:
+        return stream.read()
 
 
 class WholeFiles(Format):
@@ -21,13 +30,13 @@ class WholeFiles(Format):
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         file = split.file
-        row = {"path": pa.array([os.fsencode(file.below).decode(errors="backslashreplace")])}
+        path = os.fsencode(file.below).decode(errors="backslashreplace")
+        row = [pa.array([path], _FIELDS[0].type)]
         if columns is None or naming.needed(["bytes"], columns):
             if file.size_bytes > MAX_ROW_BYTES:
                 raise row_too_long(file)
-            with file.open() as stream:
-                row["bytes"] = pa.array([stream.read()], pa.binary())
-        yield pa.table(row)
+            row.append(pa.array([_content(file)], _FIELDS[1].type))
+        yield pa.Table.from_arrays(row, schema=_FIELDS if len(row) > 1 else _FIELDS.remove(1))
 
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         return tables.TableColumns(batch)

@@ -117,9 +117,20 @@ class Npy(Format):
         return True
 
     def read_range(self, file: File, start: int, stop: int) -> Iterator[Numbered]:
+        return numbered(self.read(split := self._split_of(file, start, stop)), split.start)
+
+    def ranges_read(self, file: File, start: int, stop: int) -> list[tuple[int, int]] | None:
+        if stop - start == file.size_bytes:
+            return [(start, stop)]
+        header = (split := self._split_of(file, start, stop)).details
+        start, stop = (header.offset + row * header.row_bytes for row in (split.start, split.stop))
+        return None if header.is_fortran else [(0, header.offset), (start, stop)]
+
+    def _split_of(self, file: File, start: int, stop: int) -> Split:
+        """Return the rows that belong to a range of a file's bytes."""
         [split] = self.splits(file, WHOLE_FILE)
         start, stop = (split.stop * at // file.size_bytes for at in (start, stop))
-        return numbered(self.read(dataclasses.replace(split, start=start, stop=stop)), start)
+        return dataclasses.replace(split, start=start, stop=stop)
 
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         return _ArrayColumns(batch[_ROWS])

@@ -57,12 +57,14 @@ class ShardReader:
 
         With `only_head`, the caller will soon stop, so no file is downloaded ahead.
         """
-        name = self.inputs.format_name
+        name, format = self.inputs.format_name, self.new_format()
         reads_all = name not in ("parquet", "files") or self.wanted is None
         for number in range(len(self.shards)) if numbers is None else numbers:
             shard = self.shards[number]
             for piece in shard if only_head else opening.open_all(shard, reads_all=reads_all):
-                format, file = self.new_format(), piece.file
+                # A format of tables knows a schema again. Others may learn one file's dialect.
+                format = format if isinstance(format, tables.Tables) else self.new_format()
+                file = piece.file
                 source = str(piece if name in ("text", "jsonl") else file)
                 for first_row, rows in format.read_range(*piece):
                     progress()

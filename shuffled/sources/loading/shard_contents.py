@@ -7,6 +7,7 @@ from typing import Any
 from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import contents
 from shuffled.sources.contents import Stamp, key_of
+from shuffled.sources.formats.format import Format
 from shuffled.sources.loading.reader import ShardReader
 from shuffled.sources.loading.shards import FileRange, name
 from shuffled.sources.stores.retries import changed
@@ -43,18 +44,18 @@ class ShardContents:
         return key_of("stamp", self.reading, stamps)
 
     def hash(self, number: int) -> bytes:
-        return key_of(*map(self._hash_range, self._reader.shards[number]))
+        format = self._reader.new_format()
+        return key_of(*(self._hash_range(format, piece) for piece in self._reader.shards[number]))
 
-    def _hash_range(self, piece: FileRange) -> object:
+    def _hash_range(self, format: Format, piece: FileRange) -> object:
         if not piece.file.is_local:
             return contents.remote_version(piece.file) or [str(piece.file), self.visit]
-        digest = contents.digest_of_blocks(self._blocks(piece))
+        digest = contents.digest_of_blocks(self._blocks(format, piece))
         piece.file.check_unchanged()
         return digest
 
-    def _blocks(self, piece: FileRange) -> Iterator[Any]:
+    def _blocks(self, format: Format, piece: FileRange) -> Iterator[Any]:
         """The rows of a range may lie beyond it, so only their format can tell their bytes."""
-        format = self._reader.new_format()
         if (found := format.ranges_read(*piece)) is not None:
             for start, stop in found:
                 yield from contents.blocks(piece.file.name, start, stop)
