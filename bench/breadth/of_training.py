@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 
 import numpy as np
 import pyarrow as pa
@@ -30,8 +31,20 @@ def _orders(count, size):
     return (order[start : start + size] for start in range(0, count, size))
 
 
-def _check_epoch(found, table):
-    assert found.sort_by("id").equals(table)
+def _used(batches):
+    """Drop most batches, as a trainer does, and keep the ids of all."""
+    ids, kept = [], []
+    for number, batch in enumerate(batches):
+        ids.append(batch["id"].chunk(0).to_numpy().copy())
+        kept += [] if number % 1000 else [batch]
+    return ids, kept
+
+
+def _check_used(result, table, repeats=0):
+    ids, kept = np.concatenate(result[0]), pa.concat_tables(result[1])
+    assert len(ids) == len(table)
+    assert np.count_nonzero(np.bincount(ids)[: len(table)]) >= len(table) - repeats
+    assert kept.equals(table.take(kept["id"]))
 
 
 def taken(setting, shape, rows, size, calls):
@@ -48,9 +61,9 @@ def taken(setting, shape, rows, size, calls):
 def plain_loader(setting, shape, rows, size):
     table, dataset = _loaded(setting, shape, rows)
     return Contest(
-        lambda: list(dataset.loader(size, seed=7)),
-        {"Table.take": lambda: list(map(table.take, _orders(len(table), size)))},
-        lambda batches: _check_epoch(pa.concat_tables(batches), table),
+        lambda: _used(dataset.loader(size, seed=7)),
+        {"Table.take": lambda: _used(map(table.take, _orders(len(table), size)))},
+        lambda result: _check_used(result, table),
     )
 
 
@@ -154,24 +167,18 @@ def mixed(setting, sources, rows, size):
     client, count = setting.client(), setting.scaled(rows)
     pairs = [_loaded(setting, "documents", rows, client, n * count) for n in range(sources)]
     table = pa.concat_tables(part for part, _ in pairs).combine_chunks()
-    mixture, steps = shuffled.mix({dataset: 1 for _, dataset in pairs}), len(table) // size
+    mixture = shuffled.mix({dataset: 1 for _, dataset in pairs})
+    size = math.gcd(size, len(table))
 
     def by_hand():
         rng = np.random.default_rng(7)
         orders = [n * count + rng.permutation(count) for n in range(sources)]
-        order = np.stack(orders, axis=1).reshape(-1)
-        return [table.take(order[step * size : (step + 1) * size]) for step in range(steps)]
-
-    def verify(batches):
-        found = pa.concat_tables([table[:0], *batches])
-        assert len(found) == steps * size
-        assert found.equals(table.take(found["id"]))
-        assert len(np.unique(found["id"])) >= len(found) - 2 * sources
+        return _used(map(table.take, np.stack(orders, axis=1).reshape(-1, size)))
 
     return Contest(
-        lambda: list(itertools.islice(mixture.loader(size, seed=7), steps)),
+        lambda: _used(itertools.islice(mixture.loader(size, seed=7), len(table) // size)),
         {"Table.take, by hand": by_hand},
-        verify,
+        lambda result: _check_used(result, table, 2 * sources),
     )
 
 
@@ -265,7 +272,7 @@ add("`DataLoader`: `transform`", IN_PROCESS, transformed, 20_000, 32)
 add("`DataLoader`: `transform` in 2 workers", IN_PROCESS, transformed, 20_000, 64, workers=2)
 add("`BatchSampler`, `RowDataset`: text", IN_PROCESS, transformed, 20_000, 32, has_sampler=True)
 add("`mix`: 3 datasets", IN_PROCESS, mixed, 3, 40_000, 64)
-add("`mix`: 50 datasets", IN_PROCESS, mixed, 50, 2000, 64)
+add("`mix`: 50 datasets", IN_PROCESS, mixed, 50, 1920, 64)
 add("`pack`: an Arrow column", IN_PROCESS, packed, 40_000)
 add("`pack`: Python lists", IN_PROCESS, packed, 20_000, as_lists=True)
 add("`pack`: `whole`", IN_PROCESS, packed, 40_000, whole=True)
