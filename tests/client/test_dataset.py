@@ -162,3 +162,12 @@ def test_a_lost_shard_is_named_and_can_be_recomputed(new_cluster):
     assert len(dataset) == 4000
     batch = dataset.take([3999, 0, 1000], recompute=lambda s: dataset.write(s, numbered(s)))
     assert_rows(batch, [3999, 0, 1000])
+
+
+@pytest.mark.parametrize("column", [list(range(2000)), ["x" * (n % 7) for n in range(2000)]])
+def test_neighbours_and_repeats_are_taken_across_shards(client, column):
+    dataset, table = client.dataset("d", shards=2), pa.table({"c": column})
+    for number in range(2):
+        dataset.write(number, table.slice(1000 * number, 1000))
+    rows = [*range(1500, 700, -1), 1000, 1000, 1700, 1999]
+    assert dataset.take(rows).equals(table.take(rows))

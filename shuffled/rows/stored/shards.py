@@ -182,6 +182,11 @@ class TakePlan:
         starts += shards.records_offset.take(runs)
         self._targets = ranges.offsets_of(sizes)
         extents = Extents(shards.shard.take(runs), starts, sizes, self._targets[:-1])
+        has_neighbours = len(runs) > _FEW_ROWS and starts[0] + sizes[0] == starts[1]
+        if has_neighbours and not scatter.pays_for(shards.even_widths or []):
+            firsts = extents.range_starts()  # A whole shard is then read in a few long extents.
+            sizes = np.add.reduceat(sizes, firsts)
+            extents = Extents(extents.output[firsts], starts[firsts], sizes, self._targets[firsts])
         return extents if sizes.all() else extents[sizes > 0], self._targets.item(-1)
 
     def target(self) -> Target:
