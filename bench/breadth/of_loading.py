@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import shuffled
@@ -76,13 +77,20 @@ class Runs:
 
     def __init__(self, setting):
         self.cluster, self.client, self.folder = setting.cluster(), None, setting.scratch / "run"
-        self._numbers = itertools.count()
+        self._numbers, self._opened = itertools.count(), None
         setting.stack.callback(lambda: self.client and self.client.close())
         os.environ["HF_HOME"] = str(setting.scratch / "hf")
 
+    def open(self, place, method="dataset_from_files", **options):
+        self._opened = getattr(self.client, method)("rows", place, **options)
+        return self._opened
+
     def reset(self):
+        if self._opened is not None:
+            self._opened.release()
         if self.client:
             self.client.close()
+        self._opened = None
         self.namespace = f"run-{next(self._numbers)}"
         self.client = self.cluster.connect(namespace=self.namespace)
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -140,7 +148,7 @@ def tabular(setting, peer, *shape, columns=None, on_s3=False):
 
     peers = {"load_dataset": lambda: _load_dataset(files, runs.folder, **only)}
     return Contest(
-        lambda: runs.client.dataset_from_files("rows", files.place, **only),
+        lambda: runs.open(files.place, **only),
         {peer: peers.get(peer, read_table)},
         verify,
         runs.reset,
@@ -176,7 +184,7 @@ def by_hand(setting, peer, read, names, *shape, format=None):
         check_rows(found, files.table().select(found.column_names))
 
     return Contest(
-        lambda: runs.client.dataset_from_files("rows", files.place, format=format),
+        lambda: runs.open(files.place, format=format),
         {peer: lambda: join(list(map(read, files.paths)))},
         verify,
         runs.reset,
@@ -208,7 +216,7 @@ def prepared(setting, *shape, is_warm):
         )
 
     return Contest(
-        lambda: runs.client.dataset_from_files("rows", files.place, **options),
+        lambda: runs.open(files.place, **options),
         {
             "load_dataset, map": lambda: mapped(None),
             "load_dataset, map in processes": lambda: mapped(len(os.sched_getaffinity(0))),
@@ -230,13 +238,20 @@ def opened_again(setting, *shape):
 
 def with_asyncio(setting, *shape):
     files, runs = Files(setting, *shape), Runs(setting)
-    runner, clients = setting.stack.enter_context(asyncio.Runner()), []
+    runner, clients, opened = setting.stack.enter_context(asyncio.Runner()), [], []
 
     async def connect():
+        for dataset in opened:
+            await dataset.release()
+        opened.clear()
         if clients:
             await clients.pop().close()
         options = {"token": runs.cluster.token, "namespace": runs.namespace}
         clients.append(await shuffled.aio.connect(runs.cluster.address, **options))
+
+    def ours():
+        opened.append(runner.run(clients[0].dataset_from_files("rows", files.place)))
+        return opened[0]
 
     def verify(result):
         expected = files.table()
@@ -246,7 +261,7 @@ def with_asyncio(setting, *shape):
 
     setting.stack.callback(lambda: runner.run(clients.pop().close()))
     return Contest(
-        lambda: runner.run(clients[0].dataset_from_files("rows", files.place)),
+        ours,
         {"load_dataset": lambda: _load_dataset(files, runs.folder)},
         verify,
         lambda: (runs.reset(), runner.run(connect())),
@@ -257,19 +272,25 @@ def first_epoch(setting, method, *shape, steps=None, on_s3=False):
     """With `steps`, the run ends after so many batches."""
     files, runs = Files(setting, *shape, on_s3), Runs(setting)
 
+    def used(batches):
+        """A trainer needs the text as Python's strings, and keeps no batch."""
+        ids, sizes = [], []
+        for batch in itertools.islice(batches, steps):
+            ids += batch["id"].to_pylist()
+            sizes += map(len, batch["text"].to_pylist())
+        return ids, sizes
+
     def ours():
-        source = getattr(runs.client, method)("rows", files.place)
-        return list(itertools.islice(source.loader(BATCH, seed=7), steps))
+        return used(runs.open(files.place, method).loader(BATCH, seed=7))
 
     def streamed():
         stream = _load_dataset(files, runs.folder, streaming=True).with_format("arrow")
-        return list(itertools.islice(stream.shuffle(7, buffer_size=BUFFER_ROWS).iter(BATCH), steps))
+        return used(stream.shuffle(7, buffer_size=BUFFER_ROWS).iter(BATCH))
 
-    def verify(batches):
-        found, expected = pa.concat_tables(batches), files.table()
-        assert len(found) == min(len(expected), BATCH * (steps or len(expected)))
-        assert len(np.unique(found["id"])) == len(found)
-        check_rows(found, expected.take(found["id"]))
+    def verify(result):
+        (ids, sizes), texts = result, files.table()["text"]
+        assert len(ids) == len(set(ids)) == min(len(texts), BATCH * (steps or len(texts)))
+        assert sizes == pc.binary_length(texts).take(ids).to_pylist()
 
     return Contest(ours, {"load_dataset, streaming": streamed}, verify, runs.reset)
 
