@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from shuffled.base.caching import cached
 from shuffled.base.units import KIB, MIB
 from shuffled.rows.conversion import arrow_lanes, arrow_types, json_text
 from shuffled.rows.kernels import mix
@@ -63,6 +64,14 @@ def _hides_json(parquet: pq.ParquetFile) -> bool:
     return _HAS_EXTENSIONS and name in base64.b64decode(stored)
 
 
+class _ParquetFile(pq.ParquetFile):  # type: ignore[misc]
+    """This keeps its Arrow schema, which pyarrow would decode again at each use."""
+
+    @cached
+    def schema_arrow(self) -> pa.Schema:
+        return self.reader.schema_arrow
+
+
 @contextlib.contextmanager
 def open_file(file: File, int96: str, metadata: Any = None) -> Iterator[pq.ParquetFile]:
     buffer_bytes = 16 * KIB if file.is_local else 4 * MIB  # a larger page is not copied twice
@@ -72,7 +81,7 @@ def open_file(file: File, int96: str, metadata: Any = None) -> Iterator[pq.Parqu
         tables.source(file) as source,
     ):
         new = functools.partial(
-            pq.ParquetFile,
+            _ParquetFile,
             source,
             buffer_size=buffer_bytes if _CAN_BUFFER else 0,
             pre_buffer=False,
@@ -146,8 +155,11 @@ class Parquet(tables.Tables):
     def read_range(self, file: File, start: int, stop: int) -> Iterator[Numbered]:
         with open_file(file, "us") as parquet:
             self._facts(file, parquet.schema_arrow, False)
-            rows = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
-            yield from self._read(file, parquet, tables.share(file, start, stop, rows), None, True)
+            groups = range(parquet.num_row_groups)
+            if stop - start < file.size_bytes:
+                rows = [parquet.metadata.row_group(number).num_rows for number in groups]
+                groups = tables.share(file, start, stop, rows)
+            yield from self._read(file, parquet, groups, None, True)
 
     def ranges_read(self, file: File, start: int, stop: int) -> list[tuple[int, int]] | None:
         is_small = self.context.needed is None or file.size_bytes < 4 * MIB

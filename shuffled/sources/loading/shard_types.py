@@ -176,6 +176,7 @@ class ShardTypes:
         # Where there are too few shards to keep the cores busy, their batches are parsed at once.
         threads = _most_threads() // len(self._reader.shards) if self._infers else 0
         types, has_table = self._first, False
+        checks_each_file = self._is_asked and not self._infers  # Even an empty one has its columns.
 
         def guess(group: list[ShardBatch]) -> tuple[list[ShardBatch], Types | None, list[pa.Table]]:
             """Make the tables, in the hope that no batch up to these changes the types."""
@@ -190,7 +191,7 @@ class ShardTypes:
                 self._check(types, wider, group)
                 types = wider
             for at, batch in enumerate(group):
-                if not (has_table and self._infers) or count_rows(batch.rows):
+                if count_rows(batch.rows) or checks_each_file or not has_table:
                     has_table = True
                     table = made[at] if known is types else self._table(batch, types)
                     yield TableSlice(table, batch.source, batch.first_row)
