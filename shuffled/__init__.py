@@ -5,10 +5,8 @@ The public interface is the names in this module, in `shuffled.aio`, and in the 
 """
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from shuffled import aio
 from shuffled.base.errors import (
     AbortedError,
     AuthError,
@@ -24,24 +22,6 @@ from shuffled.base.errors import (
     UnreachableError,
 )
 from shuffled.base.version import VERSION as __version__  # noqa: N811
-from shuffled.client.blocking import (
-    Client,
-    Dataset,
-    Loader,
-    Mixture,
-    Queue,
-    QueueLoader,
-    Shuffle,
-    Stream,
-    Weights,
-    connect,
-    mix,
-)
-from shuffled.client.client import Node
-from shuffled.client.queue.loader import QueueItem
-from shuffled.cluster.local import LocalCluster
-from shuffled.loader.packing.rows import pack
-from shuffled.rows.schemas.schema import Batch
 
 __all__ = [
     "AbortedError",
@@ -76,16 +56,48 @@ __all__ = [
     "pack",
 ]
 
-
 if TYPE_CHECKING:
+    from shuffled import aio
     from shuffled import dask as dask
     from shuffled import ray as ray
     from shuffled import spark as spark
     from shuffled import torch as torch
+    from shuffled.client.blocking import (
+        Client,
+        Dataset,
+        Loader,
+        Mixture,
+        Queue,
+        QueueLoader,
+        Shuffle,
+        Stream,
+        Weights,
+        connect,
+        mix,
+    )
+    from shuffled.client.client import Node
+    from shuffled.client.queue.loader import QueueItem
+    from shuffled.cluster.local import LocalCluster
+    from shuffled.loader.packing.rows import pack
+    from shuffled.rows.schemas.schema import Batch
 else:
+    # Names are imported on first use, so that a command, a node or a worker starts without those
+    # that it does not need. All that are not listed here are in `client.blocking`.
+    _HOMES = {
+        "Batch": "rows.schemas.schema",
+        "LocalCluster": "cluster.local",
+        "Node": "client.client",
+        "QueueItem": "client.queue.loader",
+        "pack": "loader.packing.rows",
+    }
 
-    def __getattr__(name: str) -> ModuleType:
-        """An adapter is imported on first use, and with it its engine."""
-        if name not in ("torch", "spark", "dask", "ray"):
+    def __getattr__(name: str) -> object:
+        if name in ("aio", "torch", "spark", "dask", "ray"):
+            return importlib.import_module(f"shuffled.{name}")
+        if name not in __all__:
             raise AttributeError(f"module 'shuffled' has no attribute {name!r}")
-        return importlib.import_module(f"shuffled.{name}")
+        home = importlib.import_module(f"shuffled.{_HOMES.get(name, 'client.blocking')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -104,7 +104,7 @@ def surface():
     for adapter in ADAPTERS:
         yield from of_adapter(adapter)
     below = {f"cache {name}": each for name, each in commands.commands["cache"].commands.items()}
-    for name, command in (commands.commands | below).items():
+    for name, command in {**commands.commands, **below}.items():
         shown = [each for each in command.params if not getattr(each, "hidden", False)]
         yield from (f"shuffled {name} {' '.join(each.opts)}" for each in shown)
         yield from (f"shuffled {name} {flag}" for each in shown for flag in each.secondary_opts)

@@ -19,6 +19,7 @@ GROWTH = 10
 # Time and memory may grow this much more than the job, for sorting, the caches and noise.
 GROWTH_MARGIN = 1.5
 MEDIAN_GOAL = 1.2
+_FAILED = []
 
 for module in sorted(Path(__file__).parent.glob("of_*.py")):
     importlib.import_module(f"bench.breadth.{module.stem}")
@@ -30,14 +31,17 @@ def _measured(name, arguments, scale):
     command += ["--inputs", arguments.inputs, "--rounds", str(arguments.rounds)]
     done = subprocess.run(command + ["--growth"] * arguments.growth, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"the case {name!r} has failed:\n{done.stderr}")
+        _FAILED.append(name)
+        print(f"the case {name!r} has failed:\n{done.stderr}", file=sys.stderr)
+        return None
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def _compare(names, arguments):
     rows = []
     for name in names:
-        seconds = _measured(name, arguments, arguments.scale)
+        if not (seconds := _measured(name, arguments, arguments.scale)):
+            continue
         ours, peer = seconds.pop("shuffled"), min(seconds, key=seconds.get)
         rows.append((seconds[peer] / ours, name, ours, peer, seconds[peer]))
         print(f"{rows[-1][0]:6.2f}  {name}", file=sys.stderr)
@@ -47,7 +51,7 @@ def _compare(names, arguments):
         misses += (is_miss := ratio < CASES[name].floor)
         below = f", under {CASES[name].floor}" * is_miss
         print(f"| {name} | {ours:.3f} | {peer} | {theirs:.3f} | {ratio:.2f}{below} |")
-    median = statistics.median(ratio for ratio, *_ in rows)
+    median = statistics.median([ratio for ratio, *_ in rows] or [0])
     print(f"\nOf {len(rows)} cases, {misses} are under their floor.", end=" ")
     print(f"The median ratio is {median:.2f}, and its goal is {MEDIAN_GOAL}.")
 
@@ -56,6 +60,8 @@ def _grow(names, arguments):
     rows = []
     for name in names:
         small, large = (_measured(name, arguments, arguments.scale * n) for n in (1, GROWTH))
+        if not (small and large):
+            continue
         rows.append((large["s"] / small["s"], large["MiB"] / small["MiB"], name, large))
         print(f"{rows[-1][0]:6.1f} {rows[-1][1]:6.1f}  {name}", file=sys.stderr)
     print(f"| Case, {GROWTH} times as large | s | MiB | Growth of time | Growth of memory |")
@@ -93,6 +99,8 @@ def main():
         arguments.inputs = arguments.inputs or stack.enter_context(tempfile.TemporaryDirectory())
         Path(arguments.inputs).mkdir(parents=True, exist_ok=True)
         (_grow if arguments.growth else _compare)(names, arguments)
+    if _FAILED:
+        sys.exit(f"these cases have failed: {'; '.join(_FAILED)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The one policy for waiting: a deadline that progress renews, backoff, and reports to the log."""
 
-import asyncio
 import logging
 import random
 import time
@@ -98,6 +97,8 @@ class Deadline:
         self.report(failure)
 
     async def back_off(self, failure: ShuffledError) -> None:
+        import asyncio  # The file command uses deadlines too, and starts faster without this.
+
         self.survive(failure)
         await asyncio.sleep(min(backoff_s(self._failures), self.remaining_s))
         self._failures += 1

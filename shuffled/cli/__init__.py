@@ -1,53 +1,48 @@
 """The `shuffled` command."""
 
 import gc
+import importlib
 import os
 import signal
 import sys
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 import click
 
 from shuffled.base.version import VERSION
-from shuffled.cli import (
-    blocks,
-    cache,
-    demo,
-    doctor,
-    drain,
-    move_journal,
-    quota,
-    serve,
-    shuffle,
-    status,
-    url,
-)
 from shuffled.cli.console import EXPECTED, describe
 
+_BLOCK_COMMANDS = ("put", "get", "ls", "rm")
+_NAMES = ["serve", "status", "doctor", "drain", "quota", "move-journal", "url", *_BLOCK_COMMANDS]
+_NAMES += ["shuffle", "cache", "demo"]
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _Commands(Mapping[str, click.Command]):
+    """Each command is imported when it is asked for, so that none waits for the others' modules."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in _NAMES:
+            raise KeyError(name)
+        function = name.replace("-", "_")
+        module = "blocks" if name in _BLOCK_COMMANDS else function
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+@click.group(
+    commands=_Commands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(VERSION, message="shuffled %(version)s")
 def commands() -> None:
     """A peer-to-peer shuffle and block transfer service."""
-
-
-for command in (
-    serve.serve,
-    status.status,
-    doctor.doctor,
-    drain.drain,
-    quota.quota,
-    move_journal.move_journal,
-    blocks.put,
-    blocks.get,
-    blocks.ls,
-    blocks.rm,
-    url.url,
-    shuffle.shuffle,
-    cache.cache,
-    demo.demo,
-):
-    commands.add_command(command)
 
 
 def _terminated(number: int, _: object) -> NoReturn:
@@ -55,11 +50,15 @@ def _terminated(number: int, _: object) -> NoReturn:
 
 
 def main() -> NoReturn:
-    gc.freeze()  # What was imported stays, so neither a collection nor the exit need look at it.
     signal.signal(signal.SIGTERM, _terminated)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored.
         signal.signal(signal.SIGHUP, _terminated)
     try:
+        # What a command imports stays, so neither a collection nor the exit need look at it.
+        gc.disable()
+        commands.commands.get("".join(sys.argv[1:2]))
+        gc.freeze()
+        gc.enable()
         sys.exit(commands.main(prog_name="shuffled", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

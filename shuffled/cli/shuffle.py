@@ -8,16 +8,21 @@ import secrets
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from shuffled.base.units import parse_size
 from shuffled.cli import console
+from shuffled.file_job import pipes
+from shuffled.file_job.backend import Backend, ThisMachine
+from shuffled.file_job.overlap import check_outside
+from shuffled.file_job.plan import JobOptions, SortColumn
+from shuffled.file_job.run import run
+from shuffled.file_job.writing import PIPE
 from shuffled.protocol.kinds.shuffle import MAX_PARTITIONS
-
-if TYPE_CHECKING:
-    from shuffled.file_job.backends import Backend
+from shuffled.sources.options import FormatOptions
+from shuffled.sources.storage import shown
 
 Command = Callable[..., None]
 
@@ -210,15 +215,6 @@ def shuffle(
     IPC, .npy, JSON Lines, text, CSV, TSV or WebDataset. The order is random unless --by or --sort
     is given.
     """
-    # Nodes do not need these, and their start-up time counts.
-    from shuffled.file_job import pipes
-    from shuffled.file_job.overlap import check_outside
-    from shuffled.file_job.plan import JobOptions, SortColumn
-    from shuffled.file_job.run import run
-    from shuffled.file_job.writing import PIPE
-    from shuffled.sources.options import FormatOptions
-    from shuffled.sources.storage import shown
-
     if (by or sort) and seed is not None:
         flag = "--by groups" if by else "--sort sorts"
         raise click.UsageError(f"{flag} rows and --seed orders them at random: choose one.")
@@ -265,9 +261,7 @@ def _counted(count: int, noun: str) -> str:
 
 def _backend(
     workers: int | None, memory: str | None, dir: str | None, dask: str | None, registry: str | None
-) -> "Backend":
-    from shuffled.file_job.backends import DaskCluster, ThisMachine
-
+) -> Backend:
     if dask is None:
         if registry is not None:
             raise click.UsageError("--registry goes with --dask, and without it none is needed.")
@@ -282,4 +276,6 @@ def _backend(
         raise click.UsageError("With --dask, the workers are Dask's: leave out --workers.")
     if not (registry or os.environ.get("SHUFFLED_REGISTRY")):
         raise click.UsageError("--dask needs --registry, the cluster that holds the data.")
+    from shuffled.file_job.on_dask import DaskCluster  # Only this needs the client.
+
     return DaskCluster(dask, registry)

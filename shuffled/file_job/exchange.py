@@ -1,7 +1,6 @@
 """Where fragments wait between the workers that write them and those that read them."""
 
 import abc
-import functools
 import itertools
 import os
 import tempfile
@@ -13,13 +12,9 @@ import numpy as np
 import xxhash
 
 from shuffled.base.errors import CorruptionError
-from shuffled.client.blocking import Shuffle
 from shuffled.file_job.fragments import FragmentRun
-from shuffled.rows import ranges
-from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.ranges import Bytes, Ints
-from shuffled.rows.schemas.strings import Strings
 from shuffled.sources import storage, workers
 
 
@@ -121,33 +116,3 @@ class LocalExchange(Exchange):
         self._maps = []
         for file in self._files.values():
             file.close()
-
-
-class ClusterExchange(Exchange):
-    """This exchange keeps fragments on a cluster's nodes, as the rows of a shuffle by key."""
-
-    def __init__(self, shuffle: Shuffle) -> None:
-        self._shuffle = shuffle
-
-    def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None:
-        labels = _labels(self._shuffle.partitions)
-        batches = (Strings(run.data, np.diff(run.offsets), labels[run.buckets]) for run in runs)
-        self._shuffle.write(map_id, batches)
-
-    def read(self, bucket: int) -> Iterator[Bytes]:
-        for batch in self._shuffle.read(bucket):
-            if isinstance(batch, Strings) and len(batch.lengths):
-                yield from np.split(batch.data, ranges.offsets_of(batch.lengths)[1:-1])
-
-    def release(self) -> None:
-        self._shuffle.release()
-
-
-@functools.lru_cache(maxsize=4)
-def _labels(partitions: int) -> Words:
-    """Find a key for each partition that the key hash sends there."""
-    labels, start = np.zeros(partitions, np.uint64), 1
-    while not labels.all():
-        words = np.arange(start, start := start + 4 * partitions, dtype=np.uint64)
-        labels[keys.partitions_of([words], partitions)] = words
-    return labels

@@ -13,7 +13,7 @@ import numpy as np
 
 from shuffled.base.errors import LimitError, SchemaError
 from shuffled.file_job import ordering, output, pipes, plan, routing, tasks, unique, writing
-from shuffled.file_job.backends import Backend, Runtime
+from shuffled.file_job.backend import Backend, Runtime
 from shuffled.file_job.exchange import Exchange
 from shuffled.file_job.fragments import BucketSizes
 from shuffled.file_job.map_input import MapInput

@@ -1,90 +1,35 @@
-"""Where the file shuffle runs: its workers, and the exchanges between them."""
+"""The backend that runs a file job on Dask's workers, with a cluster for its exchanges."""
 
 import contextlib
+import functools
 import itertools
 import logging
-import os
 import secrets
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-from shuffled.base import cgroup
+import numpy as np
+
 from shuffled.base.errors import DataLostError, DeadlineError, ShuffledError
 from shuffled.base.extras import need_extra
-from shuffled.base.units import GIB, MIB
-from shuffled.client.blocking import Client, connect
+from shuffled.client.blocking import Client, Shuffle, connect
+from shuffled.file_job.backend import AMPLE_WORKER_BYTES, LEAST_WORKER_BYTES, Runtime
 from shuffled.file_job.dask_executor import DaskExecutor
-from shuffled.file_job.exchange import ClusterExchange, Exchange, LocalExchange, MemoryBudget
+from shuffled.file_job.exchange import Exchange
+from shuffled.file_job.fragments import FragmentRun
 from shuffled.file_job.ordering import WorkerLimits
 from shuffled.rows import ranges
-from shuffled.sources import workers
+from shuffled.rows.hashing import keys
+from shuffled.rows.hashing.keys import Words
+from shuffled.rows.ranges import Bytes
+from shuffled.rows.schemas.strings import Strings
 from shuffled.sources.formats.format import Split
 
-# A worker gets this much to put a partition in order, whatever --memory says.
-LEAST_WORKER_BYTES = 96 * MIB
-AMPLE_WORKER_BYTES = 768 * MIB  # This is enough for the largest partition that the command chooses.
-_WORKER_OVERHEAD_BYTES = 96 * MIB  # A worker needs this for the batches that it reads and writes.
 _ANSWER_S = 10.0  # The registry and the scheduler get this long to answer.
 _FIRST_WORKER_S = 60.0
 _TTL_S = 60.0  # If this process is killed, its data stays on the cluster for this long.
-
-
-class Runtime(NamedTuple):
-    """This is what an open backend gives a job: workers, exchanges, and each worker's limits."""
-
-    executor: Executor
-    new_exchange: Callable[[int, int], Exchange]  # It takes the numbers of maps and of buckets.
-    limits: WorkerLimits
-
-
-@dataclass(frozen=True)
-class ThisMachine:
-    """This backend runs the job on threads of this process.
-
-    Nodes would only add processes to start, and copies of each row.
-    """
-
-    workers: int
-    memory_bytes: int
-    scratch: str | None
-
-    @classmethod
-    def fitting(cls, count: int | None, memory_bytes: int | None, scratch: str | None) -> Self:
-        """Fill in defaults that follow the machine and the limits of this process's cgroup."""
-        machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        share_bytes = cgroup.default_memory_bytes(most_bytes=machine_bytes // 2)
-        fed = max(1, share_bytes // (LEAST_WORKER_BYTES + _WORKER_OVERHEAD_BYTES))
-        count = count or min(cgroup.usable_cores(), fed)
-        if memory_bytes is None:
-            memory_bytes = min(max(2 * GIB, count * AMPLE_WORKER_BYTES), share_bytes)
-        return cls(count, memory_bytes, scratch)
-
-    def locate(self, split: Split) -> Split:
-        return split
-
-    @contextlib.contextmanager
-    def open(self, paths: list[Path], worker_bytes: int) -> Iterator[Runtime]:
-        """Start the workers, each of which needs `worker_bytes`. The exchanges get the rest."""
-        limits = WorkerLimits(
-            max(LEAST_WORKER_BYTES, self.memory_bytes // self.workers), self.scratch
-        )
-        budget = MemoryBudget(
-            self.memory_bytes - self.workers * min(limits.memory_bytes, worker_bytes)
-        )
-        ranges.keep_steps_on_the_heap()
-        if self.scratch:
-            Path(self.scratch).mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as exchanges, workers.pool(self.workers) as pool:
-
-            def new_exchange(maps: int, buckets: int) -> Exchange:
-                exchange = LocalExchange(maps, budget, self.scratch)
-                exchanges.callback(exchange.release)
-                return exchange
-
-            yield Runtime(pool, new_exchange, limits)
 
 
 @dataclass(frozen=True)
@@ -181,4 +126,31 @@ def _thread_bytes(dask: Any) -> int:
     return int(max(LEAST_WORKER_BYTES, min([2 * AMPLE_WORKER_BYTES, *shares]) // 2))
 
 
-Backend = ThisMachine | DaskCluster
+class ClusterExchange(Exchange):
+    """This exchange keeps fragments on a cluster's nodes, as the rows of a shuffle by key."""
+
+    def __init__(self, shuffle: Shuffle) -> None:
+        self._shuffle = shuffle
+
+    def write(self, map_id: int, runs: Iterable[FragmentRun]) -> None:
+        labels = _labels(self._shuffle.partitions)
+        batches = (Strings(run.data, np.diff(run.offsets), labels[run.buckets]) for run in runs)
+        self._shuffle.write(map_id, batches)
+
+    def read(self, bucket: int) -> Iterator[Bytes]:
+        for batch in self._shuffle.read(bucket):
+            if isinstance(batch, Strings) and len(batch.lengths):
+                yield from np.split(batch.data, ranges.offsets_of(batch.lengths)[1:-1])
+
+    def release(self) -> None:
+        self._shuffle.release()
+
+
+@functools.lru_cache(maxsize=4)
+def _labels(partitions: int) -> Words:
+    """Find a key for each partition that the key hash sends there."""
+    labels, start = np.zeros(partitions, np.uint64), 1
+    while not labels.all():
+        words = np.arange(start, start := start + 4 * partitions, dtype=np.uint64)
+        labels[keys.partitions_of([words], partitions)] = words
+    return labels
