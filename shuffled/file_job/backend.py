@@ -1,6 +1,7 @@
 """Where the file shuffle runs: its workers, and the exchanges between them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -41,6 +42,10 @@ class Backend(Protocol):
     def scratch(self) -> str | None:
         """This folder is used in place of the temporary one."""
 
+    @property
+    def memory(self) -> MemoryBudget:
+        """Small files stay in memory between the passes, for as long as this has room."""
+
     def locate(self, split: Split) -> Split:
         """Return a split as the workers can find it."""
 
@@ -72,6 +77,10 @@ class ThisMachine:
             memory_bytes = min(max(2 * GIB, count * AMPLE_WORKER_BYTES), share_bytes)
         return cls(count, memory_bytes, scratch)
 
+    @functools.cached_property
+    def memory(self) -> MemoryBudget:
+        return MemoryBudget(self.memory_bytes // 8)
+
     def locate(self, split: Split) -> Split:
         return split
 
@@ -82,7 +91,9 @@ class ThisMachine:
             max(LEAST_WORKER_BYTES, self.memory_bytes // self.workers), self.scratch
         )
         budget = MemoryBudget(
-            self.memory_bytes - self.workers * min(limits.memory_bytes, worker_bytes)
+            self.memory_bytes
+            - self.memory.taken_bytes
+            - self.workers * min(limits.memory_bytes, worker_bytes)
         )
         ranges.keep_steps_on_the_heap()
         if self.scratch:

@@ -39,14 +39,15 @@ class MemoryBudget:
     """This counts the memory that the exchanges of a job share."""
 
     def __init__(self, size_bytes: int) -> None:
-        self._left_bytes = size_bytes
+        self.taken_bytes = 0
+        self._size_bytes = size_bytes
         self._lock = threading.Lock()
 
     def take(self, size_bytes: int) -> bool:
         """Take memory if it fits, and say whether it did. A negative size gives memory back."""
         with self._lock:
-            fits = size_bytes <= max(self._left_bytes, 0)
-            self._left_bytes -= size_bytes * fits
+            fits = size_bytes <= max(self._size_bytes - self.taken_bytes, 0)
+            self.taken_bytes += size_bytes * fits
         return fits
 
 

@@ -1,20 +1,24 @@
 """The rows of one map, as each pass over the input sees them."""
 
+import collections
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shuffled.file_job import columns, fragments
+from shuffled.file_job import columns, fragments, joining
 from shuffled.file_job.exchange import Exchange
+from shuffled.file_job.joining import FileBatch
+from shuffled.file_job.plan import SeededSplit
 from shuffled.file_job.reading import JobTypes
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import Lane, RowLayout
 from shuffled.rows.ranges import Bytes, Ints
 from shuffled.sources import naming, workers
 from shuffled.sources.cells.inference import Types
-from shuffled.sources.formats.format import Columns, Format, Split, Values, count_rows
+from shuffled.sources.formats.format import Columns, Format, Values, count_rows
 from shuffled.sources.storage import File
 
 # A position is a map's number above the number of a row in that map.
@@ -26,7 +30,7 @@ POSITIONS = RowLayout((Lane(0, 8),))
 class InputBatch:
     """This is a batch as its format has read it, with its position and the rows to keep."""
 
-    file: File
+    file: File  # It is the first one, if the rows of several were joined.
     data: Any
     columns: Columns
     types: Types  # Its keys are read with these.
@@ -34,6 +38,8 @@ class InputBatch:
     position: int  # This is the position of its first row.
     kept: Ints | None  # These rows are not duplicates. None means all of them.
     kept_before: int  # Its map has kept this many rows before it.
+    # Its kept rows take their random numbers from these streams, each with a first and a count.
+    draws: list[tuple[int, int, int]]
 
     @property
     def kept_count(self) -> int:
@@ -63,31 +69,55 @@ class MapInput:
 
     format: Format
     map_id: int
-    splits: list[Split]
+    splits: list[SeededSplit]
     key_names: Sequence[str]  # Their types are inferred, unless an earlier pass has settled them.
     types: JobTypes
     duplicates: Exchange | None = None  # It has a bucket of positions for each map.
+    joins: bool = True  # Small batches of several files are joined.
 
     def __post_init__(self) -> None:
         self.used = [self.types]  # Its keys were read with each of these, and the last holds all.
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(each.split.size_bytes for each in self.splits)
+
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[InputBatch]:
         """Yield the map's batches. Some have no rows, and they may lack all but `columns`."""
-        dropped = self._dropped()
+        dropped, drawn = self._dropped(), collections.Counter[int]()
         done = kept_before = 0
-        for split in self.splits:
+        read = self._read(columns)
+        for parts in joining.groups(read) if self.joins else ([each] for each in read):
+            file, data = parts[0].file, joining.joined([part.data for part in parts])
+            ends = [0, *itertools.accumulate(part.count for part in parts)]
+            count, found = ends[-1], self.format.columns(data, file)
+            if count and self.key_names:
+                self._widen(found.scan(self.types.keys, self.key_names, as_keys=True))
+            bits = np.unpackbits(dropped[done // 8 : (done + count) // 8 + 1])[done % 8 :]
+            kept, draws = None, []
+            if bits[:count].any():
+                kept = np.flatnonzero(np.append(bits, np.zeros(count, np.uint8))[:count] == 0)
+                ends = kept.searchsorted(ends).tolist()
+            for part, (start, stop) in zip(parts, itertools.pairwise(ends), strict=True):
+                draws.append((part.stream, drawn[part.stream], stop - start))
+                drawn[part.stream] += stop - start
+            place = self.map_id << ROW_BITS | done, kept, kept_before, draws
+            yield InputBatch(file, data, found, self.types.keys, count, *place)
+            done, kept_before = done + count, kept_before + ends[-1]
+
+    def _read(self, columns: Sequence[str] | None) -> Iterator[FileBatch]:
+        """A batch without rows only shows a schema, so it comes only if its split has no other."""
+        for split, stream in self.splits:
+            empty, has_rows = None, False
             for data in self.format.read(split, columns):
                 workers.check()
-                count, found = count_rows(data), self.format.columns(data, split.file)
-                if count and self.key_names:
-                    self._widen(found.scan(self.types.keys, self.key_names, as_keys=True))
-                bits = np.unpackbits(dropped[done // 8 : (done + count) // 8 + 1])[done % 8 :]
-                kept = None
-                if bits[:count].any():
-                    kept = np.flatnonzero(np.append(bits, np.zeros(count, np.uint8))[:count] == 0)
-                place = self.map_id << ROW_BITS | done, kept, kept_before
-                yield (batch := InputBatch(split.file, data, found, self.types.keys, count, *place))
-                done, kept_before = done + count, kept_before + batch.kept_count
+                if (batch := FileBatch(split.file, stream, data, count_rows(data))).count:
+                    has_rows = True
+                    yield batch
+                else:
+                    empty = empty or batch
+            if empty and not has_rows:
+                yield empty
             split.file.check_unchanged()
 
     def _widen(self, keys: Types) -> None:

@@ -17,7 +17,7 @@ from shuffled.base.extras import need_extra
 from shuffled.client.blocking import Client, Shuffle, connect
 from shuffled.file_job.backend import AMPLE_WORKER_BYTES, LEAST_WORKER_BYTES, Runtime
 from shuffled.file_job.dask_executor import DaskExecutor
-from shuffled.file_job.exchange import Exchange
+from shuffled.file_job.exchange import Exchange, MemoryBudget
 from shuffled.file_job.fragments import FragmentRun
 from shuffled.file_job.ordering import WorkerLimits
 from shuffled.rows import ranges
@@ -40,6 +40,7 @@ class DaskCluster:
     registry: str | None
     workers = 4  # These threads of this process only look at the files.
     scratch = None
+    memory = MemoryBudget(0)  # The workers read each file themselves.
 
     def __post_init__(self) -> None:
         need_extra("dask", "distributed", needed_by="--dask")

@@ -16,6 +16,7 @@ SMALL_PARTITION_BYTES = 32 * MIB
 LARGE_PARTITION_BYTES = 256 * MIB
 MAX_FILE_MAPS = 4096
 _MANY_PARTITIONS = 64
+_MOST_SMALL_SPLITS = 256
 
 
 class SortColumn(NamedTuple):
@@ -80,14 +81,30 @@ class Side(NamedTuple):
     share_before_next: float  # This side and those before it get this share of all rows.
 
 
+class SeededSplit(NamedTuple):
+    """A split's rows draw their partitions from this one of the seed's random streams."""
+
+    split: Split
+    stream: int
+
+
 def choose_partitions(size_bytes: int) -> int:
     small = min(-(-size_bytes // SMALL_PARTITION_BYTES), _MANY_PARTITIONS)
     return max(1, small, -(-size_bytes // LARGE_PARTITION_BYTES))
 
 
-def choose_maps(splits: list[Split]) -> list[list[Split]]:
-    step = -(-len(splits) // MAX_FILE_MAPS)
-    return [splits[start : start + step] for start in range(0, len(splits), step)]
+def choose_maps(splits: list[Split], most_bytes: int) -> list[list[SeededSplit]]:
+    """Number the random streams, and gather small ones into maps of up to `most_bytes`."""
+    step, size_bytes = -(-len(splits) // MAX_FILE_MAPS), 0
+    maps: list[list[SeededSplit]] = []
+    for stream, start in enumerate(range(0, len(splits), step)):
+        more_bytes = sum(split.size_bytes for split in splits[start : start + step])
+        if not maps or size_bytes + more_bytes > most_bytes or len(maps[-1]) >= _MOST_SMALL_SPLITS:
+            maps.append([])
+            size_bytes = 0
+        maps[-1] += [SeededSplit(split, stream) for split in splits[start : start + step]]
+        size_bytes += more_bytes
+    return maps
 
 
 def choose_sides(options: JobOptions, size_bytes: int) -> list[Side]:

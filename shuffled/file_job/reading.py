@@ -3,19 +3,23 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from shuffled.base.units import MIB
+from shuffled.file_job.backend import Backend
+from shuffled.file_job.exchange import MemoryBudget
 from shuffled.file_job.plan import JobOptions
-from shuffled.sources import naming, storage, workers
+from shuffled.sources import downloads, naming, storage, workers
 from shuffled.sources.cells import inference
 from shuffled.sources.cells.inference import Seen, Types
 from shuffled.sources.formats import doubtful_keys, untyped
 from shuffled.sources.formats.format import Columns, Format, Split, count_rows
 from shuffled.sources.inputs import Inputs
+from shuffled.sources.storage import File
 
 SPLIT_BYTES = 32 * MIB  # the order of a seeded shuffle depends on this
+_LOCAL_TASKS = 64  # So many tasks look at local files, however many those are.
 
 
 class JobTypes(NamedTuple):
@@ -85,13 +89,26 @@ class JobInput:
             raise ValueError(f"for {flags[absent[0]]}, {message}")
 
 
+def _cut(format: Format, files: list[File], memory: MemoryBudget) -> list[Split]:
+    """Cut files into splits. A small file is read once, and kept if there is room."""
+    splits: list[Split] = []
+    for file in files:
+        workers.check()
+        is_small = file.size_bytes <= SPLIT_BYTES // 32
+        for split in format.splits(downloads.whole(file) if is_small else file, SPLIT_BYTES):
+            rows_bytes = split.size_bytes if split.batches else 0
+            is_kept = memory.take(file.size_bytes * is_small + rows_bytes)
+            splits.append(split if is_kept else replace(split, file=file, batches=None))
+    return splits
+
+
 def open_input(
-    inputs: Inputs, options: JobOptions, threads: int, scratch: str | None, *, converts: bool
+    inputs: Inputs, options: JobOptions, backend: Backend, *, converts: bool
 ) -> JobInput:
     """Check each file as far as is quick, and cut it into splits."""
     needed = [*dict.fromkeys([*options.columns, *options.keys])] if options.columns else None
     own = format = inputs.new_format(
-        needed=needed, scratch=scratch, copies=not converts, is_sorted=bool(options.sort)
+        needed=needed, scratch=backend.scratch, copies=not converts, is_sorted=bool(options.sort)
     )
     if converts and not format.takes_keys:
         from shuffled.sources.formats.as_tables import AsTables
@@ -104,8 +121,10 @@ def open_input(
             "those columns with --no-hive"
         )
     is_local = all(file.is_local for file in inputs.files)
-    with workers.pool(threads if is_local else storage.REQUESTS_AT_ONCE) as pool:
-        cuts = [functools.partial(format.splits, file, SPLIT_BYTES) for file in inputs.files]
+    with workers.pool(backend.workers if is_local else storage.REQUESTS_AT_ONCE) as pool:
+        files, step = inputs.files, 1 + is_local * len(inputs.files) // _LOCAL_TASKS
+        some = (files[start : start + step] for start in range(0, len(files), step))
+        cuts = [functools.partial(_cut, format, each, backend.memory) for each in some]
         splits = list(itertools.chain.from_iterable(workers.results(pool, cuts)))
     format.agree(splits)
     for flag, columns in options.named_columns.items():

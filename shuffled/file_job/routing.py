@@ -49,7 +49,7 @@ class MapSurvey(NamedTuple):
 
 def survey(map_input: MapInput, sorting: Sorting, keys: int, all_bytes: int) -> MapSurvey:
     """Count a map's rows, and sample its share of so many keys from an input of that size."""
-    size_bytes = sum(split.size_bytes for split in map_input.splits)
+    size_bytes = map_input.size_bytes
     sample = ordering.KeyReservoir(1 + keys * size_bytes // all_bytes, map_input.map_id << ROW_BITS)
     rows = 0
     for batch in map_input.batches(sorting.names):
@@ -94,8 +94,10 @@ class Router:
                 batch.of_kept(ordering.ranges_of(found, batch.position, b)) for b in self.bounds
             ]
         else:
-            rows = map_input.map_id, batch.kept_before, batch.kept_count
-            within = [permutation.scatter(options.seed or 0, *rows, count) for count in counts]
+            within = [
+                np.concatenate([permutation.scatter(options.seed or 0, *d, n) for d in batch.draws])
+                for n in counts
+            ]
         if len(self.sides) == 1:
             return within[0]
         sides, ids = (

@@ -12,12 +12,22 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from shuffled.base.errors import LimitError, SchemaError
-from shuffled.file_job import ordering, output, pipes, plan, routing, tasks, unique, writing
+from shuffled.file_job import (
+    ordering,
+    output,
+    pipes,
+    plan,
+    reading,
+    routing,
+    tasks,
+    unique,
+    writing,
+)
 from shuffled.file_job.backend import Backend, Runtime
 from shuffled.file_job.exchange import Exchange
 from shuffled.file_job.fragments import BucketSizes
 from shuffled.file_job.map_input import MapInput
-from shuffled.file_job.plan import JobOptions, Side
+from shuffled.file_job.plan import JobOptions, SeededSplit, Side
 from shuffled.file_job.reading import JobInput, JobTypes, open_input
 from shuffled.file_job.routing import Router, Sorting
 from shuffled.file_job.writing import FileWriter
@@ -29,7 +39,6 @@ from shuffled.rows.stored.meta import OutputMeta, joint_schema
 from shuffled.sources import workers
 from shuffled.sources.cells import inference
 from shuffled.sources.cells.inference import Types
-from shuffled.sources.formats.format import Split
 from shuffled.sources.inputs import Inputs
 
 T = TypeVar("T")
@@ -60,7 +69,7 @@ def run(
     is_unknown = inputs.files[0].label and inputs.context.is_guessed
     if converts and is_unknown and inputs.format_name == "text":
         raise ValueError("say what standard input is with --format: csv, tsv, jsonl or text")
-    found = open_input(inputs, options, backend.workers, backend.scratch, converts=converts)
+    found = open_input(inputs, options, backend, converts=converts)
     writer = writing.new_writer(inputs, found.format, name, options, out)
     splits = [backend.locate(split) for split in found.splits]
     size_bytes = sum(split.size_bytes for split in splits)
@@ -70,6 +79,7 @@ def run(
     paths = [Path(splits[0].file.name)] if splits[0].file.is_local else []
     needed = ordering.memory_to_permute if options.seed is not None else ordering.memory_to_sort
     bucket_bytes = ordering.STEP_BYTES if options.by and not options.sort else size_bytes // buckets
+    maps = plan.choose_maps(splits, reading.SPLIT_BYTES // 8)
     names: list[str] = []
     is_piped = out == writing.PIPE
     with (
@@ -80,7 +90,7 @@ def run(
             paths + target.shared_paths, needed(bucket_bytes // _USUAL_ROW_BYTES, bucket_bytes)
         ) as runtime,
     ):
-        job = _FileJob(found, plan.choose_maps(splits), size_bytes, runtime, console)
+        job = _FileJob(found, maps, size_bytes, runtime, console)
         duplicates = job.find_duplicates() if options.unique else 0
         router = job.survey(sides)
         exchange, sizes, schema, stored = job.read(router, writer)
@@ -101,8 +111,12 @@ def run(
 
 def _with_types(task: Callable[[MapInput], T], map_input: MapInput) -> tuple[T, list[JobTypes]]:
     """Run a task on a map, and also return the types with which it has read its keys."""
-    map_input = dataclasses.replace(map_input)  # Dask may run a task twice.
-    return task(map_input), map_input.used
+    try:
+        return task(copy := dataclasses.replace(map_input)), copy.used  # Dask may run a task twice.
+    except (SchemaError, LimitError, ValueError):
+        if len(map_input.splits) > 1:  # Only batches that are not joined know their own file.
+            task(dataclasses.replace(map_input, joins=False))
+        raise
 
 
 class _FileJob:
@@ -115,7 +129,7 @@ class _FileJob:
     def __init__(
         self,
         found: JobInput,
-        maps: list[list[Split]],
+        maps: list[list[SeededSplit]],
         size_bytes: int,
         runtime: Runtime,
         console: Reporter,
@@ -226,7 +240,7 @@ class _FileJob:
         if self._expected_rows not in (None, sizes.rows.sum()):
             raise ValueError("an input has changed while it was read")
         if (schema := _joint(files)) is None:
-            raise ValueError(f"{self._maps[0][0].file} has no columns")
+            raise ValueError(f"{self._input.splits[0].file} has no columns")
         return exchange, sizes, schema.pack(), stored
 
 

@@ -52,7 +52,7 @@ def read_map(
         batches = map_input.batches()
         if writer.uses_tables and map_input.format.infers:
             # A file that cannot be cut would leave the other cores idle.
-            is_large = sum(split.size_bytes for split in map_input.splits) > 2 * SPLIT_BYTES
+            is_large = map_input.size_bytes > 2 * SPLIT_BYTES
             batches = workers.alongside(scan, batches, in_parallel=is_large)
         for batch in batches:
             ids, done = router.route(map_input, batch) if batch.kept_count else None, 0

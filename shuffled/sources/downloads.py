@@ -18,7 +18,7 @@ _GAP_BYTES = 4 * KIB  # One request covers two ranges that are at most this far 
 
 @dataclasses.dataclass(frozen=True)
 class PrefetchedFile(File):
-    """This is a remote file of which some bytes are downloaded already.
+    """This is a file of which some bytes are in memory already.
 
     `parts` has those bytes in order, each with its offset.
     """
@@ -97,6 +97,13 @@ def read(file: File, start: int, stop: int) -> bytes:
     with file.open(1) as stream:
         stream.seek(start)
         return stream.read(stop - start)
+
+
+def whole(file: File) -> PrefetchedFile:
+    """Return a small file with all of its bytes, so that it need not be opened again."""
+    data = read(file, 0, file.size_bytes)
+    file.check_unchanged()
+    return PrefetchedFile(**vars(file), parts=[(0, data)])
 
 
 def prefetching(file: File) -> File:

@@ -140,7 +140,7 @@ def _check_cells(column, cells):
 def footer(data):
     with _refusals():
         whole = io.BytesIO(data + len(data).to_bytes(4, "little") + b"PAR1")
-        found = parquet_footer.annotations(whole)
+        found = parquet_footer.elements(whole).annotations
         parquet_footer.common([("a", found), ("b", found)])
 
 

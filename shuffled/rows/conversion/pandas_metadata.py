@@ -12,8 +12,10 @@ _NO_DTYPE = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
 
 
 def _read(fields: pa.Schema) -> dict[str, Any]:
+    if (text := (fields.metadata or {}).get(_KEY)) is None:
+        return {}
     try:
-        metadata = json.loads((fields.metadata or {}).get(_KEY, b"{}"))
+        metadata = json.loads(text)
     except ValueError:
         return {}
     return metadata if isinstance(metadata, dict) else {}
@@ -39,8 +41,7 @@ def named_range(fields: pa.Schema) -> range | None:
 
 def spell_out_index(batch: Any, first_row: int) -> Any:
     """Add the `named_range` of a table or a record batch as a column, if it has one."""
-    index, values = _range_index(batch.schema), named_range(batch.schema)
-    if index is None or values is None:
+    if (values := named_range(batch.schema)) is None or not (index := _range_index(batch.schema)):
         return batch
     name, metadata = str(index["name"]), _read(batch.schema)
     column = (first_row + np.arange(batch.num_rows)) * values.step + values.start

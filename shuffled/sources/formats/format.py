@@ -34,6 +34,9 @@ class Split:
     size_bytes: int  # The rows take roughly this much memory.
     details: Any = None  # The format has learnt this about the file.
     is_guess: bool = False  # the file is compressed, so `size_bytes` may be far off
+    # These are the batches of a small file, if `splits` has had to read them anyway. `read` uses
+    # them, and whoever keeps the split may drop them.
+    batches: Sequence[Any] | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 class Texts(NamedTuple):

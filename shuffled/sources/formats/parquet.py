@@ -36,6 +36,7 @@ from shuffled.sources.storage import File
 
 _SAMPLE_ROWS = 256  # The size of a row is measured on this many.
 _SAMPLE_BYTES = 64 * MIB  # One batch of those rows has at most this size.
+_COLUMN_BYTES = 64 * KIB
 _SAMPLE_VALUES = 4096  # This many values decide whether a column gets a dictionary.
 # So much of a remote file's row groups is downloaded ahead. Spark's have about 128 MiB.
 _GROUPS_AHEAD_BYTES = 160 * MIB
@@ -53,7 +54,7 @@ class _ParquetFacts:
 
     table: tables.TableFacts
     int96: str  # INT96 times are read in this unit.
-    codecs: Counter[str]  # This counts the bytes that each codec holds.
+    codecs: dict[str, int]  # This estimates the bytes that each codec holds.
     annotations: Annotations
 
 
@@ -105,40 +106,46 @@ class Parquet(tables.Tables):
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         with open_file(file, "us") as parquet:
-            metadata = parquet.metadata
-            table = self._facts(file, parquet.schema_arrow, metadata.num_rows > 0)
+            metadata, schema = parquet.metadata, parquet.schema_arrow
+            table = self._facts(file, schema, metadata.num_rows > 0)
+            with file.open() as stream, reading(file, "Parquet", ValueError):
+                elements = parquet_footer.elements(stream)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            codecs = Counter[str]()
-            for group in (group for group in groups if group.num_rows):
-                for column in map(group.column, range(group.num_columns)):
-                    codec = _CODECS.get(column.compression, column.compression)
-                    codecs[codec] += column.total_uncompressed_size
-            int96 = _int96_unit(file, parquet, range(len(groups)), self._used(parquet.schema_arrow))
-            row_bytes = _row_bytes(parquet) if groups else 0
-            sizes = [group.num_rows * row_bytes for group in groups]
-        with file.open() as stream, reading(file, "Parquet", ValueError):
-            annotations = parquet_footer.annotations(stream)
-        return tables.grouped(
-            file, sizes, size_bytes, _ParquetFacts(table, int96, codecs, annotations)
-        )
+            used, numbers = self._used(schema), range(len(groups))
+            int96 = _int96_unit(file, parquet, numbers, used) if elements.has_int96 else "us"
+            facts = _ParquetFacts(table, int96, _codecs(groups), elements.annotations)
+            # To measure the rows of a small file costs as much as to read them all.
+            is_small = len(groups) == 1 and groups[0].total_byte_size <= size_bytes // 16
+            if is_small and int96 == "us" and (read := _read_small(parquet, used, size_bytes // 4)):
+                return [Split(file, 0, 1, read[1], facts, batches=read[0])]
+            row_bytes = _row_bytes(parquet, used) if groups else 0
+        return tables.grouped(file, [g.num_rows * row_bytes for g in groups], size_bytes, facts)
 
     def agree(self, splits: Sequence[Split]) -> None:
         files: dict[File, _ParquetFacts] = {split.file: split.details for split in splits}
         self._agree_on_columns([(file, facts.table) for file, facts in files.items()])
-        codecs = sum((facts.codecs for facts in files.values()), Counter[str]())
+        codecs = Counter[str]()
+        for codec, size in (pair for facts in files.values() for pair in facts.codecs.items()):
+            codecs[codec] += size
         self.codec = max(codecs, key=lambda c: (c != "NONE", codecs[c]), default=None)
         voters = [pair for pair in files.items() if pair[1].table.has_rows] or [*files.items()][:1]
         self._annotations = parquet_footer.common([(f, self._kept(facts)) for f, facts in voters])
 
     def _kept(self, facts: _ParquetFacts) -> Annotations:
         """Return the annotations of the needed columns, under the names that were asked for."""
-        if (needed := self.context.needed) is None:
+        if (needed := self.context.needed) is None or not facts.annotations:
             return facts.annotations
         asked = {naming.find(facts.table.schema.names, name): name for name in needed}
         found = facts.annotations.items()
         return {(asked[name], a, b): each for (name, a, b), each in found if name in asked}
 
     def read(self, split: Split, columns: Sequence[str] | None = None) -> Iterator[Any]:
+        if split.batches:
+            done = 0
+            for batch in split.batches:
+                yield self._complete(split.file, split.details.table.stored, batch, done)
+                done += batch.num_rows
+            return
         file = downloads.prefetching(split.file)
         with open_file(file, split.details.int96) as parquet:
             groups = range(split.start, split.stop)
@@ -216,9 +223,39 @@ class Parquet(tables.Tables):
         parquet_footer.annotate(path, annotations)
 
 
-def _encoded_row_bytes(parquet: pq.ParquetFile, group: int) -> int:
-    metadata = parquet.metadata.row_group(group)
-    return int(max(1, metadata.total_byte_size // max(metadata.num_rows, 1)))
+def _codecs(groups: list[Any]) -> dict[str, int]:
+    """Estimate the bytes that each codec holds, from the first row group that has rows."""
+    found: dict[str, int] = {}
+    if first := next((group for group in groups if group.num_rows), None):
+        for column in map(first.column, range(first.num_columns)):
+            codec = _CODECS.get(name := column.compression, name)
+            found[codec] = found.get(codec, 0) + column.total_uncompressed_size * len(groups)
+    return found
+
+
+def _leaf_numbers(parquet: pq.ParquetFile, columns: Sequence[str] | None) -> list[int] | None:
+    if columns is None:
+        return None
+    paths = parquet.reader.column_paths
+    return [number for number, path in enumerate(paths) if _is_in(".".join(path), columns)]
+
+
+def _encoded_bytes(group: Any, leaves: list[int] | None) -> int:
+    if leaves is None:
+        return int(group.total_byte_size)
+    return sum(group.column(number).total_uncompressed_size for number in leaves)
+
+
+def _encoded_row_bytes(group: Any, leaves: list[int] | None) -> int:
+    return max(1, _encoded_bytes(group, leaves) // max(int(group.num_rows), 1))
+
+
+def _fixed_row_bytes(schema: pa.Schema, columns: Sequence[str] | None) -> int | None:
+    """Return the size of a row, if its types tell it."""
+    kinds = schema.types if columns is None else [schema.field(name).type for name in columns]
+    if not all(map(pa.types.is_primitive, kinds)):
+        return None
+    return max(1, sum(kind.bit_width for kind in kinds if kind != pa.null()) // 8)
 
 
 def _decoded_bytes(batch: pa.RecordBatch) -> int:
@@ -233,32 +270,57 @@ def _size_bytes(array: pa.Array) -> int:
         return int(array.get_total_buffer_size())
 
 
-def _row_bytes(parquet: pq.ParquetFile) -> int:
+def _row_bytes(parquet: pq.ParquetFile, columns: list[str] | None) -> int:
     """Measure the size of a row, since encoded sizes say little about memory.
 
-    Seeded orders depend on the result.
+    The splits of a file with several row groups, and so its seeded orders, depend on the result.
     """
-    encoded = _encoded_row_bytes(parquet, 0)
+    encoded = _encoded_row_bytes(parquet.metadata.row_group(0), _leaf_numbers(parquet, columns))
+    if parquet.num_row_groups == 1 and (fixed := _fixed_row_bytes(parquet.schema_arrow, columns)):
+        return max(fixed, encoded)
     step = _SAMPLE_ROWS
     while step > 1 and step * encoded > _SAMPLE_BYTES:
         step //= 2
     rows = size_bytes = 0
-    sample = parquet.iter_batches(step, range(parquet.num_row_groups), use_threads=False)
+    sample = parquet.iter_batches(step, range(parquet.num_row_groups), columns, False)
     for batch in itertools.islice(sample, _SAMPLE_ROWS // step):
         rows, size_bytes = rows + batch.num_rows, size_bytes + _decoded_bytes(batch)
     return max(size_bytes // rows, encoded) if rows else 1
+
+
+def _read_small(
+    parquet: pq.ParquetFile, columns: list[str] | None, most_bytes: int
+) -> tuple[list[pa.RecordBatch], int] | None:
+    """Return the batches of the only row group and their size, unless that is 0 or too large."""
+    batches, size_bytes = [], 0
+    for batch in read_groups(parquet, range(1), columns):
+        batches.append(batch)
+        if (size_bytes := size_bytes + batch.get_total_buffer_size()) > most_bytes:
+            return None
+    return (batches, size_bytes) if batches else None
 
 
 def read_groups(
     parquet: pq.ParquetFile, groups: range, columns: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
     """Read row groups in bounded batches. Each batch shows how many rows the next may have."""
-    is_flat = all(pa.types.is_primitive(kind) for kind in parquet.schema_arrow.types)
-    rows = BATCH_BYTES // (8 * max(len(parquet.schema), 1)) if is_flat else _SAMPLE_ROWS
-    for group in groups:
-        most = min(BATCH_ROWS, BATCH_BYTES // _encoded_row_bytes(parquet, group))
-        for batch in parquet.iter_batches(max(1, min(rows, most)), [group], columns, False):
-            rows = BATCH_BYTES * batch.num_rows // max(_decoded_bytes(batch), 1)
+    leaves, rows = _leaf_numbers(parquet, columns), 0
+    # Each column of a batch costs some calls, so wide rows need larger batches.
+    width = parquet.metadata.num_columns if leaves is None else len(leaves)
+    batch_bytes = max(BATCH_BYTES, min(width * _COLUMN_BYTES, 2 * BATCH_BYTES))
+    for number in groups:
+        group = parquet.metadata.row_group(number)
+        # Even if each row repeated all that is encoded, such a group would fit into one batch.
+        if (count := group.num_rows) * _encoded_bytes(group, leaves) <= _SAMPLE_BYTES:
+            small = parquet.read_row_group(number, columns, False).to_batches(BATCH_ROWS)
+            yield from small if count else ()
+            continue
+        if not rows:
+            fixed = _fixed_row_bytes(parquet.schema_arrow, columns)
+            rows = batch_bytes // fixed if fixed else _SAMPLE_ROWS
+        most = min(BATCH_ROWS, batch_bytes // _encoded_row_bytes(group, leaves))
+        for batch in parquet.iter_batches(max(1, min(rows, most)), [number], columns, False):
+            rows = batch_bytes * batch.num_rows // max(_decoded_bytes(batch), 1)
             parquet.reader.set_batch_size(max(1, min(rows, most)))
             yield batch
 
@@ -280,7 +342,7 @@ def _downloaded(
         groups, chunks, sizes = groups[count:], chunks[count:], sizes[count:]
 
 
-def _is_in(path: str, columns: list[str] | None) -> bool:
+def _is_in(path: str, columns: Sequence[str] | None) -> bool:
     return columns is None or f"{path}.".startswith(tuple(f"{name}." for name in columns))
 
 

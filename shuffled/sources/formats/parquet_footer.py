@@ -6,6 +6,7 @@ stored alike, so it is enough to put the annotations back into the schema, which
 compact encoding.
 """
 
+import collections
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _ST
 _SCHEMA = 2  # This is a field of FileMetaData.
 # These are fields of SchemaElement.
 _TYPE, _LENGTH, _NAME, _CHILDREN, _CONVERTED, _LOGICAL = 1, 2, 4, 5, 6, 10
+_INT96 = 3  # This is a physical type.
 # The members of LogicalType, and the values of ConvertedType, that pyarrow does not write back.
 _LOGICAL_NAMES = {4: "ENUM", 7: "TIME", 12: "JSON", 13: "BSON", 14: "UUID", 16: "VARIANT"}
 _LOGICAL_NAMES |= {17: "GEOMETRY", 18: "GEOGRAPHY"}
@@ -181,10 +183,27 @@ def _read_footer(stream: Any) -> bytes:
     return footer
 
 
-def annotations(stream: Any) -> Annotations:
-    """Read those annotations of a file that pyarrow would lose."""
-    places = _places(_schema(_read_footer(stream))[1])
-    return {place: found for place, element in places if (found := _annotation(element))}
+class Elements(NamedTuple):
+    """This is what the schema in a footer says, beyond what pyarrow tells quickly."""
+
+    start: bytes  # These bytes of the footer end with the schema.
+    annotations: Annotations  # pyarrow would lose these.
+    has_int96: bool
+
+
+_recent = collections.deque[Elements](maxlen=1)  # Most files have the schema of the one before.
+
+
+def elements(stream: Any) -> Elements:
+    footer = _read_footer(stream)
+    for known in tuple(_recent):
+        if footer.startswith(known.start):
+            return known
+    _, listed, stop = _schema(footer)
+    annotations = {place: found for place, each in _places(listed) if (found := _annotation(each))}
+    has_int96 = any(_integer(each, _TYPE) == _INT96 for each in listed)
+    _recent.append(new := Elements(footer[:stop], annotations, has_int96))
+    return new
 
 
 def _meaning(annotation: Annotation | None) -> object:
@@ -205,7 +224,7 @@ def _meaning(annotation: Annotation | None) -> object:
 def common(files: Sequence[tuple[object, Annotations]]) -> Annotations:
     """Return the annotations for the rows of all these files."""
     (first, expected), joint = files[0], dict(files[0][1])
-    for file, found in files[1:]:
+    for file, found in (pair for pair in files if pair[1] is not expected):
         for place in sorted({*expected, *found}):
             both = expected.get(place), found.get(place)
             if _meaning(both[0]) != _meaning(both[1]):

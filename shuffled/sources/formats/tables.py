@@ -1,6 +1,7 @@
 """What Parquet and Arrow IPC share: their batches are Arrow's, with a schema for each file."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,10 +18,12 @@ from shuffled.rows.conversion import arrow_lanes, arrow_types, json_text
 from shuffled.rows.conversion.pandas_metadata import spell_out_index
 from shuffled.rows.kernels import codes
 from shuffled.rows.schemas.categories import Categories
+from shuffled.rows.schemas.metadata import for_any_rows
 from shuffled.sources import naming
 from shuffled.sources.cells import arrays
 from shuffled.sources.cells.cells import Cells
 from shuffled.sources.cells.inference import Seen, Types
+from shuffled.sources.downloads import PrefetchedFile
 from shuffled.sources.formats.format import Columns, Context, Format, Split, Values, no_column
 from shuffled.sources.options import columns_advice
 from shuffled.sources.storage import File
@@ -34,6 +37,7 @@ class TableFacts:
 
     schema: pa.Schema  # It includes the Hive keys, and an index that pandas keeps as metadata.
     has_rows: bool
+    stored: pa.Schema  # This is the schema as the file has it.
 
 
 class Tables(Format):
@@ -45,9 +49,16 @@ class Tables(Format):
         super().__init__(context)
         self._drops_row_numbers = False
         self._orders: dict[str, pa.Array] = {}  # These columns sort as their categories do.
+        self._last_facts: tuple[pa.Schema, object, TableFacts] | None = None
 
     def _facts(self, file: File, schema: pa.Schema, has_rows: bool) -> TableFacts:
         """Describe a file's columns, and refuse those that no shuffle can hold."""
+        rest, last = ([name for name, _ in file.keys], has_rows), self._last_facts
+        if last is None or last[1] != rest or not last[0].equals(schema, check_metadata=True):
+            last = self._last_facts = schema, rest, self._new_facts(file, schema, has_rows)
+        return last[2]
+
+    def _new_facts(self, file: File, schema: pa.Schema, has_rows: bool) -> TableFacts:
         if len({*(names := schema.names)}) < len(names):
             twin = next(name for name in names if names.count(name) > 1)
             raise ValueError(f"{file} has several columns that are named {twin!r}")
@@ -57,7 +68,7 @@ class Tables(Format):
             except (TypeError, ShuffledError) as error:
                 raise type(error)(f"column {field.name!r} of {file}: {error}") from None
         empty = pa.Table.from_batches([], schema)
-        return TableFacts(self._complete(file, schema, empty, 0).schema, has_rows)
+        return TableFacts(self._complete(file, schema, empty, 0).schema, has_rows, schema)
 
     def _used(self, schema: pa.Schema, columns: Sequence[str] | None = None) -> list[str] | None:
         """List the columns that must be read, or return None for all. One counts the rows."""
@@ -66,7 +77,9 @@ class Tables(Format):
         return naming.needed(schema.names, columns) or schema.names[:1]
 
     def _agree_on_columns(self, files: Sequence[tuple[File, TableFacts]]) -> None:
-        schemas = [(file, facts.schema) for file, facts in files if facts.has_rows]
+        alike = itertools.groupby(files, lambda pair: id(pair[1]))
+        firsts = (next(pairs) for _, pairs in alike)
+        schemas = [(file, facts.schema) for file, facts in firsts if facts.has_rows]
         if any(ROW_LABELS not in schema.names for _, schema in schemas):
             self._drops_row_numbers = True
         if self.context.needed is not None:
@@ -114,7 +127,8 @@ class Tables(Format):
     def _complete(self, file: File, schema: pa.Schema, batch: Any, first_row: int) -> Any:
         if self._drops_row_numbers:
             batch = without_row_numbers(batch)
-        return with_keys(spell_out_index(batch, first_row), file, self.context, schema.names)
+        batch = spell_out_index(batch, first_row)
+        return with_keys(batch, file, self.context, schema.names) if file.keys else batch
 
     def columns(self, batch: Any, file: File | None = None) -> Columns:
         return TableColumns(batch)
@@ -256,6 +270,24 @@ def without_row_numbers(batch: Any) -> Any:
     return batch.drop_columns([ROW_LABELS]).replace_schema_metadata(metadata)
 
 
+def has_categories(schema: pa.Schema) -> bool:
+    parts = (part for kind in schema.types for part in arrow_types.parts(kind))
+    return any(map(pa.types.is_dictionary, parts))
+
+
+def is_alike(one: pa.Schema, other: pa.Schema) -> bool:
+    """Tell whether two schemas differ at most in what they say of their own rows as a whole."""
+    if one.equals(other, check_metadata=True):
+        return True
+    return bool(for_any_rows(one).equals(for_any_rows(other), check_metadata=True))
+
+
+def joined(batches: Sequence[Any]) -> pa.Table:
+    """Copy tables or record batches whose schemas are alike to one table."""
+    parts = [part for b in batches for part in (b.to_batches() if isinstance(b, pa.Table) else [b])]
+    return pa.Table.from_batches(parts).combine_chunks()
+
+
 def grouped(file: File, sizes: Iterable[int], size_bytes: int, details: Any) -> list[Split]:
     """Gather whole row groups or record batches into splits."""
     splits = []
@@ -284,6 +316,8 @@ def share(file: File, start: int, stop: int, sizes: Sequence[int]) -> range:
 
 def source(file: File) -> Any:
     """Open a file for pyarrow, which reads one of its own without the GIL and without a copy."""
+    if isinstance(file, PrefetchedFile) and file.is_complete:
+        return pa.BufferReader(file.parts[0][1])
     if file.is_local:
         return pa.OSFile(os.fsencode(file.name))
     return pa.PythonFile(file.open(), "r")
