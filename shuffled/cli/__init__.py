@@ -56,10 +56,13 @@ def main() -> NoReturn:
     try:
         # What a command imports stays, so neither a collection nor the exit need look at it.
         gc.disable()
-        commands.commands.get("".join(sys.argv[1:2]))
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else NumPy starts one for each core.
+        commands.commands.get(name := "".join(sys.argv[1:2]))
         gc.freeze()
         gc.enable()
-        sys.exit(commands.main(prog_name="shuffled", standalone_mode=False) or 0)
+        status = commands.main(prog_name="shuffled", standalone_mode=False) or 0
+        # This command has closed and flushed all it wrote, and Python is slow to free the rest.
+        (os._exit if name == "shuffle" else sys.exit)(status)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shuffled.file_job import keys
 from shuffled.file_job.keys import SortKeys
 from shuffled.rows import ranges
 from shuffled.rows.conversion import arrow_lanes, arrow_types
+from shuffled.rows.conversion import compute as pc
 from shuffled.rows.hashing import keys as hashing
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import LENGTH

@@ -90,11 +90,8 @@ class ThisMachine:
         limits = WorkerLimits(
             max(LEAST_WORKER_BYTES, self.memory_bytes // self.workers), self.scratch
         )
-        budget = MemoryBudget(
-            self.memory_bytes
-            - self.memory.taken_bytes
-            - self.workers * min(limits.memory_bytes, worker_bytes)
-        )
+        working_bytes = self.workers * min(limits.memory_bytes, worker_bytes)
+        budget = MemoryBudget(self.memory_bytes - self.memory.taken_bytes - working_bytes)
         ranges.keep_steps_on_the_heap()
         if self.scratch:
             Path(self.scratch).mkdir(parents=True, exist_ok=True)

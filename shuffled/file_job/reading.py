@@ -107,8 +107,9 @@ def open_input(
 ) -> JobInput:
     """Check each file as far as is quick, and cut it into splits."""
     needed = [*dict.fromkeys([*options.columns, *options.keys])] if options.columns else None
+    facts = {"is_sorted": bool(options.sort), "first_file": inputs.files[0].name}
     own = format = inputs.new_format(
-        needed=needed, scratch=backend.scratch, copies=not converts, is_sorted=bool(options.sort)
+        needed=needed, scratch=backend.scratch, copies=not converts, **facts
     )
     if converts and not format.takes_keys:
         from shuffled.sources.formats.as_tables import AsTables
@@ -122,10 +123,11 @@ def open_input(
         )
     is_local = all(file.is_local for file in inputs.files)
     with workers.pool(backend.workers if is_local else storage.REQUESTS_AT_ONCE) as pool:
-        files, step = inputs.files, 1 + is_local * len(inputs.files) // _LOCAL_TASKS
+        splits = _cut(format, inputs.files[:1], backend.memory)
+        files, step = inputs.files[1:], 1 + is_local * len(inputs.files) // _LOCAL_TASKS
         some = (files[start : start + step] for start in range(0, len(files), step))
         cuts = [functools.partial(_cut, format, each, backend.memory) for each in some]
-        splits = list(itertools.chain.from_iterable(workers.results(pool, cuts)))
+        splits += list(itertools.chain.from_iterable(workers.results(pool, cuts)))
     format.agree(splits)
     for flag, columns in options.named_columns.items():
         try:

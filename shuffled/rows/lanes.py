@@ -170,18 +170,23 @@ class Rows:
 
     def take(self, order: Ints) -> Self:
         """Copy the rows with these numbers to new memory."""
-        starts = self.positions(order)
-        stops = self.positions(order + 1) if self.layout.levels > 1 else starts
-        lanes = []
+        starts, lanes = self.positions(order), []
+        items: dict[int, Ints] = {}  # This counts the items that each row has at an inner level.
         for lane, data in zip(self.layout.lanes, self.lanes, strict=True):
+            width = data.shape[1]
             if lane.level == 0:
-                lanes.append(ranges.allocate_rows(len(order), data.shape[1]))
-                kernels.take(lanes[-1], data, order)
+                lanes.append(ranges.allocate_rows(len(order), width))
+                if width:
+                    kernels.take(lanes[-1], data, order)
+                if lane.opens is not None:
+                    items[lane.opens] = lanes[-1].reshape(-1).view(LENGTH).astype(np.int64)
                 continue
-            at, width = starts[lane.level], data.shape[1]
-            counts = stops[lane.level] - at
-            taken = ranges.gather(data.reshape(-1), at * width, counts * width)
-            lanes.append(taken.reshape(counts.sum(), width))
+            at, counts = starts[lane.level], items[lane.level]
+            spans = (at, counts) if width == 1 else (at * width, counts * width)
+            taken = ranges.gather(data.reshape(-1), *spans) if width else data[:0]
+            lanes.append(taken.reshape(len(taken) // width if width else counts.sum(), width))
+            if lane.opens is not None:
+                items[lane.opens] = self.offsets[lane.opens][at + counts] - starts[lane.opens]
         return type(self)(self.layout, len(order), lanes)
 
     def sorted_by(self, ids: PartitionIds, partitions: int) -> tuple[Ints, Bytes]:

@@ -114,7 +114,8 @@ def format_of_suffix(suffix: str) -> str | None:
 def _format_of(files: list[File]) -> str:
     by_suffix: dict[str, File] = {}
     for file in files:
-        by_suffix.setdefault(suffix_of(file.path.name), file)
+        name = file.name.rpartition("/")[2] if file.is_local else file.path.name
+        by_suffix.setdefault(suffix_of(name), file)
     found: dict[str, File] = {}
     for suffix, file in by_suffix.items():
         found.setdefault(format_of_suffix(suffix) or _format_of_bytes(file, suffix), file)

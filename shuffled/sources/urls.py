@@ -20,7 +20,7 @@ _SHORTEST_SECRET = 6
 
 
 def is_url(name: str) -> bool:
-    return bool(_URL.match(name))
+    return "://" in name and bool(_URL.match(name))
 
 
 def scheme(url: str) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shuffled.rows import ranges
 from shuffled.rows.conversion import arrow_types as kinds
+from shuffled.rows.conversion import compute as pc
 from shuffled.rows.conversion.arrow_types import Path
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import Words
@@ -100,6 +100,19 @@ def words_of(array: pa.Array) -> Words | None:
     return words if nulls is None else np.where(nulls, keys.NULL, words)
 
 
+def sampled_words(array: pa.Array, rows: Ints) -> Words | None:
+    """Return a hash of the bytes of those rows that are not null, if the array is flat."""
+    if (nulls := _nulls(array)) is not None:
+        rows = rows[~nulls[rows]]
+    if kinds.is_bytes(array.type):
+        data, offsets = strings_of(array)
+        lengths = offsets[rows + 1] - (starts := offsets[rows])
+        return keys.of_ranges(ranges.gather(data, starts, lengths), ranges.offsets_of(lengths))
+    if pa.types.is_boolean(array.type) or not (width := getattr(array.type, "byte_width", 0)):
+        return None
+    return keys.of_ranges(_fixed(array)[rows].reshape(-1), np.arange(len(rows) + 1) * width)
+
+
 def plain(array: pa.Array) -> pa.Array:
     """Return the same values without an extension, a dictionary, views or a map around them."""
     kind = array.type
@@ -118,7 +131,12 @@ def plain(array: pa.Array) -> pa.Array:
 
 
 def _nulls(array: pa.Array) -> NDArray[np.bool_] | None:
-    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    if not array.null_count:
+        return None
+    valid, skip = np.frombuffer(array.buffers()[0], np.uint8)[array.offset // 8 :], array.offset % 8
+    bits = np.unpackbits(valid, count=skip + len(array), bitorder="little")
+    nulls: NDArray[np.bool_] = bits[skip:] == 0
+    return nulls
 
 
 def _fixed(array: pa.Array) -> Bytes:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shuffled.base.errors import SchemaError
 from shuffled.rows.conversion import arrow_lanes, columns, pandas_metadata
 from shuffled.rows.conversion import arrow_types as kinds
+from shuffled.rows.conversion import compute as pc
 
 
 def open_stream(data: Any) -> pa.RecordBatchReader:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shuffled.base.errors import SchemaError
 from shuffled.rows import ranges
 from shuffled.rows.conversion import arrow_lanes, arrow_types
+from shuffled.rows.conversion import compute as pc
 
 _TEXT = pa.large_string()
 

@@ -30,6 +30,7 @@ from shuffled.rows.kernels.types import Bytes, Ints, Lengths
 # The loops prefetch this many rows ahead. A narrow row has up to eight bytes.
 ROWS_AHEAD = cython.declare(cython.const[uint64_t], 4)
 _NARROW_ROWS_AHEAD = cython.declare(cython.const[uint64_t], 48)
+_SHORT_RANGES_AHEAD = cython.declare(cython.const[uint64_t], 24)
 # So much is taken at a time, field by field.
 _TAKEN_BYTES = cython.declare(cython.const[uint64_t], 1 << 15)
 _LEAST_TAKEN_ROWS = cython.declare(cython.const[uint64_t], 16)
@@ -91,6 +92,11 @@ def _take_fields(
 @cython.exceptval(check=False)
 def _take(target: Array, source: Array, at: Array, first: uint64_t, stop: uint64_t) -> cython.bint:
     # With a constant width, the compiler turns the copy of a row into one move.
+    if is_dense(target) and is_dense(source) and is_dense(at) and target.width == source.width:
+        if target.width == 4:
+            return _take_rows(dense(target, 4), dense(source, 4), dense(at, 8), first, stop, 4)
+        if target.width == 8:
+            return _take_rows(dense(target, 8), dense(source, 8), dense(at, 8), first, stop, 8)
     if target.width == 1:
         return _take_rows(target, source, at, first, stop, 1)
     if target.width == 2:
@@ -219,7 +225,7 @@ def _copy_ranges(target: Array, to: Array, source: Array, at: Array, lengths: Ar
             continue
         if not holds(target, place, length) or not holds(source, start, length):
             return False
-        ahead = i + ROWS_AHEAD
+        ahead = i + (ROWS_AHEAD if length > 2 * CACHE_LINE_BYTES else _SHORT_RANGES_AHEAD)
         if ahead < lengths.rows:
             prefetch_row(target, word_at(to, ahead), word_at(lengths, ahead))
             prefetch_row(source, word_at(at, ahead), word_at(lengths, ahead))

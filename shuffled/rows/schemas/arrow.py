@@ -11,12 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shuffled.base.errors import LimitError, SchemaError
 from shuffled.rows.conversion import arrow_lanes
 from shuffled.rows.conversion import arrow_types as kinds
+from shuffled.rows.conversion import compute as pc
 from shuffled.rows.conversion.arrow_tables import (
     cast_column,
     read_table,

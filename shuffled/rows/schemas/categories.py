@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shuffled.base.units import KIB
+from shuffled.rows.conversion import compute as pc
 
 MAX_CATEGORY_BYTES = 512 * KIB  # One map keeps at most this much.
 

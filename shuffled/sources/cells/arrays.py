@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shuffled.base.errors import SchemaError
 from shuffled.rows import ranges
 from shuffled.rows.conversion import arrow_types
+from shuffled.rows.conversion import compute as pc
 from shuffled.rows.conversion.arrow_tables import cast_column
 from shuffled.rows.conversion.json_text import JSON, is_json
 from shuffled.rows.kernels import codes

@@ -65,6 +65,8 @@ class Context:
     is_sorted: bool = False  # The rows that are written must keep their order.
     schema: Any = None  # The user has given this `pyarrow.Schema`.
     scratch: str | None = None  # This folder is used in place of the temporary one.
+    # `splits` is called for the file of this name before any other.
+    first_file: str = dataclasses.field(default="", repr=False)
 
 
 class Columns(abc.ABC):

@@ -20,6 +20,7 @@ from shuffled.base.caching import cached
 from shuffled.base.units import KIB, MIB
 from shuffled.rows.conversion import arrow_lanes, arrow_types, json_text
 from shuffled.rows.kernels import mix
+from shuffled.rows.ranges import Ints
 from shuffled.sources import downloads, naming
 from shuffled.sources.formats import parquet_footer, streams, tables
 from shuffled.sources.formats.format import (
@@ -37,7 +38,6 @@ from shuffled.sources.storage import File
 _SAMPLE_ROWS = 256  # The size of a row is measured on this many.
 _SAMPLE_BYTES = 64 * MIB  # One batch of those rows has at most this size.
 _COLUMN_BYTES = 64 * KIB
-_SAMPLE_VALUES = 4096  # This many values decide whether a column gets a dictionary.
 # So much of a remote file's row groups is downloaded ahead. Spark's have about 128 MiB.
 _GROUPS_AHEAD_BYTES = 160 * MIB
 # The writer has other names for these codecs, and none for Hadoop's LZ4, which Spark writes.
@@ -103,6 +103,7 @@ class Parquet(tables.Tables):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._annotations: Annotations = {}
+        self._first_rows: tuple[int, int] | None = None  # A row's size, encoded and in memory.
 
     def splits(self, file: File, size_bytes: int) -> list[Split]:
         with open_file(file, "us") as parquet:
@@ -118,8 +119,25 @@ class Parquet(tables.Tables):
             is_small = len(groups) == 1 and groups[0].total_byte_size <= size_bytes // 16
             if is_small and int96 == "us" and (read := _read_small(parquet, used, size_bytes // 4)):
                 return [Split(file, 0, 1, read[1], facts, batches=read[0])]
-            row_bytes = _row_bytes(parquet, used) if groups else 0
+            row_bytes = self._row_bytes(parquet, file, used) if groups else 0
         return tables.grouped(file, [g.num_rows * row_bytes for g in groups], size_bytes, facts)
+
+    def _row_bytes(self, parquet: pq.ParquetFile, file: File, used: list[str] | None) -> int:
+        """Return the size of a row in memory, about which its encoded size says little.
+
+        The splits of a file with several row groups, and so its seeded orders, depend on the
+        result. For any other file an estimate will do, which spares reading a sample.
+        """
+        encoded = _encoded_row_bytes(parquet.metadata.row_group(0), _leaf_numbers(parquet, used))
+        if parquet.num_row_groups == 1:
+            if fixed := _fixed_row_bytes(parquet.schema_arrow, used):
+                return max(fixed, encoded)
+            if (first := self._first_rows) and abs(encoded - first[0]) <= first[0] // 8:
+                return first[1] * encoded // first[0]
+        measured = max(_sampled_row_bytes(parquet, used, encoded), encoded)
+        if file.name == self.context.first_file:
+            self._first_rows = encoded, measured
+        return measured
 
     def agree(self, splits: Sequence[Split]) -> None:
         files: dict[File, _ParquetFacts] = {split.file: split.details for split in splits}
@@ -270,14 +288,7 @@ def _size_bytes(array: pa.Array) -> int:
         return int(array.get_total_buffer_size())
 
 
-def _row_bytes(parquet: pq.ParquetFile, columns: list[str] | None) -> int:
-    """Measure the size of a row, since encoded sizes say little about memory.
-
-    The splits of a file with several row groups, and so its seeded orders, depend on the result.
-    """
-    encoded = _encoded_row_bytes(parquet.metadata.row_group(0), _leaf_numbers(parquet, columns))
-    if parquet.num_row_groups == 1 and (fixed := _fixed_row_bytes(parquet.schema_arrow, columns)):
-        return max(fixed, encoded)
+def _sampled_row_bytes(parquet: pq.ParquetFile, columns: list[str] | None, encoded: int) -> int:
     step = _SAMPLE_ROWS
     while step > 1 and step * encoded > _SAMPLE_BYTES:
         step //= 2
@@ -285,7 +296,7 @@ def _row_bytes(parquet: pq.ParquetFile, columns: list[str] | None) -> int:
     sample = parquet.iter_batches(step, range(parquet.num_row_groups), columns, False)
     for batch in itertools.islice(sample, _SAMPLE_ROWS // step):
         rows, size_bytes = rows + batch.num_rows, size_bytes + _decoded_bytes(batch)
-    return max(size_bytes // rows, encoded) if rows else 1
+    return size_bytes // max(rows, 1)
 
 
 def _read_small(
@@ -422,16 +433,19 @@ def _repeats(values: pa.Array) -> bool:
     """
     if pa.types.is_dictionary(values.type) or len(values) - values.null_count < 2:
         return True
-    values = values.drop_null() if values.null_count else values
-    words = arrow_lanes.words_of(values.take(_sampled_rows(len(values))))
-    if words is None:
+    rows = _sampled_rows(len(values))
+    if (words := arrow_lanes.sampled_words(values, rows)) is None or not len(words):
         return True
     # The distinct values that the sample would have, if each value came so often in the column.
     times = 2 if arrow_types.is_bytes(values.type) else 4
-    expected = len(values) / times * (1 - math.pow(1 - len(words) / len(values), times))
-    return bool(1 + np.count_nonzero(np.diff(np.sort(words))) <= expected)
+    count = len(values) * len(words) / len(rows)
+    expected = count / times * (1 - math.pow(1 - len(words) / count, times))
+    words.sort()
+    return bool(1 + np.count_nonzero(words[1:] != words[:-1]) <= expected)
 
 
 @functools.lru_cache(maxsize=16)
-def _sampled_rows(count: int) -> pa.Array:
-    return pa.array(np.unique(mix(np.arange(_SAMPLE_VALUES, dtype=np.uint64)) % np.uint64(count)))
+def _sampled_rows(count: int) -> Ints:
+    """So many rows show some dozens of equal pairs, if each value comes a few times."""
+    draws = mix(np.arange(8 * math.isqrt(count), dtype=np.uint64)) % np.uint64(count)
+    return np.array(sorted({*draws.tolist()}), np.int64)

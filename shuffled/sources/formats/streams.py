@@ -32,17 +32,17 @@ HEAD_BYTES = 1 * MIB
 
 _NO_DATA = {
     rb"PK\x03\x04.{26}[^\x00]*?\.npy": "is an .npz of several arrays: save one with numpy.save",
-    rb"PK\x03\x04.{26}(\[Content_Types|_rels/|xl/|docProps/)": "is a workbook: save it as CSV",
+    rb"PK\x03\x04.{26}(?:\[Content_Types|_rels/|xl/|docProps/)": "is a workbook: save it as CSV",
     rb"PK\x03\x04": "is packed with zip: unpack it first",
     rb"FEA1": "is Feather V1: save it again as V2, which is Arrow IPC",
     rb"version https://git-lfs": "is a Git LFS pointer, and not the data: run `git lfs pull`",
 }
+_NO_DATA_PATTERN = re.compile(b"|".join(b"(%s)" % each for each in _NO_DATA), re.DOTALL)
 
 
 def _refuse_other_files(file: File, head: bytes) -> None:
-    for pattern, problem in _NO_DATA.items():
-        if re.match(pattern, head[:256], re.DOTALL):
-            raise ValueError(f"{file} {problem}")
+    if match := _NO_DATA_PATTERN.match(head[:256]):
+        raise ValueError(f"{file} {[*_NO_DATA.values()][(match.lastindex or 0) - 1]}")
 
 
 def first_bytes(file: File) -> bytes:
@@ -105,7 +105,10 @@ def content(
 def read_head(file: File, encoding: str | None = None) -> tuple[bytes, bool]:
     """Return the start of the content, and whether the file is compressed."""
     with content(file, encoding, HEAD_BYTES) as (stream, is_compressed):
-        _refuse_other_files(file, head := stream.read(HEAD_BYTES))
+        # A read sets aside all the memory that it is asked for.
+        is_sized = not is_compressed and encoding is None and file.size_bytes
+        head = stream.read(min(HEAD_BYTES, file.size_bytes + 1) if is_sized else HEAD_BYTES)
+        _refuse_other_files(file, head)
     return head, is_compressed
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shuffled.base.errors import SchemaError
 from shuffled.rows.conversion import arrow_lanes, json_text
+from shuffled.rows.conversion import compute as pc
 from shuffled.rows.ranges import Bytes
 from shuffled.rows.schemas.strings import Strings
 

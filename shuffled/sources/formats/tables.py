@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shuffled.base.errors import ContentError, SchemaError, ShuffledError
 from shuffled.rows.conversion import arrow_lanes, arrow_types, json_text
+from shuffled.rows.conversion import compute as pc
 from shuffled.rows.conversion.pandas_metadata import spell_out_index
 from shuffled.rows.kernels import codes
 from shuffled.rows.schemas.categories import Categories
