@@ -133,21 +133,28 @@ def permuted(bucket: Bucket, seed: int, number: int, limits: WorkerLimits) -> It
 
 
 def in_order(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits) -> Iterator[Rows]:
+    for rows, order in sorted_parts(bucket, key_of, limits):
+        yield from _taken(rows, order)
+        del rows, order  # The next part needs their memory.
+
+
+def sorted_parts(
+    bucket: Bucket, key_of: KeyOf, limits: WorkerLimits
+) -> Iterator[tuple[Rows, Ints]]:
+    """Yield ranges of the keys that fit in memory, as rows with the order that sorts them."""
     needed = memory_to_sort(bucket.rows, bucket.size_bytes)
-    if needed <= limits.memory_bytes or bucket.rows <= 2:
-        return _sorted(bucket, key_of)
-    count = min(math.ceil(1.5 * needed / limits.memory_bytes), _MAX_RANGES)
-    return _by_ranges(bucket, key_of, limits, count)
-
-
-def _sorted(bucket: Bucket, key_of: KeyOf) -> Iterator[Rows]:
-    if bucket.rows:
+    if needed > limits.memory_bytes and bucket.rows > 2:
+        count = min(math.ceil(1.5 * needed / limits.memory_bytes), _MAX_RANGES)
+        yield from _by_ranges(bucket, key_of, limits, count)
+    elif bucket.rows:
         rows, order = bucket.load(), np.empty(bucket.rows, np.int64)
         kernels.sort_strings(order, np.empty_like(order), *key_of(rows))
-        yield from _taken(rows, order)
+        yield rows, order
 
 
-def _by_ranges(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits, count: int) -> Iterator[Rows]:
+def _by_ranges(
+    bucket: Bucket, key_of: KeyOf, limits: WorkerLimits, count: int
+) -> Iterator[tuple[Rows, Ints]]:
     def numbered() -> Iterator[tuple[int, Rows]]:
         done = 0
         for rows in bucket.read(STEP_BYTES // 2):
@@ -173,7 +180,7 @@ def _by_ranges(bucket: Bucket, key_of: KeyOf, limits: WorkerLimits, count: int) 
         for number in range(count):
             part = Bucket(functools.partial(read, number), bucket.layout, *sizes.of(number))
             # The part is smaller than the bucket, since a bound lies above a sampled row.
-            yield from in_order(part, key_of, limits)
+            yield from sorted_parts(part, key_of, limits)
     finally:
         exchange.release()
 

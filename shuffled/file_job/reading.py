@@ -90,15 +90,16 @@ class JobInput:
 
 
 def _cut(format: Format, files: list[File], memory: MemoryBudget) -> list[Split]:
-    """Cut files into splits. A small file is read once, and kept if there is room."""
+    """Cut files into splits. While there is room, small files are read only once, and kept."""
     splits: list[Split] = []
     for file in files:
         workers.check()
-        is_small = file.size_bytes <= SPLIT_BYTES // 32
-        for split in format.splits(downloads.whole(file) if is_small else file, SPLIT_BYTES):
-            rows_bytes = split.size_bytes if split.batches else 0
-            is_kept = memory.take(file.size_bytes * is_small + rows_bytes)
-            splits.append(split if is_kept else replace(split, file=file, batches=None))
+        is_worth_a_request = not file.is_local and format.context.needed is None
+        is_small = file.size_bytes <= SPLIT_BYTES // (1 if is_worth_a_request else 32)
+        is_kept = is_small and memory.take(file.size_bytes)
+        for split in format.splits(downloads.whole(file) if is_kept else file, SPLIT_BYTES):
+            has_room = not split.batches or memory.take(split.size_bytes)
+            splits.append(split if has_room else replace(split, batches=None))
     return splits
 
 

@@ -7,7 +7,6 @@ the positions of all but the first go back to their maps.
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shuffled.file_job import columns, fragments, keys, ordering
 from shuffled.file_job.exchange import Exchange
@@ -16,6 +15,7 @@ from shuffled.file_job.keys import SortKeys
 from shuffled.file_job.map_input import POSITIONS, ROW_BITS, MapInput
 from shuffled.rows import ranges
 from shuffled.rows.hashing import keys as hashing
+from shuffled.rows.kernels import kernels
 from shuffled.rows.lanes import LENGTH, Lane, RowLayout, Rows, lengths_lane
 
 _KEYED = RowLayout((Lane(0, 8), Lane(0, LENGTH.itemsize, opens=1), Lane(1, 1)))
@@ -69,25 +69,17 @@ def send_duplicates(
 
     def routed() -> Iterator[RoutedRows]:
         last = None
-        for rows in ordering.in_order(ordering.Bucket(read, _KEYED, *size), _keys, limits):
-            found = _keys(rows)
-            positions = rows.lanes[0][np.append(found.at(0) == last, _repeats(found))]
-            numbers = positions.reshape(-1).view(np.int64)
+        bucket = ordering.Bucket(read, _KEYED, *size)
+        for rows, order in ordering.sorted_parts(bucket, _keys, limits):
+            found, repeats = _keys(rows), np.empty(rows.count, np.uint8)
+            kernels.mark_repeats(repeats, order, *found)
+            repeats[0], last = found.at(order[0]) == last, found.at(order[-1])
+            numbers = rows.lanes[0].reshape(-1).view(np.int64).take(order[repeats.view(np.bool_)])
+            del rows, order, found  # The next part needs their memory.
             ids = (numbers >> ROW_BITS).astype(hashing.id_type(maps))
-            yield RoutedRows(Rows(POSITIONS, len(positions), [positions]), ids)
-            last = found.at(rows.count - 1)
+            lane = ranges.bytes_of(numbers).reshape(-1, 8)
+            yield RoutedRows(Rows(POSITIONS, len(numbers), [lane]), ids)
 
     sizes = BucketSizes(maps)
     duplicates.write(number, sizes.counting(fragments.runs(routed(), maps)))
     return int(sizes.rows.sum())
-
-
-def _repeats(found: SortKeys) -> NDArray[np.bool_]:
-    """Mark each key after the first whose bytes are those of the key before it."""
-    lengths = found.lengths
-    repeats: NDArray[np.bool_] = lengths[1:] == lengths[:-1]
-    if len(pairs := np.flatnonzero(repeats & (lengths[1:] > 0))):
-        both = (ranges.gather(found.data, found.offsets[pairs + n], lengths[pairs]) for n in (0, 1))
-        starts = ranges.offsets_of(lengths[pairs])[:-1]
-        repeats[pairs] = np.logical_and.reduceat(np.equal(*both), starts)
-    return repeats

@@ -21,7 +21,7 @@ def test_a_terminal_follows_the_cluster_through_a_restart_of_its_registry(daemon
     termios.tcsetwinsize(terminal, (30, 160))
     stack.callback(os.close, screen)
     env = {**os.environ, "SHUFFLED_TOKEN": TOKEN, "PYTHONIOENCODING": "utf-8", "COLUMNS": "160"}
-    hasty = "import shuffled.cli as c; c.status._REFRESH_S = 0.1; c.main()"
+    hasty = "import shuffled.cli.status, shuffled.cli as c; c.status._REFRESH_S = 0.1; c.main()"
     command = [sys.executable, "-c", hasty, "status", "--watch", "--timeout", "5"]
     command += ["--registry", registry.address]
     watch = stack.enter_context(subprocess.Popen(command, stdout=terminal, env=env))

@@ -210,6 +210,10 @@ class SoundCalls:
         order, scratch = self._words(self._count), self._words(self._count)
         return [order, scratch, *self._joined(self._strings(self._count))]
 
+    def mark_repeats(self):
+        strings = self._joined(self._strings(self._count))
+        return [self._bytes(self._count), self._below(self._count), *strings]
+
     def bisect_strings(self):
         strings, bounds = self._strings(self._count), sorted(self._strings(20))
         return [self._ids(), *self._joined(strings), *self._joined(bounds), 5]

@@ -264,6 +264,9 @@ def test_strings_sort_stably(kernels, some, times, seed):
     order = np.empty(len(strings), np.int64)
     kernels.sort_strings(order, np.empty_like(order), *joined(strings))
     assert order.tolist() == sorted(range(len(strings)), key=strings.__getitem__)
+    kernels.mark_repeats(marks := np.empty(len(order), np.uint8), order, *joined(strings))
+    strings.sort()
+    assert marks.tolist() == [n > 0 and s == strings[n - 1] for n, s in enumerate(strings)]
 
 
 @given(st.lists(stems), st.lists(st.tuples(stems, st.integers(0, 20), st.integers(0, 9))))

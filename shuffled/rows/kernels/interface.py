@@ -15,7 +15,7 @@ from shuffled.rows.kernels.permutations import draw, feistel, permute
 from shuffled.rows.kernels.records import find_cells, tidy_records
 from shuffled.rows.kernels.segments import read_stored
 from shuffled.rows.kernels.shards import copy_records, measure_records
-from shuffled.rows.kernels.strings import bisect_strings, sort_strings
+from shuffled.rows.kernels.strings import bisect_strings, mark_repeats, sort_strings
 from shuffled.rows.kernels.targets import sum_ranges
 from shuffled.rows.kernels.tokens import best_fit, join_lists, spread
 
@@ -44,6 +44,7 @@ __all__ = [
     "hash_words",
     "join_lists",
     "make_patch",
+    "mark_repeats",
     "measure_records",
     "mix",
     "permute",

@@ -20,6 +20,7 @@ from shuffled.rows.kernels.arrays import (
     begin_loop,
     end_loop,
     load_bytes,
+    prefetch_row,
     set_id,
     word_at,
 )
@@ -27,6 +28,7 @@ from shuffled.rows.kernels.sorting import bit_length, entries_of, has_entries, s
 from shuffled.rows.kernels.types import Bytes, Ints, PartitionIds
 
 _MOST_PREFIXES = cython.declare(cython.const[uint64_t], 4096)
+_STRINGS_AHEAD = cython.declare(cython.const[uint64_t], 16)
 
 # A `String` is a range of `data`.
 String: Any = cython.struct(start=uint64_t, length=uint64_t)
@@ -169,6 +171,37 @@ def _sort_from(
                 _sort_from(data, offsets, numbers + start, scratch, stop - start, depth)
         numbers += largest_start
         count = largest_count
+
+
+def mark_repeats(marks: Bytes, order: Ints, data: Bytes, offsets: Ints) -> None:
+    """Set a mark for each string in `order` that equals the one before it, and clear the others."""
+    target, numbers = as_bytes(marks, WRITE), as_words(order, READ)
+    source, cuts = as_bytes(data, READ), as_words(offsets, READ)
+    thread = begin_loop(numbers)
+    is_sound = _mark_repeats(target, numbers, source, cuts)
+    end_loop(thread, is_sound)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _mark_repeats(marks: Array, order: Array, data: Array, offsets: Array) -> cython.bint:
+    if marks.rows != order.rows or not _has_strings(data, offsets):
+        return False
+    last = String(start=0, length=UINT64_MAX)
+    for i in range(order.rows):
+        if word_at(order, i) >= offsets.rows - 1:
+            return False
+        if i + 2 * _STRINGS_AHEAD < order.rows:
+            prefetch_row(offsets, word_at(order, i + 2 * _STRINGS_AHEAD), 8)
+            soon = min(word_at(order, i + _STRINGS_AHEAD), offsets.rows - 1)
+            prefetch_row(data, word_at(offsets, soon), 8)
+        text = _string_at(offsets, word_at(order, i), 0)
+        marks.data[i] = text.length == last.length and (
+            memcmp(data.data + text.start, data.data + last.start, text.length) == 0
+        )
+        last = text
+    return True
 
 
 def bisect_strings(
