@@ -5,9 +5,11 @@ import importlib
 import sys
 from unittest import mock
 
+from shuffled.cli import commands
+
 _IMPORTED_LATE = (
-    "shuffled.cli",
-    "shuffled.file_job.run",
+    "shuffled.aio",
+    "shuffled.cluster.local",
     "shuffled.rows.schemas.arrow",
     "shuffled.server.web.app",
     "shuffled.sources.loading.shard_types",
@@ -19,6 +21,7 @@ def limits(**values):
     """A constant changes in every module that has imported it."""
     for name in _IMPORTED_LATE:
         importlib.import_module(name)
+    dict(commands.commands)  # This imports each command.
     modules = [module for name, module in sys.modules.items() if name.startswith("shuffled.")]
     with contextlib.ExitStack() as stack:
         for name, value in values.items():

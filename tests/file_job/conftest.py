@@ -7,7 +7,6 @@ import click
 import pandas  # noqa: F401 (the command would keep it from being imported later)
 import pytest
 
-import shuffled.file_job.run  # noqa: F401 (so that `set_limits` finds its constants)
 from shuffled.cli import commands, console
 
 

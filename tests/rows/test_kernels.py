@@ -27,6 +27,7 @@ BUILDS = {each.__name__.rpartition("._")[2]: each for each in shuffled.rows.kern
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "kernels-0.2.0.json"
 # These kernels came after that release, and `apply_patch` has changed.
 LATER_GOLDEN = {
+    "mark_repeats": "a2c70c5f01f5c71b28dc531b40f14afa44ef8349fc061896dcbde02a7837b25e",
     "apply_patch": "1fab82f5dd3f0f1e1bdd5375d8a2061450534d2b9789715870c10cfca99d91c4",
     "best_fit": "ba3887c8624f27b00f3f482c7c61ea2a163625163179ecfae3f17f2eaec2ff0f",
     "check_json": "245a502375abd284325e93ff94041d13990d8d5985b117855cc062487a03330a",
