@@ -209,9 +209,30 @@ def test_save_replaces_the_models_safetensors_and_nothing_else(
         policy.publish(step, model(step, names))
         assert policy.save(link) == step
         np.testing.assert_equal(read_folder(folder), model(step, names))
-        assert len(names_in(folder)) == 5 + (1 if is_single else len(names)) + 1
+        assert len(names_in(folder)) == 6 + (1 if is_single else len(names)) + 1
     assert [(folder / name).read_text() for name in kept] == kept
     assert (link.is_symlink(), folder.stat().st_ino) == (True, inode)
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("name", ["model.safetensors", "model-00001-of-00001.safetensors"])
+def test_save_keeps_the_weights_that_it_has_not_written(
+    policy, tmp_path, monkeypatch, name, has_links
+):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    checkpoint = {name: "the only copy", INDEX: json.dumps({"weight_map": {"a": name}})}
+    for file, text in checkpoint.items():
+        (tmp_path / file).write_text(text)
+    for step in (1, 2):
+        policy.publish(step, model(step))
+        policy.save(tmp_path)
+        np.testing.assert_equal(read_folder(tmp_path), model(step))
+    [aside] = tmp_path.glob("replaced-*")
+    assert {each.name: each.read_text() for each in aside.iterdir()} == checkpoint
 
 
 def test_save_refuses_a_folder_in_which_an_engine_would_prefer_other_weights(policy, tmp_path):

@@ -174,7 +174,8 @@ class Weights(Handle[w.WeightsSpec]):
 
         The files have the names and tensors that `tensors` yields. They replace the folder's
         weights all at once, when they are complete and on the disk. Other files stay, such as
-        `config.json`, those of a tokenizer, and weights in other formats.
+        `config.json`, those of a tokenizer, and weights in other formats. Replaced weights that
+        `save` has not written move to a subfolder.
 
         Args:
             folder: A local folder, which is created if it is missing.

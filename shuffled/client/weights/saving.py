@@ -5,14 +5,17 @@ which is replaced. Or its files get names of their own, and the index is replace
 gets files of two versions. A folder keeps its layout, because transformers prefers the single file
 and the engines prefer the index, so no one rename could change it for both. The folder itself
 stays, as it may be a mount point or be mounted in a container, and so do all other files in it.
+Weights that another program has written are never deleted, but go to a subfolder.
 """
 
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -30,6 +33,8 @@ from shuffled.client.weights.reader import VersionReader
 from shuffled.client.weights.streaming import named_regions, read_in_order
 from shuffled.rows import ranges
 
+log = logging.getLogger("shuffled")
+
 # Loaders map a whole file privately, which Linux refuses for one that is larger than the memory.
 MAX_FILE_BYTES = 4 * GIB
 LOCK_WAIT_S = 60.0  # Another process may take this long to put its files into the same folder.
@@ -39,6 +44,7 @@ SINGLE_FILE = "model.safetensors"
 
 # These are the names that `save` and transformers give the files of one model.
 _SHARD = re.compile(r"model(-[0-9a-f]{8})?-\d{5}-of-\d{5}\.safetensors")
+_OWN_START = b'{"__metadata__":{"writer":"shuffled",'  # The header of each saved file begins so.
 _DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -120,7 +126,8 @@ def _plan_files(regions: dict[str, Region], reader: VersionReader, folder: Path)
 
 
 def _header(tensors: dict[str, Region], reader: VersionReader) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", "version": str(reader.number)}}
+    metadata = {"writer": "shuffled", "format": "pt", "version": str(reader.number)}
+    header: dict[str, Any] = {"__metadata__": metadata}
     at = 0
     for name, region in tensors.items():
         kind = _DTYPES.get(region.dtype.of_torch or region.dtype.carrier.name)
@@ -204,6 +211,8 @@ def _commit(partial: Path, folder: Path, files: list[_File]) -> None:
 
 def _replace(partial: Path, folder: Path, names: list[str]) -> None:
     stale = _weights_in(folder)
+    if foreign := [name for name in stale if _is_foreign(folder / name)]:
+        _set_aside(partial, folder, [*foreign, INDEX] if (folder / INDEX).exists() else foreign)
     # Without an index, engines load all files that they find, so shards must not come before it.
     is_index_first = names != [SINGLE_FILE] and not (folder / INDEX).exists()
     for group in ([INDEX], names) if is_index_first else (names, [INDEX]):
@@ -213,6 +222,30 @@ def _replace(partial: Path, folder: Path, names: list[str]) -> None:
     for name in stale.difference(names):
         (folder / name).unlink(missing_ok=True)
     sync(folder, OSError)
+
+
+def _is_foreign(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(8 + len(_OWN_START))[8:] != _OWN_START
+    return os.path.lexists(path)
+
+
+def _set_aside(partial: Path, folder: Path, names: list[str]) -> None:
+    """Give files a second name in a subfolder, so that they stay in place until the one rename."""
+    (aside := partial / f"replaced-{secrets.token_hex(4)}").mkdir()
+    for name in names:
+        old, new = folder / name, aside / name
+        if old.is_symlink():
+            new.symlink_to(os.path.realpath(old))
+            continue
+        try:
+            new.hardlink_to(old)
+        except OSError:
+            sync(Path(shutil.copy(old, new)), FileNotFoundError)
+    sync(aside, OSError)
+    kept = aside.rename(folder / aside.name)
+    sync(folder, OSError)
+    log.warning("%s had weights that save has not written, which are now in %s", folder, kept)
 
 
 def _weights_in(folder: Path) -> set[str]:

@@ -188,7 +188,7 @@ def test_safetensors_reads_every_type_that_save_writes(policy, tmp_path):
     policy.publish(5, state)
     policy.save(tmp_path)
     with safetensors.safe_open(tmp_path / "model.safetensors", "pt") as file:
-        assert file.metadata() == {"format": "pt", "version": "5"}
+        assert file.metadata() == {"writer": "shuffled", "format": "pt", "version": "5"}
         for name, tensor in policy.tensors():
             for found in (tensor, file.get_tensor(name)):
                 assert (found.dtype, found.shape) == (state[name].dtype, state[name].shape)
