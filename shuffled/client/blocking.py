@@ -616,7 +616,8 @@ class Weights(_Wrapper[weights.Weights]):
 
         The files have the names and tensors that `tensors` yields. They replace the folder's
         weights all at once, when they are complete and on the disk. Other files stay, such as
-        `config.json`, those of a tokenizer, and weights in other formats.
+        `config.json`, those of a tokenizer, and weights in other formats. Replaced weights that
+        `save` has not written move to a subfolder.
 
         Args:
             folder: A local folder, which is created if it is missing.
@@ -1532,13 +1533,14 @@ class Client(_Wrapper[client.Client]):
     ) -> Weights:
         """Create a series of versions of a model's state, or open it if it exists.
 
-        A caller that leaves `keep` or `replicas` out follows those who state them.
+        A caller that leaves `keep`, `replicas` or `ttl` out follows those who state them.
 
         Args:
             name: Any text that nothing else in the namespace has.
             keep: How many of the newest versions can be loaded.
             replicas: How many nodes keep a copy, on different hosts if there are enough.
-            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+            ttl: Seconds that it stays once no client has a handle to it. By default it stays
+                until it is released.
 
         Returns:
             A handle, which keeps the series from expiring.
@@ -1566,7 +1568,8 @@ class Client(_Wrapper[client.Client]):
             name: Any text that nothing else in the namespace has.
             capacity: How many items may be unread before producers wait.
             replicas: How many nodes keep a copy, on different hosts if there are enough.
-            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+            ttl: Seconds that it stays once no client has a handle to it. By default it stays
+                until it is released.
 
         Returns:
             A handle, which keeps the queue from expiring.
@@ -1713,7 +1716,7 @@ class Client(_Wrapper[client.Client]):
         return event_loop.run(self._aio.get_file(name, path, timeout=timeout, progress=progress))
 
     def list(self, prefix: str = "") -> builtins.list[str]:
-        """List the names of the blocks, shuffles and datasets in this client's namespace.
+        """List the names of all kinds of data in this client's namespace.
 
         Args:
             prefix: List only the names that begin with this text.
@@ -1724,7 +1727,7 @@ class Client(_Wrapper[client.Client]):
         return event_loop.run(self._aio.list(prefix))
 
     def delete(self, name: str) -> bool:
-        """Free a block, a shuffle or a dataset on all nodes, and free its name.
+        """Free a name, and its block, shuffle, dataset, stream, weights or queue on all nodes.
 
         Args:
             name: The name in this client's namespace.

@@ -528,13 +528,14 @@ class Client:
     ) -> Weights:
         """Create a series of versions of a model's state, or open it if it exists.
 
-        A caller that leaves `keep` or `replicas` out follows those who state them.
+        A caller that leaves `keep`, `replicas` or `ttl` out follows those who state them.
 
         Args:
             name: Any text that nothing else in the namespace has.
             keep: How many of the newest versions can be loaded.
             replicas: How many nodes keep a copy, on different hosts if there are enough.
-            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+            ttl: Seconds that it stays once no client has a handle to it. By default it stays
+                until it is released.
 
         Returns:
             A handle, which keeps the series from expiring.
@@ -563,7 +564,8 @@ class Client:
             name: Any text that nothing else in the namespace has.
             capacity: How many items may be unread before producers wait.
             replicas: How many nodes keep a copy, on different hosts if there are enough.
-            ttl: Seconds that it stays once no client has a handle to it. By default an hour.
+            ttl: Seconds that it stays once no client has a handle to it. By default it stays
+                until it is released.
 
         Returns:
             A handle, which keeps the queue from expiring.
@@ -711,7 +713,7 @@ class Client:
         return await block.get_file(self._connector.session(), name, Path(path), timeout, progress)
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
-        """List the names of the blocks, shuffles and datasets in this client's namespace.
+        """List the names of all kinds of data in this client's namespace.
 
         Args:
             prefix: List only the names that begin with this text.
@@ -725,7 +727,7 @@ class Client:
         ]
 
     async def delete(self, name: str) -> bool:
-        """Free a block, a shuffle or a dataset on all nodes, and free its name.
+        """Free a name, and its block, shuffle, dataset, stream, weights or queue on all nodes.
 
         Args:
             name: The name in this client's namespace.

@@ -33,7 +33,6 @@ from shuffled.registry.records import (
     Tombstone,
 )
 
-DEFAULT_TTL_S = 3600.0
 MAX_SHUFFLE_SCHEMA_BYTES = 192 * MIB
 MAX_TOMBSTONES = 16384  # that are remembered of named data, and as many of parts and failed puts
 BASE_S = 60.0  # for which a superseded version stays, so that readers' hosts can fetch a difference
@@ -177,9 +176,10 @@ class Collections:
     def create(self, name: Name, spec: Spec, nonce: bytes, version: int, now: float) -> Collection:
         """Create a collection for a name. With version 0, it has the name only once it is given."""
         fields = asdict(spec) | {"name": name, "version": version}
-        fields["ttl_s"] = DEFAULT_TTL_S if spec.ttl_s is None else spec.ttl_s
+        kind = self._named_kinds[type(spec)]
+        fields["ttl_s"] = kind.default_ttl_s if spec.ttl_s is None else spec.ttl_s
         self.effects.wake(name)
-        return self._create(self._named_kinds[type(spec)], nonce, fields, now)
+        return self._create(kind, nonce, fields, now)
 
     def open_part(
         self,

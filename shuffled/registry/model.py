@@ -142,6 +142,7 @@ class Collection:
 
     spec_type: ClassVar[type[Spec]]  # which a part may share with its parent
     record_type: ClassVar[type[CollectionRecord]]
+    default_ttl_s: ClassVar[float] = 3600.0
     release_fate: ClassVar[str] = "was released"
     lists_gaps: ClassVar[bool] = False  # whether the status page names its missing outputs
     frees_outputs: ClassVar[bool] = False  # whether `spent_outputs` may return any
@@ -272,6 +273,11 @@ class Collection:
             self.refuse("exists with another schema")
         if stated != found:
             self.refuse(f"exists with {argument}={found!r}, not {stated!r}")
+
+    def settled_ttl(self, spec: Spec) -> float:
+        """Return the ttl of a kind in which the first caller to state one decides it."""
+        is_open = self.record.ttl_s == self.default_ttl_s
+        return spec.ttl_s if is_open and spec.ttl_s is not None else self.record.ttl_s
 
     # The rules that a kind may override.
 

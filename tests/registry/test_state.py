@@ -8,10 +8,13 @@ from shuffled.protocol import registry as m
 from shuffled.protocol.codec import Answer, Failure, pack, unpack
 from shuffled.protocol.common import Name, Usage
 from shuffled.protocol.kinds.block import Abandon, HoldBlock, Peek
+from shuffled.protocol.kinds.queue import QueueSpec
+from shuffled.protocol.kinds.weights import WeightsSpec
+from shuffled.registry.journals.sqlite import JournalFile
 from shuffled.registry.members import SUSPECT_S, UNKNOWN_COPY_S
 from shuffled.registry.model import Peer
 from tests.registry.support import LEASE_S, Bench
-from tests.registry.test_journal import open_window
+from tests.registry.test_journal import open_window, reopen
 
 
 @pytest.fixture
@@ -114,6 +117,21 @@ def test_ttl_runs_from_the_end_of_the_last_hold(bench):
     bench.wait(0.4)
     with pytest.raises(ReleasedError, match="expired after its ttl of 5 s"):
         bench.lost(shuffle)
+
+
+@pytest.mark.parametrize("spec", [QueueSpec, WeightsSpec])
+def test_what_a_job_resumes_from_expires_only_by_a_stated_ttl(bench, tmp_path, spec):
+    bench.ask(m.Open(Name("ns", "run"), spec(), b"a" * 16, 1))
+    bench.ask(m.Unhold(1))
+    (journal := JournalFile(tmp_path / "journal")).write(bench.registry.effects.changes)
+    journal.close()
+    for each in (bench, reopen(tmp_path / "journal")):
+        each.registry.collections.tick(each.now + 1e9)
+        assert each.names() == ["run"]
+    bench.ask(m.Open(Name("ns", "run"), spec(ttl_s=2), b"b" * 16, 2))
+    bench.ask(m.Unhold(2))
+    bench.wait(2.2)
+    assert bench.names() == []
 
 
 def test_an_overwritten_version_stays_for_its_reader_and_no_longer(bench):

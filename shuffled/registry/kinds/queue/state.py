@@ -12,7 +12,6 @@ from shuffled.protocol.common import LocationTable, Spec
 from shuffled.protocol.kinds import queue as m
 from shuffled.protocol.kinds.queue import MAX_ITEMS, Item
 from shuffled.protocol.registry import Backlog, Destination, Entry
-from shuffled.registry.collections import DEFAULT_TTL_S
 from shuffled.registry.effects import Effects
 from shuffled.registry.kinds.queue.history import KeyHistory, Receipts
 from shuffled.registry.kinds.queue.items import HOLE, Items
@@ -37,6 +36,7 @@ class QueueState(Collection):
     spec_type = m.QueueSpec
     record_type = QueueRecord
     record: QueueRecord
+    default_ttl_s = math.inf  # A job may resume at any time, and would take a new queue for this.
     frees_outputs = True
 
     def __init__(
@@ -295,9 +295,7 @@ class QueueState(Collection):
         settled = {
             "capacity": record.capacity or spec.capacity,
             "replicas": record.replicas or spec.replicas,
-            "ttl_s": record.ttl_s
-            if spec.ttl_s is None or record.ttl_s != DEFAULT_TTL_S
-            else spec.ttl_s,
+            "ttl_s": self.settled_ttl(spec),
         }
         if any(getattr(record, field) != value for field, value in settled.items()):
             self.effects.check_room()

@@ -43,6 +43,7 @@ class SeriesState(Collection):
     spec_type = m.WeightsSpec
     record_type = SeriesRecord
     record: SeriesRecord
+    default_ttl_s = math.inf  # A job that found its checkpoints gone would begin from the start.
 
     def versions(self) -> list["VersionState"]:
         """Return all versions, the lowest first."""
@@ -89,12 +90,13 @@ class SeriesState(Collection):
         return [each for each in self.versions() if not each.record.has_appeared]
 
     def reopen(self, spec: Spec) -> None:
-        """A reader may come first, so the first caller to state `keep` or `replicas` decides it."""
+        """A reader may come first, so the first caller to state an argument decides it."""
         assert isinstance(spec, m.WeightsSpec)
         keep, replicas = self.record.keep or spec.keep, self.record.replicas or spec.replicas
-        if (keep, replicas) != (self.record.keep, self.record.replicas):
+        ttl_s = self.settled_ttl(spec)
+        if (keep, replicas, ttl_s) != (self.record.keep, self.record.replicas, self.record.ttl_s):
             self.effects.check_room()
-            self.update(keep=keep, replicas=replicas)
+            self.update(keep=keep, replicas=replicas, ttl_s=ttl_s)
         super().reopen(spec)
 
     def holders(self) -> list[Collection]:
