@@ -184,8 +184,19 @@ def test_trainer_neither_adds_nor_skips_an_epoch_after_another_batch_size(
     resume = {"folder": tmp_path, "resume": tmp_path / "checkpoint-14", "save_strategy": "no"}
     assert train(new_loader(2), **resume)[0] == seen[14 * BATCH :]
     assert "about 0.5 times the rows" in caplog.text
-    with pytest.raises(ValueError, match="none of those that are left"):
+
+
+@only_a_dataset
+@pytest.mark.parametrize("step", [4, 6, 7, 14])
+def test_trainer_refuses_to_end_early_and_names_the_steps_that_give_all_rows(
+    new_loader, tmp_path, step
+):
+    seen, _ = train(new_loader(), tmp_path, save_steps=step)
+    resume = {"folder": tmp_path, "resume": tmp_path / f"checkpoint-{step}", "save_strategy": "no"}
+    with pytest.raises(ValueError, match="would end before the last rows") as caught:
         train(new_loader(8), **resume)
+    steps = int(str(caught.value).rpartition("max_steps=")[2])
+    assert train(new_loader(8), max_steps=steps, **resume)[0] == seen[step * BATCH :]
 
 
 @only_a_dataset

@@ -111,11 +111,19 @@ class _TrainerCheckpoint:
             f"a step has about {ratio:.2g} times the rows that it had before the checkpoint, and "
             "Trainer counts steps"
         )
-        advice = "keep the product of ranks, batch size and accumulation, or pass max_steps"
-        if state.global_step >= state.max_steps and state.epoch < args.num_train_epochs:
-            raise ValueError(f"{problem}, so it would take none of those that are left: {advice}")
-        effect = "ends early" if ratio > 1 else "does not lower the learning rate to its end"
-        log.warning("%s, so it %s: %s", problem, effect, advice)
+        done = self._loader._count_steps_done() or 0
+        left = math.ceil((len(self._loader) - done) / args.gradient_accumulation_steps)
+        left += math.ceil((self._last_epoch - self._loader.current_epoch) * steps)
+        advice = (
+            "keep the product of ranks, batch size and accumulation, or pass "
+            f"max_steps={state.global_step + left}"
+        )
+        if state.global_step + left > state.max_steps and left > 0:
+            raise ValueError(f"{problem}, so it would end before the last rows: {advice}")
+        if ratio < 1:
+            log.warning(
+                "%s, so it does not lower the learning rate to its end: %s", problem, advice
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._loader.current_epoch >= self._last_epoch + 1:
