@@ -228,3 +228,47 @@ def test_intervals_are_kept_or_the_pyarrow_that_lacks_them_is_named(name, monkey
     monkeypatch.delattr(pa, "month_interval")
     with pytest.raises(SchemaError, match=f"column 'v' has the type {name}.* upgrade pyarrow"):
         through(table)
+
+
+DIFFERING = [{"a": 2**53 + 1}, {"b": [{"x": "é"}, {}], "a": None}, None, {}, {"a": 0.5}]
+
+
+@pytest.mark.parametrize("route", ["pandas", "list", "array"])
+def test_dicts_do_not_gain_each_others_keys(route):
+    for values in (DIFFERING, [[{"role": "user"}, {"role": "tool", "id": 1}], []]):
+        table = through(ROUTES[route](values))
+        assert table["v"].to_pylist() == table.to_pandas()["v"].tolist() == values
+    of_numpy = [{"a": np.arange(2)}, {"b": np.float32(0.5)}]
+    assert through(ROUTES[route](of_numpy))["v"].to_pylist() == [{"a": [0, 1]}, {"b": 0.5}]
+
+
+def test_dicts_with_different_keys_leave_the_frame_alone_and_may_be_missing():
+    frame = pd.DataFrame({"v": [{"a": 1}, {"b": pd.NA}, np.nan]})
+    assert through(frame)["v"].to_pylist() == [{"a": 1}, {"b": None}, None]
+    assert frame["v"][0] == {"a": 1}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_dicts_with_different_keys_are_refused_if_json_cannot_hold_them(route):
+    for odd in (
+        {"b": EVENING},
+        {"b": b""},
+        {1: 2},
+        {"b": Point(1, 2)},
+        {"b": np.zeros(1, "M8[s]")},
+    ):
+        with pytest.raises(TypeError, match="column 'v' has dicts with different keys"):
+            through(ROUTES[route]([{"a": 1}, odd]))
+
+
+def test_dicts_with_different_keys_join_those_that_are_alike():
+    alike = [{"a": 1, "c": ["x"]}, None]
+    for first, second in ((alike, DIFFERING), (DIFFERING, alike)):
+        assert through({"v": first}, {"v": second})["v"].to_pylist() == first + second
+        assert through([{"v": first}, {"v": second}])["v"].to_pylist() == first + second
+
+
+def test_a_schema_makes_structs_of_dicts_with_different_keys():
+    schema = pa.schema({"v": pa.struct({"a": pa.int8(), "b": pa.string()})})
+    table = through({"v": [{"b": "x"}, {"a": 1}]}, schema=schema)
+    assert table["v"].to_pylist() == [{"a": None, "b": "x"}, {"a": 1, "b": None}]

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from shuffled.rows.conversion import tensors
-from shuffled.rows.conversion.objects import ObjectColumn, refusal
+from shuffled.rows.conversion.json_text import JSON
+from shuffled.rows.conversion.objects import ObjectColumn, refusal, spell
 
 # pyarrow lets the errors of the objects that it looks at pass through.
 _FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -42,7 +43,18 @@ def table_of_pandas(frame: Any) -> pa.Table:
         return str(labels[number]), values
 
     dtypes = [*frame.dtypes, *(level.dtype for level in levels)]
-    checks = {n: _checker(*column(n)) for n, dtype in enumerate(dtypes) if dtype.kind == "O"}
+    checks, as_json = {}, {}
+    for number in (n for n, dtype in enumerate(dtypes) if dtype.kind == "O"):
+        name, values = column(number)
+        objects = _objects_of(name, values)
+        if number < width and objects and objects.has_differing_keys:
+            as_json[number] = _as_json(objects, values, from_pandas=True)
+        else:
+            checks[number] = _checker(name, values, objects)
+    if as_json:
+        frame = frame.copy(deep=False)
+        for number in as_json:
+            frame.isetitem(number, np.full(len(frame), None))
     try:
         table = pa.Table.from_pandas(frame, preserve_index=not numbers_rows, nthreads=1)
     except _FAILURES:
@@ -51,6 +63,8 @@ def table_of_pandas(frame: Any) -> pa.Table:
         raise
     for number, check in checks.items():
         check(table.field(number).type)
+    for number, array in as_json.items():
+        table = table.set_column(number, table.field(number).name, array)
     return table
 
 
@@ -70,14 +84,30 @@ def to_arrow(name: str, column: Any) -> Any:
         check_polars(frame := sys.modules["polars"].DataFrame({name: column}))
         return pa.table(frame).column(0)
     if _is_from(column, "pandas", "Series", "Index", "Categorical"):
-        check = _checker(name, column)
+        if (objects := _objects_of(name, column)) and objects.has_differing_keys:
+            return _as_json(objects, column, from_pandas=True)
+        check = _checker(name, column, objects)
         check((array := _guess(name, column, from_pandas=True)).type)
         return array
     if hasattr(column, "__arrow_array__") or hasattr(column, "__arrow_c_array__"):
         return _guess(name, column)
     objects = ObjectColumn(name, values := list(column))
+    if objects.has_differing_keys:
+        return _as_json(objects, values, from_pandas=False)
     objects.check((array := _guess(name, values)).type, from_pandas=False)
     return array
+
+
+def structs_of_json(name: str, column: Any) -> Any:
+    """Convert JSON for a schema that asks for structs, which have the keys of all objects."""
+    array = _guess(name, values := column.to_pylist())
+    ObjectColumn(name, values).check(array.type, from_pandas=False)
+    return array
+
+
+def _as_json(objects: ObjectColumn, values: Iterable[Any], *, from_pandas: bool) -> Any:
+    objects.check_json(from_pandas)
+    return JSON.wrap_array(pa.array([spell(each, from_pandas) for each in values], pa.string()))
 
 
 def check_polars(data: Any) -> None:
@@ -129,12 +159,17 @@ def _guess(name: str, values: Any, kind: pa.DataType = None, from_pandas: bool =
         raise TypeError(f"column {name!r}{dtype} has no Arrow type: {error}") from None
 
 
-def _checker(name: str, column: Any) -> Callable[[pa.DataType], None]:
+def _objects_of(name: str, column: Any) -> ObjectColumn | None:
+    return ObjectColumn(name, column.tolist()) if column.dtype == np.dtype(object) else None
+
+
+def _checker(name: str, column: Any, objects: ObjectColumn | None) -> Callable[[pa.DataType], None]:
     """Look at a pandas column before Arrow does, and return a check for the type that it gets."""
     if (categories := getattr(column.dtype, "categories", None)) is not None:
-        check = _checker(name, categories)
+        check = _checker(name, categories, _objects_of(name, categories))
         return lambda kind: check(kind.value_type)
-    if column.dtype != np.dtype(object):
+    if objects is None:
         return lambda _: None
-    objects = ObjectColumn(name, column.tolist())
+    if objects.has_differing_keys:
+        raise TypeError(f"column {name!r} has dicts with different keys: make it a plain column")
     return lambda kind: objects.check(kind, from_pandas=True)

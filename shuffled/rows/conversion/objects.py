@@ -7,6 +7,7 @@ that text, numbers and the items of arrays cost no Python code for each value.
 import collections
 import datetime as dt
 import itertools
+import json
 import operator
 import reprlib
 import sys
@@ -26,6 +27,7 @@ from shuffled.rows.lanes import MAX_NESTING
 _INTEGERS = (int, np.integer)
 _FLOATS = (float, np.floating)
 _LISTS: tuple[type, ...] = (list, tuple, type({}.values()))
+_IN_JSON = (type(None), str, dict, list, tuple, np.ndarray, np.bool_, *_INTEGERS, *_FLOATS)
 
 # For each family of types, the classes that it holds, and the subclasses of those that it does not.
 _HOLDS: list[tuple[Callable[[pa.DataType], bool], tuple[type, ...], tuple[type, ...]]] = [
@@ -72,8 +74,35 @@ class ObjectColumn:
             key: ObjectColumn(name, [each.get(key) for each in dicts], (), depth + 1)
             for key in dict.fromkeys(itertools.chain.from_iterable(dicts))
         }
+        self._keys_differ = bool(dicts) and min(map(len, dicts)) < len(self._fields)
         items = list(itertools.chain.from_iterable(lists))
         self._items = ObjectColumn(name, items, typed, depth + 1) if lists or typed else None
+
+    @property
+    def _parts(self) -> list["ObjectColumn"]:
+        return [*self._fields.values(), *filter(None, [self._items])]
+
+    @property
+    def has_differing_keys(self) -> bool:
+        """Whether some dicts would gain the keys of others if they became one struct."""
+        return self._keys_differ or any(part.has_differing_keys for part in self._parts)
+
+    def check_json(self, from_pandas: bool) -> None:
+        """Refuse any object that `spell` would not give back with its meaning."""
+        odd: list[Any] = [key for key in self._fields if not isinstance(key, str)]
+        odd += [dtype for dtype in self._by_dtype if dtype.kind not in "biufU"]
+        for cls, alike in self._by_class.items():
+            is_other = hasattr(cls, "_fields") or issubclass(cls, np.timedelta64 | np.longdouble)
+            if is_other or not issubclass(cls, _IN_JSON):
+                odd += [each for each in alike if not (from_pandas and _is_missing(each, True))]
+        if odd:
+            raise TypeError(
+                f"column {self._name!r} has dicts with different keys, which only JSON keeps "
+                f"apart, and JSON cannot hold the {type(odd[0]).__name__} {reprlib.repr(odd[0])}: "
+                "give all dicts the same keys, or pass an Arrow array of structs"
+            )
+        for part in self._parts:
+            part.check_json(from_pandas)
 
     def _of(self, *classes: type) -> list[Any]:
         groups = (each for cls, each in self._by_class.items() if issubclass(cls, classes))
@@ -126,6 +155,20 @@ class ObjectColumn:
             return
         for value in changed:
             raise refusal(self._name, value, kind)
+
+
+def spell(value: Any, from_pandas: bool) -> str | None:
+    """Return the JSON of a value that has passed `check_json`, or None if it is missing."""
+    text = _ENCODER.encode(value)
+    return None if text == "null" or (from_pandas and text == "NaN") else text
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's values into Python's. Any other value is a marker for a missing one."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_plain)
 
 
 def refusal(name: str, value: Any, kind: pa.DataType) -> TypeError:

@@ -24,6 +24,7 @@ from shuffled.rows.conversion.arrow_tables import (
     write_table,
 )
 from shuffled.rows.conversion.arrow_types import Path
+from shuffled.rows.conversion.columns import structs_of_json
 from shuffled.rows.conversion.json_text import JSON
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, Rows
@@ -199,7 +200,7 @@ class ArrowSchema(Schema):
         if name in self.hints and name in other.hints:
             field = widening.common_field(mine, theirs, self.hints[name], other.hints[name])
         else:
-            field = kinds.common_field(mine, theirs)
+            field = kinds.common_field(mine, theirs) or widening.json_field(mine, theirs)
         if field is not None:
             return metadata.merge_field(field, [mine, theirs])
         if name not in self.blank:
@@ -243,7 +244,7 @@ class ArrowSchema(Schema):
     def keys(self, batch: pa.RecordBatch, column: str) -> Words:
         check_key(column, self.fields.names)
         array = batch.column(column)
-        if (words := arrow_lanes.words_of(array)) is None:
+        if array.type == JSON or (words := arrow_lanes.words_of(array)) is None:
             raise TypeError(f"column {column!r} is {array.type}, which cannot be a key")
         return words
 
@@ -381,6 +382,11 @@ def _cast_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
 
     For decimals, Arrow goes by what a type could hold. The detour lets each value decide.
     """
+    if column.type == JSON and pa.types.is_nested(field.type):
+        try:
+            column = pa.table({"": structs_of_json(field.name, column)}).column(0)
+        except TypeError as error:
+            raise SchemaError(str(error)) from None
     old = column.type
     if (
         old == field.type

@@ -56,6 +56,20 @@ def common_field(a: pa.Field, b: pa.Field, a_hints: int, b_hints: int) -> pa.Fie
     return field
 
 
+def json_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    """Return a field for JSON beside structs or lists that JSON holds unchanged, or else None."""
+    other = b.type if a.type == JSON else a.type
+    if JSON in (a.type, b.type) and pa.types.is_nested(other):
+        return pa.field(a.name, JSON) if all(map(_is_in_json, kinds.parts(other))) else None
+    return None
+
+
+def _is_in_json(kind: pa.DataType) -> bool:
+    is_list = kinds.is_list(kind) and not pa.types.is_map(kind)
+    is_plain = kind in (pa.null(), pa.bool_(), pa.float64()) or pa.types.is_integer(kind)
+    return bool(is_plain or is_list or pa.types.is_struct(kind) or kinds.is_text(kind))
+
+
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
