@@ -1,5 +1,6 @@
 """Where `prepare` runs, which functions can go to a worker, and how workers end."""
 
+import decimal
 import importlib
 import json
 import os
@@ -130,6 +131,31 @@ def test_in_this_process_one_call_runs_at_a_time(client, folder, caplog):
         dataset = client.dataset_from_files("d", folder, prepare=prepare, prepare_workers=workers)
         assert column(dataset) == column(pickle.loads(pickle.dumps(dataset))) == [os.getpid()] * 40
         assert ("cannot pickle" in caplog.text) == (workers is None)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_precision_of_decimals_reaches_prepare_and_identifies_it(client, folder, workers):
+    def prepare(table):
+        ids = table["id"].to_pylist()
+        return {"id": [str(decimal.Decimal(1) / 3) if id == 39 else "" for id in ids]}
+
+    for digits in (3, 28, 5):
+        with decimal.localcontext(prec=digits):
+            rows = client.dataset_from_files("d", folder, prepare=prepare, prepare_workers=workers)
+        assert column(rows)[-1] == "0." + "3" * digits
+
+
+def test_the_default_dtype_of_torch_reaches_the_workers(client, folder, stack):
+    torch = pytest.importorskip("torch")
+    stack.callback(torch.set_default_dtype, torch.float32)
+
+    def prepare(table):
+        return {"id": torch.full([len(table)], 0.1).double().numpy()}
+
+    for dtype in (torch.float64, torch.float32):
+        torch.set_default_dtype(dtype)
+        rows = client.dataset_from_files("d", folder, prepare=prepare, prepare_workers=1)
+        assert set(column(rows)) == {torch.tensor(0.1).item()}
 
 
 def test_an_object_that_hides_its_state_is_trusted_only_with_a_fingerprint(client, folder, stack):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from shuffled.client.core.reading import Reading
 from shuffled.client.core.recovery import Recompute
 from shuffled.client.core.reference import Reference, open_name
 from shuffled.client.core.session import Connector
+from shuffled.client.core.user_thread import user_thread
 from shuffled.client.dataset.handle import Dataset
 from shuffled.client.dataset.reader import RowReader
 from shuffled.loader.sources import LoaderInput
@@ -55,7 +57,13 @@ async def find_corpus(
         await in_thread(pool.start_ahead)
     from shuffled.sources.loading.corpus import Corpus
 
-    corpus = await in_thread(lambda: Corpus(paths, prepare=prepare, workers=workers, **options))
+    context = contextvars.Context()
+    if prepare is not None:  # It takes the caller's settings for decimals, which lie in a context.
+        with user_thread() as thread:
+            context = await thread.run(contextvars.copy_context)
+    corpus = await in_thread(
+        context.run, lambda: Corpus(paths, prepare=prepare, workers=workers, **options)
+    )
     if corpus.has_credentials:
         corpus.secret = await _ask_secret(connector)
     return corpus

@@ -1,6 +1,7 @@
 """The user's `prepare`, as it was when it was passed."""
 
 import contextlib
+import decimal
 import inspect
 import logging
 import secrets
@@ -22,6 +23,7 @@ from shuffled.sources.preparing.calls import Caller, Prepared, Trial
 from shuffled.sources.preparing.hasher import digest_of
 from shuffled.sources.preparing.pool import POLL_S, Check, Pool, Worker
 from shuffled.sources.preparing.reach import Reach
+from shuffled.sources.preparing.settings import Settings
 from shuffled.sources.preparing.shipping import Shipment, UnshippableError
 
 log = logging.getLogger("shuffled")
@@ -62,6 +64,9 @@ class Prepare:
         reach = Reach(function)
         self.name = getattr(function, "__qualname__", type(function).__qualname__)
         self.source, self.values = digest_of([self.name, reach.source]), reach.values
+        self._settings = settings = Settings.current()
+        if settings != Settings():
+            self.values = digest_of([self.values, repr(settings)])
         self.program = digest_of([self.name, reach.program])
         self.opaque = [] if is_vouched else sorted(reach.opaque)
         if self.opaque:
@@ -79,7 +84,9 @@ class Prepare:
         self._parcel = _parcels.get(self._key)
         if self._parcel is None:
             try:
-                self._parcel = _parcels[self._key] = _Parcel(shipping.pack(function, reach))
+                self._parcel = _parcels[self._key] = _Parcel(
+                    shipping.pack(function, reach, settings)
+                )
             except UnshippableError as error:
                 self._obstacle = str(error)
         self._has_shipped = False
@@ -137,7 +144,8 @@ class Prepare:
             waiting.check()
         try:
             self._check_variables()
-            result = getattr(self._caller(), method)(table)
+            with decimal.localcontext(decimal.Context(*self._settings.decimals)):
+                result = getattr(self._caller(), method)(table)
             self._check_variables()
             return result
         finally:

@@ -18,6 +18,7 @@ from shuffled.base.units import MIB
 from shuffled.sources.preparing import tokenizers
 from shuffled.sources.preparing.hasher import CACHED_FUNCTION
 from shuffled.sources.preparing.reach import Reach
+from shuffled.sources.preparing.settings import Settings
 
 _MOST_MODULE_BYTES = 64 * MIB  # A copy of the user's modules may add so much to a pickle.
 
@@ -39,6 +40,7 @@ class Shipment(NamedTuple):
     pickles: tuple[bytes, ...]
     imported: str  # This and `loaded` are those of the function's `Reach`.
     loaded: tuple[str, ...]
+    settings: Settings
 
     def unpack(self) -> tuple[Callable[..., Any], Reach]:
         reasons = []
@@ -56,7 +58,7 @@ class Shipment(NamedTuple):
         raise UnshippableError(reasons[0])
 
 
-def pack(function: Callable[..., Any], reach: Reach) -> Shipment:
+def pack(function: Callable[..., Any], reach: Reach, settings: Settings) -> Shipment:
     if reach.uses_globals:
         raise UnshippableError("it calls globals()")
     try:
@@ -66,7 +68,7 @@ def pack(function: Callable[..., Any], reach: Reach) -> Shipment:
     if reach.modules:
         with contextlib.suppress(Exception):
             pickles.append(_dumps(function, reach.modules, len(pickles[0]) + _MOST_MODULE_BYTES))
-    return Shipment(tuple(pickles), reach.imported, tuple(sorted(reach.loaded)))
+    return Shipment(tuple(pickles), reach.imported, tuple(sorted(reach.loaded)), settings)
 
 
 def _dumps(function: object, copied: Collection[str], most_bytes: int) -> bytes:

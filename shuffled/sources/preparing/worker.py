@@ -20,6 +20,7 @@ import cloudpickle
 
 from shuffled.sources.preparing import files_read
 from shuffled.sources.preparing.calls import Caller
+from shuffled.sources.preparing.settings import Settings
 from shuffled.sources.preparing.shipping import Shipment
 
 MOST_FUNCTIONS = 8  # A worker keeps so many, and forgets the one that it has not used for longest.
@@ -61,7 +62,8 @@ class _Server:
     """This answers the pool's requests."""
 
     def __init__(self) -> None:
-        self._callers = collections.OrderedDict[str, Caller]()
+        self._callers = collections.OrderedDict[str, tuple[Caller, Settings]]()
+        self._settings = Settings()
 
     def answer(self, method: str, key: str, argument: Any) -> Answer:
         try:
@@ -76,7 +78,7 @@ class _Server:
     def _do(self, method: str, key: str, argument: Any) -> Any:
         if method == "load":
             with files_read.watching() as files:
-                self._callers[key] = Caller(*Shipment.unpack(argument))
+                self._callers[key] = Caller(*Shipment.unpack(argument)), argument.settings
             if not gc.isenabled():
                 gc.freeze()
                 gc.enable()
@@ -84,7 +86,10 @@ class _Server:
                 self._callers.popitem(last=False)
             return files.read
         self._callers.move_to_end(key)
-        return getattr(self._callers[key], method)(pickle.loads(argument))
+        caller, settings = self._callers[key]
+        settings.apply_over(self._settings)
+        self._settings = settings
+        return getattr(caller, method)(pickle.loads(argument))
 
 
 def main(descriptor: int, lifeline: int, parent: int) -> None:
