@@ -5,8 +5,8 @@ either, since any worker may die and a computation may be cancelled.
 """
 
 import contextlib
-import copy
 import logging
+import os
 import secrets
 import threading
 import time
@@ -41,6 +41,7 @@ class Round:
     to_check: frozenset[int] = frozenset()
     is_read: bool = False  # Once reads have begun, it is too late to start over.
     token: str = field(default_factory=lambda: secrets.token_hex(8))
+    lease: "Lease | None" = None  # Only a local scheduler needs one.
 
 
 def is_on_worker() -> bool:
@@ -83,9 +84,28 @@ def check_reader() -> None:
     _ask(_Coordinator.check_reader)
 
 
-def release_with_handle(shuffle: Shuffle) -> None:
-    """Release a shuffle with its handle, which a local scheduler drops once nothing needs it."""
-    weakref.finalize(shuffle, _release_soon, copy.copy(shuffle)).atexit = False
+class Lease:
+    """This releases a shuffle once a local scheduler has dropped the last result that holds it.
+
+    Results from other processes arrive as pickles. In the caller's process, all copies of a lease
+    are therefore one object, and only there does it release anything.
+    """
+
+    def __init__(self, shuffle: Shuffle, caller_pid: int) -> None:
+        self._shuffle, self._caller_pid = shuffle, caller_pid
+        if os.getpid() == caller_pid:
+            _leases[shuffle.name] = self
+            weakref.finalize(self, _release_soon, shuffle).atexit = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _find_lease, (self._shuffle, self._caller_pid)
+
+
+_leases = weakref.WeakValueDictionary[str, Lease]()
+
+
+def _find_lease(shuffle: Shuffle, caller_pid: int) -> Lease:
+    return _leases.get(shuffle.name) or Lease(shuffle, caller_pid)
 
 
 def _ask(method: Callable[..., Any], *arguments: object) -> Any:

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from shuffled.rows.conversion.columns import to_arrow
+from shuffled.rows.conversion.json_text import JSON
 
 NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {
     pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name)
@@ -80,6 +81,13 @@ class FrameLayout:
         return pa.table(list(map(_to_arrow, self._names, columns)), self._names)
 
     def to_frame(self, table: pa.Table) -> pd.DataFrame:
+        """The frame gets the template's class and `attrs`, as pandas' own methods pass them on."""
+        frame, template = self._to_plain_frame(table), self.template
+        if type(template) is not pd.DataFrame:
+            frame = template._constructor(frame)
+        return frame.__finalize__(template)
+
+    def _to_plain_frame(self, table: pa.Table) -> pd.DataFrame:
         template, width = self.template, self.template.shape[1]
         dtypes = [column.dtype for column in _columns(template, not self.ignore_index)]
         columns = list(map(_from_arrow, table.columns, dtypes))
@@ -128,6 +136,8 @@ def _converted(column: pa.ChunkedArray, dtype: Any) -> pd.Series:
     if pa.types.is_null(column.type):
         nulls = pd.Series(dtype=dtype).reindex(range(len(column)))
         return pd.Series([None] * len(column), dtype=object) if nulls.dtype == object else nulls
+    if column.type == JSON and not isinstance(dtype, pd.ArrowDtype):
+        return pd.Series(np.fromiter(column.to_pylist(), object, len(column)), dtype=object)
     if isinstance(dtype, pd.CategoricalDtype):
         return _categorical(column, dtype)
     if dtype == np.dtype(object):

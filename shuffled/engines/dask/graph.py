@@ -25,7 +25,7 @@ from shuffled.client.admin import live_digests
 from shuffled.client.blocking import Client, Shuffle
 from shuffled.client.core.writer import IfExists
 from shuffled.engines.dask import computations, lineage, recovery
-from shuffled.engines.dask.computations import Round
+from shuffled.engines.dask.computations import Lease, Round
 from shuffled.engines.dask.frames import FrameLayout
 from shuffled.engines.dask.internals import Subgraph
 
@@ -88,9 +88,8 @@ def _open(key: str, plan: ShuffleCall, maps: int, by: list[str]) -> Round:
     shuffle = plan.client.shuffle(
         name, maps=maps, partitions=plan.partitions, by=by, replicas=plan.replicas
     )
-    # In another process, the handle is about to be pickled and dropped.
-    if os.getpid() == plan.caller_pid and not computations.is_on_worker():
-        computations.release_with_handle(shuffle)
+    if not computations.is_on_worker():
+        return Round(shuffle, lease=Lease(shuffle, plan.caller_pid))
     return computations.begin(key, shuffle)
 
 
@@ -123,6 +122,7 @@ class _Passed(NamedTuple):
 
     shuffle: Shuffle
     has_rivals: bool
+    lease: Lease | None
 
 
 def _barrier(current: Round, *_: None) -> _Passed | ConflictError:
@@ -139,7 +139,7 @@ def _barrier(current: Round, *_: None) -> _Passed | ConflictError:
         except ConflictError as error:
             # The readers raise it, as Dask loses the error of a task whose users it holds.
             return error
-    return _Passed(shuffle, has_rivals)
+    return _Passed(shuffle, has_rivals, current.lease)
 
 
 def _is_given_up(shuffle: Shuffle) -> bool:
@@ -159,7 +159,7 @@ def _read(
 ) -> pd.DataFrame:
     if isinstance(passed, ConflictError):
         raise passed
-    shuffle, has_rivals = passed
+    shuffle, has_rivals, _ = passed
     if has_rivals:
         computations.check_reader()
     for _ in range(_READ_ATTEMPTS - 1 if computations.is_on_worker() else 0):

@@ -239,11 +239,26 @@ def test_a_task_may_change_its_partition_in_place(client):
     assert_frame_equal(result[:1].set_axis([0.5]), frame[1:2].set_axis([0.5]))
 
 
-@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+@pytest.mark.parametrize("scheduler", ["sync", "threads", "processes"])
 def test_it_needs_no_dask_cluster(client, scheduler):
     result = shuffle(cut(numbers()), "key", client=client)
     assert_frame_equal(by_id(result.compute(scheduler=scheduler)), numbers())
     eventually(lambda: not client.list(), 30)
+
+
+class Priced(pd.DataFrame):
+    @property
+    def _constructor(self):
+        return Priced
+
+
+def test_partitions_keep_their_class_their_attrs_and_the_keys_of_their_dicts(client):
+    dicts = [{"a": 1}, {"a": 2}, {"a": 3}, {"b": "x"}]
+    frame = Priced(numbers(4).assign(dicts=dicts))
+    frame.attrs["currency"] = "EUR"
+    result = shuffle(of_parts(frame[:2], frame[2:]), "key", client=client, npartitions=1)
+    [part] = dask.compute(*result.to_delayed(), scheduler="sync")
+    assert (type(part), part.attrs, part["dicts"].tolist()) == (Priced, frame.attrs, dicts)
 
 
 def test_wrong_arguments_are_refused_before_anything_runs(client, dask_client):
