@@ -111,3 +111,17 @@ def test_ranks_that_have_their_tensors_under_different_keys_of_one_tree_disagree
     policy.publish(1, {"a": np.ones(1), "b": None}, rank=0, world_size=2, attempt="a")
     with pytest.raises(shuffled.ConflictError, match="'a' has another structure on rank 1"):
         policy.publish(1, {"a": None, "b": np.ones(1)}, rank=1, world_size=2, attempt="a")
+
+
+@pytest.mark.parametrize(("published", "wanted"), [("f8", "f2"), ("f2", ">f8")])
+@pytest.mark.parametrize("step", [1, 2])
+def test_small_tensors_that_are_cast_together_fill_only_their_own_elements(
+    policy, published, wanted, step
+):
+    state = {n: (np.arange(n * 7) / 3).astype(published) for n in range(40)}
+    policy.publish(1, state)
+    padded = {n: np.full(n * 7 * step + 2, -1, wanted) for n in state}
+    policy.load({n: each[1:-1:step] for n, each in padded.items()}, cast=True)
+    for n, each in padded.items():
+        np.testing.assert_equal(each[1:-1:step], state[n].astype(wanted))
+        assert (each == -1).sum() == len(each) - n * 7

@@ -15,15 +15,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shuffled.base.units import MIB
+from shuffled.base.units import KIB, MIB
 from shuffled.client.weights.boxes import MAX_SLAB_RUNS, Box
 from shuffled.client.weights.manifests import PublishedSlice
 from shuffled.client.weights.slices import Dtype, TensorSlice, staging
 from shuffled.rows import ranges
+from shuffled.rows.kernels import kernels
 from shuffled.rows.ranges import ALIGNMENT, Bytes, Extents
 
 SLAB_BYTES = 8 * MIB
 SHARED_BYTES = 32 * MIB  # New arrays may share an allocation of this size, which gets huge pages.
+_SMALL_BYTES = 128 * KIB  # To copy a smaller slab costs less than to cast it on its own.
 
 PieceKey = tuple[int, int]  # This is a rank, and a number among its pieces.
 
@@ -152,8 +154,31 @@ class Step:
         return {(copy.dtype, copy.target.dtype) for copy in self._copies}
 
     def write(self, memory: Bytes) -> None:
-        for target, box, data, dtype in self.staged(memory):
-            target.write(box, data, dtype)
+        if len(memory) > _SMALL_BYTES * (len(self._copies) - 1) or not self._cast_at_once(memory):
+            for target, box, data, dtype in self.staged(memory):
+                target.write(box, data, dtype)
+
+    def _cast_at_once(self, memory: Bytes) -> bool:
+        """Cast the whole buffer and then deal it out, if the targets of the slabs allow that."""
+        (source, cast), *others = self.casts()
+        if others or not source.is_float or source.same_as(cast):
+            return False
+        rows = [
+            (copy.target.address, copy.slab.target_skip_bytes, copy.place, copy.slab.size_bytes)
+            for copy in self._copies
+        ]
+        if any(None in row for row in rows):
+            return False
+        addresses, *in_source = np.array(rows, np.int64).T
+        skips, places, sizes = (
+            np.array(in_source) // source.carrier.itemsize * cast.carrier.itemsize
+        )
+        data = ranges.allocate(int((places + sizes).max()))
+        joined = TensorSlice.of(cast.wrap(data.view(cast.carrier)), "a slab")
+        with np.errstate(all="ignore"):  # The gaps between the slabs may hold anything.
+            joined.write(joined.box, memory, source)
+        kernels.copy_ranges(*ranges.spanning(addresses + skips, sizes, self), data, places, sizes)
+        return True
 
 
 def _runs(copy: _Copy) -> list[NDArray[np.int64]]:

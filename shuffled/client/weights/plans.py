@@ -60,6 +60,7 @@ class Fill(msgspec.Struct, gc=False):
         return trees.name_of(self.tensor.path)
 
 
+@collector.paused
 def steps_of(fills: list[Fill]) -> list[Step]:
     copies = Copies()
     for fill in fills:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base import collector
 from shuffled.base.deadline import Deadline
 from shuffled.base.tasks import cancel, in_thread, start_ahead
 from shuffled.client.core.reading import bring_near
@@ -27,6 +28,11 @@ STEPS_AT_ONCE = 4  # each of which may need a buffer
 PIECES_AHEAD = 2 * MAX_PULLS  # that this host's node is asked for at once
 LEAST_SHARE = 1 / 16  # of a piece, below which a reader fetches its bytes and not the whole piece
 SETTLE_S = 2.0  # that a load which has failed waits for the steps that are being written
+
+
+@collector.paused
+def _list_overlaps(state: object) -> list[manifests.Overlap]:
+    return list(manifests.unverified_overlaps(state))
 
 
 class VersionReader:
@@ -62,7 +68,7 @@ class VersionReader:
 
     async def check(self) -> None:
         """Raises `ConflictError` unless the ranks' parts make one whole version."""
-        overlaps = await in_thread(list, manifests.unverified_overlaps(await self.state()))
+        overlaps = await in_thread(_list_overlaps, await self.state())
         async with self.bringing({}):
             for overlap in overlaps:
                 first, second = (
