@@ -162,6 +162,7 @@ def test_an_item_outlives_the_process_of_a_pickled_handle(client):
     assert drain(queue) == [(b"v", "k", None)]
 
 
+@pytest.mark.usefixtures("client")  # It frees the queue.
 async def test_under_asyncio_with_more_puts_than_room(cluster, namespace):
     async def numbers():
         for number in range(300, 320):
@@ -185,6 +186,7 @@ async def test_under_asyncio_with_more_puts_than_room(cluster, namespace):
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.usefixtures("client")  # It frees the queue.
 def test_large_and_small_items_of_one_step_do_not_overlap(cluster, namespace, shared_memory):
     sizes = [0, 2**17 - 100, 2**17, 5, 2**20, 2**17 + 1, 0, 3 * 2**20]
     put = [np.full(size, number, np.uint8) for number, size in enumerate(sizes)] + [
