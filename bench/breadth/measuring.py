@@ -27,7 +27,7 @@ def _contest(case: Case, scale: float, inputs: Path):
 
 def _seconds(contest: Contest, run, *, verifies: bool, around=contextlib.nullcontext) -> float:
     contest.reset()
-    gc.collect()
+    gc.collect(2 if verifies else 1)  # A full one takes long once torch is imported.
     os.sync()  # Otherwise the last contender's files would be written out on this one's clock.
     with around():
         began = time.perf_counter()

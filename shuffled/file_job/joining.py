@@ -50,10 +50,11 @@ def _size_bytes(data: Any) -> int | None:
 def _can_join(group: list[FileBatch], other: Any) -> bool:
     if isinstance(first := group[0].data, Strings):
         return True
+    from shuffled.rows.schemas.arrow import ArrowSchema
     from shuffled.sources.formats import tables
 
     # To join dictionaries, Arrow would choose an order for their categories.
-    if len(group) == 1 and tables.has_categories(first.schema):
+    if len(group) == 1 and ArrowSchema(first.schema).with_dictionaries:
         return False
     return tables.is_alike(first.schema, other.schema)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shuffled.base.caching import cached
 from shuffled.base.tasks import abandon, in_thread, start_ahead, together
 from shuffled.loader.order import StepPlan
 from shuffled.loader.sources import Window
@@ -92,7 +93,7 @@ class Fetch:
             self._rows = []
         return batches
 
-    @functools.cached_property
+    @cached
     def _owners(self) -> Ints:
         """For each slot, this has the number of the request that fills it."""
         owners = np.empty(self._bounds[-1], np.int64)

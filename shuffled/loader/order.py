@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shuffled.base.caching import cached
 from shuffled.loader.batching import NO_ROWS_ADVICE, Batching
 from shuffled.loader.checkpoints import Identity, Position
 from shuffled.loader.cursor import Bookmark
@@ -59,7 +60,7 @@ class Picks(Sequence[WindowPick]):
         """Remove the last pick and return it."""
         return WindowPick(*[column.pop() for column in self._columns])
 
-    @functools.cached_property
+    @cached
     def by_slot(self) -> tuple[Ints, Ints]:
         """For each slot, this has the number of the pick that fills it, and the row's position."""
         slots = np.concatenate(self.slots)
@@ -87,7 +88,7 @@ class _MixturePositions(Sequence[Position]):
     ) -> None:
         self._schedule, self._start, self._known, self._total = schedule, start, known, total
 
-    @functools.cached_property
+    @cached
     def _offsets(self) -> list[int]:
         return list(self._schedule.counts(self._total).tolist())
 

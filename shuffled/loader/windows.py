@@ -4,12 +4,12 @@ Files are often sorted, by topic or by date, so a window mixes well only if it d
 all of them. The shards are therefore lined up file by file, and dealt to the windows like cards.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
+from shuffled.base.caching import cached
 from shuffled.base.units import GIB, MIB, format_size
 from shuffled.rows import ranges
 from shuffled.rows.hashing.permutation import EpochOrder, derived_seed
@@ -147,7 +147,7 @@ class EpochWindows:
         self.shards = shards
         self._layout = layout
 
-    @functools.cached_property
+    @cached
     def digests(self) -> list[str]:
         """For each window, a digest of which parts of the files have come up to its end.
 

@@ -6,7 +6,6 @@ so consecutive rows are one byte range of each lane, and such ranges can be join
 """
 
 import bisect
-import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base.caching import cached
 from shuffled.base.errors import CorruptionError, LimitError
 from shuffled.base.units import KIB, MIB
 from shuffled.rows import ranges
@@ -49,24 +49,24 @@ class RowLayout:
 
     lanes: tuple[Lane, ...]
 
-    @functools.cached_property
+    @cached
     def levels(self) -> int:
         return 1 + sum(lane.opens is not None for lane in self.lanes)
 
-    @functools.cached_property
+    @cached
     def lane_levels(self) -> Ints:
         return np.array([lane.level for lane in self.lanes], np.int64)
 
-    @functools.cached_property
+    @cached
     def opened(self) -> Ints:
         """This has the level whose items each lane counts, or 0."""
         return np.array([lane.opens or 0 for lane in self.lanes], np.int64)
 
-    @functools.cached_property
+    @cached
     def widths(self) -> Ints:
         return np.array([lane.width for lane in self.lanes], np.int64)
 
-    @functools.cached_property
+    @cached
     def item_bytes(self) -> Ints:
         """This has the bytes of one item of each level, without null masks."""
         sizes = np.zeros(self.levels, np.int64)
@@ -74,7 +74,7 @@ class RowLayout:
             sizes[lane.level] += 0 if lane.mask else lane.width
         return sizes
 
-    @functools.cached_property
+    @cached
     def weights(self) -> Ints:
         """An item of each level counts for this much when rows are cut into bounded pieces."""
         weights = np.maximum(self.item_bytes, 1)
@@ -127,7 +127,7 @@ class Rows:
         lanes = [_rejoined(each) for each in zip(*(part.lanes for part in parts), strict=True)]
         return cls(parts[0].layout, sum(part.count for part in parts), lanes)
 
-    @functools.cached_property
+    @cached
     def offsets(self) -> dict[int, Ints]:
         """For each level but the first, this says where the items of each parent start."""
         offsets: dict[int, Ints] = {}

@@ -1,13 +1,13 @@
 """Partitioners, which decide the partition of each row of a map."""
 
 import abc
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shuffled.base.caching import cached
 from shuffled.base.checks import check_id
 from shuffled.rows.hashing import keys, permutation
 from shuffled.rows.hashing.keys import PartitionIds
@@ -64,7 +64,7 @@ class ExplicitPartitioner(Partitioner):
     partition_ids: Any
     partitions: int
 
-    @functools.cached_property
+    @cached
     def _ids(self) -> PartitionIds:
         ids = _NO_IDS if self.partition_ids is None else np.asarray(self.partition_ids)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):

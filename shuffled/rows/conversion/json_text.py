@@ -123,11 +123,15 @@ def to_json(array: pa.Array) -> pa.Array:
 
 def objects(names: Sequence[str], columns: Sequence[pa.Array], count: int, end: str = "") -> Any:
     """Spell each row of some columns as a JSON object, with `end` after it."""
-    parts: list[Any] = []
+    parts, between = list[Any](), "{"
     for name, column in zip(names, columns, strict=True):
-        key = json.dumps(name, ensure_ascii=False)
-        parts += [f"{',' if parts else '{'}{key}:", to_json(column).fill_null("null")]
-    return joined(*parts, "}" + end) if parts else pa.repeat(pa.scalar("{}" + end, _TEXT), count)
+        # Quotes that every row has go with the text between the values, which spares a copy.
+        quote = '"' * (arrow_types.is_text(column.type) and not column.null_count)
+        values = _escaped(column.cast(_TEXT)) if quote else to_json(column).fill_null("null")
+        parts += [f"{between}{json.dumps(name, ensure_ascii=False)}:{quote}", values]
+        between = f"{quote},"
+    last = between.removesuffix(",") + "}" + end
+    return joined(*parts, last) if parts else pa.repeat(pa.scalar(last, _TEXT), count)
 
 
 def _escaped(texts: pa.Array) -> pa.Array:
@@ -165,5 +169,7 @@ def _of_floats(array: pa.Array) -> pa.Array:
     texts, values = array.cast(_TEXT), array.fill_null(0.5).to_numpy()
     if not np.isfinite(values).all():
         texts = pc.replace_substring(pc.replace_substring(texts, "nan", "NaN"), "inf", "Infinity")
+    if not (values == np.trunc(values)).any():
+        return texts
     is_whole = pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))
     return pc.if_else(is_whole, joined(texts, ".0"), texts) if is_whole.true_count else texts

@@ -5,13 +5,13 @@ permutation of all rows. Everything here counts instead of keeping a generator's
 batching nor NumPy's version has a say. Golden values in the tests fix it.
 """
 
-import functools
 import math
 import struct
 
 import numpy as np
 import xxhash
 
+from shuffled.base.caching import cached
 from shuffled.rows.hashing import keys
 from shuffled.rows.hashing.keys import PartitionIds, Words
 from shuffled.rows.kernels import kernels, mix
@@ -67,7 +67,7 @@ class EpochOrder:
         self._base = math.isqrt(max(count - 1, 0)) + 1
         self._stream = None if seed is None else (b"epoch" + struct.pack("<Q", count), seed, epoch)
 
-    @functools.cached_property
+    @cached
     def _sorted(self) -> Ints:
         assert self._stream is not None
         return np.argsort(mix(_draws(*self._stream, 0, self._count)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shuffled.base.caching import cached
 from shuffled.base.checks import check_name
 from shuffled.base.errors import SchemaError
 from shuffled.rows.conversion import tensors
@@ -102,7 +103,7 @@ class ArraySchema(Schema):
     def pack(self) -> bytes:
         return self._packed
 
-    @functools.cached_property
+    @cached
     def _packed(self) -> bytes:
         return super().pack()
 
@@ -194,7 +195,7 @@ class ArraySchema(Schema):
             batch[name] = tensors.from_array(batch[name], kind)
         return batch
 
-    @functools.cached_property
+    @cached
     def _tensors(self) -> list[tuple[str, str]]:
         return [(name, column.tensor) for name, column in self.columns.items() if column.tensor]
 

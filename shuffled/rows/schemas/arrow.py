@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shuffled.base.caching import cached
 from shuffled.base.errors import LimitError, SchemaError
 from shuffled.rows.conversion import arrow_lanes
 from shuffled.rows.conversion import arrow_types as kinds
@@ -95,13 +96,13 @@ class ArrowSchema(Schema):
         described = [self._settled_fields.serialize().to_pybytes(), listed, sorted(self.blank)]
         return [*described, self.hints] if self.hints else described
 
-    @functools.cached_property
+    @cached
     def categories(self) -> dict[Path, pa.Array | None]:
         """This has each dictionary's categories, or None where they are too many to keep."""
         settled = {path: each.settled.first for path, each in self._gathered.items()}
         return _bounded(settled, MAX_CATEGORY_BYTES)
 
-    @functools.cached_property
+    @cached
     def _settled_fields(self) -> pa.Schema:
         """In these fields, categories have no order if their sources disagree on it."""
         unordered = {path for path, each in self._gathered.items() if not each.settled.in_order}
@@ -112,7 +113,7 @@ class ArrowSchema(Schema):
 
         return _map_dictionaries(self.fields, settle) if unordered else self.fields
 
-    @functools.cached_property
+    @cached
     def _meanings(self) -> metadata.Meanings:
         return metadata.meanings(self._source)
 
@@ -139,7 +140,7 @@ class ArrowSchema(Schema):
     def identity(self) -> bytes:
         return self._identity
 
-    @functools.cached_property
+    @cached
     def _identity(self) -> bytes:
         return schema.pack([[field.name, str(field.type)] for field in self.fields])
 
@@ -251,7 +252,7 @@ class ArrowSchema(Schema):
     def encode(self, batch: pa.RecordBatch) -> Rows:
         return Rows(self.layout, len(batch), list(arrow_lanes.encode(batch.columns, len(batch))))
 
-    @functools.cached_property
+    @cached
     def _result_fields(self) -> pa.Schema:
         """In these fields, the codes are wide enough for the categories of all maps."""
 
@@ -265,7 +266,7 @@ class ArrowSchema(Schema):
         fields = self._settled_fields
         return _map_dictionaries(fields, fit) if self.with_dictionaries else fields
 
-    @functools.cached_property
+    @cached
     def _result_types(self) -> list[tuple[pa.DataType, Path]]:
         return [(field.type, (field.name,)) for field in self._result_fields]
 
@@ -354,7 +355,7 @@ class _Storage:
             if any(map(pa.types.is_dictionary, kinds.parts(kind)))
         ]
 
-    @functools.cached_property
+    @cached
     def schema(self) -> ArrowSchema:
         return ArrowSchema(self._marked)
 

@@ -1,11 +1,11 @@
 """The categories of a dictionary column, gathered from many batches or outputs."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from shuffled.base.caching import cached
 from shuffled.base.units import KIB
 from shuffled.rows.conversion import compute as pc
 
@@ -38,7 +38,7 @@ class Categories:
         both = Categories(self.first, in_order, (*self.waiting, values), size_bytes)
         return both.settled if size_bytes > self.first.nbytes else both
 
-    @functools.cached_property
+    @cached
     def settled(self) -> "Categories":
         """This is the union with no list waiting. It has an order if one list includes all."""
         if not self.waiting:

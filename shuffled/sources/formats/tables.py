@@ -270,11 +270,6 @@ def without_row_numbers(batch: Any) -> Any:
     return batch.drop_columns([ROW_LABELS]).replace_schema_metadata(metadata)
 
 
-def has_categories(schema: pa.Schema) -> bool:
-    parts = (part for kind in schema.types for part in arrow_types.parts(kind))
-    return any(map(pa.types.is_dictionary, parts))
-
-
 def is_alike(one: pa.Schema, other: pa.Schema) -> bool:
     """Tell whether two schemas differ at most in what they say of their own rows as a whole."""
     if one.equals(other, check_metadata=True):
