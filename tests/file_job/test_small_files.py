@@ -79,17 +79,7 @@ def test_a_small_file_that_unpacks_to_many_large_rows_is_read_whole(shuffle, set
 
 def test_the_command_starts_without_the_client_and_without_arrows_functions():
     write_files("parquet", 3)
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "shuffled",
-        "shuffle",
-        "in",
-        "--out",
-        "out",
-    ]
+    command = [sys.executable, "-Ximporttime", "-m", "shuffled", "shuffle", "in", "--out", "out"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "shuffled.file_job.run" in imported
     assert [
