@@ -100,9 +100,9 @@ def _file_cases(scale):
     both = "DuckDB", "Polars"
     return {
         "files-text": case("text at random", 1.1, "text", "random", both),
-        "files-numbers": case("numbers at random", 1.5, "numbers", "random", both),
-        "files-text-by": case("text by key", 0.8, "text", "keyed"),
-        "files-numbers-by": case("numbers by key", 0.8, "numbers", "keyed"),
+        "files-numbers": case("numbers at random", 2, "numbers", "random", both),
+        "files-text-by": case("text by key", 0.95, "text", "keyed"),
+        "files-numbers-by": case("numbers by key", 1.3, "numbers", "keyed"),
         "files-lines": case("JSON Lines at random", 1.3, "lines", "random", ["shuf"]),
         "files-convert-csv": case("CSV to Parquet", 1, "records", "converted"),
         "files-convert-objects": case("short JSON Lines to Parquet", 1, "objects", "converted"),
