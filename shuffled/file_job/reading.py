@@ -73,13 +73,7 @@ class JobInput:
                 column.name, types.keys.get(column.name, Seen()), self.batches
             )
         for name in self.options.split_by:
-            doubtful_keys.check_sides(
-                name, types.keys.get(name, Seen()), self.batches, self._files()
-            )
-
-    def _files(self) -> Iterator[doubtful_keys.Batches]:
-        for _, splits in itertools.groupby(self.splits, lambda split: split.file):
-            yield JobInput(self.format, list(splits), self.options).batches
+            doubtful_keys.check_sides(name, types.keys.get(name, Seen()), self.batches)
 
     def find_columns(self) -> None:
         """Read on until each column that a flag names has come, and refuse one that never does."""

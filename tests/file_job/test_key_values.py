@@ -61,18 +61,6 @@ def test_numbers_that_a_word_has_made_text_are_not_split_by(read, refusal):
     )
 
 
-@pytest.mark.parametrize("later", ["a.csv", "z.csv"])
-def test_numbers_that_the_codes_of_another_file_have_made_text_are_not_split_by(
-    read, refusal, later
-):
-    put_keys("m.csv", range(30))
-    codes = put_keys(later, [5, "007", 6])
-    message = refusal(f"in {SPLIT}")
-    assert f"line 3 of in/{later} has '007'" in message
-    assert "--type k=text" in message
-    assert len(places(read, f"{codes} {SPLIT}")) == 3
-
-
 def test_fractions_that_one_float_would_hold_stay_apart(read):
     keys = ["0.12345678901234567892", "0.12345678901234567891", "0.123456789012345678910", "-inf"]
     files = read.written(f"{put_keys('a.csv', keys)} --unique k --sort k")

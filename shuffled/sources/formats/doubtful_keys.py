@@ -77,24 +77,18 @@ def check_order(name: str, seen: Seen, batches: Batches) -> None:
         )
 
 
-def check_sides(name: str, seen: Seen, batches: Batches, files: Iterable[Batches]) -> None:
-    """Refuse to split by numbers that a few words or later codes have made text, which moves them.
-
-    `files` reads each file by itself. One that begins with only numbers may have been split before.
-    """
+def check_sides(name: str, seen: Seen, batches: Batches) -> None:
+    """Refuse to split by numbers that a few words have made text, which moves them all."""
 
     def is_number(text: str) -> bool:
         return cells.of_texts([text.encode()]).kinds()[0] & ~codes.NEGATIVE == codes.INTEGER
 
-    def has_only_numbers(file: Batches) -> bool:
-        return bool(sample := _sample(name, file)) and all(map(is_number, sample))
-
-    if seen.type != "string" or seen.forced or seen.is_json:
-        return
-    has_words = seen.bits & codes.TEXT and _is_mostly(is_number, _sample(name, batches))
-    if has_words or (seen.bits & codes.INTEGER and any(map(has_only_numbers, files))):
+    is_spoilt = (
+        seen.type == "string" and seen.bits & codes.TEXT and not (seen.forced or seen.is_json)
+    )
+    if is_spoilt and _is_mostly(is_number, _sample(name, batches)):
         raise ContentError(
-            f"column {name!r} has numbers, but is text, since {_odd_cell(name, batches)}. "
+            f"column {name!r} has mostly numbers, but is text, since {_odd_cell(name, batches)}. "
             "As text, they would take other sides than in a run without that line: fix it, or "
             f"pass {_typed(name, 'text')} in every run"
         )
