@@ -137,13 +137,13 @@ class Downloader:
 
         `sums` are those of a segment that the one extent lies in, and take in its bytes.
         """
-        if early.loop() and not sums and await self._read_early(extents, into):
+        query = _ReadQuery(into, self._routes.compression, sums)
+        if early.loop() and not sums and await self._read_early(extents, query):
             return
         await early.on_loop()
-        query = _ReadQuery(into, self._routes.compression, sums)
         await self._from_holders(extents, deadline, query)
 
-    async def _read_early(self, extents: Extents, into: Target) -> bool:
+    async def _read_early(self, extents: Extents, query: _ReadQuery) -> bool:
         """Copy a little from places in shared memory that are known. Tell whether that was all."""
         locations, routes = self.locator.locations, self._routes
         if not 0 < extents.size_bytes < BULK_BYTES or _lie_outside(extents, locations):
@@ -154,7 +154,10 @@ class Downloader:
                 return False
             wanted = _of_copies(share, copy_ids)
             places = [arena.places.get(id, b"") for id in wanted.outputs()]
-            if not (all(places) and await arena.read(places, wanted, into)):
+            if not all(places):
+                return False
+            if not await arena.read(places, wanted, query.into):
+                query.has_mismatched = True
                 return False
         return True
 

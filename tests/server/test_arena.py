@@ -61,7 +61,8 @@ async def test_the_node_touches_each_page_first_and_stays_within_its_limit(kerne
         await tier.close()
 
 
-def test_a_read_of_released_data_leaves_no_pages_behind(daemons):
+@pytest.mark.parametrize("step", [100, 50_000], ids=["on the loop", "on the caller's thread"])
+def test_a_read_of_released_data_leaves_no_pages_behind(daemons, step):
     node = daemons.start(command=command_with(IDLE_S=0.2))
     reader, [arena] = daemons.connect(node), arena_descriptors(node.pid)
     dataset = fill_dataset(reader, sizes=[500_000])
@@ -69,7 +70,7 @@ def test_a_read_of_released_data_leaves_no_pages_behind(daemons):
     daemons.connect(node).delete("d")
     eventually(lambda: arena.stat().st_blocks == 0)
     with pytest.raises(shuffled.ReleasedError):
-        dataset.take(np.arange(0, 500_000, 100))
+        dataset.take(np.arange(0, 500_000, step))
     eventually(lambda: arena.stat().st_blocks == 0)
 
 

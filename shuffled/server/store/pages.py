@@ -32,6 +32,7 @@ class Pages:
         self._is_resident = np.zeros(len(arena.data) // mmap.PAGESIZE, np.bool_)
         self._segments = np.zeros(len(self._is_resident), np.uint16)  # So many use each page.
         self._may_have_spares = False
+        self._seeks_strays = False  # A search for them waits for its turn.
         self._can_release = True  # Not every sandbox can.
         # Only tasks of `_background` hold this, so no thread goes on after its holder is cancelled.
         self._changing = asyncio.Lock()
@@ -61,8 +62,10 @@ class Pages:
 
     def release_strays(self) -> None:
         """Release what a client has made resident, by reading where a copy used to be."""
-        has_strays = self._arena.shared_bytes() > self._count * mmap.PAGESIZE
-        if has_strays and self._can_release and not len(self._background):
+        # While other work goes on, the count of pages tells nothing.
+        may_have_strays = len(self._background) or self._has_strays()
+        if may_have_strays and self._can_release and not self._seeks_strays:
+            self._seeks_strays = True
             self._background.start(self._release_strays())
 
     async def close(self) -> None:
@@ -121,9 +124,14 @@ class Pages:
 
         return await in_thread(release)
 
+    def _has_strays(self) -> bool:
+        return self._arena.shared_bytes() > self._count * mmap.PAGESIZE
+
     async def _release_strays(self) -> None:
         async with self._changing:
-            self._can_release &= all(await self._release(list(_runs(~self._is_resident))))
+            self._seeks_strays = False
+            if self._has_strays():
+                self._can_release &= all(await self._release(list(_runs(~self._is_resident))))
 
     async def _release_all_spares(self) -> None:
         async with self._changing:
