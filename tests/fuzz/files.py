@@ -7,6 +7,7 @@ import io
 import json
 import math
 import re
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from shuffled import ShuffledError
 from shuffled.file_job import columns
 from shuffled.sources import inputs
 from shuffled.sources.formats import ipc, parquet_footer, streams
+from shuffled.sources.formats import tar as tar_files
 from shuffled.sources.formats.format import Context, count_rows
 from shuffled.sources.storage import File
 from tests.file_job.support import tar
@@ -107,6 +109,26 @@ def json_lines(data):
     _any_file("jsonl", data)
 
 
+def members(data):
+    """Whatever the quick reader of headers accepts, `tarfile` must read alike."""
+    for at in range(0, len(data := bytearray(data)) - 511, 512):
+        if data[at + 257 : at + 262] == b"ustar":  # A sound checksum lets other changes through.
+            data[at + 148 : at + 156] = b" " * 8
+            data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
+    data = bytes(data)
+    if usual := tar_files._usual_members(lambda at, size: data[at : at + size]):
+        found = [(m.name, m.offset, m.offset_data, m.size_bytes) for m in usual[0]]
+        infos = (info for info in tarfile.TarFile(fileobj=io.BytesIO(data)) if not info.isdir())
+        assert found == [(i.name, i.offset, i.offset_data, i.size) for i in infos]
+    _any_file("webdataset", data)
+
+
+def _archive(name, mtime=0):
+    (member := tarfile.TarInfo(name)).mtime = mtime
+    data = tar([(member, b"1"), ("b.x", b"")])
+    return data[: data.rindex(b"b.x") + 1536]
+
+
 def records(data):
     """Python must find the same records in what was read, and the same texts and numbers."""
     with _read("csv", data) as (format, batches, parts):
@@ -182,7 +204,7 @@ TARGETS = {
     "jsonl": (json_lines, _JSON_LINES),
     "csv": (records, _CSV),
     "npy": (functools.partial(_any_file, "npy"), [_NPY]),
-    "tar": (functools.partial(_any_file, "webdataset"), [tar([("é.x", b"1")])[:3072]]),
+    "tar": (members, [_archive("é.x"), _archive("a.x"), _archive("a.x", mtime=0.5)]),
     "footer": (footer, [_FOOTER[:90]]),
     "codec": (codec, [_written(_stream)]),
 }

@@ -54,3 +54,14 @@ def test_a_damaged_header_ends_the_members(place):
     data[1024 + place] ^= 1
     archive = tar.Archive(io.BytesIO(data))
     assert ([each.name for each in archive.members], archive.end) == (["a.x"], 1024)
+
+
+@pytest.mark.parametrize(("place", "field"), [(100, b"1 2\0"), (136, b"1 2\0"), (329, b"garbage")])
+def test_a_header_that_tarfile_refuses_is_not_taken_for_its_sound_checksum(place, field):
+    data = bytearray(archive_of(tarfile.GNU_FORMAT, [("a.x", 1, 0), ("b.x", 1, 0)]))
+    data[1024 + place : 1024 + place + len(field)] = field
+    data[1024 + 148 : 1024 + 156] = b" " * 8
+    data[1024 + 148 : 1024 + 155] = b"%06o\0" % sum(data[1024:1536])
+    assert [each.name for each in tar.Archive(io.BytesIO(data)).members] == ["a.x"]
+    with pytest.raises(ValueError, match="damaged header"):
+        tar.members_in(memoryview(data[:2048]))

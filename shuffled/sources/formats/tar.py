@@ -18,11 +18,12 @@ END = bytes(2 * BLOCK_BYTES)
 # The groups are the name, the size, the checksum, the type and the prefix of the name. The type is
 # that of a file, of a folder, or of further fields for the next header.
 _USUAL_HEADER = re.compile(
-    rb"(.{100})[0-7 \0]{24}([0-7]{11})[ \0][0-7 \0]{12}"
-    rb"([0-7]{6})[ \0]{2}([05x]).{188}(.{155}).{12}",
+    rb"(.{100})(?:%(short)s){3}([0-7]{11})[ \0][0-7]{11}[ \0]"
+    rb"([0-7]{6})[ \0]{2}([05x]).{172}(?:%(short)s){2}(.{155}).{12}"
+    % {b"short": rb"[0-7]{6}[0-7 ][ \0]|\0{8}"},
     re.DOTALL,
 )
-_USUAL_FIELDS = re.compile(rb"(\d+ ([acm]time|[ug]id)=[\d.]+\n)+")
+_USUAL_FIELD = re.compile(rb"(\d+) (?:[acm]time=\d+(?:\.\d+)?|[ug]id=\d+)\n")
 
 
 class Member(NamedTuple):
@@ -44,6 +45,12 @@ class Member(NamedTuple):
         return slice(self.offset, self.content.stop + -self.size_bytes % BLOCK_BYTES)
 
 
+def _are_usual(fields: bytes) -> bool:
+    """Tell whether further fields give only times and owners, each with its right length."""
+    matches = map(_USUAL_FIELD.fullmatch, fields.splitlines(keepends=True))
+    return bool(fields) and all(each and int(each[1]) == len(each[0]) for each in matches)
+
+
 def _usual_members(read: Callable[[int, int], bytes]) -> tuple[list[Member], int] | None:
     """Return the members and where they end, or None unless all headers are usual and sound."""
     members, offset, at = [], 0, 0
@@ -57,7 +64,7 @@ def _usual_members(read: Callable[[int, int], bytes]) -> tuple[list[Member], int
             path = prefix + b"/" + name if prefix else name
             members.append(Member(path.decode(errors="surrogateescape"), offset, at, size_bytes))
         elif size_bytes > BLOCK_BYTES or (
-            kind == tarfile.XHDTYPE and not _USUAL_FIELDS.fullmatch(read(at, size_bytes))
+            kind == tarfile.XHDTYPE and not _are_usual(read(at, size_bytes))
         ):
             return None
         at += size_bytes + -size_bytes % BLOCK_BYTES
@@ -119,5 +126,9 @@ def members_in(data: memoryview) -> list[Member]:
     def read(offset: int, size_bytes: int) -> bytes:
         return bytes(data[offset : offset + size_bytes]) or END[:size_bytes]
 
-    usual = _usual_members(read)
-    return usual[0] if usual else Archive(io.BytesIO(b"".join([data, END]))).members
+    if usual := _usual_members(read):
+        return usual[0]
+    archive = Archive(io.BytesIO(b"".join([data, END])))
+    if archive.end != len(data):  # `tarfile` would take a header that it refuses for the end.
+        raise ValueError("a tar file has a damaged header: get a sound copy")
+    return archive.members
