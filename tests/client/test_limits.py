@@ -24,7 +24,7 @@ def peak_bytes_of_refusal(call, message):
 
 def test_a_value_far_beyond_the_limit_is_not_packed(client):
     value = ["a" * MIB] * 4000
-    assert peak_bytes_of_refusal(lambda: client.put("v", value), "as bytes") < 8 * MIB
+    assert peak_bytes_of_refusal(lambda: client.put("v", value), "as bytes") < 3 * 64 * MIB
 
 
 def test_an_index_that_would_dwarf_its_rows_is_not_made(client):

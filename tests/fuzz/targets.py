@@ -161,7 +161,15 @@ TARGETS = {
     "offer": (offer, [_OFFER.attachment()]),
     "journal": (journal, [codec.pack(row) for row in _ROWS]),
     "schema": (schema, [d for s in _SCHEMAS for d in (s.pack(), OutputMeta(s, []).pack())]),
-    "value": (value, list(map(_value_seed, [ARRAYS, [TABLE], {(1, None): [2**70, 1j, b"b"]}]))),
+    "value": (
+        value,
+        list(
+            map(
+                _value_seed,
+                [ARRAYS, [TABLE], [{"key": n} for n in range(120)], {(1, None): [2**70, 1j, b"b"]}],
+            )
+        ),
+    ),
     "persisted": (persisted, [Manifest(m.Held(1, b"c", 0, b"d"), 9, bytes(64)).pack()]),
     "manifest": (manifest, [_MANIFEST]),
     **files.TARGETS,

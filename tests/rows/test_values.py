@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 from shuffled import CorruptionError, LimitError
 from shuffled.rows.conversion.arrow_tables import write_table
-from shuffled.rows.stored.values import read_value, write_value
+from shuffled.rows.stored.outputs import MAX_FOOTER_BYTES
+from shuffled.rows.stored.values import flatten, read_value, write_value
 from tests.support import noise
 
 
@@ -196,3 +197,14 @@ def test_a_table_is_stored_as_one_stream_of_arrow_ipc():
     data, footer_bytes = stored([b"odd", table, pa.table({"none": pa.array([], pa.string())})])
     assert bytes(data[64:]).startswith(write_table(table).to_pybytes())
     assert [len(each) for each in read_value(data, footer_bytes)] == [3, len(table), 0]
+
+
+def test_an_array_with_a_negative_length_is_damage():
+    footer = msgpack.packb(["array", 0, "|S0", [-1]])
+    with pytest.raises(CorruptionError):
+        read_value(np.frombuffer(footer, np.uint8), len(footer))
+
+
+def test_one_text_beyond_the_limit_is_refused():
+    with pytest.raises(LimitError):
+        flatten("x" * (MAX_FOOTER_BYTES + 10))

@@ -117,6 +117,8 @@ class NodeWriter:
                 self._integer(number)
         elif type(value) is str:
             self._nodes_left -= len(value)
+            if self._nodes_left < 0:
+                self.refuse(depth)
             self._text(value)
         elif type(value) is float:
             real: cython.double = value
@@ -370,6 +372,9 @@ class NodeReader:
         _, offset, described, shape = node
         dtype = _DTYPE_OF_NAME.get(described) if type(described) is str else None
         self.take(offset, 0)
+        for length in shape:
+            if length < 0:  # NumPy would divide by the size of an item, which may be 0.
+                raise ValueError("an array has a negative length")
         array: Any = cnp.ndarray(
             shape, self.dtype(described) if dtype is None else dtype, self.data, offset
         )
