@@ -4,6 +4,7 @@ The public interface is the names in this module, in `shuffled.aio`, and in the 
 `shuffled.torch`, `shuffled.spark`, `shuffled.dask` and `shuffled.ray`. All else is private.
 """
 
+import concurrent.futures.thread  # noqa: F401 (it cannot be imported once the main thread has ended)
 import importlib
 from typing import TYPE_CHECKING
 
