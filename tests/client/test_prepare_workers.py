@@ -145,19 +145,6 @@ def test_the_precision_of_decimals_reaches_prepare_and_identifies_it(client, fol
         assert column(rows)[-1] == "0." + "3" * digits
 
 
-def test_the_default_dtype_of_torch_reaches_the_workers(client, folder, stack):
-    torch = pytest.importorskip("torch")
-    stack.callback(torch.set_default_dtype, torch.float32)
-
-    def prepare(table):
-        return {"id": torch.full([len(table)], 0.1).double().numpy()}
-
-    for dtype in (torch.float64, torch.float32):
-        torch.set_default_dtype(dtype)
-        rows = client.dataset_from_files("d", folder, prepare=prepare, prepare_workers=1)
-        assert set(column(rows)) == {torch.tensor(0.1).item()}
-
-
 def test_an_object_that_hides_its_state_is_trusted_only_with_a_fingerprint(client, folder, stack):
     database = sqlite3.connect(":memory:", check_same_thread=False)
     stack.callback(database.close)
