@@ -268,6 +268,37 @@ def test_dicts_with_different_keys_join_those_that_are_alike():
         assert through([{"v": first}, {"v": second}])["v"].to_pylist() == first + second
 
 
+@pytest.mark.parametrize("route", [name for name in ROUTES if not name.startswith("in ")])
+def test_under_a_schema_dicts_with_different_keys_may_hold_what_json_cannot(route):
+    schema = pa.schema({"v": pa.struct({"b": pa.binary(), "t": pa.date32()})})
+    if "n" in (data := ROUTES[route]([{"b": b"x"}, {"t": DAY}])):
+        schema = schema.append(pa.field("n", pa.int64()))
+    rows = through(data, schema=schema)["v"].to_pylist()
+    assert rows == [{"b": b"x", "t": None}, {"b": None, "t": DAY}]
+
+
+def test_extension_types_that_differ_only_in_a_parameter_stay_apart():
+    class Unit(pa.ExtensionType):
+        def __init__(self, unit):
+            self.unit = unit
+            super().__init__(pa.int64(), "tests.unit")
+
+        def __arrow_ext_serialize__(self):
+            return self.unit.encode()
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, _, serialized):
+            return cls(serialized.decode())
+
+    pa.register_extension_type(Unit(""))
+    try:
+        for unit in ("metres", "feet"):
+            table = pa.table({"v": Unit(unit).wrap_array(pa.array([1, 2]))})
+            assert through(table).schema.field("v").type.unit == unit
+    finally:
+        pa.unregister_extension_type("tests.unit")
+
+
 def test_a_schema_makes_structs_of_dicts_with_different_keys():
     schema = pa.schema({"v": pa.struct({"a": pa.int8(), "b": pa.string()})})
     table = through({"v": [{"b": "x"}, {"a": 1}]}, schema=schema)

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,23 @@ from shuffled.rows.conversion import arrow_types as kinds
 from shuffled.rows.conversion import compute as pc
 
 
-def open_stream(data: Any) -> pa.RecordBatchReader:
+def open_stream(data: Any, structs: Container[str] = ()) -> pa.RecordBatchReader:
     """Open a table of any library as Arrow's record batches.
 
-    Every table that a user writes or puts comes in here.
+    Every table that a user writes or puts comes in here. The dicts in the columns `structs` become
+    structs, whatever their keys.
     """
-    stream = _open(data)
+    stream = _open(data, structs)
     kinds.check_readable(stream.schema)
     return stream
 
 
-def _open(data: Any) -> pa.RecordBatchReader:
+def _open(data: Any, structs: Container[str]) -> pa.RecordBatchReader:
     # Another thread may be half way through importing pandas.
     if isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        data = columns.table_of_pandas(data)
+        data = columns.table_of_pandas(data, structs)
     elif isinstance(data, Mapping):
-        data = columns.table_of_dict(data)
+        data = columns.table_of_dict(data, structs)
     columns.check_polars(data)
     if isinstance(data, pa.Table):
         if (index := pandas_metadata.named_range(data.schema)) and len(index) == len(data):
@@ -47,9 +48,9 @@ def _open(data: Any) -> pa.RecordBatchReader:
         ) from error
 
 
-def record_batches(data: Any) -> Iterator[pa.RecordBatch]:
+def record_batches(data: Any, structs: Container[str] = ()) -> Iterator[pa.RecordBatch]:
     """Yield at least one batch, so that an empty table still shows its schema."""
-    stream, empty = open_stream(data), True
+    stream, empty = open_stream(data, structs), True
     for batch in stream:
         empty = False
         yield batch

@@ -56,6 +56,11 @@ def is_view(kind: pa.DataType) -> bool:
     return kind.id in _VIEWS
 
 
+def are_same(one: pa.Schema, other: pa.Schema) -> bool:
+    """Arrow's own comparison may ignore metadata, and the parameters of an extension type."""
+    return bool(one.equals(other, check_metadata=True) and one.serialize() == other.serialize())
+
+
 def parts(kind: pa.DataType) -> Iterator[pa.DataType]:
     """Yield a type and all the types in it."""
     waiting = [kind]

@@ -5,7 +5,7 @@ refused with the column's name. Whatever is not Arrow data yet becomes so here.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,18 +19,18 @@ from shuffled.rows.conversion.objects import ObjectColumn, refusal, spell
 _FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
-def table_of_dict(columns: Mapping[Any, Any]) -> pa.Table:
+def table_of_dict(columns: Mapping[Any, Any], structs: Container[str] = ()) -> pa.Table:
     for name in columns:
         if not isinstance(name, str):
             raise TypeError(f"column names must be text, and {name!r} is not")
-    arrays = {name: to_arrow(name, column) for name, column in columns.items()}
+    arrays = {name: to_arrow(name, column, name in structs) for name, column in columns.items()}
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"the columns of a batch must have the same length, not {lengths}")
     return pa.table(arrays)
 
 
-def table_of_pandas(frame: Any) -> pa.Table:
+def table_of_pandas(frame: Any, structs: Container[str] = ()) -> pa.Table:
     # Integers without a name only number the rows, and would be a column in some maps only.
     index = frame.index
     numbers_rows = index.names == [None] and (index.dtype.kind in "iu" or len(index) == 0)
@@ -47,10 +47,10 @@ def table_of_pandas(frame: Any) -> pa.Table:
     for number in (n for n, dtype in enumerate(dtypes) if dtype.kind == "O"):
         name, values = column(number)
         objects = _objects_of(name, values)
-        if number < width and objects and objects.has_differing_keys:
+        if number < width and name not in structs and objects and objects.has_differing_keys:
             as_json[number] = _as_json(objects, values, from_pandas=True)
         else:
-            checks[number] = _checker(name, values, objects)
+            checks[number] = _checker(name, values, objects, name in structs)
     if as_json:
         frame = frame.copy(deep=False)
         for number in as_json:
@@ -68,8 +68,11 @@ def table_of_pandas(frame: Any) -> pa.Table:
     return table
 
 
-def to_arrow(name: str, column: Any) -> Any:
-    """Convert a list, an array, a tensor, or a column of pandas or Polars to an Arrow array."""
+def to_arrow(name: str, column: Any, as_struct: bool = False) -> Any:
+    """Convert a list, an array, a tensor, or a column of pandas or Polars to an Arrow array.
+
+    Dicts with different keys become JSON, unless the user's schema wants them `as_struct`.
+    """
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     if tensors.is_tensor(column):
@@ -79,29 +82,22 @@ def to_arrow(name: str, column: Any) -> Any:
     if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Iterable):
         raise TypeError(f"column {name!r} must be a list or an array, not {type(column).__name__}")
     if isinstance(column, np.ndarray):
-        return _of_numpy(name, column)
+        return _of_numpy(name, column, as_struct)
     if _is_from(column, "polars", "Series"):
         check_polars(frame := sys.modules["polars"].DataFrame({name: column}))
         return pa.table(frame).column(0)
     if _is_from(column, "pandas", "Series", "Index", "Categorical"):
-        if (objects := _objects_of(name, column)) and objects.has_differing_keys:
+        if (objects := _objects_of(name, column)) and objects.has_differing_keys and not as_struct:
             return _as_json(objects, column, from_pandas=True)
-        check = _checker(name, column, objects)
+        check = _checker(name, column, objects, as_struct)
         check((array := _guess(name, column, from_pandas=True)).type)
         return array
     if hasattr(column, "__arrow_array__") or hasattr(column, "__arrow_c_array__"):
         return _guess(name, column)
     objects = ObjectColumn(name, values := list(column))
-    if objects.has_differing_keys:
+    if objects.has_differing_keys and not as_struct:
         return _as_json(objects, values, from_pandas=False)
     objects.check((array := _guess(name, values)).type, from_pandas=False)
-    return array
-
-
-def structs_of_json(name: str, column: Any) -> Any:
-    """Convert JSON for a schema that asks for structs, which have the keys of all objects."""
-    array = _guess(name, values := column.to_pylist())
-    ObjectColumn(name, values).check(array.type, from_pandas=False)
     return array
 
 
@@ -132,14 +128,14 @@ def _is_from(value: object, library: str, *classes: str) -> bool:
     return module is not None and isinstance(value, tuple(getattr(module, c) for c in classes))
 
 
-def _of_numpy(name: str, array: Any) -> Any:
+def _of_numpy(name: str, array: Any, as_struct: bool = False) -> Any:
     if array.ndim == 0:
         raise ValueError(f"column {name!r} is a single value, not an array of rows")
     if array.ndim > 1 and array.shape[1]:
         items = _of_numpy(name, array.reshape(len(array) * array.shape[1], *array.shape[2:]))
         return pa.FixedSizeListArray.from_arrays(items, array.shape[1])
     if array.ndim > 1 or array.dtype.kind == "O":
-        return to_arrow(name, array.tolist())
+        return to_arrow(name, array.tolist(), as_struct)
     if array.dtype.kind in "SU":  # Arrow would end each at its first zero
         return _guess(name, array.tolist(), pa.binary() if array.dtype.kind == "S" else pa.string())
     result = _guess(name, array)
@@ -163,13 +159,15 @@ def _objects_of(name: str, column: Any) -> ObjectColumn | None:
     return ObjectColumn(name, column.tolist()) if column.dtype == np.dtype(object) else None
 
 
-def _checker(name: str, column: Any, objects: ObjectColumn | None) -> Callable[[pa.DataType], None]:
+def _checker(
+    name: str, column: Any, objects: ObjectColumn | None, as_struct: bool
+) -> Callable[[pa.DataType], None]:
     """Look at a pandas column before Arrow does, and return a check for the type that it gets."""
     if (categories := getattr(column.dtype, "categories", None)) is not None:
-        check = _checker(name, categories, _objects_of(name, categories))
+        check = _checker(name, categories, _objects_of(name, categories), as_struct)
         return lambda kind: check(kind.value_type)
     if objects is None:
         return lambda _: None
-    if objects.has_differing_keys:
+    if objects.has_differing_keys and not as_struct:
         raise TypeError(f"column {name!r} has dicts with different keys: make it a plain column")
     return lambda kind: objects.check(kind, from_pandas=True)

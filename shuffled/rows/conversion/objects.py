@@ -99,7 +99,7 @@ class ObjectColumn:
             raise TypeError(
                 f"column {self._name!r} has dicts with different keys, which only JSON keeps "
                 f"apart, and JSON cannot hold the {type(odd[0]).__name__} {reprlib.repr(odd[0])}: "
-                "give all dicts the same keys, or pass an Arrow array of structs"
+                "give all dicts the same keys, or pass a schema with a struct"
             )
         for part in self._parts:
             part.check_json(from_pandas)

@@ -25,7 +25,6 @@ from shuffled.rows.conversion.arrow_tables import (
     write_table,
 )
 from shuffled.rows.conversion.arrow_types import Path
-from shuffled.rows.conversion.columns import structs_of_json
 from shuffled.rows.conversion.json_text import JSON
 from shuffled.rows.hashing.keys import Words
 from shuffled.rows.lanes import MIN_ROW_BYTES, RUN_BYTES, Rows
@@ -128,6 +127,10 @@ class ArrowSchema(Schema):
     @property
     def names(self) -> list[str]:
         return list(self.fields.names)
+
+    @cached
+    def nested_names(self) -> frozenset[str]:
+        return frozenset(field.name for field in self.fields if pa.types.is_nested(field.type))
 
     @property
     def is_inferred(self) -> bool:
@@ -321,7 +324,7 @@ def _shares_buffers(array: pa.Array) -> bool:
 
 
 class _Fields:
-    """This makes fields the key of a cache. Arrow's own comparison would ignore their metadata."""
+    """This makes fields the key of a cache."""
 
     def __init__(self, fields: pa.Schema) -> None:
         self.fields = fields
@@ -330,7 +333,7 @@ class _Fields:
         return hash(tuple(self.fields.names))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Fields) and self.fields.equals(other.fields, check_metadata=True)
+        return isinstance(other, _Fields) and kinds.are_same(self.fields, other.fields)
 
 
 class _Storage:
@@ -383,11 +386,6 @@ def _cast_column(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
 
     For decimals, Arrow goes by what a type could hold. The detour lets each value decide.
     """
-    if column.type == JSON and pa.types.is_nested(field.type):
-        try:
-            column = pa.table({"": structs_of_json(field.name, column)}).column(0)
-        except TypeError as error:
-            raise SchemaError(str(error)) from None
     old = column.type
     if (
         old == field.type

@@ -78,7 +78,8 @@ def _typed(item: Any, declared: Schema | None) -> Iterator[Typed]:
         from shuffled.rows.conversion.arrow_tables import record_batches
         from shuffled.rows.schemas.arrow import ArrowSchema
 
-        for batch in record_batches(item):
+        structs = declared.nested_names if isinstance(declared, ArrowSchema) else ()
+        for batch in record_batches(item, structs):
             if batch.num_columns:
                 yield ArrowSchema.of(batch), batch
 

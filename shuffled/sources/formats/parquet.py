@@ -118,7 +118,8 @@ class Parquet(tables.Tables):
             # To measure the rows of a small file costs as much as to read them all.
             is_small = len(groups) == 1 and groups[0].total_byte_size <= size_bytes // 16
             if is_small and int96 == "us" and (read := _read_small(parquet, used, size_bytes // 4)):
-                return [Split(file, 0, 1, read[1], facts, batches=read[0])]
+                size = max(read[1], groups[0].total_byte_size if used is None else 0)
+                return [Split(file, 0, 1, size, facts, batches=read[0])]
             row_bytes = self._row_bytes(parquet, file, used) if groups else 0
         return tables.grouped(file, [g.num_rows * row_bytes for g in groups], size_bytes, facts)
 

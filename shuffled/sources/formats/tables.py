@@ -54,7 +54,7 @@ class Tables(Format):
     def _facts(self, file: File, schema: pa.Schema, has_rows: bool) -> TableFacts:
         """Describe a file's columns, and refuse those that no shuffle can hold."""
         rest, last = ([name for name, _ in file.keys], has_rows), self._last_facts
-        if last is None or last[1] != rest or not last[0].equals(schema, check_metadata=True):
+        if last is None or last[1] != rest or not arrow_types.are_same(last[0], schema):
             last = self._last_facts = schema, rest, self._new_facts(file, schema, has_rows)
         return last[2]
 
@@ -272,9 +272,9 @@ def without_row_numbers(batch: Any) -> Any:
 
 def is_alike(one: pa.Schema, other: pa.Schema) -> bool:
     """Tell whether two schemas differ at most in what they say of their own rows as a whole."""
-    if one.equals(other, check_metadata=True):
-        return True
-    return bool(for_any_rows(one).equals(for_any_rows(other), check_metadata=True))
+    return arrow_types.are_same(one, other) or arrow_types.are_same(
+        *map(for_any_rows, (one, other))
+    )
 
 
 def joined(batches: Sequence[Any]) -> pa.Table:
