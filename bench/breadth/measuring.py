@@ -60,7 +60,7 @@ def _resident_bytes() -> int:
 
 
 def alone(case: Case, scale: float, inputs: Path) -> dict:
-    """Return the seconds of one run, and the peak of memory in this process and its children."""
+    """Return the peak of memory of a first run with all its processes, and the time of a second."""
     sizes, done = [], threading.Event()
 
     def watch():
@@ -79,5 +79,6 @@ def alone(case: Case, scale: float, inputs: Path) -> dict:
         sizes.append(_resident_bytes())
 
     with _contest(case, scale, inputs) as contest:
-        seconds = _seconds(contest, contest.ours, verifies=True, around=watching)
+        _seconds(contest, contest.ours, verifies=True, around=watching)
+        seconds = _seconds(contest, contest.ours, verifies=False)
     return {"s": seconds, "MiB": max(sizes) / 2**20}

@@ -33,7 +33,8 @@ def test_one_module_has_all_private_names():
         if isinstance(node, ast.ImportFrom):
             return "._" in node.module or "dask_expr" in node.module
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
-            return node.attr.startswith("_") and not node.attr.endswith("__")
+            is_documented = node.attr.endswith("__") or node.attr == "_constructor"  # by pandas
+            return node.attr.startswith("_") and not is_documented
         return False
 
     modules = (ROOT / "shuffled" / "engines" / "dask").glob("*.py")
