@@ -14,7 +14,7 @@ PRODUCERS = 2
 
 
 def name_of(item):
-    name = item.value.partition(b" ")[0].decode()
+    name = item.value.partition(b" ")[0].decode(errors="replace")
     assert item.value == value_of(name), "wrong rows in a queue"
     assert name.partition("-")[0] == str(item.key), "an item has another's key"
     return name
