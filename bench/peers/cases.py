@@ -103,7 +103,7 @@ def _file_cases(scale):
         "files-numbers": case("numbers at random", 2, "numbers", "random", both),
         "files-text-by": case("text by key", 0.95, "text", "keyed"),
         "files-numbers-by": case("numbers by key", 1.3, "numbers", "keyed"),
-        "files-lines": case("JSON Lines at random", 1.3, "lines", "random", ["shuf"]),
+        "files-lines": case("JSON Lines at random", 1.5, "lines", "random", ["shuf"]),
         "files-convert-csv": case("CSV to Parquet", 1, "records", "converted"),
         "files-convert-objects": case("short JSON Lines to Parquet", 1, "objects", "converted"),
         "files-convert-lines": case("long JSON Lines to Parquet", 1, "lines", "converted"),
